@@ -1,0 +1,22 @@
+/* What this process may use of the machine. */
+#pragma once
+
+#include <pthread.h>
+#include <stdint.h>
+
+/* Milliseconds on a clock that never steps. */
+uint64_t now_ms(void);
+
+/* A condition variable whose deadlines are now_ms() times. Waiting returns 0 or ETIMEDOUT. */
+void condition_init(pthread_cond_t *condition);
+int condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, uint64_t deadline_ms);
+
+/* Starts a thread that takes no signals. Returns 0 or a negative errno. */
+int thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+
+unsigned machine_cpus(void);
+
+/* Bytes of memory: the machine's, or the limit of the tightest cgroup around this process. */
+uint64_t machine_memory(void);
+
+uint64_t random_u64(void);

@@ -1,0 +1,27 @@
+/* The images that a copying process has mapped. They stay mapped until the daemon says otherwise,
+ * since filling the page tables anew would cost more than the copy. */
+#pragma once
+
+#include "common/base/error.h"
+#include "common/base/vec.h"
+#include "proto/client.pb-c.h"
+
+struct mapping {
+    uint64_t image, size;
+    uint8_t *data;
+    uint64_t prepared; /* how much the owner has populated or pinned */
+    void *pinned_in;   /* a CUDA context */
+};
+
+/* A zeroed one is empty. */
+struct mappings {
+    VEC(struct mapping) list;
+};
+
+/* The transfer's image, mapped from `descriptor` if it is new. Takes the descriptor, which may be
+ * -1. *out is valid until the next change of the mappings. */
+int mappings_get(struct mappings *mappings, const Pb__Transfer *transfer, int descriptor,
+                 struct mapping **out, struct error *err);
+struct mapping *mappings_find(const struct mappings *mappings, uint64_t image);
+void mappings_drop(struct mappings *mappings, uint64_t image);
+void mappings_free(struct mappings *mappings);

@@ -1,0 +1,60 @@
+/* Pieces joined with their shards' addresses, ready to be copied a stretch of the stream at a time.
+ */
+#pragma once
+
+#include "common/base/error.h"
+#include "common/plan/piece.h"
+#include "common/state/box.h"
+
+/* Where a shard is. Strides are in elements and may be zero or negative. */
+struct shard_memory {
+    uint64_t address;
+    uint32_t lane; /* the caller's name for who can reach the address */
+    unsigned element_size, dims;
+    const uint64_t *extent;
+    const int64_t *strides;
+};
+
+/* Whether a shard that is not empty lies within `size` bytes from `base`. */
+bool shard_memory_within(const struct shard_memory *memory, uint64_t base, uint64_t size);
+
+/* The head of each shard in GpuShards.shards. Its extents follow, then its strides. */
+enum {
+    GPU_SHARD_NUMBER,
+    GPU_SHARD_ALLOCATION,
+    GPU_SHARD_OFFSET,
+    GPU_SHARD_ELEMENT_SIZE,
+    GPU_SHARD_DIMS,
+    GPU_SHARD_WORDS,
+};
+
+/* `rows` runs of `width` bytes. */
+struct rows {
+    uint32_t lane;
+    uint64_t address, stream, width, count;
+    int64_t address_pitch;
+    uint64_t stream_pitch;
+};
+
+struct region;
+struct axis;
+
+/* A zeroed one is empty. */
+struct regions {
+    VEC(struct region) list;
+    VEC(struct axis) axes;
+};
+
+/* Returns 1 and fills `memory`, 0 for a shard that is someone else's to copy, or -EBADMSG. */
+typedef int locate_shard(void *context, uint64_t shard, struct shard_memory *memory);
+
+/* Checks the pieces against their shards and the stream. Borrows nothing afterwards. */
+int regions_build(struct regions *regions, struct span pieces, uint64_t stream_size,
+                  locate_shard *locate, void *context, struct error *err);
+
+/* Calls `visit` for all the bytes that lie between `begin` and `end` in the stream, and stops at
+ * its first negative result. Callable from several threads at once. */
+int regions_walk(const struct regions *regions, uint64_t begin, uint64_t end,
+                 int (*visit)(void *context, const struct rows *rows), void *context);
+
+void regions_free(struct regions *regions);

@@ -1,0 +1,62 @@
+/* The CUDA driver, loaded at run time so that one build runs with or without a GPU. */
+#pragma once
+
+#include <cuda.h>
+
+#include "common/base/error.h"
+
+/* cuda.h turns several of these names into versioned ones. The table's fields, the calls and the
+ * symbols looked up all go through those macros, so they cannot disagree. */
+#define CUDA_FUNCTIONS(X)       \
+    X(cuInit)                   \
+    X(cuGetErrorName)           \
+    X(cuDeviceGet)              \
+    X(cuDeviceGetCount)         \
+    X(cuDeviceGetUuid_v2)       \
+    X(cuDeviceGetAttribute)     \
+    X(cuDevicePrimaryCtxRetain) \
+    X(cuCtxPushCurrent)         \
+    X(cuCtxPopCurrent)          \
+    X(cuPointerGetAttributes)   \
+    X(cuMemGetAddressRange)     \
+    X(cuIpcGetMemHandle)        \
+    X(cuIpcOpenMemHandle)       \
+    X(cuIpcCloseMemHandle)      \
+    X(cuIpcGetEventHandle)      \
+    X(cuIpcOpenEventHandle)     \
+    X(cuEventCreate)            \
+    X(cuEventRecord)            \
+    X(cuEventDestroy)           \
+    X(cuStreamCreate)           \
+    X(cuStreamWaitEvent)        \
+    X(cuStreamSynchronize)      \
+    X(cuStreamDestroy)          \
+    X(cuMemHostRegister)        \
+    X(cuMemHostUnregister)      \
+    X(cuMemcpyDtoHAsync)        \
+    X(cuMemcpyHtoDAsync)        \
+    X(cuMemcpy2DAsync)
+
+struct cuda_driver {
+#define CUDA_FIELD(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
+    CUDA_FUNCTIONS(CUDA_FIELD)
+#undef CUDA_FIELD
+};
+
+/* Complete once cuda_load() has succeeded. */
+extern struct cuda_driver cuda;
+
+/* Loads and initialises the driver once. Callable from any thread. */
+int cuda_load(struct error *err);
+
+/* 0, or -EIO with the call's name and result. */
+int cuda_check(CUresult result, const char *call, struct error *err);
+
+#define CUDA_CALL(err, name, ...) cuda_check(cuda.name(__VA_ARGS__), #name, err)
+
+/* The device's primary context, retained for the life of the process. */
+int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err);
+
+/* Makes a context current on this thread until cuda_leave(). */
+int cuda_enter(CUcontext context, struct error *err);
+void cuda_leave(void);

@@ -1,0 +1,258 @@
+#include "common/format/manifest.h"
+
+#include <limits.h>
+#include <time.h>
+
+#include "common/format/checksum.h"
+#include "common/state/layout_wire.h"
+
+struct preamble {
+    char magic[8];
+    uint32_t version, head_size;
+};
+
+static const char magic[8] = {'D', 'C', 'P', 'D', 'C', 'K', 'P', 'T'};
+
+enum {
+    SECTION_KINDS = PB__SECTION__KIND__VALUES + 1
+};
+
+bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan) {
+    struct layout_message message;
+    bool ok = layout_to_message(&plan->stored, &message);
+    if (ok) {
+        message_pack(&message.tree, &sections->tree);
+        message_pack(&message.shards, &sections->shards);
+    }
+    layout_message_free(&message);
+
+    Pb__Places places = PB__PLACES__INIT;
+    places.n_files = places.n_offsets = plan->stored_files.count;
+    places.files = plan->stored_files.at;
+    places.offsets = plan->stored_offsets.at;
+    message_pack(&places, &sections->places);
+    return ok && !sections->tree.failed && !sections->shards.failed && !sections->places.failed;
+}
+
+void plan_sections_free(struct plan_sections *sections) {
+    buffer_free(&sections->tree);
+    buffer_free(&sections->shards);
+    buffer_free(&sections->places);
+}
+
+void manifest_pack(const struct manifest_parts *parts, struct buffer *out) {
+    struct buffer files = {0}, values = {0};
+    Pb__Blobs values_message = blobs_to_message(parts->values);
+    message_pack(parts->files, &files);
+    message_pack(&values_message, &values);
+    out->failed |= files.failed || values.failed;
+
+    /* In the order of Section.Kind. */
+    const struct buffer *bodies[] = {&parts->sections->tree, &parts->sections->shards,
+                                     &parts->sections->places, &files, &values};
+    Pb__Section sections[COUNT_OF(bodies)], *listed[COUNT_OF(bodies)];
+    for (size_t i = 0; i < COUNT_OF(bodies); i++) {
+        pb__section__init(listed[i] = &sections[i]);
+        sections[i].kind = (Pb__Section__Kind)(PB__SECTION__KIND__TREE + i);
+        sections[i].size = bodies[i]->count;
+        sections[i].checksum = checksum_of(buffer_span(bodies[i]));
+    }
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    Pb__ManifestHead head = PB__MANIFEST_HEAD__INIT;
+    head.id = to_binary(checkpoint_id_span(&parts->id));
+    head.world_size = parts->world_size;
+    head.block_size = parts->block_size;
+    head.created_ms = (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+    head.sections = listed;
+    head.n_sections = COUNT_OF(listed);
+
+    struct preamble preamble = {.version = FORMAT_VERSION,
+                                .head_size = (uint32_t)pb__manifest_head__get_packed_size(&head)};
+    memcpy(preamble.magic, magic, sizeof magic);
+    size_t start = out->count;
+    buffer_add(out, &preamble, sizeof preamble);
+    message_pack(&head, out);
+    uint32_t checksum =
+        out->failed ? 0 : checksum_of((struct span){out->at + start, out->count - start});
+    buffer_add(out, &checksum, sizeof checksum);
+    for (size_t i = 0; i < COUNT_OF(bodies); i++)
+        buffer_add(out, bodies[i]->at, bodies[i]->count);
+    buffer_free(&files);
+    buffer_free(&values);
+}
+
+static int damaged(struct error *err, const char *how) {
+    return error_set(err, -EBADMSG, "it is damaged (%s); use another checkpoint", how);
+}
+
+/* Takes the head off `rest`. The caller frees *out even on failure. */
+static int read_head(struct span *rest, Pb__ManifestHead **out, struct checkpoint_id *id,
+                     struct error *err) {
+    struct preamble preamble;
+    uint32_t checksum;
+    if (rest->size < sizeof preamble + sizeof checksum)
+        return damaged(err, "cut short");
+    memcpy(&preamble, rest->data, sizeof preamble);
+    if (memcmp(preamble.magic, magic, sizeof magic) != 0)
+        return damaged(err, "it does not start like a manifest");
+    size_t checked = sizeof preamble + preamble.head_size;
+    if (checked > MIN(rest->size, MANIFEST_HEAD_MAX) - sizeof checksum)
+        return damaged(err, "cut short");
+    memcpy(&checksum, rest->data + checked, sizeof checksum);
+    if (checksum != checksum_of((struct span){rest->data, checked}))
+        return damaged(err, "wrong checksum");
+    if (preamble.version != FORMAT_VERSION)
+        return error_set(err, -ENOTSUP,
+                         "it has format version %u, and this dcpd reads version %d; upgrade dcpd",
+                         preamble.version, FORMAT_VERSION);
+
+    Pb__ManifestHead *head = *out =
+        message_unpack(&pb__manifest_head__descriptor,
+                       (struct span){rest->data + sizeof preamble, preamble.head_size});
+    if (!head || !checkpoint_id_read(id, from_binary(head->id)))
+        return damaged(err, "malformed head");
+    if (head->n_requires)
+        return error_set(err, -ENOTSUP, "it needs the feature '%s'; upgrade dcpd",
+                         show_text(from_binary(head->requires[0])).text);
+    if (head->block_size < 4 * KIB || head->block_size > 4 * MIB ||
+        (head->block_size & (head->block_size - 1)))
+        return damaged(err, "impossible block size");
+    rest->data += checked + sizeof checksum;
+    rest->size -= checked + sizeof checksum;
+    return 0;
+}
+
+int manifest_read_id(struct span start, struct checkpoint_id *id, struct error *err) {
+    Pb__ManifestHead *head = NULL;
+    int r = read_head(&start, &head, id, err);
+    message_free(head);
+    return r;
+}
+
+/* Fills `messages` by kind. The caller frees them even on failure. */
+static int read_sections(const Pb__ManifestHead *head, struct span rest, void **messages,
+                         struct error *err) {
+    static const ProtobufCMessageDescriptor *const types[SECTION_KINDS] = {
+        [PB__SECTION__KIND__TREE] = &pb__tree__descriptor,
+        [PB__SECTION__KIND__SHARDS] = &pb__shards__descriptor,
+        [PB__SECTION__KIND__PLACES] = &pb__places__descriptor,
+        [PB__SECTION__KIND__FILES] = &pb__files__descriptor,
+        [PB__SECTION__KIND__VALUES] = &pb__blobs__descriptor,
+    };
+    for (size_t i = 0; i < head->n_sections; i++) {
+        const Pb__Section *section = head->sections[i];
+        if (section->size > rest.size)
+            return damaged(err, "cut short");
+        struct span body = {rest.data, section->size};
+        if (checksum_of(body) != section->checksum)
+            return damaged(err, "wrong checksum");
+        unsigned kind = (unsigned)section->kind;
+        if (kind < SECTION_KINDS && types[kind] && !messages[kind])
+            messages[kind] = message_unpack(types[kind], body);
+        rest.data += body.size;
+        rest.size -= body.size;
+    }
+    for (unsigned kind = 0; kind < SECTION_KINDS; kind++)
+        if (types[kind] && !messages[kind])
+            return damaged(err, "a section is missing or malformed");
+    return rest.size ? damaged(err, "bytes after its end") : 0;
+}
+
+/* A checkpoint cannot name anything outside its folder. */
+static bool is_plain_name(struct span name) {
+    return name.size > 0 && name.size <= NAME_MAX && name.data[0] != '.' &&
+           !memchr(name.data, '/', name.size) && !memchr(name.data, '\0', name.size);
+}
+
+static int read_files(struct catalogue *catalogue, const Pb__Files *files, struct error *err) {
+    struct blobs names;
+    size_t count = files->n_sizes, blocks = 0;
+    if (!blobs_view(files->names, &names) || blobs_count(&names) != count ||
+        files->n_data_offsets != count)
+        return damaged(err, "malformed list of files");
+    catalogue->files = new_array(count, sizeof *catalogue->files);
+    if (!catalogue->files ||
+        !vec_append(&catalogue->checksums, files->checksums, files->n_checksums))
+        return error_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        struct span name = blobs_get(&names, i);
+        uint64_t own_blocks = divide_up(files->sizes[i], catalogue->block_size);
+        if (!is_plain_name(name))
+            return damaged(err, "it names a file outside its folder");
+        if (own_blocks > files->n_checksums - blocks || files->data_offsets[i] > files->sizes[i])
+            return damaged(err, "malformed list of files");
+        struct stored_file *file = &catalogue->files[catalogue->file_count++];
+        *file = (struct stored_file){strndup((const char *)name.data, name.size), files->sizes[i],
+                                     catalogue->checksums.at + blocks};
+        if (!file->name)
+            return error_memory(err);
+        blocks += own_blocks;
+    }
+    return 0;
+}
+
+static int read_places(struct catalogue *catalogue, const Pb__Places *places,
+                       const Pb__Files *files, struct error *err) {
+    const struct layout *layout = &catalogue->layout;
+    size_t count = layout->shards.count, values = 0;
+    if (places->n_files != count || places->n_offsets != count)
+        return damaged(err, "malformed list of places");
+    catalogue->places = new_array(count, sizeof *catalogue->places);
+    if (!catalogue->places)
+        return error_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        struct place *place = &catalogue->places[i];
+        place->file = places->files[i];
+        if (layout_is_value(layout, layout->shards.at[i].leaf))
+            place->offset = values++;
+        else if (place->file >= files->n_data_offsets ||
+                 __builtin_add_overflow(files->data_offsets[place->file], places->offsets[i],
+                                        &place->offset))
+            return damaged(err, "malformed list of places");
+    }
+    return 0;
+}
+
+static int fill(struct catalogue *catalogue, void **messages, struct error *err) {
+    const Pb__Files *files = messages[PB__SECTION__KIND__FILES];
+    int r = blobs_from_message(messages[PB__SECTION__KIND__VALUES], &catalogue->values);
+    if (r < 0)
+        return r == -ENOMEM ? error_memory(err) : damaged(err, "malformed values");
+    r = layout_read_tree(&catalogue->layout, messages[PB__SECTION__KIND__TREE], err);
+    if (r == 0)
+        r = layout_read_shards(&catalogue->layout, messages[PB__SECTION__KIND__SHARDS], err);
+    if (r == 0)
+        r = read_files(catalogue, files, err);
+    if (r == 0)
+        r = read_places(catalogue, messages[PB__SECTION__KIND__PLACES], files, err);
+    return r;
+}
+
+int manifest_unpack(struct span file, struct catalogue **out, struct error *err) {
+    struct catalogue *catalogue = catalogue_new();
+    if (!catalogue)
+        return error_memory(err);
+    Pb__ManifestHead *head = NULL;
+    void *messages[SECTION_KINDS] = {0};
+    int r = read_head(&file, &head, &catalogue->id, err);
+    if (r == 0)
+        r = read_sections(head, file, messages, err);
+    if (r == 0) {
+        catalogue->version = FORMAT_VERSION;
+        catalogue->world_size = head->world_size;
+        catalogue->block_size = head->block_size;
+        catalogue->created_ms = head->created_ms;
+        r = fill(catalogue, messages, err);
+    }
+    message_free(head);
+    for (unsigned kind = 0; kind < SECTION_KINDS; kind++)
+        message_free(messages[kind]);
+    if (r == 0)
+        r = catalogue_finish(catalogue, err);
+    if (r < 0)
+        catalogue_unref(catalogue);
+    else
+        *out = catalogue;
+    return r;
+}

@@ -1,0 +1,38 @@
+/* manifest.dcpd, to and from bytes; docs/format.md has the layout. */
+#pragma once
+
+#include "common/format/catalogue.h"
+#include "common/plan/save_plan.h"
+#include "proto/manifest.pb-c.h"
+
+#define MANIFEST_NAME "manifest.dcpd"
+
+enum {
+    FORMAT_VERSION = 1,
+    MANIFEST_HEAD_MAX = 4096, /* this many bytes from the start tell which checkpoint it is */
+};
+
+/* The sections that stay the same from save to save under one plan. */
+struct plan_sections {
+    struct buffer tree, shards, places;
+};
+
+bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan);
+void plan_sections_free(struct plan_sections *sections);
+
+struct manifest_parts {
+    struct checkpoint_id id;
+    uint32_t world_size, block_size;
+    const struct plan_sections *sections;
+    const Pb__Files *files;
+    const struct blobs *values;
+};
+
+/* Appends the file; sets out->failed if memory runs out. */
+void manifest_pack(const struct manifest_parts *parts, struct buffer *out);
+
+/* `start` is the first MANIFEST_HEAD_MAX bytes, or the whole of a shorter file. */
+int manifest_read_id(struct span start, struct checkpoint_id *id, struct error *err);
+
+/* On success the caller owns a reference to *out. */
+int manifest_unpack(struct span file, struct catalogue **out, struct error *err);

@@ -1,0 +1,57 @@
+/* A rank's shard files: their names, their safetensors headers and their place in its stream. */
+#pragma once
+
+#include "common/format/catalogue.h"
+#include "common/plan/piece.h"
+#include "common/plan/save_plan.h"
+
+/* The header of every shard file in safetensors form starts so, after its length. */
+#define SHARD_FILE_MARK "{\"__metadata__\":{\"dcpd\":"
+
+struct shard_file {
+    uint32_t slot;
+    struct buffer header; /* padded to a page; empty unless the slot is safetensors */
+    uint64_t size;
+};
+
+struct rank_files {
+    VEC(struct shard_file) files; /* ordered by slot */
+    vec_segments segments;        /* one for each file */
+    vec_u64 pieces;
+    uint64_t stream_size;
+};
+
+/* A node's layout and its part of a plan. */
+struct planned_shards {
+    const struct layout *layout;
+    const uint32_t *slots;
+    const uint64_t *offsets;
+    const struct span *names; /* for each leaf: no data, or what replaces its dotted name */
+};
+
+/* Builds the files of the rank that holds the shards from `begin` to `end`, which its pieces number
+ * from 0. The zeroed `out` needs rank_files_free() even on failure. */
+int rank_files_build(struct rank_files *out, const struct planned_shards *plan, size_t begin,
+                     size_t end, struct error *err);
+void rank_files_free(struct rank_files *files);
+
+struct file_name {
+    char text[96];
+};
+
+/* The name while the save is unfinished, hidden from stock readers. Slot SLOT_MANIFEST is the
+ * manifest's. */
+struct file_name unfinished_name(struct checkpoint_id id, uint32_t rank, uint32_t slot);
+
+/* The final name of a rank's `index`th file of `count`. With `tag`, one of this save's own. */
+struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32_t count,
+                            const struct checkpoint_id *tag);
+
+enum name_kind {
+    NAME_FOREIGN,
+    NAME_UNFINISHED, /* sets *daemon */
+    NAME_OURS,       /* a final name that only dcpd uses */
+    NAME_STOCK,      /* a final name that PyTorch's writer uses too */
+};
+
+enum name_kind classify_name(const char *name, uint64_t *daemon);

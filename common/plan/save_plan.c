@@ -1,0 +1,299 @@
+#include "common/plan/save_plan.h"
+
+#include "common/plan/tiling.h"
+#include "common/state/tree_check.h"
+
+/* Tensors up to this size, which often differ by rank in ways that do not matter (step counters,
+ * running statistics), come from the lowest rank, so that a checkpoint has one rank's set. */
+#define SMALL_TENSOR (64 * KIB)
+
+enum {
+    SIZE_CLASSES = 5
+}; /* element sizes 16, 8, 4, 2 and 1 */
+
+/* Equal boxes, of which one is to be written. */
+struct replicas {
+    uint64_t bytes;
+    size_t first, count; /* in planner.holders */
+};
+
+struct rank_tally {
+    uint64_t bytes;
+    uint32_t leaf, shards_of_leaf; /* the latest leaf seen, plus one */
+    uint32_t slot_count;
+    size_t first_slot;
+};
+
+struct planner {
+    struct save_plan *plan;
+    const struct layout *layout;
+    uint32_t world_size;
+    struct leaf_index index;
+    bool *superseded; /* for each leaf */
+    struct rank_tally *ranks;
+    VEC(struct replicas) replicas;
+    vec_u32 holders;
+};
+
+static void choose(struct planner *planner, uint32_t shard, uint64_t bytes) {
+    planner->plan->slots[shard] = 0;
+    planner->ranks[planner->layout->shards.at[shard].rank].bytes += bytes;
+}
+
+/* Chooses what leaves no choice, and notes the rest for balance(). */
+static bool choose_tiles(struct planner *planner, const vec_tiles *tiles, uint32_t leaf) {
+    bool small = layout_leaf_bytes(planner->layout, leaf) <= SMALL_TENSOR;
+    unsigned element_size = layout_element_size(planner->layout, leaf);
+    for (size_t first = 0, end; first < tiles->count; first = end) {
+        const struct tile *tile = &tiles->at[first];
+        for (end = first + 1; end < tiles->count && !box_compare(tile->box, tiles->at[end].box);)
+            end++;
+        uint64_t bytes = box_volume(tile->box) * element_size;
+        if (small || end - first == 1) {
+            choose(planner, tile->shard, bytes);
+            continue;
+        }
+        if (!vec_push(&planner->replicas,
+                      (struct replicas){bytes, planner->holders.count, end - first}))
+            return false;
+        for (size_t i = first; i < end; i++)
+            if (!vec_push(&planner->holders, tiles->at[i].shard))
+                return false;
+    }
+    return true;
+}
+
+static int choose_writers(struct planner *planner, struct error *err) {
+    const struct layout *layout = planner->layout;
+    const struct leaf_index *index = &planner->index;
+    vec_tiles tiles = {0};
+    int r = 0;
+    for (uint32_t leaf = 0; r == 0 && leaf < layout->leaves.count; leaf++) {
+        if (planner->superseded[leaf])
+            continue;
+        r = tiles_collect(&tiles, layout, index, leaf) ? tiles_check(&tiles, layout, leaf, err)
+                                                       : error_memory(err);
+        if (r == 0 && !choose_tiles(planner, &tiles, leaf))
+            r = error_memory(err);
+        /* A tensor without elements still needs an entry for stock readers to find. */
+        if (!tiles.count && index->starts[leaf] < index->starts[leaf + 1])
+            choose(planner, index->shards[index->starts[leaf]], 0);
+    }
+    vec_free(&tiles);
+    return r;
+}
+
+static int compare_replicas(const void *left, const void *right) {
+    const struct replicas *a = left, *b = right;
+    return a->bytes != b->bytes ? COMPARE(b->bytes, a->bytes) : COMPARE(a->first, b->first);
+}
+
+/* Largest first, each to the holder that has the least to write so far. */
+static void balance(struct planner *planner) {
+    const struct shard *shards = planner->layout->shards.at;
+    if (planner->replicas.count)
+        qsort(planner->replicas.at, planner->replicas.count, sizeof(struct replicas),
+              compare_replicas);
+    for (size_t i = 0; i < planner->replicas.count; i++) {
+        const struct replicas *group = &planner->replicas.at[i];
+        const uint32_t *holders = planner->holders.at + group->first;
+        uint32_t best = holders[0];
+        for (size_t h = 1; h < group->count; h++)
+            if (planner->ranks[shards[holders[h]].rank].bytes <
+                planner->ranks[shards[best].rank].bytes)
+                best = holders[h];
+        choose(planner, best, group->bytes);
+    }
+}
+
+static void assign_slots(struct planner *planner) {
+    const struct layout *layout = planner->layout;
+    uint32_t *slots = planner->plan->slots;
+    for (size_t i = 0; i < layout->shards.count; i++) {
+        uint32_t shard = planner->index.shards[i];
+        if (slots[shard] == SLOT_UNWRITTEN)
+            continue;
+        uint32_t leaf = layout->shards.at[shard].leaf;
+        if (layout_is_value(layout, leaf)) {
+            slots[shard] = SLOT_MANIFEST;
+            continue;
+        }
+        struct rank_tally *rank = &planner->ranks[layout->shards.at[shard].rank];
+        if (rank->leaf != leaf + 1) {
+            rank->leaf = leaf + 1;
+            rank->shards_of_leaf = 0;
+        }
+        slots[shard] =
+            2 * rank->shards_of_leaf++ + !dtype_get(layout->leaves.at[leaf].type)->safetensors;
+        rank->slot_count = MAX(rank->slot_count, slots[shard] + 1);
+    }
+}
+
+struct slot_tally {
+    bool used;
+    uint32_t file;
+    uint64_t next[SIZE_CLASSES];
+};
+
+static struct slot_tally *tally_of(const struct planner *planner, struct slot_tally *tallies,
+                                   size_t shard) {
+    uint32_t slot = planner->plan->slots[shard];
+    if (slot >= SLOT_MANIFEST)
+        return NULL;
+    return &tallies[planner->ranks[planner->layout->shards.at[shard].rank].first_slot + slot];
+}
+
+static unsigned size_class(const struct layout *layout, size_t shard) {
+    unsigned size = layout_element_size(layout, layout->shards.at[shard].leaf);
+    return (unsigned)__builtin_ctz(DTYPE_MAX_SIZE / size);
+}
+
+/* safetensors allows no padding, so the widest elements go first to keep all of them aligned. */
+static bool list_files(struct planner *planner, struct slot_tally *tallies) {
+    const struct layout *layout = planner->layout;
+    for (size_t shard = 0; shard < layout->shards.count; shard++) {
+        struct slot_tally *tally = tally_of(planner, tallies, shard);
+        if (tally) {
+            tally->used = true;
+            tally->next[size_class(layout, shard)] += layout_shard_bytes(layout, shard);
+        }
+    }
+    for (uint32_t rank = 0; rank < planner->world_size; rank++) {
+        for (uint32_t slot = 0; slot < planner->ranks[rank].slot_count; slot++) {
+            struct slot_tally *tally = &tallies[planner->ranks[rank].first_slot + slot];
+            uint64_t size = 0;
+            for (unsigned i = 0; i < SIZE_CLASSES; i++) {
+                uint64_t bytes = tally->next[i];
+                tally->next[i] = size;
+                size += bytes;
+            }
+            tally->file = (uint32_t)planner->plan->files.count;
+            if (tally->used &&
+                !vec_push(&planner->plan->files, (struct planned_file){rank, slot, size}))
+                return false;
+        }
+    }
+    return true;
+}
+
+static int place_shards(struct planner *planner, struct error *err) {
+    const struct layout *layout = planner->layout;
+    struct save_plan *plan = planner->plan;
+    size_t slot_count = 0;
+    for (uint32_t rank = 0; rank < planner->world_size; rank++) {
+        planner->ranks[rank].first_slot = slot_count;
+        slot_count += planner->ranks[rank].slot_count;
+    }
+    struct slot_tally *tallies = new_array(slot_count, sizeof *tallies);
+    uint32_t *leaves = new_array(layout->leaves.count, sizeof *leaves);
+    int r = tallies && leaves && list_files(planner, tallies) ? 0 : error_memory(err);
+
+    for (uint32_t leaf = 0; r >= 0 && leaf < layout->leaves.count; leaf++)
+        if (!planner->superseded[leaf])
+            r = layout_copy_leaf(&plan->stored, layout, leaf, &leaves[leaf], err);
+    for (size_t shard = 0; r >= 0 && shard < layout->shards.count; shard++) {
+        if (plan->slots[shard] == SLOT_UNWRITTEN)
+            continue;
+        struct slot_tally *tally = tally_of(planner, tallies, shard);
+        if (tally) {
+            uint64_t *next = &tally->next[size_class(layout, shard)];
+            plan->offsets[shard] = *next;
+            *next += layout_shard_bytes(layout, shard);
+        }
+        const struct shard *at = &layout->shards.at[shard];
+        struct box box = layout_box(layout, shard);
+        r = layout_add_shard(&plan->stored, leaves[at->leaf], at->rank, box.offset, box.extent,
+                             err);
+        if (!vec_push(&plan->stored_files, tally ? tally->file : 0) ||
+            !vec_push(&plan->stored_offsets, plan->offsets[shard]))
+            r = error_memory(err);
+    }
+    free(tallies);
+    free(leaves);
+    return MIN(r, 0);
+}
+
+/* The first tensor with a dotted name keeps it; later ones get "#2", "#3" and so on. */
+static bool rename_collisions(struct save_plan *plan, const struct layout *layout) {
+    struct intern taken = {0};
+    struct buffer name = {0};
+    bool ok = intern_add(&taken, span_of("__metadata__"), NULL) >= 0;
+    for (uint32_t leaf = 0; ok && leaf < layout->leaves.count; leaf++) {
+        buffer_truncate(&name, 0);
+        path_dotted(layout_path(layout, leaf), &name);
+        int added =
+            layout_is_value(layout, leaf) ? 1 : intern_add(&taken, buffer_span(&name), NULL);
+        plan->renamed[leaf] = added ? NO_INDEX : 0;
+        ok = added >= 0;
+    }
+    for (uint32_t leaf = 0; ok && leaf < layout->leaves.count; leaf++) {
+        if (plan->renamed[leaf] == NO_INDEX)
+            continue;
+        int added = 0;
+        for (unsigned n = 2; !added && !name.failed; n++) {
+            buffer_truncate(&name, 0);
+            path_dotted(layout_path(layout, leaf), &name);
+            buffer_print(&name, "#%u", n);
+            added = intern_add(&taken, buffer_span(&name), NULL);
+        }
+        plan->renamed[leaf] = (uint32_t)blobs_count(&plan->names);
+        ok = added > 0 && blobs_add(&plan->names, buffer_span(&name));
+    }
+    ok = ok && !name.failed;
+    intern_free(&taken);
+    buffer_free(&name);
+    return ok;
+}
+
+static int run(struct planner *planner, struct error *err) {
+    const struct layout *layout = planner->layout;
+    for (size_t shard = 0; shard < layout->shards.count; shard++) {
+        if (layout->shards.at[shard].rank >= planner->world_size)
+            return error_set(err, -EBADMSG, "a shard belongs to a rank outside the job");
+        planner->plan->slots[shard] = SLOT_UNWRITTEN;
+    }
+    int r = tree_check(layout, planner->superseded, err);
+    if (r == 0)
+        r = choose_writers(planner, err);
+    if (r < 0)
+        return r;
+    balance(planner);
+    assign_slots(planner);
+    return rename_collisions(planner->plan, layout) ? place_shards(planner, err)
+                                                    : error_memory(err);
+}
+
+int save_plan_build(struct save_plan *plan, const struct layout *layout, uint32_t world_size,
+                    struct error *err) {
+    struct planner planner = {
+        .plan = plan,
+        .layout = layout,
+        .world_size = world_size,
+        .superseded = new_array(layout->leaves.count, sizeof *planner.superseded),
+        .ranks = new_array(world_size, sizeof *planner.ranks),
+    };
+    plan->slots = new_array(layout->shards.count, sizeof *plan->slots);
+    plan->offsets = new_array(layout->shards.count, sizeof *plan->offsets);
+    plan->renamed = new_array(layout->leaves.count, sizeof *plan->renamed);
+    bool allocated = planner.superseded && planner.ranks && plan->slots && plan->offsets &&
+                     plan->renamed && leaf_index_build(&planner.index, layout);
+    int r = allocated ? run(&planner, err) : error_memory(err);
+    leaf_index_free(&planner.index);
+    free(planner.superseded);
+    free(planner.ranks);
+    vec_free(&planner.replicas);
+    vec_free(&planner.holders);
+    return r;
+}
+
+void save_plan_free(struct save_plan *plan) {
+    free(plan->slots);
+    free(plan->offsets);
+    free(plan->renamed);
+    blobs_free(&plan->names);
+    vec_free(&plan->files);
+    layout_free(&plan->stored);
+    vec_free(&plan->stored_files);
+    vec_free(&plan->stored_offsets);
+    *plan = (struct save_plan){0};
+}

@@ -1,0 +1,40 @@
+/* Who writes which shard, at which place of which file. */
+#pragma once
+
+#include "common/state/layout.h"
+
+/* A rank's files are told apart by slot. A file holds at most one shard of a tensor, so a rank's
+ * nth shard of one goes to slot 2n, or to slot 2n + 1 if stock readers could not load its dtype. */
+static inline bool slot_is_safetensors(uint32_t slot) {
+    return slot % 2 == 0;
+}
+
+#define SLOT_UNWRITTEN NO_INDEX      /* a replica, or empty */
+#define SLOT_MANIFEST (NO_INDEX - 1) /* a value */
+
+struct planned_file {
+    uint32_t rank, slot;
+    uint64_t data_size;
+};
+
+struct save_plan {
+    /* For each shard of the planned layout. */
+    uint32_t *slots;
+    uint64_t *offsets;
+
+    /* For each leaf: NO_INDEX, or which of `names` stands in for its ambiguous dotted name. */
+    uint32_t *renamed;
+    struct blobs names;
+
+    VEC(struct planned_file) files; /* ordered by rank and slot */
+
+    /* What the manifest lists: the written shards in their order, and each one's place. */
+    struct layout stored;
+    vec_u32 stored_files;
+    vec_u64 stored_offsets;
+};
+
+/* Plans a whole job's layout into a zeroed `plan`, which needs save_plan_free() even on failure. */
+int save_plan_build(struct save_plan *plan, const struct layout *layout, uint32_t world_size,
+                    struct error *err);
+void save_plan_free(struct save_plan *plan);

@@ -1,0 +1,147 @@
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/storage/storage.h"
+
+#define CALL(expression) checked(TEMP_FAILURE_RETRY(expression))
+
+static long checked(long result) {
+    return result < 0 ? -errno : result;
+}
+
+static int posix_open(int folder, const char *name, unsigned flags, mode_t mode) {
+    /* O_NONBLOCK: a named pipe in a file's place must not hang the daemon. */
+    int how = O_CLOEXEC | (flags & OPEN_CREATE ? O_WRONLY | O_CREAT | O_EXCL : O_NONBLOCK);
+    int file = (int)CALL(openat(folder, name, how, mode));
+    /* Set afterwards, since an open that refuses O_DIRECT leaves the new file behind. */
+    if (file >= 0 && (!(flags & OPEN_DIRECT) || fcntl(file, F_SETFL, O_DIRECT) < 0))
+        fcntl(file, F_SETFL, 0);
+    return file;
+}
+
+static int posix_status(int file, struct file_status *status) {
+    struct stat found;
+    if (fstat(file, &found) < 0)
+        return -errno;
+    if (!S_ISREG(found.st_mode))
+        return S_ISDIR(found.st_mode) ? -EISDIR : -EINVAL;
+    status->size = (uint64_t)found.st_size;
+    status->modified_ns =
+        (uint64_t)found.st_mtim.tv_sec * 1000000000 + (uint64_t)found.st_mtim.tv_nsec;
+    return 0;
+}
+
+static int posix_reserve(int file, uint64_t size) {
+    int r = (int)CALL(fallocate(file, 0, 0, (off_t)size));
+    return r == -ENOSPC || r == -EDQUOT || r == -EFBIG ? r : 0;
+}
+
+/* Some file systems accept O_DIRECT and then refuse the transfer. */
+static bool fall_back(int file, ssize_t result) {
+    return (result == -EINVAL || result == -EFAULT) && fcntl(file, F_SETFL, 0) == 0;
+}
+
+static ssize_t posix_read(int file, void *data, size_t size, uint64_t offset) {
+    ssize_t r = CALL(pread(file, data, size, (off_t)offset));
+    return fall_back(file, r) ? CALL(pread(file, data, size, (off_t)offset)) : r;
+}
+
+static ssize_t posix_write(int file, const void *data, size_t size, uint64_t offset) {
+    ssize_t r = CALL(pwrite(file, data, size, (off_t)offset));
+    return fall_back(file, r) ? CALL(pwrite(file, data, size, (off_t)offset)) : r;
+}
+
+static int posix_truncate(int file, uint64_t size) {
+    return (int)CALL(ftruncate(file, (off_t)size));
+}
+
+/* Never retried: a second fsync can succeed although the data is lost. */
+static int posix_sync(int file) {
+    return (int)checked(fsync(file));
+}
+
+static int posix_close(int file) {
+    return (int)checked(close(file));
+}
+
+static int posix_rename(int folder, const char *from, const char *to) {
+    return (int)CALL(renameat(folder, from, folder, to));
+}
+
+static int posix_remove(int folder, const char *name) {
+    return (int)CALL(unlinkat(folder, name, 0));
+}
+
+static int open_folder(int folder, const char *path) {
+    return (int)CALL(openat(folder, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+}
+
+static int posix_list(int folder, struct blobs *names) {
+    int own = open_folder(folder, ".");
+    if (own < 0)
+        return own;
+    DIR *stream = fdopendir(own);
+    if (!stream) {
+        close(own);
+        return -ENOMEM;
+    }
+    int r = 0;
+    while (r == 0) {
+        errno = 0;
+        const struct dirent *entry = readdir(stream);
+        if (!entry) {
+            r = -errno;
+            break;
+        }
+        struct span name = {(const uint8_t *)entry->d_name, strlen(entry->d_name) + 1};
+        r = blobs_add(names, name) ? 0 : -ENOMEM;
+    }
+    closedir(stream);
+    return r;
+}
+
+static int posix_sync_folder(int folder, unsigned levels_up) {
+    struct buffer path = {0};
+    buffer_print(&path, ".");
+    for (unsigned i = 0; i < levels_up; i++)
+        buffer_print(&path, "/..");
+    int own = path.failed ? -ENOMEM : open_folder(folder, buffer_text(&path));
+    buffer_free(&path);
+    if (own < 0)
+        return own == -EACCES && levels_up ? 0 : own;
+    int r = posix_sync(own);
+    close(own);
+    /* Network file systems that have nothing to sync in a folder say so with these. */
+    return r == -EINVAL || r == -ENOTSUP || r == -ENOSYS || r == -EROFS ? 0 : r;
+}
+
+static int posix_lock(int folder) {
+    int own = open_folder(folder, ".");
+    /* Any other failure means a file system without locks, which has to do without. */
+    if (own >= 0 && flock(own, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK) {
+        close(own);
+        return -EAGAIN;
+    }
+    return own;
+}
+
+const struct storage storage_posix = {
+    .open = posix_open,
+    .status = posix_status,
+    .reserve = posix_reserve,
+    .read = posix_read,
+    .write = posix_write,
+    .truncate = posix_truncate,
+    .sync = posix_sync,
+    .close = posix_close,
+    .rename = posix_rename,
+    .remove = posix_remove,
+    .list = posix_list,
+    .sync_folder = posix_sync_folder,
+    .lock = posix_lock,
+};

@@ -1,0 +1,64 @@
+#include "proto/address.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "proto/frame.h"
+
+int address_parse(const char *text, struct sockaddr_un *address, struct error *err) {
+    bool prefixed = strncmp(text, "unix:", 5) == 0;
+    const char *path = prefixed ? text + 5 : text;
+    if (!*path || (!prefixed && path[strcspn(path, ":/")] == ':'))
+        return error_set(err, -EINVAL, "'%s' is not a supported address; write it as unix:PATH",
+                         text);
+    if (strlen(path) >= sizeof address->sun_path)
+        return error_set(err, -ENAMETOOLONG,
+                         "the socket path %s is longer than %zu bytes; choose a shorter one", path,
+                         sizeof address->sun_path - 1);
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    memcpy(address->sun_path, path, strlen(path));
+    return 0;
+}
+
+int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct error *err) {
+    /* Not XDG_RUNTIME_DIR: it goes at logout, while training goes on. */
+    char usual[32], text[PATH_MAX];
+    snprintf(usual, sizeof usual, "/tmp/dcpd-%u", geteuid());
+    const char *folder = getenv("DCPD_RUNTIME_DIR");
+    if (!folder || !*folder)
+        folder = usual;
+
+    struct stat status;
+    if ((mkdir(folder, 0700) < 0 && errno != EEXIST) ||
+        (folder == usual ? lstat : stat)(folder, &status) < 0)
+        return error_system(err, -errno, "creating dcpd's folder %s (DCPD_RUNTIME_DIR)", folder);
+    if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & 022))
+        return error_set(err, -EPERM,
+                         "%s must be a folder that only this user can write to; remove it, or set "
+                         "DCPD_RUNTIME_DIR to another",
+                         folder);
+    /* Releases that cannot talk to each other get separate embedded daemons. */
+    if (kind == DAEMON_EMBEDDED)
+        snprintf(text, sizeof text, "unix:%s/embedded-%d.sock", folder, PROTOCOL_NEWEST);
+    else
+        snprintf(text, sizeof text, "unix:%s/dcpd.sock", folder);
+    return address_parse(text, address, err);
+}
+
+int address_check_peer(int socket, pid_t *pid, struct error *err) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
+        return error_system(err, -errno, "reading the peer's credentials");
+    if (peer.uid != geteuid())
+        return error_set(err, -EACCES,
+                         "a dcpd serves one user, but users %u and %u met on its socket; give "
+                         "each their own daemon",
+                         peer.uid, geteuid());
+    if (pid)
+        *pid = peer.pid;
+    return 0;
+}

@@ -1,0 +1,49 @@
+/* Frames and descriptors on a Unix socket, as client.proto describes them. */
+#pragma once
+
+#include <sys/types.h>
+#include <sys/un.h>
+
+#include "proto/client.pb-c.h"
+#include "proto/message.h"
+
+enum {
+    PROTOCOL_OLDEST = 1,
+    PROTOCOL_NEWEST = 1,
+    FRAME_MAX = 1 << 30,
+    HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */
+};
+
+/* Appends a frame. Fails if the message is over FRAME_MAX. */
+int frame_pack(const void *message, struct buffer *out, struct error *err);
+
+/* One sendmsg(), with `descriptor` attached unless it is -1. Returns bytes or a negative errno. */
+ssize_t frame_send_some(int socket, struct span bytes, int descriptor);
+
+/* These send all of a frame on a blocking socket. */
+int frame_send_packed(int socket, struct span frame, int descriptor);
+int frame_send(int socket, const void *message, int descriptor, struct error *err);
+
+/* Sends a copy's Progress, or its Failure if there is a `cause`. */
+int frame_send_progress(int socket, uint64_t request, uint64_t done, const struct error *cause,
+                        struct error *err);
+
+/* A zeroed reader is ready for use. */
+struct frame_reader {
+    struct buffer bytes;
+    size_t consumed;
+    int descriptors[16];
+    size_t descriptor_count;
+};
+
+/* One recvmsg() that never blocks. Returns 0, -EAGAIN, -ECONNRESET at the end of the stream, or
+ * another negative errno. */
+int frame_receive(struct frame_reader *reader, int socket);
+
+/* Returns 1 and a message that the caller frees, 0 if no frame is complete, or -EBADMSG. */
+int frame_next(struct frame_reader *reader, const ProtobufCMessageDescriptor *type, void **message);
+
+/* The oldest descriptor received, now the caller's; or -1. */
+int frame_take_descriptor(struct frame_reader *reader);
+
+void frame_reader_free(struct frame_reader *reader);
