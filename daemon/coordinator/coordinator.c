@@ -1,0 +1,378 @@
+#include "daemon/coordinator/internal.h"
+
+struct coordinator *coordinator_new(const struct coordinator_host *host, void *context,
+                                    uint64_t daemon_id, uint32_t world_size, uint64_t timeout_ms) {
+    struct coordinator *coordinator = malloc(sizeof *coordinator);
+    uint32_t *seats = new_array(world_size, sizeof *seats);
+    if (!coordinator || !seats) {
+        free(coordinator);
+        free(seats);
+        return NULL;
+    }
+    memset(seats, 0xff, world_size * sizeof *seats);
+    *coordinator = (struct coordinator){.host = host,
+                                        .context = context,
+                                        .daemon_id = daemon_id,
+                                        .timeout_ms = timeout_ms,
+                                        .world_size = world_size,
+                                        .seats = seats,
+                                        .broken_from = UINT64_MAX};
+    TAILQ_INIT(&coordinator->agendas);
+    return coordinator;
+}
+
+static void send_to(const struct coordinator *coordinator, const struct member *member,
+                    const Pb__Order *order) {
+    if (!member->lost)
+        coordinator->host->send(coordinator->context, member->peer, order);
+}
+
+/* Sends to `member`, or to all if that is NULL. */
+static void send_order(const struct coordinator *coordinator, const struct member *member,
+                       Pb__Order__Kind kind, uint64_t sequence, const struct error *cause,
+                       const char *missed_path) {
+    Pb__Order order = PB__ORDER__INIT;
+    Pb__Failure failure;
+    order.kind = kind;
+    order.sequence = sequence;
+    if (cause) {
+        failure = error_to_message(cause);
+        order.failure = &failure;
+    }
+    if (missed_path)
+        order.missed_path = to_binary(span_of(missed_path));
+    if (member)
+        send_to(coordinator, member, &order);
+    for (size_t i = 0; !member && i < coordinator->members.count; i++)
+        send_to(coordinator, &coordinator->members.at[i], &order);
+}
+
+static void announce(const struct agenda *agenda, const struct member *member,
+                     Pb__Order__Kind kind) {
+    send_order(agenda->coordinator, member, kind, agenda->sequence,
+               agenda->round.failed ? &agenda->error : NULL, agenda->missed ? agenda->path : NULL);
+}
+
+static void send_plan(const struct agenda *agenda) {
+    struct coordinator *coordinator = agenda->coordinator;
+    for (size_t i = 0; i < coordinator->members.count; i++) {
+        struct member *member = &coordinator->members.at[i];
+        struct part_message part;
+        Pb__Order order = PB__ORDER__INIT;
+        order.kind = PB__ORDER__KIND__PLAN;
+        order.sequence = agenda->sequence;
+        order.checkpoint_id = to_binary(checkpoint_id_span(&agenda->id));
+        if (agenda->plan && member->plan_sent != coordinator->plan_serial) {
+            job_plan_part(agenda->plan, member->position, &part);
+            order.plan = &part.part;
+            member->plan_sent = coordinator->plan_serial;
+        }
+        send_to(coordinator, member, &order);
+    }
+}
+
+static void agenda_free(struct agenda *agenda) {
+    TAILQ_REMOVE(&agenda->coordinator->agendas, agenda, link);
+    for (size_t i = 0; agenda->ready && agenda->finished && i < agenda->round.member_count; i++) {
+        message_free(agenda->ready[i]);
+        message_free(agenda->finished[i]);
+    }
+    free(agenda->ready);
+    free(agenda->finished);
+    job_plan_unref(agenda->plan);
+    round_free(&agenda->round);
+    free(agenda->path);
+    free(agenda);
+}
+
+/* Names the ranks that are not seated; or else `known`; or else those of members that have not
+ * joined. */
+static void blame_absent(struct agenda *agenda, const uint32_t *known, size_t known_count,
+                         struct error *err) {
+    const struct coordinator *coordinator = agenda->coordinator;
+    bool complete = coordinator->seated == coordinator->world_size;
+    vec_u32 absent = {0};
+    for (uint32_t rank = 0; !(complete && known_count) && rank < coordinator->world_size; rank++) {
+        uint32_t member = coordinator->seats[rank];
+        if ((complete ? !round_has(&agenda->round, member, EVENT_JOINED) : member == NO_INDEX) &&
+            !vec_push(&absent, rank))
+            break;
+    }
+    const uint32_t *ranks = absent.count ? absent.at : known;
+    size_t count = absent.count ? absent.count : known_count;
+    uint32_t member =
+        count && *ranks < coordinator->world_size ? coordinator->seats[*ranks] : NO_INDEX;
+    bool located = member != NO_INDEX && coordinator->members.count > 1;
+    error_format(err, -ETIMEDOUT, 0,
+                 "%s%s%s%s did not %s within %s; every rank must call each save and load, or raise "
+                 "DCPD_TIMEOUT",
+                 show_ranks(ranks, count).text, located ? " (first on node " : "",
+                 located ? coordinator->members.at[member].node : "", located ? ")" : "",
+                 complete ? "call" : "connect and call",
+                 show_duration(coordinator->timeout_ms).text);
+    agenda->missed = agenda->path;
+    vec_free(&absent);
+}
+
+static void explain_timeout(struct agenda *agenda) {
+    struct shown time = show_duration(agenda->coordinator->timeout_ms);
+    if (agenda->round.failed_in == ROUND_GATHERING)
+        blame_absent(agenda, NULL, 0, &agenda->error);
+    else if (agenda->round.failed_in == ROUND_COMMITTING)
+        error_format(&agenda->error, -ETIMEDOUT, 0,
+                     "storage did not finish the commit within %s, so the folder holds either the "
+                     "old checkpoint or the new one; check the storage, or raise DCPD_TIMEOUT",
+                     time.text);
+    else
+        error_format(&agenda->error, -ETIMEDOUT, 0,
+                     "planning did not finish within %s; check the storage, or raise DCPD_TIMEOUT",
+                     time.text);
+}
+
+void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t member,
+                 const struct error *cause) {
+    struct coordinator *coordinator = agenda->coordinator;
+    struct round_event event = {kind, member, coordinator->host->now(coordinator->context)};
+    unsigned actions = round_step(&agenda->round, &event);
+    if (actions & ACTION_SEND_PLAN)
+        send_plan(agenda);
+    if (actions & ACTION_SEND_ALL_READY)
+        announce(agenda, NULL, PB__ORDER__KIND__ALL_READY);
+    if (actions & ACTION_SEND_ABORT) {
+        if (cause)
+            agenda->error = *cause;
+        else
+            explain_timeout(agenda);
+        announce(agenda, NULL, PB__ORDER__KIND__ABORT);
+    }
+    if (actions & ACTION_SEND_END)
+        announce(agenda, NULL, PB__ORDER__KIND__END);
+
+    if (actions & ACTION_PLAN)
+        agenda_plan(agenda);
+    else if (actions & ACTION_COMMIT)
+        agenda_commit(agenda);
+    /* Until every rank is seated, a failed round is kept for the members that are yet to come. */
+    else if (agenda->round.phase == ROUND_OVER && !agenda->working &&
+             coordinator->seated == coordinator->world_size)
+        agenda_free(agenda);
+}
+
+static void break_job(struct coordinator *coordinator, uint64_t from, const struct error *cause) {
+    if (from >= coordinator->broken_from)
+        return;
+    coordinator->broken_from = from;
+    coordinator->broken = *cause;
+    send_order(coordinator, NULL, PB__ORDER__KIND__BROKEN, from, cause, NULL);
+    struct agenda *agenda, *next;
+    TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
+        if (agenda->sequence >= from)
+            agenda_step(agenda, EVENT_FAILED, NO_INDEX, cause);
+}
+
+uint32_t coordinator_add_member(struct coordinator *coordinator, const char *node, void *peer) {
+    struct member member = {.node = strdup(node), .peer = peer, .position = NO_INDEX};
+    if (!member.node || coordinator->seated == coordinator->world_size ||
+        !vec_push(&coordinator->members, member)) {
+        free(member.node);
+        return NO_INDEX;
+    }
+    const struct agenda *agenda;
+    TAILQ_FOREACH(agenda, &coordinator->agendas, link)
+        if (agenda->round.phase == ROUND_OVER)
+            announce(agenda, &member, PB__ORDER__KIND__END);
+    if (coordinator->broken_from != UINT64_MAX)
+        send_order(coordinator, &member, PB__ORDER__KIND__BROKEN, coordinator->broken_from,
+                   &coordinator->broken, NULL);
+    return (uint32_t)coordinator->members.count - 1;
+}
+
+static void seat(struct coordinator *coordinator, uint32_t member, const Pb__Report *report) {
+    struct error err;
+    for (size_t i = 0; i < report->n_ranks; i++) {
+        uint32_t rank = report->ranks[i];
+        if (rank >= coordinator->world_size || coordinator->seats[rank] != NO_INDEX) {
+            error_format(&err, -EINVAL, 0,
+                         "node %s claims rank %u, which is taken or outside the job's %u ranks",
+                         coordinator->members.at[member].node, rank, coordinator->world_size);
+            break_job(coordinator, coordinator->next_sequence, &err);
+            return;
+        }
+        coordinator->seats[rank] = member;
+        coordinator->seated++;
+    }
+    if (!report->n_ranks || coordinator->seated < coordinator->world_size)
+        return;
+    uint32_t position = 0;
+    for (uint32_t rank = 0; rank < coordinator->world_size; rank++) {
+        struct member *holder = &coordinator->members.at[coordinator->seats[rank]];
+        if (holder->position == NO_INDEX)
+            holder->position = position++;
+    }
+    if (position < coordinator->members.count) {
+        error_format(&err, -EINVAL, 0, "a node joined the job without a rank of its own");
+        break_job(coordinator, coordinator->next_sequence, &err);
+        return;
+    }
+    send_order(coordinator, NULL, PB__ORDER__KIND__COMPLETE, 0, NULL, NULL);
+}
+
+/* A rank calls only once its last call is staged or over, so rounds open in order, and a sequence
+ * that is neither open nor new belongs to a round that is over. */
+static struct agenda *find_or_open(struct coordinator *coordinator, const Pb__Report *report) {
+    struct agenda *agenda;
+    TAILQ_FOREACH(agenda, &coordinator->agendas, link)
+        if (agenda->sequence == report->sequence)
+            return agenda;
+    bool opens = report->kind == PB__REPORT__KIND__JOINED ||
+                 report->kind == PB__REPORT__KIND__FAILED || report->kind == PB__REPORT__KIND__LATE;
+    if (!opens || report->sequence < coordinator->next_sequence)
+        return NULL;
+    coordinator->next_sequence = report->sequence + 1;
+    agenda = calloc(1, sizeof *agenda);
+    if (!agenda ||
+        !round_init(&agenda->round, report->is_load, (uint32_t)coordinator->members.count,
+                    coordinator->timeout_ms, coordinator->host->now(coordinator->context))) {
+        struct error err;
+        (void)error_memory(&err);
+        send_order(coordinator, NULL, PB__ORDER__KIND__END, report->sequence, &err, NULL);
+        free(agenda);
+        return NULL;
+    }
+    agenda->coordinator = coordinator;
+    agenda->sequence = report->sequence;
+    if (report->path.len)
+        agenda->path = strndup((const char *)report->path.data, report->path.len);
+    TAILQ_INSERT_TAIL(&coordinator->agendas, agenda, link);
+    return agenda;
+}
+
+static int check_join(const struct agenda *agenda, const struct member *member,
+                      const Pb__Report *report, struct error *err) {
+    const struct coordinator *coordinator = agenda->coordinator;
+    if (agenda->sequence >= coordinator->broken_from) {
+        *err = coordinator->broken;
+        return err->code;
+    }
+    if (member->position == NO_INDEX || (!report->is_load && !member->layout))
+        return error_set(err, -EBADMSG, "node %s joined out of turn", member->node);
+    if (report->is_load != agenda->round.is_load)
+        return error_set(err, -EINVAL,
+                         "node %s called a %s while another called a %s; every rank must make the "
+                         "same calls",
+                         member->node, report->is_load ? "load" : "save",
+                         report->is_load ? "save" : "load");
+    return 0;
+}
+
+/* Keeps a save's report for the commit, or else frees it. */
+static void keep(const struct agenda *agenda, Pb__Report **kept, uint32_t position,
+                 Pb__Report *report) {
+    bool expected = agenda->round.phase == ROUND_COPYING || agenda->round.phase == ROUND_FINISHING;
+    if (expected && kept && !kept[position])
+        kept[position] = report;
+    else
+        message_free(report);
+}
+
+static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb__Report *report) {
+    struct member *member = &coordinator->members.at[index];
+    struct error err = {0};
+    /* Kept even if the round is over: the member will not send it again. */
+    if (report->kind == PB__REPORT__KIND__JOINED && report->layout.len) {
+        shared_layout_unref(member->layout);
+        member->layout = NULL;
+        shared_layout_unpack(from_binary(report->layout), &member->layout, &err);
+    }
+    struct agenda *agenda = find_or_open(coordinator, report);
+    if (!agenda) {
+        message_free(report);
+        return;
+    }
+    enum round_event_kind kind = EVENT_FAILED;
+    Pb__Report **kept = NULL;
+    switch (report->kind) {
+    case PB__REPORT__KIND__JOINED:
+        if (!err.code && check_join(agenda, member, report, &err) == 0)
+            kind = EVENT_JOINED;
+        break;
+    case PB__REPORT__KIND__READY:
+    case PB__REPORT__KIND__FINISHED:
+        if (agenda->round.phase <= ROUND_PLANNING) {
+            error_format(&err, -EBADMSG, 0, "node %s reported out of turn", member->node);
+            break;
+        }
+        kind = report->kind == PB__REPORT__KIND__READY ? EVENT_READY : EVENT_FINISHED;
+        kept = kind == EVENT_READY ? agenda->ready : agenda->finished;
+        break;
+    case PB__REPORT__KIND__STOPPED:
+        kind = EVENT_STOPPED;
+        break;
+    case PB__REPORT__KIND__LATE:
+        if (!agenda->round.failed)
+            blame_absent(agenda, report->ranks, report->n_ranks, &err);
+        break;
+    default:
+        error_from_message(report->failure, &err);
+        if (coordinator->members.count > 1 && strcmp(err.message, coordinator->broken.message) != 0)
+            error_prefix(&err, "node %s", member->node);
+    }
+    keep(agenda, kept, member->position, report);
+    agenda_step(agenda, kind, index, &err);
+}
+
+void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Report *report) {
+    struct error err;
+    if (coordinator->members.at[member].lost) {
+        message_free(report);
+    } else if (report->kind == PB__REPORT__KIND__SEATED) {
+        seat(coordinator, member, report);
+        message_free(report);
+    } else if (report->kind == PB__REPORT__KIND__LEFT) {
+        error_from_message(report->failure, &err);
+        if (coordinator->members.count > 1)
+            error_prefix(&err, "node %s", coordinator->members.at[member].node);
+        break_job(coordinator, report->sequence, &err);
+        message_free(report);
+    } else {
+        report_on_round(coordinator, member, report);
+    }
+}
+
+void coordinator_lose(struct coordinator *coordinator, uint32_t member, const struct error *cause) {
+    coordinator->members.at[member].lost = true;
+    struct agenda *agenda, *next;
+    TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
+        agenda_step(agenda, EVENT_LOST, member, cause);
+    break_job(coordinator, coordinator->next_sequence, cause);
+}
+
+void coordinator_tick(struct coordinator *coordinator) {
+    struct agenda *agenda, *next;
+    TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
+        agenda_step(agenda, EVENT_TICK, NO_INDEX, NULL);
+}
+
+bool coordinator_busy(const struct coordinator *coordinator) {
+    const struct agenda *agenda;
+    TAILQ_FOREACH(agenda, &coordinator->agendas, link)
+        if (agenda->round.phase != ROUND_OVER || agenda->working)
+            return true;
+    return false;
+}
+
+void coordinator_free(struct coordinator *coordinator) {
+    if (!coordinator)
+        return;
+    struct agenda *agenda, *next;
+    TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
+        agenda_free(agenda);
+    for (size_t i = 0; i < coordinator->members.count; i++) {
+        free(coordinator->members.at[i].node);
+        shared_layout_unref(coordinator->members.at[i].layout);
+    }
+    vec_free(&coordinator->members);
+    job_plan_unref(coordinator->plan);
+    free(coordinator->seats);
+    free(coordinator);
+}

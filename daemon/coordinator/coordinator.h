@@ -1,0 +1,46 @@
+/* The coordinator of one attempt of a job. It knows no socket, loop or clock: reports go in, and
+ * orders and work come out through its host. */
+#pragma once
+
+#include "common/storage/storage.h"
+#include "daemon/work.h"
+#include "proto/job.pb-c.h"
+#include "proto/message.h"
+
+/* A round's folder as the coordinator's own node has it. */
+struct destination {
+    struct folder folder;
+    mode_t file_mode;
+    unsigned created_levels;
+};
+
+/* None of these may call back into the coordinator. */
+struct coordinator_host {
+    uint64_t (*now)(void *context);
+    void (*send)(void *context, void *peer, const Pb__Order *order);
+    void (*submit)(void *context, struct work *work);
+    /* Gives the caller the descriptor and the path, to close through the storage and to free. */
+    int (*destination)(void *context, uint64_t sequence, struct destination *out,
+                       struct error *err);
+};
+
+struct coordinator;
+
+/* `daemon_id` goes into the ids of its checkpoints. NULL if memory runs out. */
+struct coordinator *coordinator_new(const struct coordinator_host *host, void *context,
+                                    uint64_t daemon_id, uint32_t world_size, uint64_t timeout_ms);
+
+/* `peer` is the host's name for the member. Returns its number, or NO_INDEX without memory. */
+uint32_t coordinator_add_member(struct coordinator *coordinator, const char *node, void *peer);
+
+/* Takes the report, and frees it with message_free(). */
+void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Report *report);
+
+/* The member will not be heard from again, and is sent nothing more. */
+void coordinator_lose(struct coordinator *coordinator, uint32_t member, const struct error *cause);
+
+void coordinator_tick(struct coordinator *coordinator);
+
+/* Whether a round is open, or work is out. Only an idle coordinator may be freed. */
+bool coordinator_busy(const struct coordinator *coordinator);
+void coordinator_free(struct coordinator *coordinator);

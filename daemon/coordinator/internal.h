@@ -1,0 +1,62 @@
+/* Shared by the coordinator's files. */
+#pragma once
+
+#include "daemon/coordinator/coordinator.h"
+#include "daemon/coordinator/job_plan.h"
+#include "daemon/coordinator/round.h"
+
+struct member {
+    char *node;
+    void *peer;
+    bool lost;
+    uint32_t position;            /* among the members, by lowest rank */
+    struct shared_layout *layout; /* the last that it sent */
+    uint64_t plan_sent;           /* the serial of the last plan that it was sent */
+};
+
+/* A round, and what has been gathered for it. */
+struct agenda {
+    struct coordinator *coordinator;
+    uint64_t sequence;
+    struct round round;
+    char *path;
+    bool missed; /* it failed because a rank did not call */
+    struct error error;
+
+    struct checkpoint_id id;
+    struct job_plan *plan;
+    Pb__Report **ready, **finished; /* for a save, by position */
+
+    struct work work;
+    bool working;
+    struct destination destination;
+    int work_result;
+    struct error work_error;
+    TAILQ_ENTRY(agenda) link;
+};
+
+struct coordinator {
+    const struct coordinator_host *host;
+    void *context;
+    uint64_t daemon_id, timeout_ms;
+    uint32_t world_size, seated;
+    uint32_t *seats; /* each rank's member, or NO_INDEX */
+    VEC(struct member) members;
+
+    uint64_t next_sequence;
+    TAILQ_HEAD(, agenda) agendas;
+    uint64_t broken_from;
+    struct error broken;
+
+    struct job_plan *plan; /* the last one built */
+    uint64_t plan_serial;
+};
+
+/* Feeds the round an event and carries out its actions. `cause` goes with a failure. May free the
+ * agenda. */
+void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t member,
+                 const struct error *cause);
+
+/* These answer through agenda_step(), as their last act or from their work. */
+void agenda_plan(struct agenda *agenda);
+void agenda_commit(struct agenda *agenda);

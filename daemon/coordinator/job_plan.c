@@ -1,0 +1,150 @@
+#include "daemon/coordinator/job_plan.h"
+
+#include "common/plan/piece.h"
+
+struct job_plan *job_plan_new(size_t member_count, uint32_t world_size) {
+    struct job_plan *plan = calloc(1, sizeof *plan + member_count * sizeof *plan->members);
+    if (plan) {
+        plan->references = 1;
+        plan->world_size = world_size;
+        plan->member_count = member_count;
+    }
+    return plan;
+}
+
+struct job_plan *job_plan_ref(struct job_plan *plan) {
+    plan->references++;
+    return plan;
+}
+
+void job_plan_unref(struct job_plan *plan) {
+    if (!plan || --plan->references)
+        return;
+    for (size_t i = 0; i < plan->member_count; i++) {
+        shared_layout_unref(plan->members[i].layout);
+        vec_free(&plan->members[i].renamed);
+        blobs_free(&plan->members[i].names);
+    }
+    save_plan_free(&plan->plan);
+    plan_sections_free(&plan->sections);
+    free(plan);
+}
+
+static bool split_off(const struct save_plan *plan, const struct layout *all,
+                      struct plan_member *member) {
+    for (uint32_t i = 0; i < member->layout->layout.shards.count; i++) {
+        uint32_t slot = plan->slots[member->first_shard + i];
+        member->value_count += slot == SLOT_MANIFEST;
+        if (slot >= SLOT_MANIFEST || !blobs_count(&plan->names))
+            continue;
+        uint32_t name = plan->renamed[all->shards.at[member->first_shard + i].leaf];
+        if (name != NO_INDEX && (!vec_push(&member->renamed, i) ||
+                                 !blobs_add(&member->names, blobs_get(&plan->names, name))))
+            return false;
+    }
+    return true;
+}
+
+int job_plan_build(struct job_plan *plan, struct error *err) {
+    struct layout all = {0};
+    size_t shards = 0, numbers = 0;
+    for (size_t i = 0; i < plan->member_count; i++) {
+        plan->members[i].first_shard = shards;
+        shards += plan->members[i].layout->layout.shards.count;
+        numbers += plan->members[i].layout->layout.boxes.count;
+    }
+    int r = vec_reserve(&all.shards, shards) && vec_reserve(&all.boxes, numbers)
+                ? 0
+                : error_memory(err);
+    for (size_t i = 0; r == 0 && i < plan->member_count; i++)
+        r = layout_merge(&all, &plan->members[i].layout->layout, NO_INDEX, err);
+    if (r == 0)
+        r = save_plan_build(&plan->plan, &all, plan->world_size, err);
+    for (size_t i = 0; r == 0 && i < plan->member_count; i++)
+        if (!split_off(&plan->plan, &all, &plan->members[i]))
+            r = error_memory(err);
+    layout_free(&all);
+    if (r == 0 && !plan_sections_pack(&plan->sections, &plan->plan))
+        r = error_memory(err);
+    /* The packed sections are all that commits need of these. */
+    layout_free(&plan->plan.stored);
+    vec_free(&plan->plan.stored_files);
+    vec_free(&plan->plan.stored_offsets);
+    return r;
+}
+
+void job_plan_part(const struct job_plan *plan, size_t member, struct part_message *message) {
+    const struct plan_member *own = &plan->members[member];
+    *message =
+        (struct part_message){PB__PLAN_PART__INIT, PB__PLACES__INIT, blobs_to_message(&own->names)};
+    message->places.n_files = message->places.n_offsets = own->layout->layout.shards.count;
+    message->places.files = plan->plan.slots + own->first_shard;
+    message->places.offsets = plan->plan.offsets + own->first_shard;
+    message->part.places = &message->places;
+    message->part.renamed = own->renamed.at;
+    message->part.n_renamed = own->renamed.count;
+    message->part.names = &message->names;
+}
+
+static int compare_files(const void *left, const void *right) {
+    const struct planned_file *a = left, *b = right;
+    return a->rank != b->rank ? COMPARE(a->rank, b->rank) : COMPARE(a->slot, b->slot);
+}
+
+/* Notes each file's size and where its checksums are. */
+static bool take_report(const struct save_plan *plan, const Pb__WrittenFiles *report,
+                        struct file_list *list, const uint32_t **checksums, size_t *found) {
+    size_t count = report->n_ranks, used = 0;
+    if (report->n_slots != count || report->n_sizes != count || report->n_data_offsets != count ||
+        count > plan->files.count)
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        struct planned_file key = {report->ranks[i], report->slots[i], 0};
+        const struct planned_file *file =
+            bsearch(&key, plan->files.at, plan->files.count, sizeof key, compare_files);
+        uint64_t blocks = divide_up(report->sizes[i], BLOCK_SIZE_DEFAULT);
+        if (!file || report->data_offsets[i] > report->sizes[i] ||
+            report->sizes[i] - report->data_offsets[i] != file->data_size ||
+            blocks > report->n_checksums - used)
+            return false;
+        size_t index = (size_t)(file - plan->files.at);
+        static const uint32_t none[1];
+        *found += !checksums[index];
+        checksums[index] = blocks ? report->checksums + used : none;
+        list->sizes.at[index] = report->sizes[i];
+        list->data_offsets.at[index] = report->data_offsets[i];
+        used += blocks;
+    }
+    return true;
+}
+
+int job_plan_collect_files(const struct job_plan *plan, const Pb__WrittenFiles *const *reports,
+                           struct file_list *list, struct error *err) {
+    size_t count = plan->plan.files.count, found = 0;
+    const uint32_t **checksums = new_array(count, sizeof *checksums);
+    if (!checksums || !vec_reserve(&list->sizes, count) ||
+        !vec_reserve(&list->data_offsets, count)) {
+        free(checksums);
+        return error_memory(err);
+    }
+    list->sizes.count = list->data_offsets.count = count;
+    bool sound = true;
+    for (size_t i = 0; sound && i < plan->member_count; i++)
+        sound = reports[i] && take_report(&plan->plan, reports[i], list, checksums, &found);
+    int r = sound && found == count
+                ? 0
+                : error_set(err, -EBADMSG, "the members' files differ from the plan");
+    for (size_t i = 0; r == 0 && i < count; i++) {
+        size_t blocks = divide_up(list->sizes.at[i], BLOCK_SIZE_DEFAULT);
+        if (!vec_append(&list->checksums, checksums[i], blocks))
+            r = error_memory(err);
+    }
+    free(checksums);
+    return r;
+}
+
+void file_list_free(struct file_list *list) {
+    vec_free(&list->sizes);
+    vec_free(&list->data_offsets);
+    vec_free(&list->checksums);
+}

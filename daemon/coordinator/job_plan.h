@@ -1,0 +1,51 @@
+/* A save plan over all members' layouts, kept for as long as those stay the same. */
+#pragma once
+
+#include "common/format/manifest.h"
+#include "common/state/shared_layout.h"
+#include "proto/job.pb-c.h"
+
+struct plan_member {
+    struct shared_layout *layout;
+    size_t first_shard;
+    size_t value_count; /* that the plan takes from it */
+    vec_u32 renamed;
+    struct blobs names;
+};
+
+struct job_plan {
+    unsigned references;
+    uint32_t world_size;
+    struct save_plan plan;
+    struct plan_sections sections;
+    size_t member_count;
+    struct plan_member members[]; /* ordered by their lowest rank */
+};
+
+/* The caller gives each member a reference to its layout. NULL if memory runs out. */
+struct job_plan *job_plan_new(size_t member_count, uint32_t world_size);
+struct job_plan *job_plan_ref(struct job_plan *plan);
+void job_plan_unref(struct job_plan *plan);
+
+/* The slow part; callable from any thread. */
+int job_plan_build(struct job_plan *plan, struct error *err);
+
+/* A message that borrows from the plan and points into itself. */
+struct part_message {
+    Pb__PlanPart part;
+    Pb__Places places;
+    Pb__Blobs names;
+};
+
+void job_plan_part(const struct job_plan *plan, size_t member, struct part_message *message);
+
+/* The members' reports of their files, in the order of the plan's. */
+struct file_list {
+    vec_u64 sizes, data_offsets;
+    vec_u32 checksums;
+};
+
+/* Fails unless the reports, one for each member, cover exactly the planned files. */
+int job_plan_collect_files(const struct job_plan *plan, const Pb__WrittenFiles *const *reports,
+                           struct file_list *list, struct error *err);
+void file_list_free(struct file_list *list);

@@ -1,0 +1,163 @@
+/* The coordinator's own steps in a round: planning and committing. */
+#include "common/base/machine.h"
+#include "common/plan/piece.h"
+#include "common/storage/commit.h"
+#include "common/storage/reader.h"
+#include "daemon/coordinator/internal.h"
+
+static struct agenda *agenda_of(struct work *work) {
+    return CONTAINER_OF(work, struct agenda, work);
+}
+
+static void submit(struct agenda *agenda, void (*run)(struct work *), void (*done)(struct work *)) {
+    agenda->work = (struct work){.run = run, .done = done};
+    agenda->working = true;
+    agenda->coordinator->host->submit(agenda->coordinator->context, &agenda->work);
+}
+
+static void answer(struct agenda *agenda, enum round_event_kind success,
+                   enum round_event_kind failure) {
+    agenda->working = false;
+    agenda_step(agenda, agenda->work_result < 0 ? failure : success, NO_INDEX, &agenda->work_error);
+}
+
+static bool open_destination(struct agenda *agenda) {
+    const struct coordinator *coordinator = agenda->coordinator;
+    agenda->work_result = coordinator->host->destination(coordinator->context, agenda->sequence,
+                                                         &agenda->destination, &agenda->work_error);
+    return agenda->work_result == 0;
+}
+
+static void close_destination(struct agenda *agenda) {
+    struct folder *folder = &agenda->destination.folder;
+    folder->storage->close(folder->descriptor);
+    free((char *)folder->path);
+}
+
+static void identify(struct work *work) {
+    struct agenda *agenda = agenda_of(work);
+    struct manifest_stamp stamp = {0};
+    agenda->work_result =
+        checkpoint_stamp(&agenda->destination.folder, &stamp, &agenda->work_error);
+    agenda->id = stamp.id;
+    close_destination(agenda);
+}
+
+static void build(struct work *work) {
+    struct agenda *agenda = agenda_of(work);
+    agenda->work_result = job_plan_build(agenda->plan, &agenda->work_error);
+}
+
+static void planned(struct work *work) {
+    struct agenda *agenda = agenda_of(work);
+    struct coordinator *coordinator = agenda->coordinator;
+    if (agenda->work_result == 0 && agenda->plan && agenda->plan != coordinator->plan &&
+        agenda->round.phase == ROUND_PLANNING) {
+        job_plan_unref(coordinator->plan);
+        coordinator->plan = job_plan_ref(agenda->plan);
+        coordinator->plan_serial++;
+    }
+    answer(agenda, EVENT_PLANNED, EVENT_FAILED);
+}
+
+static bool plan_still_holds(const struct coordinator *coordinator) {
+    for (size_t i = 0; coordinator->plan && i < coordinator->members.count; i++) {
+        const struct member *member = &coordinator->members.at[i];
+        if (coordinator->plan->members[member->position].layout != member->layout)
+            return false;
+    }
+    return coordinator->plan;
+}
+
+/* Returns 1 if the plan is yet to be built. */
+static int prepare_save(struct agenda *agenda, struct error *err) {
+    struct coordinator *coordinator = agenda->coordinator;
+    size_t count = coordinator->members.count;
+    bool cached = plan_still_holds(coordinator);
+    agenda->id = (struct checkpoint_id){coordinator->daemon_id, random_u64()};
+    agenda->ready = new_array(count, sizeof *agenda->ready);
+    agenda->finished = new_array(count, sizeof *agenda->finished);
+    agenda->plan =
+        cached ? job_plan_ref(coordinator->plan) : job_plan_new(count, coordinator->world_size);
+    if (!agenda->ready || !agenda->finished || !agenda->plan)
+        return error_memory(err);
+    for (size_t i = 0; !cached && i < count; i++) {
+        const struct member *member = &coordinator->members.at[i];
+        agenda->plan->members[member->position].layout = shared_layout_ref(member->layout);
+    }
+    return !cached;
+}
+
+void agenda_plan(struct agenda *agenda) {
+    if (agenda->round.is_load) {
+        if (open_destination(agenda))
+            submit(agenda, identify, planned);
+        else
+            planned(&agenda->work);
+        return;
+    }
+    agenda->work_result = prepare_save(agenda, &agenda->work_error);
+    if (agenda->work_result > 0)
+        submit(agenda, build, planned);
+    else
+        planned(&agenda->work);
+}
+
+static int collect(const struct agenda *agenda, struct blobs *values, struct file_list *list,
+                   struct error *err) {
+    const struct job_plan *plan = agenda->plan;
+    const Pb__WrittenFiles **reports = new_array(plan->member_count, sizeof *reports);
+    int r = reports ? 0 : -ENOMEM;
+    for (size_t i = 0; r == 0 && i < plan->member_count; i++) {
+        size_t before = blobs_count(values);
+        reports[i] = agenda->finished[i]->files;
+        r = blobs_from_message(agenda->ready[i]->values, values);
+        if (r == 0 && blobs_count(values) - before != plan->members[i].value_count)
+            r = -EBADMSG;
+    }
+    r = r < 0 ? error_system(err, r, "gathering the members' values")
+              : job_plan_collect_files(plan, reports, list, err);
+    free(reports);
+    return r;
+}
+
+static void commit(struct work *work) {
+    struct agenda *agenda = agenda_of(work);
+    const struct job_plan *plan = agenda->plan;
+    struct blobs values = {0};
+    struct file_list list = {0};
+    agenda->work_result = collect(agenda, &values, &list, &agenda->work_error);
+    if (agenda->work_result == 0) {
+        Pb__Files files = PB__FILES__INIT;
+        files.n_sizes = files.n_data_offsets = list.sizes.count;
+        files.sizes = list.sizes.at;
+        files.data_offsets = list.data_offsets.at;
+        files.n_checksums = list.checksums.count;
+        files.checksums = list.checksums.at;
+        struct commit request = {
+            .folder = agenda->destination.folder,
+            .file_mode = agenda->destination.file_mode,
+            .created_levels = agenda->destination.created_levels,
+            .lock_wait_ms = agenda->coordinator->timeout_ms / 2,
+            .files = plan->plan.files.at,
+            .file_count = plan->plan.files.count,
+            .manifest = {agenda->id, plan->world_size, BLOCK_SIZE_DEFAULT, &plan->sections, &files,
+                         &values},
+        };
+        agenda->work_result = commit_checkpoint(&request, &agenda->work_error);
+    }
+    blobs_free(&values);
+    file_list_free(&list);
+    close_destination(agenda);
+}
+
+static void committed(struct work *work) {
+    answer(agenda_of(work), EVENT_COMMITTED, EVENT_COMMIT_FAILED);
+}
+
+void agenda_commit(struct agenda *agenda) {
+    if (open_destination(agenda))
+        submit(agenda, commit, committed);
+    else
+        committed(&agenda->work);
+}

@@ -1,0 +1,70 @@
+#include "daemon/detach.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/util.h"
+
+#define LOG_MAX (8 * MIB)
+
+static int ready_pipe = -1;
+
+static void close_inherited(void) {
+    DIR *open_ones = opendir("/proc/self/fd");
+    for (const struct dirent *entry; open_ones && (entry = readdir(open_ones));) {
+        int descriptor = (int)strtol(entry->d_name, NULL, 10);
+        if (descriptor > STDERR_FILENO && descriptor != dirfd(open_ones))
+            close(descriptor);
+    }
+    if (open_ones)
+        closedir(open_ones);
+}
+
+/* The daemon serves all of the node's ranks, not only the one that happened to start it. */
+static void shed_rank_settings(void) {
+    cpu_set_t all;
+    memset(&all, 0xff, sizeof all);
+    sched_setaffinity(0, sizeof all, &all);
+    /* MIG instances can be reached only through this variable. */
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    if (visible && !strstr(visible, "MIG-"))
+        unsetenv("CUDA_VISIBLE_DEVICES");
+}
+
+int detach(struct error *err) {
+    close_inherited();
+    int ends[2];
+    pid_t child = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
+    if (child < 0)
+        return error_system(err, -errno, "detaching");
+    if (child > 0) {
+        char byte;
+        close(ends[1]);
+        _exit(TEMP_FAILURE_RETRY(read(ends[0], &byte, 1)) == 1 ? 0 : 1);
+    }
+    close(ends[0]);
+    ready_pipe = ends[1];
+    setsid();
+    signal(SIGHUP, SIG_IGN);
+    shed_rank_settings();
+    return 0;
+}
+
+void detach_ready(const char *log_path) {
+    struct stat status;
+    bool large = stat(log_path, &status) == 0 && (uint64_t)status.st_size > LOG_MAX;
+    int nothing = open("/dev/null", O_RDWR);
+    int log = open(log_path, O_WRONLY | O_CREAT | O_APPEND | (large ? O_TRUNC : 0), 0600);
+    dup2(nothing, STDIN_FILENO);
+    dup2(nothing, STDOUT_FILENO);
+    dup2(log < 0 ? nothing : log, STDERR_FILENO);
+    close(nothing);
+    if (log >= 0)
+        close(log);
+    (void)!write(ready_pipe, "", 1);
+    close(ready_pipe);
+}

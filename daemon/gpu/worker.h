@@ -1,0 +1,9 @@
+/* The CUDA worker process: `dcpd --cuda-worker`. It copies between trainers' GPU memory and images,
+ * and speaks to the daemon as a client's libdcp does. */
+#pragma once
+
+enum {
+    WORKER_SOCKET = 3
+};
+
+int gpu_worker_main(void);

@@ -1,0 +1,38 @@
+/* Frames on a socket, driven by the loop. Sending never blocks, fails or calls back. */
+#pragma once
+
+#include <uv.h>
+
+#include "proto/frame.h"
+
+struct channel;
+
+struct channel_calls {
+    /* Takes the message, and frees it with message_free(). May close the channel. */
+    void (*message)(void *context, Pb__ToDaemon *message);
+    /* The other end has gone or has broken the protocol. Must close the channel. */
+    void (*broken)(void *context, int code);
+};
+
+/* Takes the socket, even on failure. */
+struct channel *channel_open(uv_loop_t *loop, int socket, const struct channel_calls *calls,
+                             void *context);
+
+/* Borrows both. A message that cannot be queued breaks the channel. */
+void channel_send(struct channel *channel, const Pb__FromDaemon *message, int descriptor);
+
+int channel_take_descriptor(struct channel *channel);
+
+/* Whether the other end has closed, even if the loop has not yet seen that. */
+bool channel_hung_up(const struct channel *channel);
+
+/* Stops all traffic and calls, but leaves the channel valid for sending into the void. */
+void channel_shut(struct channel *channel);
+
+/* No call follows. What is still queued is dropped. */
+void channel_close(struct channel *channel);
+
+/* A FromDaemon with one body: FROM_DAEMON(7, WINDOW, window, &window). */
+#define FROM_DAEMON(id, KIND, field, pointer)                                                  \
+    (&(Pb__FromDaemon){PROTOBUF_C_MESSAGE_INIT(&pb__from_daemon__descriptor), .request = (id), \
+                       .body_case = PB__FROM_DAEMON__BODY_##KIND, .field = (pointer)})

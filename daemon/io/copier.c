@@ -1,0 +1,92 @@
+#include "daemon/io/copier.h"
+
+void copier_init(struct copier *copier, struct channel *channel) {
+    *copier = (struct copier){.channel = channel};
+    TAILQ_INIT(&copier->ports);
+}
+
+static uint64_t *find_mapped(const struct copier *copier, uint64_t image) {
+    for (size_t i = 0; i < copier->mapped.count; i++)
+        if (copier->mapped.at[i] == image)
+            return &copier->mapped.at[i];
+    return NULL;
+}
+
+void copier_open(struct copier *copier, struct port *port, uint64_t request,
+                 const struct lease *lease, Pb__Transfer *transfer) {
+    const struct image *image = lease->image;
+    transfer->image = image->id;
+    transfer->image_size = image->size;
+    transfer->ring_size = lease->ring_size;
+    transfer->chunk_size = lease->chunk_size;
+    transfer->has_descriptor = !find_mapped(copier, image->id);
+    /* Without memory to note it, the descriptor is merely sent again next time. */
+    if (transfer->has_descriptor)
+        (void)vec_push(&copier->mapped, image->id);
+
+    port->state = PORT_OPEN;
+    port->done = 0;
+    port->limit = transfer->limit;
+    port->stream_size = transfer->stream_size;
+    port->copier = copier;
+    port->request = request;
+    TAILQ_INSERT_TAIL(&copier->ports, port, link);
+    channel_send(copier->channel, FROM_DAEMON(request, TRANSFER, transfer, transfer),
+                 transfer->has_descriptor ? image->descriptor : -1);
+}
+
+static void close_port(struct port *port, enum port_state state) {
+    TAILQ_REMOVE(&port->copier->ports, port, link);
+    port->state = state;
+}
+
+bool copier_receive(struct copier *copier, const Pb__ToDaemon *message) {
+    struct port *port;
+    TAILQ_FOREACH(port, &copier->ports, link)
+        if (port->request == message->request)
+            break;
+    if (!port)
+        return false;
+    struct error err = {0};
+    if (message->body_case != PB__TO_DAEMON__BODY_PROGRESS)
+        error_from_message(message->failure, &err);
+    else if (message->progress->done > port->stream_size)
+        error_format(&err, -EBADMSG, 0, "a copy went past the end of its stream");
+    else
+        port->done = MAX(port->done, message->progress->done);
+    if (err.code || port->done == port->stream_size)
+        close_port(port, err.code ? PORT_FAILED : PORT_DONE);
+    port->changed(port, err.code ? &err : NULL);
+    return true;
+}
+
+void copier_forget(struct copier *copier, uint64_t image) {
+    uint64_t *mapped = find_mapped(copier, image);
+    if (!mapped)
+        return;
+    *mapped = copier->mapped.at[--copier->mapped.count];
+    Pb__Forget forget = PB__FORGET__INIT;
+    forget.image = image;
+    channel_send(copier->channel, FROM_DAEMON(0, FORGET, forget, &forget), -1);
+}
+
+void copier_lose(struct copier *copier, const struct error *cause) {
+    vec_free(&copier->mapped);
+    for (struct port *port; (port = TAILQ_FIRST(&copier->ports));) {
+        close_port(port, PORT_FAILED);
+        port->changed(port, cause);
+    }
+}
+
+void port_allow(struct port *port, uint64_t limit) {
+    if (port->state != PORT_OPEN || limit <= port->limit)
+        return;
+    Pb__Window window = PB__WINDOW__INIT;
+    window.limit = port->limit = limit;
+    channel_send(port->copier->channel, FROM_DAEMON(port->request, WINDOW, window, &window), -1);
+}
+
+void port_abandon(struct port *port) {
+    if (port->state == PORT_OPEN)
+        close_port(port, PORT_FAILED);
+}

@@ -1,0 +1,51 @@
+/* The daemon's side of a process that copies between shards and images: a trainer's libdcp, or the
+ * CUDA worker. Each copy in progress is a port. */
+#pragma once
+
+#include "daemon/io/channel.h"
+#include "daemon/io/images.h"
+
+enum port_state {
+    PORT_UNUSED,
+    PORT_OPEN,
+    PORT_DONE,
+    PORT_FAILED,
+};
+
+struct port {
+    enum port_state state;
+    uint64_t done, limit, stream_size;
+    /* After progress, and when the port stops being open; with `err` if it failed. */
+    void (*changed)(struct port *port, const struct error *err);
+    void *context;
+
+    struct copier *copier;
+    uint64_t request;
+    uint64_t cancelled_ms; /* when the CUDA worker was told to stop it, or 0 */
+    TAILQ_ENTRY(port) link;
+};
+
+struct copier {
+    struct channel *channel;
+    vec_u64 mapped; /* the images that it has been sent */
+    TAILQ_HEAD(, port) ports;
+};
+
+void copier_init(struct copier *copier, struct channel *channel);
+
+/* Sends the transfer, after filling in what the lease says. */
+void copier_open(struct copier *copier, struct port *port, uint64_t request,
+                 const struct lease *lease, Pb__Transfer *transfer);
+
+/* Handles a Progress or Failure. False if no open port has that request. */
+bool copier_receive(struct copier *copier, const Pb__ToDaemon *message);
+
+void copier_forget(struct copier *copier, uint64_t image);
+
+/* Fails the open ports and frees the copier's memory, but not its channel. */
+void copier_lose(struct copier *copier, const struct error *cause);
+
+void port_allow(struct port *port, uint64_t limit);
+
+/* Stops listening to an open port, without a call. Its process may go on copying for a while. */
+void port_abandon(struct port *port);

@@ -1,0 +1,139 @@
+#include "daemon/io/folders.h"
+
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "proto/message.h"
+
+/* Long enough to span the ranks' questions about a checkpoint and the load that follows. */
+enum {
+    LINGER_MS = 10000
+};
+
+struct known_folder {
+    uint64_t device, inode;
+    unsigned users;
+    uint64_t expires_ms;
+    TAILQ_HEAD(, turn) line;
+    TAILQ_ENTRY(known_folder) link;
+
+    pthread_mutex_t mutex; /* for the rest */
+    struct catalogue *catalogue;
+    struct file_status status;
+};
+
+static struct known_folder *find_or_add(struct folders *folders, const Pb__Folder *folder) {
+    struct known_folder *known;
+    TAILQ_FOREACH(known, &folders->all, link)
+        if (known->device == folder->device && known->inode == folder->inode)
+            return known;
+    known = calloc(1, sizeof *known);
+    if (!known)
+        return NULL;
+    known->device = folder->device;
+    known->inode = folder->inode;
+    TAILQ_INIT(&known->line);
+    pthread_mutex_init(&known->mutex, NULL);
+    TAILQ_INSERT_HEAD(&folders->all, known, link);
+    return known;
+}
+
+int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *folder, int descriptor,
+              struct error *err) {
+    if (descriptor < 0 || !folder) {
+        if (descriptor >= 0)
+            close(descriptor);
+        return error_set(err, -EBADMSG, "a request came without its folder");
+    }
+    char *path = strdup(show_text(from_binary(folder->path)).text);
+    struct known_folder *known = path ? find_or_add(folders, folder) : NULL;
+    if (!known) {
+        free(path);
+        close(descriptor);
+        return error_memory(err);
+    }
+    known->users++;
+    *turn = (struct turn){.folder = {&storage_posix, descriptor, path}, .known = known};
+    return 0;
+}
+
+bool turn_is_for(const struct turn *turn, const Pb__Folder *folder) {
+    return folder && turn->known->device == folder->device && turn->known->inode == folder->inode;
+}
+
+/* The first in line that may hold the folder and does not yet. */
+static struct turn *next_due(const struct known_folder *known) {
+    struct turn *turn;
+    TAILQ_FOREACH(turn, &known->line, link) {
+        if (turn->exclusive)
+            return turn == TAILQ_FIRST(&known->line) && !turn->held ? turn : NULL;
+        if (!turn->held)
+            return turn;
+    }
+    return NULL;
+}
+
+void turn_queue(struct turn *turn, bool exclusive, void (*granted)(struct turn *turn)) {
+    turn->exclusive = exclusive;
+    turn->granted = granted;
+    turn->queued = true;
+    TAILQ_INSERT_TAIL(&turn->known->line, turn, link);
+    turn->held = next_due(turn->known) == turn;
+}
+
+void turn_leave(struct turn *turn) {
+    if (!turn->queued)
+        return;
+    struct known_folder *known = turn->known;
+    TAILQ_REMOVE(&known->line, turn, link);
+    turn->queued = turn->held = false;
+    for (struct turn *next; (next = next_due(known));) {
+        next->held = true;
+        next->granted(next);
+    }
+}
+
+void turn_close(struct turn *turn) {
+    if (!turn->known)
+        return;
+    turn_leave(turn);
+    turn->known->users--;
+    turn->known->expires_ms =
+        turn->known->users || turn->known->catalogue ? now_ms() + LINGER_MS : 0;
+    close(turn->folder.descriptor);
+    free((char *)turn->folder.path);
+    *turn = (struct turn){0};
+}
+
+int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err) {
+    struct known_folder *known = turn->known;
+    struct manifest_stamp stamp;
+    int r = checkpoint_stamp(&turn->folder, &stamp, err);
+    if (r < 0)
+        return r;
+    pthread_mutex_lock(&known->mutex);
+    if (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
+        known->status.size != stamp.status.size ||
+        known->status.modified_ns != stamp.status.modified_ns) {
+        catalogue_unref(known->catalogue);
+        known->catalogue = NULL;
+        known->status = stamp.status;
+        r = checkpoint_open(&turn->folder, &known->catalogue, err);
+    }
+    if (r == 0)
+        *out = catalogue_ref(known->catalogue);
+    pthread_mutex_unlock(&known->mutex);
+    return r;
+}
+
+void folders_expire(struct folders *folders, uint64_t time_ms) {
+    struct known_folder *known, *next;
+    TAILQ_FOREACH_SAFE(known, &folders->all, link, next) {
+        if (known->users || known->expires_ms > time_ms)
+            continue;
+        TAILQ_REMOVE(&folders->all, known, link);
+        catalogue_unref(known->catalogue);
+        pthread_mutex_destroy(&known->mutex);
+        free(known);
+    }
+}

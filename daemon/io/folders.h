@@ -1,0 +1,35 @@
+/* The folders in use. Commits to one take turns in the order of their saves, a load waits for the
+ * saves before it, and its manifest is parsed once however many ranks ask. */
+#pragma once
+
+#include "common/storage/reader.h"
+#include "proto/client.pb-c.h"
+
+struct known_folder;
+
+struct folders {
+    TAILQ_HEAD(, known_folder) all;
+};
+
+/* A folder that a client has named, and a place in the line for it. */
+struct turn {
+    struct folder folder;
+    struct known_folder *known;
+    bool exclusive, queued, held;
+    void (*granted)(struct turn *turn); /* not called within turn_queue() */
+    TAILQ_ENTRY(turn) link;
+};
+
+/* Takes the descriptor, even on failure. A zeroed turn and a failed one can be closed. */
+int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *folder, int descriptor,
+              struct error *err);
+bool turn_is_for(const struct turn *turn, const Pb__Folder *folder);
+void turn_queue(struct turn *turn, bool exclusive, void (*granted)(struct turn *turn));
+void turn_leave(struct turn *turn);
+void turn_close(struct turn *turn);
+
+/* A reference to what the folder holds now. Blocks; callable from any thread. */
+int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err);
+
+/* Forgets the folders that nobody has used for a while before then. */
+void folders_expire(struct folders *folders, uint64_t time_ms);

@@ -1,0 +1,283 @@
+#include "daemon/io/images.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "common/base/text.h"
+
+#define CHUNK_MAX (4 * MIB)
+
+enum {
+    RING_CHUNKS = 4, /* the least that keeps both the copy and storage busy */
+    IDLE_PER_RANK = 4,
+    ORPHAN_MS = 60000,
+};
+
+static void grant_waiting(struct images *store);
+
+void images_init(struct images *store, struct workers *workers, uint64_t limit,
+                 void (*forget)(void *context, uint64_t id), void *context) {
+    *store =
+        (struct images){.workers = workers, .limit = limit, .forget = forget, .context = context};
+    TAILQ_INIT(&store->all);
+    TAILQ_INIT(&store->waiting);
+}
+
+static int create(struct images *store, uint64_t size, struct image **out, struct error *err) {
+    struct image *image = calloc(1, sizeof *image);
+    if (!image)
+        return error_memory(err);
+    int descriptor = memfd_create("dcpd-image", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    void *data = MAP_FAILED;
+    /* Sealed, since a client that shrank it would kill the daemon with SIGBUS. */
+    if (descriptor >= 0 && ftruncate(descriptor, (off_t)size) == 0 &&
+        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (data == MAP_FAILED) {
+        int r = error_system(err, -errno, "creating an image of %s", show_size(size).text);
+        if (descriptor >= 0)
+            close(descriptor);
+        free(image);
+        return r;
+    }
+    madvise(data, size, MADV_HUGEPAGE);
+    madvise(data, size, MADV_DONTDUMP);
+    madvise(data, size, MADV_DONTFORK);
+    *image = (struct image){.id = ++store->next_id,
+                            .size = size,
+                            .descriptor = descriptor,
+                            .data = data,
+                            .store = store};
+    store->held += size;
+    TAILQ_INSERT_TAIL(&store->all, image, link);
+    *out = image;
+    return 0;
+}
+
+static void free_pages(struct work *work) {
+    struct image *image = CONTAINER_OF(work, struct image, work);
+    munmap(image->data, image->size);
+    /* Frees the memory even while a stopped client still has it mapped. */
+    fallocate(image->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)image->size);
+    close(image->descriptor);
+}
+
+static void destroyed(struct work *work) {
+    struct image *image = CONTAINER_OF(work, struct image, work);
+    struct images *store = image->store;
+    store->held -= image->size;
+    free(image);
+    grant_waiting(store);
+}
+
+/* Its bytes count as held until they are really free. */
+static void destroy(struct image *image) {
+    struct images *store = image->store;
+    TAILQ_REMOVE(&store->all, image, link);
+    store->forget(store->context, image->id);
+    image->work = (struct work){.run = free_pages, .done = destroyed};
+    work_submit(store->workers, &image->work);
+}
+
+static uint64_t least_ring(const struct image_request *request, const struct lease *lease) {
+    return MIN(lease->wanted, RING_CHUNKS * request->unit);
+}
+
+/* Shares out `available` bytes, in proportion if they are too few. Returns the bytes used. */
+static uint64_t size_rings(const struct image_request *request, uint64_t available, uint64_t wanted,
+                           uint64_t least) {
+    uint64_t used = 0;
+    for (size_t i = 0; i < request->count; i++) {
+        struct lease *lease = &request->leases[i];
+        uint64_t ring = lease->wanted, floor = least_ring(request, lease);
+        if (wanted > available)
+            ring = floor + (uint64_t)((unsigned __int128)(ring - floor) * (available - least) /
+                                      (wanted - least));
+        uint64_t chunk = request->unit;
+        while (chunk < CHUNK_MAX && 2 * chunk * RING_CHUNKS <= ring)
+            chunk *= 2;
+        lease->chunk_size = chunk;
+        lease->ring_size = ring < lease->wanted ? round_down(ring, chunk) : ring;
+        used += lease->ring_size;
+    }
+    return used;
+}
+
+/* The closest fit, from among those that this rank has mapped already if there are any. */
+static struct image *find_idle(const struct images *store, const struct image_request *request,
+                               const struct lease *lease, uint64_t slack) {
+    struct image *image, *best = NULL;
+    bool best_is_own = false;
+    if (!request->brief)
+        slack = MIN(slack, lease->ring_size);
+    TAILQ_FOREACH(image, &store->all, link) {
+        if (image->busy || image->chosen || image->size < lease->ring_size ||
+            image->size - lease->ring_size > slack)
+            continue;
+        bool own = image->owner == request->owner && image->rank == lease->rank;
+        /* Taking one from a running rank would only move the cost of a new image to that rank. */
+        if (!own && image->owner && !request->brief)
+            continue;
+        if (!best || own > best_is_own || (own == best_is_own && image->size <= best->size)) {
+            best = image;
+            best_is_own = own;
+        }
+    }
+    return best;
+}
+
+/* Whether `fresh` more bytes fit now. If not, they will once the images dropped here are gone. */
+static bool make_room(struct images *store, uint64_t fresh) {
+    struct image *image, *next;
+    uint64_t staying = 0;
+    TAILQ_FOREACH(image, &store->all, link)
+        staying += image->size;
+    TAILQ_FOREACH_SAFE(image, &store->all, link, next) {
+        if (staying + fresh > store->limit && !image->busy && !image->chosen) {
+            staying -= image->size;
+            destroy(image);
+        }
+    }
+    return store->held + fresh <= store->limit;
+}
+
+static bool holds_any(const struct images *store, const void *owner) {
+    const struct image *image;
+    TAILQ_FOREACH(image, &store->all, link)
+        if (image->busy && image->owner == owner)
+            return true;
+    return false;
+}
+
+static int take(struct images *store, struct image_request *request, uint64_t slack,
+                struct error *err) {
+    uint64_t fresh = 0;
+    for (size_t i = 0; i < request->count; i++) {
+        struct lease *lease = &request->leases[i];
+        lease->image = lease->ring_size ? find_idle(store, request, lease, slack) : NULL;
+        if (lease->image) {
+            lease->image->chosen = true;
+            slack -= lease->image->size - lease->ring_size;
+        } else {
+            fresh += lease->ring_size;
+        }
+    }
+    int r = make_room(store, fresh) ? 0 : -EAGAIN;
+    for (size_t i = 0; r == 0 && i < request->count; i++)
+        if (request->leases[i].ring_size && !request->leases[i].image)
+            r = create(store, request->leases[i].ring_size, &request->leases[i].image, err);
+    for (size_t i = 0; i < request->count; i++) {
+        struct image *image = request->leases[i].image;
+        if (!image)
+            continue;
+        image->chosen = false;
+        if (r < 0) {
+            request->leases[i].image = NULL;
+            continue;
+        }
+        /* A brief use leaves an image with the rank that saves through it. */
+        if (!request->brief || image->owner != request->owner)
+            image->rank = request->leases[i].rank;
+        image->owner = request->owner;
+        image->busy = true;
+        store->busy += image->size;
+    }
+    return r;
+}
+
+/* Returns 0, -EAGAIN to wait, or an error. */
+static int try_grant(struct images *store, struct image_request *request, struct error *err) {
+    uint64_t wanted = 0, least = 0, available = store->limit - store->busy;
+    for (size_t i = 0; i < request->count; i++) {
+        wanted += request->leases[i].wanted;
+        least += least_ring(request, &request->leases[i]);
+    }
+    if (least > store->limit)
+        return error_set(err, -ENOMEM,
+                         "dcpd may use %s of memory, and this node's ranks need at least %s; raise "
+                         "--memory (DCPD_MEMORY)",
+                         show_size(store->limit).text, show_size(least).text);
+    /* Streaming beside the job's own earlier save would only compete with it for storage. */
+    if (least > available || (wanted > available && holds_any(store, request->owner)))
+        return -EAGAIN;
+    return take(store, request, available - size_rings(request, available, wanted, least), err);
+}
+
+static void grant_waiting(struct images *store) {
+    store->again = true;
+    if (store->granting)
+        return;
+    store->granting = true;
+    while (store->again) {
+        store->again = false;
+        struct image_request *request;
+        TAILQ_FOREACH(request, &store->waiting, link) {
+            struct error err;
+            int r = try_grant(store, request, &err);
+            if (r != -EAGAIN) {
+                /* The answer may change the list in any way, so the search starts over. */
+                images_cancel(store, request);
+                request->answer(request, r < 0 ? &err : NULL);
+                store->again = true;
+                break;
+            }
+        }
+    }
+    store->granting = false;
+}
+
+void images_request(struct images *store, struct image_request *request) {
+    request->waiting = true;
+    TAILQ_INSERT_TAIL(&store->waiting, request, link);
+    grant_waiting(store);
+}
+
+void images_cancel(struct images *store, struct image_request *request) {
+    if (request->waiting)
+        TAILQ_REMOVE(&store->waiting, request, link);
+    request->waiting = false;
+}
+
+/* A layout that keeps growing must not leave a trail of images that are too small. */
+static void drop_surplus(struct images *store, const struct image *like) {
+    struct image *image, *oldest = NULL;
+    unsigned idle = 0;
+    TAILQ_FOREACH(image, &store->all, link)
+        if (!image->busy && image->owner == like->owner && image->rank == like->rank && !idle++)
+            oldest = image;
+    if (idle > IDLE_PER_RANK)
+        destroy(oldest);
+}
+
+void image_release(struct image *image, bool tainted) {
+    struct images *store = image->store;
+    image->busy = false;
+    store->busy -= image->size;
+    if (tainted) {
+        destroy(image);
+    } else {
+        TAILQ_REMOVE(&store->all, image, link);
+        TAILQ_INSERT_TAIL(&store->all, image, link);
+        drop_surplus(store, image);
+    }
+    grant_waiting(store);
+}
+
+void images_disown(struct images *store, const void *owner) {
+    struct image *image;
+    TAILQ_FOREACH(image, &store->all, link) {
+        if (image->owner == owner) {
+            image->owner = NULL;
+            image->expires_ms = now_ms() + ORPHAN_MS;
+        }
+    }
+}
+
+void images_expire(struct images *store, uint64_t time_ms) {
+    struct image *image, *next;
+    TAILQ_FOREACH_SAFE(image, &store->all, link, next)
+        if (!image->busy && !image->owner && image->expires_ms <= time_ms)
+            destroy(image);
+}

@@ -1,0 +1,69 @@
+/* The daemon's shared memory, kept within its budget and reused, since touching a page for the
+ * first time costs far more than copying it. */
+#pragma once
+
+#include "common/base/error.h"
+#include "common/base/vec.h"
+#include "daemon/work.h"
+
+struct image {
+    uint64_t id, size;
+    int descriptor;
+    uint8_t *data;
+
+    /* The rest belongs to the store. */
+    struct images *store;
+    const void *owner; /* the job that uses it or last did, until that job ends */
+    uint32_t rank;
+    bool busy, chosen;
+    uint64_t expires_ms;
+    struct work work;
+    TAILQ_ENTRY(image) link;
+};
+
+/* The room for one stream. */
+struct lease {
+    uint32_t rank;
+    uint64_t wanted; /* a multiple of the request's unit; 0 needs no image */
+    /* Set when granted. A ring smaller than `wanted` is a multiple of the chunk. */
+    struct image *image;
+    uint64_t ring_size, chunk_size;
+};
+
+/* Granted whole or not at all, so that a round never holds some while it waits for more. */
+struct image_request {
+    const void *owner;
+    struct lease *leases;
+    size_t count;
+    uint64_t unit; /* a power of two */
+    bool brief;    /* so short-lived that any larger idle image will do */
+    /* May be called within images_request(). With `err`, nothing was granted. */
+    void (*answer)(struct image_request *request, const struct error *err);
+    bool waiting;
+    TAILQ_ENTRY(image_request) link;
+};
+
+struct images {
+    struct workers *workers;
+    uint64_t limit, held, busy, next_id;
+    /* Told of an image that is about to go, so that it can be unmapped elsewhere. */
+    void (*forget)(void *context, uint64_t id);
+    void *context;
+    TAILQ_HEAD(, image) all; /* least recently used first */
+    TAILQ_HEAD(, image_request) waiting;
+    bool granting, again;
+};
+
+void images_init(struct images *store, struct workers *workers, uint64_t limit,
+                 void (*forget)(void *context, uint64_t id), void *context);
+void images_request(struct images *store, struct image_request *request);
+void images_cancel(struct images *store, struct image_request *request);
+
+/* An image that another process may still be copying into is `tainted`, and is never used again. */
+void image_release(struct image *image, bool tainted);
+
+/* The owner's images are kept a while longer for its next attempt. */
+void images_disown(struct images *store, const void *owner);
+
+/* Drops the idle images that have expired by then. */
+void images_expire(struct images *store, uint64_t time_ms);

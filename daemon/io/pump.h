@@ -1,0 +1,63 @@
+/* Moves one stream between an image and storage, a few chunks at a time on worker threads, keeping
+ * pace with the ports that fill or empty the image. */
+#pragma once
+
+#include "common/storage/stream_files.h"
+#include "daemon/io/images.h"
+
+enum {
+    PUMP_DEPTH = 8
+};
+
+enum pump_phase {
+    PUMP_OPENING,
+    PUMP_RUNNING,
+    PUMP_CLOSING,
+    PUMP_DONE, /* written files are synced */
+    PUMP_DISCARDING,
+    PUMP_STOPPED,
+};
+
+struct pump_step {
+    struct work work;
+    struct pump *pump;
+    bool busy;
+    const struct segment *segment;
+    uint64_t begin, end;
+    int result;
+    struct error error;
+};
+
+struct pump {
+    /* Set by the owner before pump_start(). */
+    struct workers *workers;
+    struct stream_files *files;
+    uint64_t *bytes_moved; /* a counter to add to */
+    /* After every step. The owner may free the pump if it is done or stopped. */
+    void (*changed)(void *context, const struct error *err);
+    void *context;
+
+    enum pump_phase phase;
+    bool failed, cancelled;
+    const struct lease *lease;
+    uint64_t copied; /* by the ports */
+    size_t segment;
+    uint64_t next;
+    unsigned busy;
+    struct pump_step steps[PUMP_DEPTH];
+};
+
+/* Opens the files. None of these functions calls back. */
+void pump_start(struct pump *pump);
+
+/* The ports have copied the stream up to `copied` into or out of the lease's image. */
+void pump_feed(struct pump *pump, const struct lease *lease, uint64_t copied);
+
+/* How far the ports may copy. */
+uint64_t pump_limit(const struct pump *pump, const struct lease *lease);
+
+/* Whether the pump is done with the image. */
+bool pump_drained(const struct pump *pump);
+
+/* Leads to PUMP_STOPPED, with any unfinished files removed. Also valid when it is done. */
+void pump_cancel(struct pump *pump);

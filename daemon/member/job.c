@@ -1,0 +1,257 @@
+#include "daemon/member/job.h"
+
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "daemon/member/node_plan.h"
+#include "daemon/member/part.h"
+#include "daemon/member/post.h"
+
+void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outcome,
+                    const struct error *err) {
+    Pb__Failure failure;
+    if (err) {
+        failure = error_to_message(err);
+        outcome->failure = &failure;
+    }
+    channel_send(trainer->copier.channel, FROM_DAEMON(request, OUTCOME, outcome, outcome), -1);
+    outcome->failure = NULL;
+    trainer->waiting--;
+}
+
+static void job_free(struct job *job) {
+    struct part *part, *next;
+    TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
+        part_free(part);
+    TAILQ_REMOVE(&job->daemon->jobs, job, link);
+    images_disown(&job->daemon->images, job);
+    post_close(job);
+    node_layout_free(job->layout);
+    node_plan_unref(job->plan);
+    vec_free(&job->ranks);
+    buffer_free(&job->attempt);
+    free(job->name);
+    free(job->last_durable);
+    free(job);
+}
+
+static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job **out,
+                       struct error *err) {
+    struct shown name = show_text(from_binary(hello->job));
+    TAILQ_FOREACH(*out, &daemon->jobs, link)
+        if (strcmp((*out)->name, name.text) == 0 &&
+            span_equal(buffer_span(&(*out)->attempt), from_binary(hello->attempt)))
+            return 0;
+    struct job *job = malloc(sizeof *job);
+    if (!job)
+        return error_memory(err);
+    *job = (struct job){.daemon = daemon,
+                        .name = strdup(name.text),
+                        .world_size = hello->world_size,
+                        .timeout_ms = hello->timeout_ms,
+                        .broken_from = UINT64_MAX};
+    buffer_add(&job->attempt, hello->attempt.data, hello->attempt.len);
+    TAILQ_INIT(&job->trainers);
+    TAILQ_INIT(&job->parts);
+    TAILQ_INSERT_TAIL(&daemon->jobs, job, link);
+    int r = job->name && !job->attempt.failed ? post_open(job, err) : error_memory(err);
+    if (r < 0)
+        job_free(job);
+    else
+        *out = job;
+    return r;
+}
+
+int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *hello,
+             struct error *err) {
+    if (hello->rank >= hello->world_size || hello->world_size > MAX_RANKS)
+        return error_set(err, -EINVAL, "rank %u of %u is impossible; a job has 1 to %d ranks",
+                         hello->rank, hello->world_size, MAX_RANKS);
+    struct job *job = NULL;
+    int r = find_or_add(daemon, hello, &job, err);
+    if (r < 0)
+        return r;
+    if (job->world_size != hello->world_size)
+        return error_set(err, -EINVAL, "rank %u says that job %s has %u ranks, but others say %u",
+                         hello->rank, job->name, hello->world_size, job->world_size);
+    for (size_t i = 0; i < job->ranks.count; i++)
+        if (job->ranks.at[i] == hello->rank)
+            return error_set(err, -EEXIST,
+                             "rank %u of job %s has connected before; give each launch a new "
+                             "attempt",
+                             hello->rank, job->name);
+    if (!vec_push(&job->ranks, hello->rank))
+        return error_memory(err);
+    trainer->job = job;
+    trainer->rank = hello->rank;
+    TAILQ_INSERT_TAIL(&job->trainers, trainer, link);
+
+    Pb__Report report = PB__REPORT__INIT;
+    report.kind = PB__REPORT__KIND__SEATED;
+    report.ranks = &trainer->rank;
+    report.n_ranks = 1;
+    post_report(job, &report);
+    return 0;
+}
+
+void job_leave(struct trainer *trainer) {
+    struct job *job = trainer->job;
+    struct error cause;
+    error_format(&cause, -ECONNRESET, 0, "rank %u (pid %d) has exited or disconnected",
+                 trainer->rank, trainer->pid);
+    if (job) {
+        TAILQ_REMOVE(&job->trainers, trainer, link);
+        /* Ranks that are still starting up should learn why they cannot save. */
+        job->linger_until_ms = now_ms() + job->timeout_ms;
+        struct part *part;
+        TAILQ_FOREACH(part, &job->parts, link)
+            part_drop_trainer(part, trainer, &cause);
+
+        Pb__Failure failure = error_to_message(&cause);
+        Pb__Report report = PB__REPORT__INIT;
+        report.kind = PB__REPORT__KIND__LEFT;
+        report.sequence = trainer->next_sequence;
+        report.failure = &failure;
+        post_report(job, &report);
+    }
+    copier_lose(&trainer->copier, &cause);
+}
+
+static struct part *find_part(const struct job *job, uint64_t sequence) {
+    struct part *part;
+    TAILQ_FOREACH(part, &job->parts, link)
+        if (part->sequence == sequence)
+            break;
+    return part;
+}
+
+/* A rank that calls for a round that gave up on it is either late or has skipped that call. Only
+ * another path shows that it has skipped; with the same one it could mix two steps' states. */
+static uint64_t catch_up(const struct job *job, const Pb__Call *call, uint64_t sequence) {
+    for (const struct part *part; call->folder && (part = find_part(job, sequence)); sequence++)
+        if (!part->missed_path.count ||
+            span_equal(buffer_span(&part->missed_path), from_binary(call->folder->path)))
+            break;
+    return sequence;
+}
+
+void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
+              struct shared_layout *layout, const struct error *refusal) {
+    struct job *job = trainer->job;
+    uint64_t sequence =
+        catch_up(job, message->call, MAX(message->call->sequence, trainer->next_sequence));
+    trainer->next_sequence = sequence + 1;
+    struct part *part = find_part(job, sequence);
+    if (!part)
+        part = part_new(job, sequence);
+    if (part) {
+        part_add_call(part, trainer, message, descriptor, layout, refusal);
+        return;
+    }
+    struct error err;
+    (void)error_memory(&err);
+    Pb__Outcome outcome = PB__OUTCOME__INIT;
+    outcome.sequence = sequence;
+    trainer_answer(trainer, message->request, &outcome, &err);
+    message_free(message);
+    if (descriptor >= 0)
+        close(descriptor);
+}
+
+void job_cancel(struct trainer *trainer, uint64_t request, const struct error *cause) {
+    struct part *part;
+    TAILQ_FOREACH(part, &trainer->job->parts, link)
+        part_cancel_call(part, trainer, request, cause);
+}
+
+static void job_break(struct job *job, uint64_t from, const struct error *cause) {
+    if (from >= job->broken_from)
+        return;
+    job->broken_from = from;
+    job->broken = *cause;
+    struct part *part;
+    TAILQ_FOREACH(part, &job->parts, link)
+        if (part->sequence >= from)
+            part_fail(part, cause);
+}
+
+void job_abandon(struct job *job, const struct error *cause) {
+    job->abandoned = true;
+    job->broken_from = 0;
+    job->broken = *cause;
+    struct part *part, *next;
+    TAILQ_FOREACH_SAFE(part, &job->parts, link, next) {
+        part_fail(part, cause);
+        part_advance(part);
+    }
+}
+
+/* Taken even if its round has failed here, since the coordinator will not send it again. */
+static int adopt_plan(struct job *job, const Pb__PlanPart *message, struct error *err) {
+    node_plan_unref(job->plan);
+    job->plan = NULL;
+    job->plans++;
+    int r = job->layout ? node_plan_build(job->layout, message, &job->plan, err)
+                        : error_set(err, -EBADMSG, "the coordinator sent a plan out of turn");
+    if (r < 0) {
+        /* Sending the layout anew gets the plan sent anew. */
+        node_layout_free(job->layout);
+        job->layout = NULL;
+    }
+    return r;
+}
+
+void job_obey(struct job *job, const Pb__Order *order) {
+    struct error err;
+    struct part *part, *next;
+    if (job->abandoned)
+        return;
+    if (order->kind == PB__ORDER__KIND__COMPLETE) {
+        job->complete = true;
+        TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
+            part_advance(part);
+        return;
+    }
+    if (order->kind == PB__ORDER__KIND__BROKEN) {
+        error_from_message(order->failure, &err);
+        job_break(job, order->sequence, &err);
+        return;
+    }
+    part = find_part(job, order->sequence);
+    if (!part && order->failure)
+        part = part_new(job, order->sequence);
+    if (order->plan && adopt_plan(job, order->plan, &err) < 0 && part)
+        part_fail(part, &err);
+    if (part)
+        part_obey(part, order);
+}
+
+unsigned job_in_flight(const struct job *job) {
+    unsigned count = 0;
+    const struct part *part;
+    TAILQ_FOREACH(part, &job->parts, link)
+        count += !part->retired;
+    return count;
+}
+
+bool jobs_in_flight(const struct daemon *daemon) {
+    const struct job *job;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        if (job_in_flight(job) || post_busy(job))
+            return true;
+    return false;
+}
+
+void jobs_tick(struct daemon *daemon) {
+    uint64_t now = now_ms();
+    struct job *job, *next_job;
+    TAILQ_FOREACH_SAFE(job, &daemon->jobs, link, next_job) {
+        struct part *part, *next;
+        TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
+            part_tick(part, now);
+        post_tick(job);
+        if (TAILQ_EMPTY(&job->trainers) && !job_in_flight(job) && !post_busy(job) &&
+            (job->complete || job->abandoned || daemon->stopping || now >= job->linger_until_ms))
+            job_free(job);
+    }
+}

@@ -1,0 +1,80 @@
+/* This daemon as a member of jobs: its ranks, and its part in each of their rounds. */
+#pragma once
+
+#include "common/state/shared_layout.h"
+#include "daemon/daemon.h"
+#include "daemon/io/copier.h"
+#include "proto/job.pb-c.h"
+
+/* A connected rank. Its session owns it. */
+struct trainer {
+    struct copier copier;
+    pid_t pid;
+    unsigned waiting; /* requests without an outcome */
+
+    struct job *job; /* NULL unless it is seated */
+    uint32_t rank;
+    uint64_t next_sequence;
+    TAILQ_ENTRY(trainer) link;
+};
+
+/* One attempt of a job. */
+struct job {
+    struct daemon *daemon;
+    char *name;
+    struct buffer attempt;
+    uint32_t world_size;
+    uint64_t timeout_ms;
+
+    TAILQ_HEAD(, trainer) trainers;
+    vec_u32 ranks; /* all that were ever seated here */
+    bool complete; /* and there will be no more */
+    uint64_t linger_until_ms;
+    uint64_t broken_from;
+    struct error broken;
+
+    TAILQ_HEAD(, part) parts;
+    struct node_layout *layout; /* the last that the coordinator was sent */
+    struct node_plan *plan;     /* the last that it answered with */
+    uint64_t progress_ms;
+
+    struct coordinator *coordinator;
+    uint32_t member;
+    unsigned mail; /* messages on their way within this daemon */
+    bool mail_lost;
+    bool abandoned; /* no order will come any more */
+
+    uint64_t saves, loads, failures, plans;
+    char *last_durable;
+    struct error last_error;
+    TAILQ_ENTRY(job) link;
+};
+
+int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *hello,
+             struct error *err);
+
+/* The trainer has gone. What needs no more of it goes on. */
+void job_leave(struct trainer *trainer);
+
+/* Takes the message and the folder's descriptor, and borrows the layout. With `refusal`, the call
+ * fails its round for that reason. */
+void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
+              struct shared_layout *layout, const struct error *refusal);
+
+/* The trainer gives up a request. */
+void job_cancel(struct trainer *trainer, uint64_t request, const struct error *cause);
+
+void job_obey(struct job *job, const Pb__Order *order);
+
+/* The coordinator is out of reach for good: fails every round, open or to come. */
+void job_abandon(struct job *job, const struct error *cause);
+
+unsigned job_in_flight(const struct job *job);
+bool jobs_in_flight(const struct daemon *daemon);
+
+/* Enforces deadlines, and frees the jobs that are over. */
+void jobs_tick(struct daemon *daemon);
+
+/* Sends the last word on a request, with `err` as its failure unless that is NULL. */
+void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outcome,
+                    const struct error *err);

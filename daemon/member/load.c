@@ -1,0 +1,139 @@
+/* A node's part in a load. */
+#include "daemon/member/streams.h"
+
+/* Room for the reads in flight and for each rank to lag a little. A larger ring would only add
+ * pages to touch. */
+#define RING_BYTES (48 * MIB)
+#define RING_BYTES_PER_RANK (8 * MIB)
+
+struct load {
+    struct work work;
+    struct part *part;
+    struct catalogue *catalogue;
+    struct load_plan plan;
+    int result;
+    struct error error;
+    size_t rank_count;
+    struct rank_load ranks[];
+};
+
+static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
+    (void)part;
+    (void)scratch;
+    (void)err;
+    report->is_load = true;
+    return 0;
+}
+
+static int check_identity(const struct part *part, const struct catalogue *catalogue,
+                          struct error *err) {
+    bool same = checkpoint_id_equal(catalogue->id, part->id);
+    for (size_t i = 0; i < part->calls.count; i++) {
+        struct span expected = from_binary(part->calls.at[i]->message->call->checkpoint_id);
+        same &= !expected.size || span_equal(expected, checkpoint_id_span(&catalogue->id));
+    }
+    if (same)
+        return 0;
+    return error_set(err, -ESTALE,
+                     "%s was saved over as the load began, or is not the same folder on every "
+                     "node; load again",
+                     part->turn.folder.path);
+}
+
+static void plan(struct work *work) {
+    struct load *load = CONTAINER_OF(work, struct load, work);
+    const struct part *part = load->part;
+    struct error *err = &load->error;
+    int r = turn_catalogue(&part->turn, &load->catalogue, err);
+    if (r == 0)
+        r = check_identity(part, load->catalogue, err);
+    if (r == 0 &&
+        (r = load_plan_build(&load->plan, load->catalogue, load->ranks, load->rank_count, err)) < 0)
+        error_prefix(err, "%s", part->turn.folder.path);
+    load->result = r;
+}
+
+static int prepare(struct part *part, struct error *err) {
+    const struct load *load = part->load;
+    if (!streams_allocate(part, 1) ||
+        !stream_files_init_read(&part->streams->files, part->turn.folder, load->catalogue,
+                                &load->plan))
+        return error_memory(err);
+    part->streams->lease->rank = NO_INDEX;
+    part->streams->lease->wanted =
+        MIN(load->plan.stream_size, RING_BYTES + RING_BYTES_PER_RANK * load->rank_count);
+    for (size_t i = 0; i < part->calls.count; i++) {
+        struct call *call = part->calls.at[i];
+        call->pieces = pieces_span(&load->ranks[i].pieces);
+        call->stream = call->pieces.size ? part->streams : NULL;
+    }
+    return 0;
+}
+
+static void planned(struct work *work) {
+    struct load *load = CONTAINER_OF(work, struct load, work);
+    struct part *part = load->part;
+    part->working = false;
+    if (load->result < 0 || (!part->failed && prepare(part, &load->error) < 0))
+        part_fail(part, &load->error);
+    if (!part->failed)
+        streams_start(part, load->catalogue->block_size);
+    part_advance(part);
+}
+
+static void start(struct part *part) {
+    struct load *load = calloc(1, sizeof *load + part->calls.count * sizeof *load->ranks);
+    if (!load) {
+        struct error err;
+        (void)error_memory(&err);
+        part_fail(part, &err);
+        return;
+    }
+    load->work = (struct work){.run = plan, .done = planned};
+    load->part = part;
+    load->rank_count = part->calls.count;
+    for (size_t i = 0; i < load->rank_count; i++) {
+        load->ranks[i].wanted = &part->calls.at[i]->layout->layout;
+        load->ranks[i].allow_missing = part->calls.at[i]->message->call->allow_missing;
+    }
+    part->load = load;
+    part->working = true;
+    work_submit(part->job->daemon->workers, &load->work);
+}
+
+static void report(struct part *part) {
+    Pb__Report report = PB__REPORT__INIT;
+    /* Once it is past opening, the pump has found every file, with the right size. */
+    if (!part->ready && part->streams->pump.phase > PUMP_OPENING && !part->memory.waiting) {
+        part->ready = true;
+        report.kind = PB__REPORT__KIND__READY;
+        part_report(part, &report);
+    }
+    if (part->all_ready && !part->finished && streams_done(part)) {
+        part->finished = true;
+        report.kind = PB__REPORT__KIND__FINISHED;
+        part_report(part, &report);
+    }
+}
+
+static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
+                    Pb__Blobs *scratch) {
+    const struct rank_load *rank = &part->load->ranks[call];
+    *scratch = blobs_to_message(&rank->values);
+    outcome->values = scratch;
+    outcome->missing = rank->missing.at;
+    outcome->n_missing = rank->missing.count;
+}
+
+static void release(struct part *part) {
+    struct load *load = part->load;
+    if (!load)
+        return;
+    for (size_t i = 0; i < load->rank_count; i++)
+        rank_load_free(&load->ranks[i]);
+    load_plan_free(&load->plan);
+    catalogue_unref(load->catalogue);
+    free(load);
+}
+
+const struct part_kind part_load = {"load", join, start, report, outcome, release};

@@ -1,0 +1,380 @@
+#include "daemon/member/part.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "common/state/value.h"
+#include "daemon/log.h"
+#include "daemon/member/post.h"
+#include "daemon/member/streams.h"
+
+struct part *part_new(struct job *job, uint64_t sequence) {
+    struct part *part = calloc(1, sizeof *part);
+    if (!part)
+        return NULL;
+    part->job = job;
+    part->sequence = sequence;
+    part->progress_ms = now_ms();
+    TAILQ_INSERT_TAIL(&job->parts, part, link);
+    return part;
+}
+
+void part_free(struct part *part) {
+    TAILQ_REMOVE(&part->job->parts, part, link);
+    buffer_free(&part->missed_path);
+    free(part);
+}
+
+void part_report(struct part *part, Pb__Report *report) {
+    report->sequence = part->sequence;
+    if (!part->job->abandoned)
+        post_report(part->job, report);
+}
+
+void part_fail(struct part *part, const struct error *cause) {
+    if (part->failed || part->ended)
+        return;
+    part->failed = true;
+    part->error = *cause;
+    Pb__Failure failure = error_to_message(cause);
+    Pb__Report report = PB__REPORT__INIT;
+    report.kind = PB__REPORT__KIND__FAILED;
+    report.failure = &failure;
+    part_report(part, &report);
+}
+
+static void fail_for_rank(struct part *part, uint32_t rank, const struct error *cause) {
+    struct error err = *cause;
+    if (part->job->world_size > 1)
+        error_prefix(&err, "rank %u", rank);
+    part_fail(part, &err);
+}
+
+static int check_values(struct call *call, struct error *err) {
+    bool sound = blobs_view(call->message->call->values, &call->values) &&
+                 blobs_count(&call->values) == call->layout->value_count;
+    for (size_t i = 0; sound && i < blobs_count(&call->values); i++)
+        sound = value_is_valid(blobs_get(&call->values, i));
+    return sound ? 0 : error_set(err, -EBADMSG, "a value is malformed");
+}
+
+/* Takes the descriptor. */
+static int accept_call(struct part *part, struct call *call, int descriptor, struct error *err) {
+    const Pb__Call *message = call->message->call;
+    const struct part_kind *kind = message->kind == PB__CALL__KIND__LOAD ? &part_load : &part_save;
+    if (!part->kind) {
+        int r =
+            turn_open(&part->turn, &part->job->daemon->folders, message->folder, descriptor, err);
+        if (r < 0)
+            return r;
+        part->kind = kind;
+        part->file_mode = message->folder->file_mode & 0666;
+    } else if (descriptor >= 0) {
+        close(descriptor);
+    }
+    if (kind != part->kind || !turn_is_for(&part->turn, message->folder))
+        return error_set(err, -EINVAL,
+                         "it called a %s of %s while another rank called a %s of %s; every rank "
+                         "must make the same calls, or pass no_dist=True to act alone",
+                         kind->name,
+                         message->folder ? show_text(from_binary(message->folder->path)).text : "?",
+                         part->kind->name, part->turn.folder.path);
+    part->created_levels = MAX(part->created_levels, MIN(message->folder->created, 256));
+    return kind == &part_save ? check_values(call, err) : 0;
+}
+
+static void answer(struct part *part, struct trainer *trainer, uint64_t request, size_t call) {
+    Pb__Outcome outcome = PB__OUTCOME__INIT;
+    Pb__Blobs scratch;
+    outcome.sequence = part->sequence;
+    if (!part->failed && part->kind->outcome)
+        part->kind->outcome(part, call, &outcome, &scratch);
+    trainer_answer(trainer, request, &outcome, part->failed ? &part->error : NULL);
+}
+
+void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *message,
+                   int descriptor, struct shared_layout *layout, const struct error *refusal) {
+    struct job *job = part->job;
+    struct error err;
+    struct call *call = part->ended ? NULL : calloc(1, sizeof *call);
+    if (!call || !vec_push(&part->calls, call)) {
+        (void)error_memory(&err);
+        part_fail(part, &err);
+        answer(part, trainer, message->request, 0);
+        free(call);
+        message_free(message);
+        if (descriptor >= 0)
+            close(descriptor);
+        part_advance(part);
+        return;
+    }
+    *call = (struct call){.part = part,
+                          .trainer = trainer,
+                          .rank = trainer->rank,
+                          .message = message,
+                          .layout = layout ? shared_layout_ref(layout) : NULL};
+    for (size_t i = part->calls.count - 1; i && part->calls.at[i - 1]->rank > call->rank; i--) {
+        part->calls.at[i] = part->calls.at[i - 1];
+        part->calls.at[i - 1] = call;
+    }
+
+    if (refusal) {
+        fail_for_rank(part, call->rank, refusal);
+        if (descriptor >= 0)
+            close(descriptor);
+    } else if (accept_call(part, call, descriptor, &err) < 0) {
+        fail_for_rank(part, call->rank, &err);
+    }
+    if (part->sequence >= job->broken_from)
+        part_fail(part, &job->broken);
+    part_advance(part);
+}
+
+static struct call *call_of(const struct part *part, const struct trainer *trainer) {
+    for (size_t i = 0; i < part->calls.count; i++)
+        if (part->calls.at[i]->trainer == trainer)
+            return part->calls.at[i];
+    return NULL;
+}
+
+/* Whether the round can no longer be harmed by what happens to this rank. */
+static bool has_done_its_share(const struct part *part, const struct call *call) {
+    return part->streams && call_is_copied(call);
+}
+
+void part_cancel_call(struct part *part, const struct trainer *trainer, uint64_t request,
+                      const struct error *cause) {
+    struct call *call = call_of(part, trainer);
+    if (call && call->message->request == request && !has_done_its_share(part, call))
+        fail_for_rank(part, call->rank, cause);
+}
+
+void part_drop_trainer(struct part *part, const struct trainer *trainer,
+                       const struct error *cause) {
+    struct call *call = call_of(part, trainer);
+    if (!call)
+        return;
+    if (!has_done_its_share(part, call))
+        part_fail(part, cause);
+    port_abandon(&call->host);
+    call->trainer = NULL;
+}
+
+static void tell_staged(const struct part *part) {
+    Pb__Staged staged = PB__STAGED__INIT;
+    staged.sequence = part->sequence;
+    for (size_t i = 0; i < part->calls.count; i++) {
+        const struct call *call = part->calls.at[i];
+        if (call->trainer)
+            channel_send(call->trainer->copier.channel,
+                         FROM_DAEMON(call->message->request, STAGED, staged, &staged), -1);
+    }
+}
+
+void part_obey(struct part *part, const Pb__Order *order) {
+    if (part->ended)
+        return;
+    part->progress_ms = now_ms();
+    if (order->failure) {
+        /* The coordinator's cause replaces this node's, so that every rank has the same. */
+        error_from_message(order->failure, &part->error);
+        part->failed = part->aborted = true;
+        if (!part->missed_path.count && order->missed_path.len)
+            buffer_add(&part->missed_path, order->missed_path.data, order->missed_path.len);
+    }
+    if (order->kind == PB__ORDER__KIND__END && (part->aborted || part->finished)) {
+        /* A failure here after this node had finished did not stop the commit. */
+        part->failed = part->aborted;
+        part->ended = true;
+    } else if (part->failed) {
+        /* The abort is on its way. */
+    } else if (order->kind == PB__ORDER__KIND__PLAN && part->joined && !part->planned) {
+        part->planned = true;
+        checkpoint_id_read(&part->id, from_binary(order->checkpoint_id));
+        part->kind->start(part);
+    } else if (order->kind == PB__ORDER__KIND__ALL_READY && part->ready && !part->all_ready) {
+        part->all_ready = true;
+        if (part->kind == &part_save)
+            tell_staged(part);
+    }
+    part_advance(part);
+}
+
+static void turn_granted(struct turn *turn) {
+    struct part *part = CONTAINER_OF(turn, struct part, turn);
+    part->progress_ms = now_ms();
+    part_advance(part);
+}
+
+static void join(struct part *part) {
+    struct job *job = part->job;
+    if (!part->gathered && job->complete && part->calls.count == job->ranks.count) {
+        part->gathered = true;
+        part->progress_ms = now_ms();
+        turn_queue(&part->turn, part->kind == &part_save, turn_granted);
+    }
+    /* A save needs its turn only to commit. */
+    if (!part->gathered || (part->kind == &part_load && !part->turn.held))
+        return;
+    Pb__Report report = PB__REPORT__INIT;
+    struct buffer scratch = {0};
+    struct error err;
+    report.kind = PB__REPORT__KIND__JOINED;
+    report.path = part->calls.at[0]->message->call->folder->path;
+    part->joined = part->kind->join(part, &report, &scratch, &err) == 0;
+    if (part->joined)
+        part_report(part, &report);
+    else
+        part_fail(part, &err);
+    buffer_free(&scratch);
+}
+
+static void count_outcome(const struct part *part) {
+    struct job *job = part->job;
+    if (part->failed) {
+        job->failures++;
+        job->last_error = part->error;
+        log_line("job %s, call %" PRIu64 " failed: %s", job->name, part->sequence,
+                 part->error.message);
+    } else if (part->kind == &part_load) {
+        job->loads++;
+    } else {
+        job->saves++;
+        free(job->last_durable);
+        job->last_durable = strdup(part->turn.folder.path);
+        log_line("job %s: %s is durable", job->name, part->turn.folder.path);
+    }
+}
+
+static void retire(struct part *part) {
+    count_outcome(part);
+    streams_free(part);
+    if (part->kind)
+        part->kind->release(part);
+    for (size_t i = 0; i < part->calls.count; i++) {
+        message_free(part->calls.at[i]->message);
+        shared_layout_unref(part->calls.at[i]->layout);
+        free(part->calls.at[i]);
+    }
+    vec_free(&part->calls);
+    turn_close(&part->turn);
+    part->retired = true;
+}
+
+static void advance_once(struct part *part) {
+    if (part->job->abandoned && part->failed)
+        part->aborted = true;
+    if (!part->failed && !part->joined)
+        join(part);
+    if (!part->failed && part->streams) {
+        streams_advance(part);
+        if (!part->failed)
+            part->kind->report(part);
+    }
+    bool quiet = !part->working && (!part->aborted || streams_stop(part));
+    if (part->aborted && quiet && !part->stopped) {
+        part->stopped = true;
+        Pb__Report report = PB__REPORT__INIT;
+        report.kind = PB__REPORT__KIND__STOPPED;
+        part_report(part, &report);
+    }
+    if (part->aborted && part->job->abandoned)
+        part->ended = true;
+    if (!part->ended)
+        return;
+    for (size_t i = 0; i < part->calls.count; i++) {
+        struct call *call = part->calls.at[i];
+        /* The trainer may free GPU memory once it is answered, so the worker must have let go. */
+        if (call->trainer && call->gpu.state != PORT_OPEN) {
+            answer(part, call->trainer, call->message->request, i);
+            call->trainer = NULL;
+        }
+    }
+    /* Storage that hangs must not keep the folder from later rounds. */
+    turn_leave(&part->turn);
+    if (quiet)
+        retire(part);
+}
+
+void part_advance(struct part *part) {
+    part->again = true;
+    if (part->advancing)
+        return;
+    part->advancing = true;
+    while (part->again && !part->retired) {
+        part->again = false;
+        advance_once(part);
+    }
+    part->advancing = false;
+}
+
+static void report_late(struct part *part) {
+    vec_u32 absent = {0};
+    const vec_u32 *ranks = &part->job->ranks;
+    for (size_t i = 0; i < ranks->count; i++) {
+        bool called = false;
+        for (size_t c = 0; c < part->calls.count; c++)
+            called |= part->calls.at[c]->rank == ranks->at[i];
+        if (!called && !vec_push(&absent, ranks->at[i]))
+            break;
+    }
+    Pb__Report report = PB__REPORT__INIT;
+    report.kind = PB__REPORT__KIND__LATE;
+    report.ranks = absent.at;
+    report.n_ranks = absent.count;
+    report.path = part->calls.at[0]->message->call->folder->path;
+    part->failed = true;
+    error_format(&part->error, -ETIMEDOUT, 0, "not every rank called in time");
+    part_report(part, &report);
+    vec_free(&absent);
+}
+
+/* What this node is waiting for, if that is its own affair, and since when. */
+static const char *waiting_for(const struct part *part, uint64_t *since, struct shown *scratch) {
+    *since = part->progress_ms;
+    if (part->memory.waiting) {
+        *since = MAX(*since, part->job->progress_ms);
+        return "memory that other saves hold (--memory)";
+    }
+    bool own_work = part->working || (part->streams && !streams_done(part));
+    if (!part->turn.held && !own_work) {
+        *since = MAX(*since, part->job->daemon->progress_ms);
+        return "an earlier save or load of that folder";
+    }
+    if (!own_work || (part->kind == &part_load && part->ready && !part->all_ready))
+        return NULL;
+    return streams_blame(part, scratch);
+}
+
+static bool awaits_a_rank(const struct part *part) {
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &part->job->trainers, link)
+        if (trainer->next_sequence <= part->sequence)
+            return true;
+    return !part->job->complete;
+}
+
+void part_tick(struct part *part, uint64_t now) {
+    if (part->retired && !awaits_a_rank(part)) {
+        part_free(part);
+        return;
+    }
+    if (part->failed || part->ended)
+        return;
+    uint64_t since = part->progress_ms, timeout = part->job->timeout_ms;
+    struct shown scratch;
+    const char *what = part->gathered ? waiting_for(part, &since, &scratch) : "ranks";
+    if (!what || now < since + timeout)
+        return;
+    if (!part->gathered) {
+        report_late(part);
+        return;
+    }
+    struct error err;
+    error_format(&err, -ETIMEDOUT, 0,
+                 "the %s of %s made no progress for %s, waiting for %s; see to that, or raise "
+                 "DCPD_TIMEOUT",
+                 part->kind->name, part->turn.folder.path, show_duration(timeout).text, what);
+    part_fail(part, &err);
+}

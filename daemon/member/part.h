@@ -1,0 +1,97 @@
+/* This node's part in one round. Whatever happens to a part is noted in it, and part_advance() then
+ * does what has become possible. */
+#pragma once
+
+#include "daemon/io/pump.h"
+#include "daemon/member/job.h"
+
+/* One rank's call. */
+struct call {
+    struct part *part;
+    struct trainer *trainer; /* NULL once it has been answered or has gone */
+    uint32_t rank;
+    Pb__ToDaemon *message;
+    struct shared_layout *layout;
+    struct blobs values; /* a view of the message's */
+
+    struct stream *stream; /* NULL if it has nothing to copy */
+    struct span pieces;
+    struct port host, gpu;
+    bool copy_started;
+};
+
+/* An image between storage and the calls that use it: one a rank in a save, one in all in a load.
+ */
+struct stream {
+    struct stream_files files;
+    struct pump pump;
+    struct lease *lease;
+};
+
+struct part {
+    struct job *job;
+    uint64_t sequence;
+    const struct part_kind *kind;
+    VEC(struct call *) calls; /* ordered by rank */
+    struct turn turn;
+    mode_t file_mode;
+    unsigned created_levels;
+    uint64_t progress_ms;
+
+    /* What has been reported, and what has been ordered. */
+    bool gathered, joined, ready, finished, stopped;
+    bool planned, all_ready, aborted, ended;
+    bool failed;
+    struct error error;
+    struct buffer missed_path;
+    bool retired; /* answered and emptied; a failed one stays for the ranks that have yet to call */
+
+    struct checkpoint_id id;
+    struct stream *streams;
+    size_t stream_count;
+    struct image_request memory;
+    bool advancing, again;
+
+    struct node_plan *plan; /* of a save */
+    struct load *load;
+    bool working;
+    TAILQ_ENTRY(part) link;
+};
+
+/* How saves and loads differ. */
+struct part_kind {
+    const char *name;
+    /* Before the JOINED report is sent. What it borrows goes into `scratch`. */
+    int (*join)(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err);
+    /* Leads, now or later, to streams_start() or part_fail(). */
+    void (*start)(struct part *part);
+    /* Reports READY and FINISHED when they are due. */
+    void (*report)(struct part *part);
+    /* Adds to a successful call's outcome. What it borrows goes into `scratch`. */
+    void (*outcome)(const struct part *part, size_t call, Pb__Outcome *outcome, Pb__Blobs *scratch);
+    void (*release)(struct part *part);
+};
+
+extern const struct part_kind part_save, part_load;
+
+/* NULL if memory runs out. */
+struct part *part_new(struct job *job, uint64_t sequence);
+void part_free(struct part *part);
+
+/* As job_call(). */
+void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *message,
+                   int descriptor, struct shared_layout *layout, const struct error *refusal);
+void part_cancel_call(struct part *part, const struct trainer *trainer, uint64_t request,
+                      const struct error *cause);
+void part_drop_trainer(struct part *part, const struct trainer *trainer, const struct error *cause);
+void part_obey(struct part *part, const Pb__Order *order);
+void part_advance(struct part *part);
+
+/* Enforces deadlines, and frees a retired part that no rank will ask about. */
+void part_tick(struct part *part, uint64_t now);
+
+/* Tells the coordinator, whose abort will stop the round. Only the first failure counts. */
+void part_fail(struct part *part, const struct error *cause);
+
+/* `report` has its kind and contents. */
+void part_report(struct part *part, Pb__Report *report);

@@ -1,0 +1,120 @@
+#include "daemon/member/post.h"
+
+#include <fcntl.h>
+
+#include "common/base/machine.h"
+#include "daemon/coordinator/coordinator.h"
+#include "daemon/member/part.h"
+
+struct letter {
+    struct work work;
+    struct job *job;
+    void *message;
+};
+
+static void *open_letter(struct work *work, struct job **job) {
+    struct letter *letter = CONTAINER_OF(work, struct letter, work);
+    void *message = letter->message;
+    *job = letter->job;
+    (*job)->mail--;
+    free(letter);
+    return message;
+}
+
+static void deliver_report(struct work *work) {
+    struct job *job;
+    Pb__Report *report = open_letter(work, &job);
+    coordinator_report(job->coordinator, job->member, report);
+}
+
+static void deliver_order(struct work *work) {
+    struct job *job;
+    Pb__Order *order = open_letter(work, &job);
+    job_obey(job, order);
+    message_free(order);
+}
+
+static void mail(struct job *job, const ProtobufCMessage *message, void (*deliver)(struct work *)) {
+    struct buffer packed = {0};
+    message_pack(message, &packed);
+    void *copy = packed.failed ? NULL : message_unpack(message->descriptor, buffer_span(&packed));
+    buffer_free(&packed);
+    struct letter *letter = copy ? malloc(sizeof *letter) : NULL;
+    if (!letter) {
+        message_free(copy);
+        job->mail_lost = true;
+        return;
+    }
+    *letter = (struct letter){.work.done = deliver, .job = job, .message = copy};
+    job->mail++;
+    work_submit(job->daemon->workers, &letter->work);
+}
+
+void post_report(struct job *job, const Pb__Report *report) {
+    mail(job, &report->base, deliver_report);
+}
+
+static uint64_t host_now(void *job) {
+    (void)job;
+    return now_ms();
+}
+
+static void host_send(void *job, void *peer, const Pb__Order *order) {
+    (void)peer;
+    mail(job, &order->base, deliver_order);
+}
+
+static void host_submit(void *context, struct work *work) {
+    const struct job *job = context;
+    work_submit(job->daemon->workers, work);
+}
+
+static int host_destination(void *context, uint64_t sequence, struct destination *out,
+                            struct error *err) {
+    const struct job *job = context;
+    const struct part *part;
+    TAILQ_FOREACH(part, &job->parts, link)
+        if (part->sequence == sequence && part->turn.held)
+            break;
+    if (!part)
+        return error_set(err, -ECANCELED, "the coordinator's own node has left the round");
+    char *path = strdup(part->turn.folder.path);
+    int descriptor = path ? fcntl(part->turn.folder.descriptor, F_DUPFD_CLOEXEC, 0) : -1;
+    if (descriptor < 0) {
+        int r = error_system(err, -errno, "opening %s", part->turn.folder.path);
+        free(path);
+        return r;
+    }
+    *out = (struct destination){
+        {part->turn.folder.storage, descriptor, path}, part->file_mode, part->created_levels};
+    return 0;
+}
+
+int post_open(struct job *job, struct error *err) {
+    static const struct coordinator_host host = {host_now, host_send, host_submit,
+                                                 host_destination};
+    job->coordinator =
+        coordinator_new(&host, job, job->daemon->id, job->world_size, job->timeout_ms);
+    if (job->coordinator)
+        job->member = coordinator_add_member(job->coordinator, job->daemon->node, NULL);
+    return job->coordinator && job->member != NO_INDEX ? 0 : error_memory(err);
+}
+
+void post_tick(struct job *job) {
+    if (job->mail_lost) {
+        struct error err;
+        error_format(&err, -ENOMEM, 0, "dcpd on node %s ran out of memory", job->daemon->node);
+        job->mail_lost = false;
+        coordinator_lose(job->coordinator, job->member, &err);
+        job_abandon(job, &err);
+    }
+    coordinator_tick(job->coordinator);
+}
+
+bool post_busy(const struct job *job) {
+    return job->mail || coordinator_busy(job->coordinator);
+}
+
+void post_close(struct job *job) {
+    coordinator_free(job->coordinator);
+}

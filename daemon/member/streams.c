@@ -1,0 +1,193 @@
+#include "daemon/member/streams.h"
+
+#include <stdio.h>
+
+#include "common/base/machine.h"
+#include "daemon/gpu/link.h"
+
+bool streams_allocate(struct part *part, size_t count) {
+    struct stream *streams = new_array(count, sizeof *streams);
+    struct lease *leases = new_array(count, sizeof *leases);
+    if (!streams || !leases) {
+        free(streams);
+        free(leases);
+        return false;
+    }
+    for (size_t i = 0; i < count; i++) {
+        streams[i].lease = &leases[i];
+        streams[i].pump.phase = PUMP_STOPPED;
+    }
+    part->streams = streams;
+    part->stream_count = part->memory.count = count;
+    part->memory.leases = leases;
+    return true;
+}
+
+static void on_change(void *context, const struct error *err) {
+    struct part *part = context;
+    part->progress_ms = part->job->progress_ms = part->job->daemon->progress_ms = now_ms();
+    if (err)
+        part_fail(part, err);
+    part_advance(part);
+}
+
+static void on_port(struct port *port, const struct error *cause) {
+    struct call *call = port->context;
+    struct error err = {0};
+    if (cause)
+        err = *cause;
+    /* Nothing is promised about the GPU memory of a process that has died. */
+    else if (port == &call->gpu && port->state == PORT_DONE && call->trainer &&
+             channel_hung_up(call->trainer->copier.channel))
+        error_format(&err, -ECONNRESET, 0, "it exited during the copy of its GPU shards");
+    if (err.code && call->part->job->world_size > 1)
+        error_prefix(&err, "rank %u", call->rank);
+    on_change(call->part, err.code ? &err : NULL);
+}
+
+static void on_memory(struct image_request *request, const struct error *err) {
+    on_change(CONTAINER_OF(request, struct part, memory), err);
+}
+
+void streams_start(struct part *part, uint64_t block_size) {
+    struct daemon *daemon = part->job->daemon;
+    for (size_t i = 0; i < part->stream_count; i++) {
+        struct stream *stream = &part->streams[i];
+        stream->pump = (struct pump){
+            .workers = daemon->workers,
+            .files = &stream->files,
+            .bytes_moved = stream->files.writing ? &daemon->bytes_written : &daemon->bytes_read,
+            .changed = on_change,
+            .context = part,
+        };
+        pump_start(&stream->pump);
+    }
+    part->memory.owner = part->job;
+    part->memory.unit = block_size;
+    part->memory.brief = part->kind == &part_load;
+    part->memory.answer = on_memory;
+    images_request(&daemon->images, &part->memory);
+}
+
+static void start_copy(struct call *call, uint64_t limit) {
+    const struct stream *stream = call->stream;
+    Pb__Transfer transfer = PB__TRANSFER__INIT;
+    transfer.to_image = stream->files.writing;
+    transfer.stream_size = stream->files.stream_size;
+    transfer.limit = limit;
+    transfer.pieces = to_binary(call->pieces);
+    transfer.node_ranks = (uint32_t)call->part->calls.count;
+    call->copy_started = true;
+    call->host = call->gpu = (struct port){.changed = on_port, .context = call};
+    copier_open(&call->trainer->copier, &call->host, call->message->request, stream->lease,
+                &transfer);
+
+    struct error err;
+    transfer.gpu = call->message->call->gpu;
+    if (transfer.gpu &&
+        gpu_link_open(call->part->job->daemon, &call->gpu, stream->lease, &transfer, &err) < 0)
+        part_fail(call->part, &err);
+}
+
+static uint64_t copied_by(const struct call *call) {
+    if (!call->copy_started)
+        return 0;
+    return call->gpu.state == PORT_UNUSED ? call->host.done : MIN(call->host.done, call->gpu.done);
+}
+
+bool call_is_copied(const struct call *call) {
+    return !call->stream || copied_by(call) == call->stream->files.stream_size;
+}
+
+static void release(struct stream *stream, bool tainted) {
+    struct image *image = stream->lease->image;
+    stream->lease->image = NULL;
+    if (image)
+        image_release(image, tainted);
+}
+
+static void advance(struct part *part, struct stream *stream) {
+    /* A load changes no tensor until every node has checked what it can. */
+    bool may_copy = stream->files.writing || part->all_ready;
+    uint64_t copied = stream->files.stream_size;
+    for (size_t i = 0; i < part->calls.count; i++)
+        if (part->calls.at[i]->stream == stream)
+            copied = MIN(copied, copied_by(part->calls.at[i]));
+    pump_feed(&stream->pump, stream->lease, copied);
+
+    uint64_t limit = pump_limit(&stream->pump, stream->lease);
+    for (size_t i = 0; may_copy && !part->failed && i < part->calls.count; i++) {
+        struct call *call = part->calls.at[i];
+        if (call->stream != stream)
+            continue;
+        if (!call->copy_started)
+            start_copy(call, limit);
+        port_allow(&call->host, limit);
+        port_allow(&call->gpu, limit);
+    }
+    if (copied == stream->files.stream_size && pump_drained(&stream->pump))
+        release(stream, false);
+}
+
+void streams_advance(struct part *part) {
+    for (size_t i = 0; i < part->stream_count; i++)
+        if (part->streams[i].lease->image)
+            advance(part, &part->streams[i]);
+}
+
+bool streams_stop(struct part *part) {
+    bool quiet = true, tainted = false;
+    images_cancel(&part->job->daemon->images, &part->memory);
+    for (size_t i = 0; i < part->calls.count; i++) {
+        struct call *call = part->calls.at[i];
+        port_abandon(&call->host);
+        tainted |= call->host.state == PORT_FAILED;
+        if (call->gpu.state == PORT_OPEN) {
+            gpu_link_cancel(part->job->daemon, &call->gpu);
+            quiet = false;
+        }
+    }
+    for (size_t i = 0; i < part->stream_count; i++) {
+        pump_cancel(&part->streams[i].pump);
+        quiet &= part->streams[i].pump.phase == PUMP_STOPPED;
+    }
+    for (size_t i = 0; quiet && i < part->stream_count; i++)
+        release(&part->streams[i], tainted);
+    return quiet;
+}
+
+bool streams_copied(const struct part *part) {
+    for (size_t i = 0; i < part->calls.count; i++)
+        if (!call_is_copied(part->calls.at[i]))
+            return false;
+    return true;
+}
+
+bool streams_done(const struct part *part) {
+    for (size_t i = 0; i < part->stream_count; i++)
+        if (part->streams[i].pump.phase != PUMP_DONE)
+            return false;
+    return streams_copied(part);
+}
+
+const char *streams_blame(const struct part *part, struct shown *scratch) {
+    for (size_t i = 0; i < part->calls.count; i++) {
+        const struct call *call = part->calls.at[i];
+        bool host = call->host.state == PORT_OPEN && call->host.done < call->host.limit;
+        if (host || (call->gpu.state == PORT_OPEN && call->gpu.done < call->gpu.limit)) {
+            snprintf(scratch->text, sizeof scratch->text, "%srank %u to copy",
+                     host ? "" : "the GPU of ", call->rank);
+            return scratch->text;
+        }
+    }
+    return "storage";
+}
+
+void streams_free(struct part *part) {
+    for (size_t i = 0; i < part->stream_count; i++)
+        stream_files_free(&part->streams[i].files);
+    free(part->streams);
+    free(part->memory.leases);
+    part->streams = NULL;
+    part->stream_count = 0;
+}

@@ -1,0 +1,28 @@
+/* The bytes of a part: its images, the ports that copy on one side of them and the pumps on the
+ * other. */
+#pragma once
+
+#include "daemon/member/part.h"
+
+/* Gives the part zeroed streams, each with a lease. False if memory runs out. */
+bool streams_allocate(struct part *part, size_t count);
+
+/* The streams' files, the leases' wishes and the calls' pieces are set: opens the files and asks
+ * for images. */
+void streams_start(struct part *part, uint64_t block_size);
+
+/* Starts the copies that may start, passes progress between ports and pumps, and gives back the
+ * images that are done with. */
+void streams_advance(struct part *part);
+
+/* Stops everything. Returns whether it has all come to rest. */
+bool streams_stop(struct part *part);
+
+bool call_is_copied(const struct call *call);
+bool streams_copied(const struct part *part);
+bool streams_done(const struct part *part);
+
+/* Who is holding the streams up. */
+const char *streams_blame(const struct part *part, struct shown *scratch);
+
+void streams_free(struct part *part);

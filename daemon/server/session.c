@@ -1,0 +1,209 @@
+#include "daemon/server/session.h"
+
+#include "common/base/hash.h"
+#include "common/base/machine.h"
+#include "daemon/log.h"
+#include "daemon/member/job.h"
+#include "daemon/server/query.h"
+#include "daemon/server/status.h"
+#include "proto/address.h"
+
+enum {
+    HELLO_MS = 30000
+};
+#define TIMEOUT_MAX_MS ((uint64_t)365 * 24 * 3600 * 1000)
+
+struct cached_layout {
+    struct hash hash;
+    struct shared_layout *layout;
+};
+
+struct session {
+    struct daemon *daemon;
+    struct trainer trainer;
+    bool welcomed;
+    uint64_t opened_ms;
+    struct cached_layout layouts[2]; /* of its last save and its last load */
+    TAILQ_ENTRY(session) link;
+};
+
+static void session_close(struct session *session) {
+    TAILQ_REMOVE(&session->daemon->sessions, session, link);
+    queries_drop(session->daemon, &session->trainer);
+    job_leave(&session->trainer);
+    channel_close(session->trainer.copier.channel);
+    for (size_t i = 0; i < COUNT_OF(session->layouts); i++)
+        shared_layout_unref(session->layouts[i].layout);
+    free(session);
+}
+
+/* Request 0 stands for the connection as a whole. */
+static void dismiss(struct session *session, const struct error *err) {
+    Pb__Outcome outcome = PB__OUTCOME__INIT;
+    log_line("refused pid %d: %s", session->trainer.pid, err->message);
+    session->trainer.waiting++;
+    trainer_answer(&session->trainer, 0, &outcome, err);
+    session_close(session);
+}
+
+static int greet(struct session *session, const Pb__Hello *hello, struct error *err) {
+    if (hello->oldest_protocol > PROTOCOL_NEWEST || hello->newest_protocol < PROTOCOL_OLDEST)
+        return error_set(err, -EPROTONOSUPPORT,
+                         "dcpd " DCPD_VERSION " speaks protocols %d to %d and the client %u to %u; "
+                         "upgrade the %s",
+                         PROTOCOL_OLDEST, PROTOCOL_NEWEST, hello->oldest_protocol,
+                         hello->newest_protocol,
+                         hello->oldest_protocol > PROTOCOL_NEWEST ? "daemon" : "client");
+    if (hello->job.len) {
+        if (!hello->timeout_ms || hello->timeout_ms > TIMEOUT_MAX_MS)
+            return error_set(err, -EINVAL, "DCPD_TIMEOUT must be above zero and at most a year");
+        int r = job_seat(session->daemon, &session->trainer, hello, err);
+        if (r < 0)
+            return r;
+    }
+    Pb__Welcome welcome = PB__WELCOME__INIT;
+    welcome.protocol = MIN(hello->newest_protocol, PROTOCOL_NEWEST);
+    welcome.version = to_binary(span_of(DCPD_VERSION));
+    channel_send(session->trainer.copier.channel, FROM_DAEMON(0, WELCOME, welcome, &welcome), -1);
+    session->welcomed = true;
+    return 0;
+}
+
+static int find_layout(struct session *session, Pb__Call *call, struct shared_layout **out,
+                       struct error *err) {
+    struct cached_layout *cached = &session->layouts[call->kind == PB__CALL__KIND__LOAD];
+    struct span hash = from_binary(call->layout_hash);
+    if (hash.size != sizeof cached->hash)
+        return error_set(err, -EBADMSG, "a call came without its layout");
+    if (!cached->layout || memcmp(hash.data, &cached->hash, hash.size) != 0) {
+        shared_layout_unref(cached->layout);
+        cached->layout = NULL;
+        memcpy(&cached->hash, hash.data, hash.size);
+        int r = call->layout.len
+                    ? shared_layout_unpack(from_binary(call->layout), &cached->layout, err)
+                    : error_set(err, -EBADMSG, "a call names a layout that was never sent");
+        if (r < 0)
+            return r;
+    }
+    *out = cached->layout;
+    return 0;
+}
+
+static void take_call(struct session *session, Pb__ToDaemon *message) {
+    Pb__Call *call = message->call;
+    int descriptor = call->folder ? channel_take_descriptor(session->trainer.copier.channel) : -1;
+    struct shared_layout *layout = NULL;
+    struct error err;
+    int r;
+    if (call->kind == PB__CALL__KIND__REFUSE)
+        r = error_from_message(call->failure, &err);
+    else if (call->kind != PB__CALL__KIND__SAVE && call->kind != PB__CALL__KIND__LOAD)
+        r = error_set(&err, -ENOTSUP, "dcpd " DCPD_VERSION " does not know this call; upgrade it");
+    else if (session->daemon->stopping)
+        r = error_set(&err, -ESHUTDOWN, "dcpd is shutting down");
+    else
+        r = find_layout(session, call, &layout, &err);
+    session->trainer.waiting++;
+    job_call(&session->trainer, message, descriptor, layout, r < 0 ? &err : NULL);
+}
+
+/* Returns 1 if the message has been handed on. */
+static int dispatch(struct session *session, Pb__ToDaemon *message, struct error *err) {
+    struct trainer *trainer = &session->trainer;
+    Pb__ToDaemon__BodyCase body = message->body_case;
+    if (!session->welcomed)
+        return body == PB__TO_DAEMON__BODY_HELLO
+                   ? greet(session, message->hello, err)
+                   : error_set(err, -EBADMSG, "the first message must be a hello");
+    if (body == PB__TO_DAEMON__BODY_STATUS) {
+        status_send(session->daemon, trainer->copier.channel, message->request);
+        return 0;
+    }
+    if (!trainer->job)
+        return error_set(err, -EBADMSG, "only a rank of a job may ask for that");
+    switch (body) {
+    case PB__TO_DAEMON__BODY_CALL:
+        take_call(session, message);
+        return 1;
+    case PB__TO_DAEMON__BODY_DESCRIBE:
+        query_start(session->daemon, trainer, message);
+        return 1;
+    case PB__TO_DAEMON__BODY_PROGRESS:
+        copier_receive(&trainer->copier, message);
+        return 0;
+    case PB__TO_DAEMON__BODY_FAILURE:
+        if (!copier_receive(&trainer->copier, message)) {
+            error_from_message(message->failure, err);
+            job_cancel(trainer, message->request, err);
+        }
+        return 0;
+    default:
+        return error_set(err, -ENOTSUP,
+                         "dcpd " DCPD_VERSION " does not know this request; upgrade it");
+    }
+}
+
+static void on_message(void *session, Pb__ToDaemon *message) {
+    struct error err;
+    int r = dispatch(session, message, &err);
+    if (r != 1)
+        message_free(message);
+    if (r < 0)
+        dismiss(session, &err);
+}
+
+static void on_broken(void *session, int code) {
+    struct error err;
+    if (code == -ECONNRESET || code == -EPIPE) {
+        session_close(session);
+    } else {
+        error_format(&err, code, 1, "dcpd could not handle a message");
+        dismiss(session, &err);
+    }
+}
+
+void session_open(struct daemon *daemon, int socket) {
+    static const struct channel_calls calls = {on_message, on_broken};
+    struct error err;
+    pid_t pid = 0;
+    int allowed = address_check_peer(socket, &pid, &err);
+    struct session *session = calloc(1, sizeof *session);
+    struct channel *channel = channel_open(&daemon->loop, socket, &calls, session);
+    if (!session || !channel) {
+        if (channel)
+            channel_close(channel);
+        free(session);
+        return;
+    }
+    session->daemon = daemon;
+    session->opened_ms = now_ms();
+    session->trainer.pid = pid;
+    copier_init(&session->trainer.copier, channel);
+    TAILQ_INSERT_TAIL(&daemon->sessions, session, link);
+    if (allowed < 0)
+        dismiss(session, &err);
+}
+
+void sessions_tick(struct daemon *daemon) {
+    Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
+    struct session *session, *next;
+    TAILQ_FOREACH_SAFE(session, &daemon->sessions, link, next) {
+        if (session->trainer.waiting)
+            channel_send(session->trainer.copier.channel,
+                         FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat), -1);
+        if (!session->welcomed && now_ms() - session->opened_ms > HELLO_MS)
+            session_close(session);
+    }
+}
+
+void sessions_forget(struct daemon *daemon, uint64_t image) {
+    struct session *session;
+    TAILQ_FOREACH(session, &daemon->sessions, link)
+        copier_forget(&session->trainer.copier, image);
+}
+
+void sessions_close(struct daemon *daemon) {
+    struct session *session, *next;
+    TAILQ_FOREACH_SAFE(session, &daemon->sessions, link, next)
+        session_close(session);
+}

@@ -1,0 +1,12 @@
+/* A client's connection: the handshake, and sorting its requests. */
+#pragma once
+
+#include "daemon/daemon.h"
+
+/* Takes the socket. */
+void session_open(struct daemon *daemon, int socket);
+
+/* Sends heartbeats, and drops connections that never say hello. */
+void sessions_tick(struct daemon *daemon);
+void sessions_forget(struct daemon *daemon, uint64_t image);
+void sessions_close(struct daemon *daemon);

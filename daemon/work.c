@@ -1,0 +1,86 @@
+#include "daemon/work.h"
+
+#include <pthread.h>
+#include <uv.h>
+
+/* Each stream bounds its own share, so this is reached only when storage hangs under many. */
+enum {
+    MAX_THREADS = 512
+};
+
+struct workers {
+    struct pool *pool;
+    uv_async_t wake;
+    pthread_mutex_t mutex;
+    TAILQ_HEAD(, task) finished;
+    size_t outstanding;
+};
+
+static void drain(uv_async_t *wake) {
+    struct workers *workers = wake->data;
+    pthread_mutex_lock(&workers->mutex);
+    for (struct task *task; (task = TAILQ_FIRST(&workers->finished));) {
+        TAILQ_REMOVE(&workers->finished, task, link);
+        workers->outstanding--;
+        pthread_mutex_unlock(&workers->mutex);
+        struct work *work = CONTAINER_OF(task, struct work, task);
+        work->done(work);
+        pthread_mutex_lock(&workers->mutex);
+    }
+    pthread_mutex_unlock(&workers->mutex);
+}
+
+static void run(struct task *task) {
+    struct work *work = CONTAINER_OF(task, struct work, task);
+    struct workers *workers = work->workers;
+    if (work->run)
+        work->run(work);
+    pthread_mutex_lock(&workers->mutex);
+    TAILQ_INSERT_TAIL(&workers->finished, task, link);
+    pthread_mutex_unlock(&workers->mutex);
+    uv_async_send(&workers->wake);
+}
+
+struct workers *workers_new(uv_loop_t *loop) {
+    struct workers *workers = calloc(1, sizeof *workers);
+    if (!workers)
+        return NULL;
+    workers->pool = pool_new(MAX_THREADS);
+    if (!workers->pool || uv_async_init(loop, &workers->wake, drain) < 0) {
+        pool_free(workers->pool);
+        free(workers);
+        return NULL;
+    }
+    workers->wake.data = workers;
+    pthread_mutex_init(&workers->mutex, NULL);
+    TAILQ_INIT(&workers->finished);
+    return workers;
+}
+
+void work_submit(struct workers *workers, struct work *work) {
+    work->workers = workers;
+    work->task.run = run;
+    pthread_mutex_lock(&workers->mutex);
+    workers->outstanding++;
+    pthread_mutex_unlock(&workers->mutex);
+    if (work->run)
+        pool_submit(workers->pool, &work->task);
+    else
+        run(&work->task);
+}
+
+bool workers_idle(struct workers *workers) {
+    pthread_mutex_lock(&workers->mutex);
+    bool idle = workers->outstanding == 0;
+    pthread_mutex_unlock(&workers->mutex);
+    return idle;
+}
+
+static void release(uv_handle_t *wake) {
+    free(wake->data);
+}
+
+void workers_close(struct workers *workers) {
+    pool_free(workers->pool);
+    uv_close((uv_handle_t *)&workers->wake, release);
+}

@@ -1,0 +1,25 @@
+/* Work that would block the loop runs on a worker thread and reports back on the loop. */
+#pragma once
+
+#include "common/base/pool.h"
+
+struct workers;
+struct uv_loop_s;
+
+struct work {
+    void (*run)(struct work *work);  /* on a worker; NULL only defers `done` */
+    void (*done)(struct work *work); /* on the loop, never within work_submit(); may free */
+    struct workers *workers;
+    struct task task;
+};
+
+struct workers *workers_new(struct uv_loop_s *loop);
+
+/* Borrows the work until `done`. Works without `run` are done in the order of submission.
+ * Callable from any thread. */
+void work_submit(struct workers *workers, struct work *work);
+
+bool workers_idle(struct workers *workers);
+
+/* The workers are idle. They are gone once the loop has run again. */
+void workers_close(struct workers *workers);
