@@ -1,0 +1,19 @@
+/* dcpctl's commands. Each prints its result, or returns an error for main() to print. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/text.h"
+#include "common/storage/reader.h"
+
+struct arguments {
+    const char *folder;
+    const char *address, *job;
+    bool json;
+};
+
+int command_status(const struct arguments *arguments, struct error *err);
+int command_inspect(const struct arguments *arguments, const struct folder *folder,
+                    const struct catalogue *catalogue, struct error *err);
+int command_verify(const struct arguments *arguments, const struct folder *folder,
+                   const struct catalogue *catalogue, struct error *err);

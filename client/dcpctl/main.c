@@ -1,0 +1,110 @@
+#include <getopt.h>
+#include <stdio.h>
+
+#include "client/dcpctl/commands.h"
+#include "client/lib/folder.h"
+
+static const char usage[] =
+    "Usage: dcpctl status [--json] [--job NAME] [--address unix:PATH]\n"
+    "       dcpctl inspect [--json] DIR\n"
+    "       dcpctl verify [--json] DIR\n"
+    "\n"
+    "  status    the daemon's memory and jobs\n"
+    "  inspect   a checkpoint's tensors, values and files; needs no daemon\n"
+    "  verify    reads a checkpoint and checks every byte; needs no daemon\n"
+    "\n"
+    "Example: dcpctl verify checkpoints/step-1000\n"
+    "Exit codes: 0 done, 1 failed or found damage, 2 wrong usage.\n";
+
+enum {
+    EXIT_USAGE = 2
+};
+
+static const struct command {
+    const char *name;
+    int (*on_daemon)(const struct arguments *, struct error *);
+    int (*on_checkpoint)(const struct arguments *, const struct folder *, const struct catalogue *,
+                         struct error *);
+} commands[] = {
+    {"status", command_status, NULL},
+    {"inspect", NULL, command_inspect},
+    {"verify", NULL, command_verify},
+};
+
+static int run_on_checkpoint(const struct command *command, const struct arguments *arguments,
+                             struct error *err) {
+    struct open_folder opened;
+    struct catalogue *catalogue = NULL;
+    int r = folder_open(&opened, arguments->folder, false, err);
+    struct shown path = show_text(buffer_span(&opened.path));
+    struct folder folder = {&storage_posix, opened.descriptor, path.text};
+    if (r == 0)
+        r = checkpoint_open(&folder, &catalogue, err);
+    if (r == 0)
+        r = command->on_checkpoint(arguments, &folder, catalogue, err);
+    catalogue_unref(catalogue);
+    folder_close(&opened);
+    return r;
+}
+
+static int misuse(const char *subject, const char *complaint) {
+    fprintf(stderr, "dcpctl: %s %s; see dcpctl --help\n", show_text(span_of(subject)).text,
+            complaint);
+    return EXIT_USAGE;
+}
+
+static int run(int count, char **words, struct arguments *arguments) {
+    if (count == 0) {
+        fputs(usage, stderr);
+        return EXIT_USAGE;
+    }
+    const struct command *command = NULL;
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(commands[i].name, words[0]) == 0)
+            command = &commands[i];
+    if (!command)
+        return misuse(words[0], "is not a command");
+    if (count != (command->on_checkpoint ? 2 : 1))
+        return misuse(words[0], command->on_checkpoint ? "takes one folder" : "takes no argument");
+    arguments->folder = words[1];
+
+    struct error err;
+    int r = command->on_checkpoint ? run_on_checkpoint(command, arguments, &err)
+                                   : command->on_daemon(arguments, &err);
+    if (fflush(stdout) != 0 && r == 0)
+        r = error_system(&err, -errno, "writing the output");
+    if (r < 0)
+        fprintf(stderr, "dcpctl: %s\n", err.message);
+    return r < 0;
+}
+
+int main(int argc, char **argv) {
+    static const struct option flags[] = {
+        {"json", no_argument, NULL, 'j'},          {"job", required_argument, NULL, 'b'},
+        {"address", required_argument, NULL, 'a'}, {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},       {0},
+    };
+    struct arguments arguments = {0};
+    for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
+        switch (flag) {
+        case 'j':
+            arguments.json = true;
+            break;
+        case 'b':
+            arguments.job = optarg;
+            break;
+        case 'a':
+            arguments.address = optarg;
+            break;
+        case 'h':
+            fputs(usage, stdout);
+            return 0;
+        case 'v':
+            puts("dcpctl " DCPD_VERSION);
+            return 0;
+        default:
+            return misuse(argv[optind - 1], flag == ':' ? "needs a value" : "is not an option");
+        }
+    }
+    return run(argc - optind, argv + optind, &arguments);
+}

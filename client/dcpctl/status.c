@@ -1,0 +1,115 @@
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "client/dcpctl/commands.h"
+#include "client/dcpctl/output.h"
+#include "client/lib/dial.h"
+
+static json_t *text_or_null(ProtobufCBinaryData text) {
+    return text.len ? json_text(from_binary(text)) : json_null();
+}
+
+static json_t *status_json(const Pb__Status *status) {
+    json_t *jobs = json_array();
+    for (size_t i = 0; i < status->n_jobs; i++) {
+        const Pb__Status__Job *job = status->jobs[i];
+        json_array_append_new(
+            jobs, json_pack("{so si si si sI sI sI sI so so}", "name", text_or_null(job->name),
+                            "world_size", job->world_size, "connected", job->connected, "in_flight",
+                            job->in_flight, "saves", (json_int_t)job->saves, "loads",
+                            (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
+                            (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable),
+                            "last_error", text_or_null(job->last_error)));
+    }
+    return json_pack("{so si so s{sI sI sI} sI sI so}", "version", text_or_null(status->version),
+                     "pid", status->pid, "cuda_worker_pid",
+                     status->cuda_worker_pid ? json_integer(status->cuda_worker_pid) : json_null(),
+                     "memory", "limit", (json_int_t)status->memory_limit, "held",
+                     (json_int_t)status->memory_held, "busy", (json_int_t)status->memory_busy,
+                     "bytes_written", (json_int_t)status->bytes_written, "bytes_read",
+                     (json_int_t)status->bytes_read, "jobs", jobs);
+}
+
+static void print_jobs(const Pb__Status *status) {
+    static const char *const titles[] = {"JOB",   "RANKS",    "IN FLIGHT",   "SAVES",
+                                         "LOADS", "FAILURES", "LAST DURABLE"};
+    struct table table = {.columns = COUNT_OF(titles)};
+    for (size_t i = 0; i < COUNT_OF(titles); i++)
+        table_cell(&table, "%s", titles[i]);
+    for (size_t i = 0; i < status->n_jobs; i++) {
+        const Pb__Status__Job *job = status->jobs[i];
+        table_text(&table, from_binary(job->name));
+        table_cell(&table, "%u of %u", job->connected, job->world_size);
+        table_cell(&table, "%u", job->in_flight);
+        table_cell(&table, "%" PRIu64, job->saves);
+        table_cell(&table, "%" PRIu64, job->loads);
+        table_cell(&table, "%" PRIu64, job->failures);
+        table_text(&table, job->last_durable.len ? from_binary(job->last_durable) : span_of("-"));
+    }
+    table_print(&table);
+    for (size_t i = 0; i < status->n_jobs; i++) {
+        struct buffer text = {0};
+        buffer_add_escaped(&text, from_binary(status->jobs[i]->last_error));
+        if (text.count)
+            printf("\nlast error of %s: %s\n", show_text(from_binary(status->jobs[i]->name)).text,
+                   buffer_text(&text));
+        buffer_free(&text);
+    }
+}
+
+static void print_status(const Pb__Status *status) {
+    printf("dcpd %s, pid %u", show_text(from_binary(status->version)).text, status->pid);
+    if (status->cuda_worker_pid)
+        printf(", CUDA worker pid %u", status->cuda_worker_pid);
+    printf("\nmemory:  %s in images, %s of it in use, of at most %s\n",
+           show_size(status->memory_held).text, show_size(status->memory_busy).text,
+           show_size(status->memory_limit).text);
+    printf("storage: %s written, %s read\n\n", show_size(status->bytes_written).text,
+           show_size(status->bytes_read).text);
+    if (status->n_jobs)
+        print_jobs(status);
+    else
+        puts("no jobs");
+}
+
+static int show(const struct arguments *arguments, const Pb__Status *all, struct error *err) {
+    Pb__Status status = *all;
+    status.jobs = new_array(all->n_jobs, sizeof *status.jobs);
+    if (!status.jobs)
+        return error_memory(err);
+    status.n_jobs = 0;
+    for (size_t i = 0; i < all->n_jobs; i++)
+        if (!arguments->job || span_equal(from_binary(all->jobs[i]->name), span_of(arguments->job)))
+            status.jobs[status.n_jobs++] = all->jobs[i];
+    int r = 0;
+    if (arguments->job && !status.n_jobs)
+        r = error_set(err, -ENOENT, "there is no job '%s'; `dcpctl status` lists them",
+                      arguments->job);
+    else if (arguments->json)
+        r = json_print(status_json(&status), err);
+    else
+        print_status(&status);
+    free(status.jobs);
+    return r;
+}
+
+int command_status(const struct arguments *arguments, struct error *err) {
+    struct line line;
+    Pb__Hello hello = PB__HELLO__INIT;
+    int r = dial(&line, arguments->address, false, &hello, err);
+    if (r < 0)
+        return r;
+    Pb__StatusQuery query = PB__STATUS_QUERY__INIT;
+    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
+    message.request = 1;
+    message.body_case = PB__TO_DAEMON__BODY_STATUS;
+    message.status = &query;
+    Pb__FromDaemon *answer = NULL;
+    if ((r = frame_send(line.socket, &message, -1, err)) == 0 &&
+        (r = line_receive(&line, &answer, err)) == 0)
+        r = answer->body_case == PB__FROM_DAEMON__BODY_STATUS ? show(arguments, answer->status, err)
+                                                              : line_failure(&line, -EBADMSG, err);
+    message_free(answer);
+    line_close(&line);
+    return r;
+}

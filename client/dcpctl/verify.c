@@ -1,0 +1,114 @@
+#include <stdio.h>
+
+#include "client/dcpctl/commands.h"
+#include "client/dcpctl/output.h"
+#include "common/base/machine.h"
+
+#define CHUNK (4 * MIB)
+
+enum {
+    THREADS = 8
+};
+
+struct check {
+    const struct folder *folder;
+    const struct catalogue *catalogue;
+    pthread_mutex_t mutex;
+    uint32_t file; /* with `offset`, the next chunk to check */
+    uint64_t offset;
+    char **faults; /* for each file, the first that was found */
+    bool out_of_memory;
+};
+
+static bool claim(struct check *check, uint32_t *file, uint64_t *offset) {
+    pthread_mutex_lock(&check->mutex);
+    *file = check->file;
+    *offset = check->offset;
+    bool any = *file < check->catalogue->file_count;
+    if (any &&
+        (check->faults[*file] || (check->offset += CHUNK) >= check->catalogue->files[*file].size)) {
+        check->file++;
+        check->offset = 0;
+    }
+    pthread_mutex_unlock(&check->mutex);
+    return any;
+}
+
+static void *check_chunks(void *argument) {
+    struct check *check = argument;
+    const struct folder *folder = check->folder;
+    uint8_t *data = aligned_alloc(DIRECT_ALIGNMENT, CHUNK);
+    uint32_t file;
+    uint64_t offset;
+    while (data && claim(check, &file, &offset)) {
+        struct error err;
+        int descriptor = checkpoint_open_file(folder, check->catalogue, file, &err), r = descriptor;
+        if (descriptor >= 0) {
+            r = checkpoint_read(folder, check->catalogue, file, descriptor, offset, data,
+                                MIN(check->catalogue->files[file].size - offset, CHUNK), &err);
+            folder->storage->close(descriptor);
+        }
+        pthread_mutex_lock(&check->mutex);
+        if (r < 0 && !check->faults[file] && !(check->faults[file] = strdup(err.message)))
+            check->out_of_memory = true;
+        pthread_mutex_unlock(&check->mutex);
+    }
+    free(data);
+    return NULL;
+}
+
+static int report(const struct arguments *arguments, const struct check *check, struct error *err) {
+    const struct catalogue *catalogue = check->catalogue;
+    json_t *faults = json_array();
+    size_t damaged = 0;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < catalogue->file_count; i++) {
+        bytes += catalogue->files[i].size;
+        if (!check->faults[i])
+            continue;
+        damaged++;
+        json_array_append_new(faults, json_text(span_of(check->faults[i])));
+        if (!arguments->json)
+            puts(check->faults[i]);
+    }
+    int r = 0;
+    if (arguments->json)
+        r = json_print(json_pack("{sb sI sI sO}", "sound", !damaged, "files",
+                                 (json_int_t)catalogue->file_count, "bytes", (json_int_t)bytes,
+                                 "faults", faults),
+                       err);
+    else if (!damaged)
+        printf("%s is sound: the manifest and %s in shard files match their checksums\n",
+               check->folder->path, show_size(bytes).text);
+    json_decref(faults);
+    if (damaged)
+        r = error_set(err, -EBADMSG, "%s is damaged: %zu of %zu shard files failed",
+                      check->folder->path, damaged, catalogue->file_count);
+    return r;
+}
+
+int command_verify(const struct arguments *arguments, const struct folder *folder,
+                   const struct catalogue *catalogue, struct error *err) {
+    struct check check = {.folder = folder,
+                          .catalogue = catalogue,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .faults = new_array(catalogue->file_count, sizeof *check.faults)};
+    if (!check.faults)
+        return error_memory(err);
+    pthread_t threads[THREADS - 1];
+    size_t started = 0;
+    while (started < COUNT_OF(threads) &&
+           thread_start(&threads[started], check_chunks, &check) == 0)
+        started++;
+    check_chunks(&check);
+    while (started)
+        pthread_join(threads[--started], NULL);
+
+    int r = check.out_of_memory || check.file < catalogue->file_count
+                ? error_memory(err)
+                : report(arguments, &check, err);
+    for (size_t i = 0; i < catalogue->file_count; i++)
+        free(check.faults[i]);
+    free(check.faults);
+    return r;
+}

@@ -1,0 +1,236 @@
+/* libdcp: checkpoints for distributed training, saved and loaded by the node's dcpd.
+ *
+ * Functions that return int give a negative errno on failure, leave their outputs alone, and set
+ * the text of dcp_last_error(). A client and its requests may be used from any thread; a state from
+ * one at a time. None of them works in a child after fork(). */
+#ifndef DCP_H
+#define DCP_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct dcp_client dcp_client;
+typedef struct dcp_state dcp_state;
+typedef struct dcp_request dcp_request;
+
+const char *dcp_version(void);
+
+/* Why this thread's last failed call failed. Valid until its next call. */
+const char *dcp_last_error(void);
+
+/* ---- Connecting ---- */
+
+struct dcp_options {
+    size_t size; /* of this struct, so that it can grow */
+    uint32_t rank, world_size;
+    /* The same on all ranks of a launch, and different for each launch. One rank needs none. */
+    const char *attempt;
+    const char *job; /* the name that dcpctl shows; default: the program's */
+    /* "unix:PATH"; default: DCPD_ADDRESS, else the user's service, else an embedded daemon. */
+    const char *address;
+    /* How long to wait for another rank, or for progress; default: DCPD_TIMEOUT, else 10 min. */
+    uint64_t timeout_ms;
+};
+
+static inline struct dcp_options dcp_default_options(void) {
+    struct dcp_options options;
+    memset(&options, 0, sizeof options);
+    options.size = sizeof options;
+    options.world_size = 1;
+    return options;
+}
+
+/* `options` may be NULL for a job of one rank. Does not wait for the other ranks. */
+int dcp_connect(const struct dcp_options *options, dcp_client **out);
+
+/* Waits for the requests in flight, then frees the client. Fails if a save failed after its request
+ * had been freed. Requests may still be waited for and must still be freed. */
+int dcp_disconnect(dcp_client *client);
+
+/* ---- Describing a state ---- */
+
+enum dcp_dtype {
+    DCP_BOOL = 1,
+    DCP_UINT8,
+    DCP_INT8,
+    DCP_UINT16,
+    DCP_INT16,
+    DCP_UINT32,
+    DCP_INT32,
+    DCP_UINT64,
+    DCP_INT64,
+    DCP_FLOAT16,
+    DCP_BFLOAT16,
+    DCP_FLOAT32,
+    DCP_FLOAT64,
+    DCP_COMPLEX32,
+    DCP_COMPLEX64,
+    DCP_COMPLEX128,
+    DCP_FLOAT8_E4M3FN,
+    DCP_FLOAT8_E5M2
+    /* dcp_dtype_by_name() knows the rarer ones. */
+};
+
+/* Names are PyTorch's, such as "bfloat16". These return 0 or NULL for what is no dtype. */
+int dcp_dtype_by_name(const char *name);
+const char *dcp_dtype_name(int dtype);
+size_t dcp_dtype_size(int dtype);
+
+enum dcp_key_kind {
+    DCP_KEY_NAME = 1, /* a string key of a mapping, in UTF-8 */
+    DCP_KEY_NUMBER,   /* an integer key of a mapping */
+    DCP_KEY_LIST,     /* a position in a list */
+    DCP_KEY_TUPLE     /* a position in a tuple */
+};
+
+/* A state is a tree, and an array of keys is the path to one of its leaves. */
+struct dcp_key {
+    enum dcp_key_kind kind;
+    const char *name; /* needs no NUL */
+    int64_t number;   /* for a name, its length */
+};
+
+static inline struct dcp_key dcp_name(const char *name) {
+    struct dcp_key key = {DCP_KEY_NAME, name, (int64_t)strlen(name)};
+    return key;
+}
+
+static inline struct dcp_key dcp_position(int64_t position) {
+    struct dcp_key key = {DCP_KEY_LIST, NULL, position};
+    return key;
+}
+
+enum dcp_memory {
+    DCP_HOST,
+    DCP_CUDA
+};
+
+/* A box of a tensor that this rank holds. The arrays have one number for each dimension. */
+struct dcp_shard {
+    void *data;             /* the box's first element */
+    const uint64_t *offset; /* NULL for zeros */
+    const uint64_t *extent; /* NULL for the tensor's shape */
+    const int64_t *strides; /* in elements; NULL for row-major */
+    enum dcp_memory memory;
+    /* For DCP_CUDA: copies follow the work that is on this CUstream at the save or load. */
+    void *stream;
+};
+
+enum dcp_value_type {
+    DCP_NONE,
+    DCP_BOOLEAN, /* in `integer` */
+    DCP_INTEGER,
+    DCP_REAL,
+    DCP_STRING, /* UTF-8 in `data` and `size`; one that is read back is followed by a NUL */
+    DCP_BYTES,
+    DCP_ENCODED /* any value, containers included, encoded as docs/format.md describes */
+};
+
+struct dcp_value {
+    enum dcp_value_type type;
+    int64_t integer;
+    double real;
+    const void *data;
+    size_t size;
+};
+
+int dcp_state_new(dcp_state **out);
+
+/* May be called while a request uses the state, which then goes when that is done with it. */
+void dcp_state_free(dcp_state *state);
+
+/* These return the new leaf's number; leaves count from 0 in the order of their adding. Everything
+ * is copied. `value` may be NULL for one that is to be loaded. */
+int dcp_state_add_tensor(dcp_state *state, const struct dcp_key *path, size_t depth, int dtype,
+                         size_t dims, const uint64_t *shape);
+int dcp_state_add_value(dcp_state *state, const struct dcp_key *path, size_t depth,
+                        const struct dcp_value *value);
+
+/* A rank may hold none, one or several shards of a tensor. The data is borrowed by each save until
+ * it is staged, and by each load until it is done. */
+int dcp_state_add_shard(dcp_state *state, int leaf, const struct dcp_shard *shard);
+
+/* Gives every shard a new address, in the order of their adding. Reusing a state this way spares
+ * libdcp and the daemons from planning again. */
+int dcp_state_set_data(dcp_state *state, void *const *data, size_t count);
+
+int dcp_state_set_value(dcp_state *state, int leaf, const struct dcp_value *value);
+
+/* A container comes back as DCP_ENCODED; so does any value from dcp_state_get_encoded(). The data
+ * is valid until the value changes. */
+int dcp_state_get_value(const dcp_state *state, int leaf, struct dcp_value *out);
+int dcp_state_get_encoded(const dcp_state *state, int leaf, struct dcp_value *out);
+
+#define DCP_MAX_DEPTH 128
+
+/* Its pointers are valid until the state changes. */
+struct dcp_leaf {
+    int dtype; /* 0 for a value */
+    size_t dims;
+    const uint64_t *shape;
+    size_t depth;
+    struct dcp_key path[DCP_MAX_DEPTH];
+};
+
+size_t dcp_state_leaf_count(const dcp_state *state);
+int dcp_state_get_leaf(const dcp_state *state, int leaf, struct dcp_leaf *out);
+
+/* The leaf's number, or -ENOENT. */
+int dcp_state_find(const dcp_state *state, const struct dcp_key *path, size_t depth);
+
+/* How many leaves the last load with DCP_ALLOW_MISSING left alone, and their numbers. */
+size_t dcp_state_missing(const dcp_state *state, const uint32_t **leaves);
+
+/* ---- Saving and loading ----
+ *
+ * Every rank of a job makes the same saves and loads in the same order, and all get one outcome,
+ * also when the call fails at once on one of them. A call returns when its request is sent; before
+ * that it waits until the client's previous save is staged or its previous load is done. The state
+ * cannot be changed (-EBUSY) while its data is borrowed. */
+
+/* Creates the folder and its parents, and replaces a checkpoint that is there. `flags` is 0. */
+int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
+             dcp_request **out);
+
+#define DCP_ALLOW_MISSING 1u
+
+/* Fills the state's shards and values, whatever their sharding was at the save. With `described`
+ * (see dcp_describe()), fails with -ESTALE unless the folder still holds that very checkpoint. */
+int dcp_load(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
+             const dcp_state *described, dcp_request **out);
+
+/* Takes the place of a save or load that this rank cannot make, and fails the other ranks' with
+ * this reason. */
+int dcp_refuse(dcp_client *client, const char *reason);
+
+/* Adds a checkpoint's tensors, without shards, and its values to an empty state: the sub-trees with
+ * the given dotted names, or all if `keys` is NULL. Involves no other rank. */
+int dcp_describe(dcp_client *client, dcp_state *state, const char *folder, const char *const *keys,
+                 size_t key_count, dcp_request **out);
+
+enum dcp_milestone {
+    DCP_STAGED, /* the daemons hold all ranks' bytes: the data may change, the trainer may die */
+    DCP_DONE    /* a save is durable; a load or a description is in place */
+};
+
+#define DCP_PENDING 1
+#define DCP_FOREVER (-1)
+
+/* Returns 0 at the milestone, DCP_PENDING if `timeout_ms` pass first, or the request's failure.
+ * Even DCP_FOREVER ends: the request fails when its own deadlines pass. */
+int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout_ms);
+
+/* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
+ * state's data is no longer touched. */
+void dcp_request_free(dcp_request *request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,270 @@
+#include "client/lib/client.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/socket.h>
+
+#include "client/lib/transfer.h"
+#include "common/base/machine.h"
+#include "common/copy/mover.h"
+
+enum {
+    TIMEOUT_MS = 600000
+};
+
+/* A forked child must not keep the trainer's connection or an image alive. The lock is held
+ * whenever such a descriptor exists that the child's handler could not find. */
+static pthread_mutex_t fork_mutex = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, dcp_client) clients = TAILQ_HEAD_INITIALIZER(clients);
+
+static void hold_forks(void) {
+    pthread_mutex_lock(&fork_mutex);
+}
+
+static void allow_forks(void) {
+    pthread_mutex_unlock(&fork_mutex);
+}
+
+static void after_fork_in_child(void) {
+    dcp_client *client;
+    TAILQ_FOREACH(client, &clients, link) {
+        client->forked = true;
+        line_drop_descriptors(&client->line);
+    }
+    TAILQ_INIT(&clients);
+    allow_forks();
+}
+
+static void watch_forks(void) {
+    pthread_atfork(hold_forks, allow_forks, after_fork_in_child);
+}
+
+int client_check(const dcp_client *client, struct error *err) {
+    if (!client->forked)
+        return 0;
+    return error_set(err, -ECHILD, "a forked child cannot use its parent's connection to dcpd");
+}
+
+void client_send(dcp_client *client, struct span frame, int descriptor) {
+    pthread_mutex_lock(&client->send_mutex);
+    if (frame_send_packed(client->line.socket, frame, descriptor) < 0)
+        shutdown(client->line.socket, SHUT_RDWR);
+    pthread_mutex_unlock(&client->send_mutex);
+}
+
+void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
+                          const struct error *cause) {
+    struct error err;
+    pthread_mutex_lock(&client->send_mutex);
+    if (frame_send_progress(client->line.socket, request, done, cause, &err) < 0)
+        shutdown(client->line.socket, SHUT_RDWR);
+    pthread_mutex_unlock(&client->send_mutex);
+}
+
+static void start_transfer(dcp_client *client, dcp_request *request, const Pb__Transfer *message,
+                           struct mapping *mapping, struct error *err) {
+    if (request && request->state && !request->cancelled && !request->transfer &&
+        (!mapping || transfer_start(request, message, mapping, err) < 0))
+        client_send_progress(client, request->id, 0, err);
+}
+
+/* After a failure, an image may be dropped before its request has been answered. */
+static void forget(dcp_client *client, uint64_t image) {
+    dcp_request *request;
+    TAILQ_FOREACH(request, &client->requests, link)
+        if (transfer_uses(request->transfer, image))
+            transfer_stop(request);
+}
+
+static int handle(dcp_client *client, const Pb__FromDaemon *message, struct error *err) {
+    /* Mapped whatever has become of the request: the daemon sends each image only once. */
+    struct mapping *mapping = NULL;
+    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
+        hold_forks();
+        int descriptor =
+            message->transfer->has_descriptor ? frame_take_descriptor(&client->line.reader) : -1;
+        mappings_get(&client->mappings, message->transfer, descriptor, &mapping, err);
+        allow_forks();
+    }
+    if (message->body_case == PB__FROM_DAEMON__BODY_OUTCOME && message->request == 0)
+        return error_from_message(message->outcome->failure, err);
+
+    pthread_mutex_lock(&client->mutex);
+    dcp_request *request;
+    TAILQ_FOREACH(request, &client->requests, link)
+        if (request->id == message->request)
+            break;
+    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
+        start_transfer(client, request, message->transfer, mapping, err);
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
+        forget(client, message->forget->image);
+    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
+        transfer_allow(request->transfer, message->window->limit);
+    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_STAGED) {
+        request_release(request);
+        request->staged = true;
+        client->next_sequence = MAX(client->next_sequence, message->staged->sequence + 1);
+        pthread_cond_broadcast(&client->changed);
+    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_OUTCOME) {
+        request_finish(request, message->outcome, NULL);
+    }
+    pthread_mutex_unlock(&client->mutex);
+    if (message->body_case == PB__FROM_DAEMON__BODY_FORGET)
+        mappings_drop(&client->mappings, message->forget->image);
+    return 0;
+}
+
+/* Silence counts in polls that time out, so that time in which this process was itself stopped
+ * does not. */
+static int wait_for_bytes(dcp_client *client) {
+    for (uint64_t silent_ms = 0; silent_ms < client->line.silence_ms;) {
+        if (poll(&(struct pollfd){client->line.socket, POLLIN, 0}, 1, HEARTBEAT_MS) != 0)
+            return 0;
+        pthread_mutex_lock(&client->mutex);
+        silent_ms = TAILQ_EMPTY(&client->requests) ? 0 : silent_ms + HEARTBEAT_MS;
+        pthread_mutex_unlock(&client->mutex);
+    }
+    return -ETIMEDOUT;
+}
+
+static int listen_once(dcp_client *client, struct error *err) {
+    struct line *line = &client->line;
+    void *message;
+    int r = frame_next(&line->reader, &pb__from_daemon__descriptor, &message);
+    if (r > 0) {
+        r = handle(client, message, err);
+        message_free(message);
+        return r;
+    }
+    if (r == 0 && (r = wait_for_bytes(client)) == 0) {
+        hold_forks();
+        r = frame_receive(&line->reader, line->socket);
+        allow_forks();
+    }
+    return r < 0 && r != -EAGAIN ? line_failure(line, r, err) : 0;
+}
+
+static void *listen_to_daemon(void *argument) {
+    dcp_client *client = argument;
+    struct error err;
+    while (listen_once(client, &err) == 0)
+        continue;
+    shutdown(client->line.socket, SHUT_RDWR);
+    pthread_mutex_lock(&client->mutex);
+    client->broken = err;
+    while (!TAILQ_EMPTY(&client->requests))
+        request_finish(TAILQ_FIRST(&client->requests), NULL, &err);
+    pthread_mutex_unlock(&client->mutex);
+    mappings_free(&client->mappings);
+    return NULL;
+}
+
+void client_unref(dcp_client *client) {
+    if (atomic_fetch_sub(&client->references, 1) > 1)
+        return;
+    pthread_cond_destroy(&client->changed);
+    free(client);
+}
+
+static int read_options(const struct dcp_options *given, struct dcp_options *options,
+                        unsigned *copy_threads, struct error *err) {
+    *options = dcp_default_options();
+    if (given && given->size < sizeof *options)
+        return error_set(err, -EINVAL, "start the options from dcp_default_options()");
+    if (given)
+        *options = *given;
+    if (options->world_size > 1 && (!options->attempt || !*options->attempt))
+        return error_set(err, -EINVAL,
+                         "a job of several ranks needs an attempt: any text that is the same on "
+                         "all of them and new for each launch");
+    if (!options->job || !*options->job)
+        options->job = *program_invocation_short_name ? program_invocation_short_name : "trainer";
+
+    const char *text = getenv("DCPD_COPY_THREADS");
+    if (text && *text) {
+        char *end;
+        unsigned long count = strtoul(text, &end, 10);
+        if (end[strspn(end, " \t\r\n")] || count < 1 || count > MOVER_MAX_THREADS)
+            return error_set(err, -EINVAL, "DCPD_COPY_THREADS is '%s', but must be 1 to %d", text,
+                             MOVER_MAX_THREADS);
+        *copy_threads = (unsigned)count;
+    }
+    return options->timeout_ms
+               ? 0
+               : setting_duration("DCPD_TIMEOUT", TIMEOUT_MS, &options->timeout_ms, err);
+}
+
+static int open_line(dcp_client *client, const struct dcp_options *options, struct error *err) {
+    char nonce[32];
+    snprintf(nonce, sizeof nonce, "%016" PRIx64, random_u64());
+    Pb__Hello hello = PB__HELLO__INIT;
+    hello.job = to_binary(span_of(options->job));
+    hello.attempt = to_binary(span_of(options->attempt ? options->attempt : nonce));
+    hello.rank = options->rank;
+    hello.world_size = options->world_size;
+    hello.timeout_ms = options->timeout_ms;
+
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    hold_forks();
+    int r = dial(&client->line, options->address, true, &hello, err);
+    if (r == 0 && (r = thread_start(&client->listener, listen_to_daemon, client)) < 0) {
+        error_format(err, r, 1, "starting a thread");
+        line_close(&client->line);
+    }
+    if (r == 0)
+        TAILQ_INSERT_TAIL(&clients, client, link);
+    allow_forks();
+    return r;
+}
+
+int dcp_connect(const struct dcp_options *given, dcp_client **out) {
+    struct error *err = last_error();
+    dcp_client *client = calloc(1, sizeof *client);
+    if (!client)
+        return error_memory(err);
+    atomic_init(&client->references, 1);
+    pthread_mutex_init(&client->call_mutex, NULL);
+    pthread_mutex_init(&client->send_mutex, NULL);
+    pthread_mutex_init(&client->mutex, NULL);
+    condition_init(&client->changed);
+    TAILQ_INIT(&client->requests);
+
+    struct dcp_options options;
+    int r = read_options(given, &options, &client->copy_threads, err);
+    if (r == 0 && !(client->pool = pool_new(MOVER_MAX_THREADS)))
+        r = error_memory(err);
+    if (r == 0)
+        r = open_line(client, &options, err);
+    if (r < 0) {
+        pool_free(client->pool);
+        client_unref(client);
+        return r;
+    }
+    *out = client;
+    return 0;
+}
+
+int dcp_disconnect(dcp_client *client) {
+    if (!client || client->forked)
+        return 0;
+    pthread_mutex_lock(&client->mutex);
+    while (!TAILQ_EMPTY(&client->requests))
+        pthread_cond_wait(&client->changed, &client->mutex);
+    pthread_mutex_unlock(&client->mutex);
+
+    shutdown(client->line.socket, SHUT_RDWR);
+    pthread_join(client->listener, NULL);
+    pool_free(client->pool);
+    hold_forks();
+    TAILQ_REMOVE(&clients, client, link);
+    line_close(&client->line);
+    allow_forks();
+
+    int r = client->unheard.code;
+    if (r < 0)
+        *last_error() = client->unheard;
+    client_unref(client);
+    return r;
+}

@@ -1,0 +1,66 @@
+/* A connection to the daemon, with the thread that listens to it, and the requests on it. */
+#pragma once
+
+#include "client/lib/dial.h"
+#include "client/lib/state.h"
+#include "common/base/pool.h"
+#include "common/copy/mapping.h"
+
+enum request_kind {
+    REQUEST_SAVE,
+    REQUEST_LOAD,
+    REQUEST_DESCRIBE,
+    REQUEST_REFUSE,
+};
+
+/* Under its client's mutex. */
+struct dcp_request {
+    dcp_client *client;
+    uint64_t id;
+    enum request_kind kind;
+    dcp_state *state; /* while it is borrowed */
+    struct gpu_shards *gpu;
+    struct transfer *transfer;
+    bool staged, done, cancelled;
+    bool owned; /* by a caller, who will free it */
+    struct error error;
+    TAILQ_ENTRY(dcp_request) link;
+};
+
+struct dcp_client {
+    atomic_uint references; /* the caller's, and one for each request that a caller owns */
+    bool forked;            /* this is a child's copy, which has no threads and no socket */
+    struct line line;
+    pthread_t listener;
+    struct pool *pool;
+    struct mappings mappings; /* the listener's */
+    unsigned copy_threads;    /* 0 to choose */
+
+    pthread_mutex_t call_mutex; /* one call at a time; taken before the others */
+    pthread_mutex_t send_mutex; /* taken last */
+    pthread_mutex_t mutex;      /* for the rest */
+    pthread_cond_t changed;
+    TAILQ_HEAD(, dcp_request) requests; /* those without an outcome */
+    uint64_t next_id, next_sequence;
+    struct hash sent_layouts[2]; /* that the daemon has, of the last save and the last load */
+    struct error broken;
+    struct error unheard; /* the first failure of a save whose request had been freed */
+    TAILQ_ENTRY(dcp_client) link;
+};
+
+void client_unref(dcp_client *client);
+
+/* Fails in a child after fork(). */
+int client_check(const dcp_client *client, struct error *err);
+
+/* A send that breaks off ends the connection, and so every request. */
+void client_send(dcp_client *client, struct span frame, int descriptor);
+void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
+                          const struct error *cause);
+
+/* In request.c; the client's mutex is held. */
+
+/* Stops the copy, and gives the state back. The daemon has let go of the GPU shards. */
+void request_release(dcp_request *request);
+/* With an outcome from the daemon, or else a failure. Frees a request that nobody owns. */
+void request_finish(dcp_request *request, const Pb__Outcome *outcome, const struct error *failure);

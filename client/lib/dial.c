@@ -1,0 +1,147 @@
+#include "client/lib/dial.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "client/lib/embedded.h"
+#include "client/lib/library.h"
+#include "common/base/text.h"
+#include "proto/address.h"
+
+enum {
+    SILENCE_MS = 30000,
+    START_TRIES = 5,
+};
+
+void line_drop_descriptors(struct line *line) {
+    if (line->socket >= 0)
+        close(line->socket);
+    line->socket = -1;
+    while (line->reader.descriptor_count)
+        close(frame_take_descriptor(&line->reader));
+}
+
+void line_close(struct line *line) {
+    line_drop_descriptors(line);
+    frame_reader_free(&line->reader);
+}
+
+int line_failure(const struct line *line, int code, struct error *err) {
+    if (code == -ETIMEDOUT)
+        return error_set(err, code,
+                         "dcpd (pid %d) has been silent for %s; it may be stopped or overloaded "
+                         "(DCPD_SILENCE sets this time)",
+                         line->pid, show_duration(line->silence_ms).text);
+    if (code == -ECONNRESET || code == -EPIPE)
+        return error_set(err, -ECONNRESET,
+                         "dcpd (pid %d) has exited or closed the connection; see its log",
+                         line->pid);
+    return error_system(err, code, "talking to dcpd (pid %d)", line->pid);
+}
+
+int line_receive(struct line *line, Pb__FromDaemon **message, struct error *err) {
+    int r;
+    while ((r = frame_next(&line->reader, &pb__from_daemon__descriptor, (void **)message)) == 0) {
+        struct pollfd readable = {line->socket, POLLIN, 0};
+        r = poll(&readable, 1, (int)MIN(line->silence_ms, INT32_MAX)) == 0
+                ? -ETIMEDOUT
+                : frame_receive(&line->reader, line->socket);
+        if (r < 0 && r != -EAGAIN)
+            break;
+    }
+    return r < 0 ? line_failure(line, r, err) : 0;
+}
+
+static int shake_hands(struct line *line, Pb__Hello *hello, struct error *err) {
+    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
+    message.body_case = PB__TO_DAEMON__BODY_HELLO;
+    message.hello = hello;
+    hello->oldest_protocol = PROTOCOL_OLDEST;
+    hello->newest_protocol = PROTOCOL_NEWEST;
+    /* If this fails, the answer says why. */
+    frame_send(line->socket, &message, -1, err);
+    Pb__FromDaemon *answer;
+    int r = line_receive(line, &answer, err);
+    if (r < 0)
+        return r;
+    if (answer->body_case == PB__FROM_DAEMON__BODY_OUTCOME)
+        r = error_from_message(answer->outcome->failure, err);
+    else if (answer->body_case != PB__FROM_DAEMON__BODY_WELCOME)
+        r = line_failure(line, -EBADMSG, err);
+    message_free(answer);
+    return r;
+}
+
+static int connect_to(struct line *line, const struct sockaddr_un *address, Pb__Hello *hello,
+                      struct error *err) {
+    struct timeval limit = {(time_t)(line->silence_ms / 1000),
+                            (suseconds_t)(line->silence_ms % 1000 * 1000)};
+    line->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int r = 0;
+    if (line->socket < 0 ||
+        setsockopt(line->socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) < 0 ||
+        TEMP_FAILURE_RETRY(
+            connect(line->socket, (const struct sockaddr *)address, sizeof *address)) < 0) {
+        r = -errno;
+        r = error_set(err, r,
+                      "no dcpd answers at unix:%s (%s); start one there with `dcpd --listen`, or "
+                      "unset DCPD_ADDRESS",
+                      address->sun_path, strerror(-r));
+    }
+    if (r == 0)
+        r = address_check_peer(line->socket, &line->pid, err);
+    if (r == 0)
+        r = shake_hands(line, hello, err);
+    if (r < 0)
+        line_close(line);
+    return r;
+}
+
+/* An idle daemon may exit between taking a connection and answering it. */
+static bool nobody_there(int code) {
+    return code == -ENOENT || code == -ECONNREFUSED || code == -ECONNRESET;
+}
+
+static int start_and_connect(struct line *line, const struct sockaddr_un *address, Pb__Hello *hello,
+                             struct error *err) {
+    int lock = embedded_lock(address->sun_path, 2 * line->silence_ms, err);
+    if (lock < 0)
+        return lock;
+    /* Another rank may have started one meanwhile. */
+    int r = connect_to(line, address, hello, err);
+    for (int tries = 0; nobody_there(r) && tries < START_TRIES; tries++) {
+        if ((r = embedded_start(address->sun_path, line->silence_ms, err)) < 0)
+            break;
+        r = connect_to(line, address, hello, err);
+    }
+    embedded_unlock(lock);
+    return r;
+}
+
+int dial(struct line *line, const char *given, bool may_start, Pb__Hello *hello,
+         struct error *err) {
+    *line = (struct line){.socket = -1};
+    int r = setting_duration("DCPD_SILENCE", SILENCE_MS, &line->silence_ms, err);
+    if (r < 0)
+        return r;
+    struct sockaddr_un address;
+    if (!given || !*given)
+        given = getenv("DCPD_ADDRESS");
+    if (given && *given) {
+        r = address_parse(given, &address, err);
+        return r < 0 ? r : connect_to(line, &address, hello, err);
+    }
+    static const enum daemon_kind kinds[] = {DAEMON_SERVICE, DAEMON_EMBEDDED};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        if ((r = address_default(kinds[i], &address, err)) < 0)
+            return r;
+        if (!nobody_there(r = connect_to(line, &address, hello, err)))
+            return r;
+    }
+    if (may_start)
+        return start_and_connect(line, &address, hello, err);
+    return error_set(err, -ENOENT,
+                     "no dcpd is running for this user; a trainer starts one at its first save or "
+                     "load, and DCPD_ADDRESS names one elsewhere");
+}

@@ -1,0 +1,13 @@
+/* Starting an embedded daemon. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/base/error.h"
+
+/* Lets one of the ranks that race to start a daemon go first. Returns a descriptor. */
+int embedded_lock(const char *socket_path, uint64_t timeout_ms, struct error *err);
+void embedded_unlock(int lock);
+
+/* Returns once the daemon listens, or with what it printed when it failed. */
+int embedded_start(const char *socket_path, uint64_t timeout_ms, struct error *err);

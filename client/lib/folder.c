@@ -1,0 +1,114 @@
+#include "client/lib/folder.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/text.h"
+
+static bool is_url(const char *path) {
+    size_t scheme =
+        strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-.");
+    return scheme && strncmp(path + scheme, "://", 3) == 0;
+}
+
+/* Counts the levels from the first one created down to the folder. */
+static int make_folders(char *path, uint32_t *created) {
+    for (char *end = path; *end;) {
+        end += strspn(end, "/");
+        end += strcspn(end, "/");
+        char kept = *end;
+        *end = '\0';
+        int r = mkdir(path, 0777) < 0 ? -errno : 0;
+        bool there = r == 0 || r == -EEXIST || access(path, F_OK) == 0;
+        *end = kept;
+        if (!there)
+            return r;
+        *created += r == 0 || *created;
+    }
+    return 0;
+}
+
+/* umask() can only be read by setting it, which would race with other threads. */
+static mode_t current_umask(void) {
+    mode_t mask = 022;
+    char line[128];
+    FILE *status = fopen("/proc/self/status", "re");
+    while (status && fgets(line, sizeof line, status)) {
+        if (strncmp(line, "Umask:", 6) == 0) {
+            mask = (mode_t)strtoul(line + 6, NULL, 8);
+            break;
+        }
+    }
+    if (status)
+        fclose(status);
+    return mask;
+}
+
+static void spell_out(struct buffer *out, const char *path) {
+    char *here = *path == '/' ? NULL : getcwd(NULL, 0);
+    if (here)
+        buffer_print(out, "%s/", strcmp(here, "/") ? here : "");
+    free(here);
+    buffer_print(out, "%s", path);
+    while (out->count > 1 && out->at[out->count - 1] == '/')
+        buffer_truncate(out, out->count - 1);
+}
+
+static int open_path(const char *path) {
+    int descriptor = (int)TEMP_FAILURE_RETRY(open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    return descriptor < 0 ? -errno : descriptor;
+}
+
+static int create_and_open(const char *path, uint32_t *created) {
+    int r = open_path(path);
+    if (r == -ENOENT) {
+        char *copy = strdup(path);
+        r = copy ? make_folders(copy, created) : -ENOMEM;
+        free(copy);
+        r = r < 0 ? r : open_path(path);
+    }
+    if (r >= 0 && faccessat(r, ".", W_OK, AT_EACCESS) < 0 && (errno == EACCES || errno == EROFS)) {
+        int refused = -errno;
+        close(r);
+        return refused;
+    }
+    return r;
+}
+
+int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err) {
+    *folder = (struct open_folder){.descriptor = -1, .message = PB__FOLDER__INIT};
+    if (!path || !*path)
+        return error_set(err, -EINVAL, "the checkpoint's path is empty");
+    if (is_url(path))
+        return error_set(err, -EPROTONOSUPPORT,
+                         "%s is a URL, and dcpd works with folders; mount that storage and give "
+                         "its path",
+                         show_text(span_of(path)).text);
+    spell_out(&folder->path, path);
+    if (folder->path.failed)
+        return error_memory(err);
+
+    int r = for_save ? create_and_open(path, &folder->message.created) : open_path(path);
+    struct stat status;
+    if (r >= 0 && fstat(folder->descriptor = r, &status) < 0)
+        r = -errno;
+    if (r < 0)
+        return error_system(err, r,
+                            for_save       ? "cannot save to the folder %s"
+                            : r == -ENOENT ? "there is no checkpoint at %s"
+                                           : "cannot load from the folder %s",
+                            show_text(buffer_span(&folder->path)).text);
+    folder->message.path = to_binary(buffer_span(&folder->path));
+    folder->message.device = status.st_dev;
+    folder->message.inode = status.st_ino;
+    folder->message.file_mode = for_save ? 0666 & ~current_umask() : 0;
+    return 0;
+}
+
+void folder_close(struct open_folder *folder) {
+    if (folder->descriptor >= 0)
+        close(folder->descriptor);
+    buffer_free(&folder->path);
+}

@@ -1,0 +1,14 @@
+/* Opening a checkpoint's folder in the trainer, so that the path means what the trainer means. */
+#pragma once
+
+#include "proto/frame.h"
+
+struct open_folder {
+    int descriptor;
+    struct buffer path;
+    Pb__Folder message;
+};
+
+/* Needs folder_close() even on failure. For a save, creates the folder and its parents. */
+int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err);
+void folder_close(struct open_folder *folder);

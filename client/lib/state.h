@@ -1,0 +1,39 @@
+/* A rank's layout, with the addresses and values that go with it. */
+#pragma once
+
+#include "client/lib/library.h"
+#include "common/base/hash.h"
+#include "common/copy/region.h"
+#include "common/format/catalogue.h"
+
+struct held_shard {
+    void *data, *stream;
+    enum dcp_memory memory;
+    size_t strides; /* where they start in dcp_state.strides */
+};
+
+struct dcp_state {
+    atomic_uint references;
+    atomic_bool busy; /* a request has borrowed it */
+    struct layout layout;
+    VEC(struct held_shard) held; /* for each shard, those of values included */
+    VEC(int64_t) strides;
+    VEC(struct buffer) values; /* for each leaf */
+    size_t tensor_shards, gpu_shards;
+
+    struct buffer packed; /* the layout; empty after a change */
+    struct hash hash;
+
+    vec_u32 missing;
+    bool described;
+    struct checkpoint_id id;
+};
+
+/* Marks the state as busy and keeps it alive until state_give_back(). */
+int state_borrow(dcp_state *state, struct error *err);
+void state_give_back(dcp_state *state);
+
+/* These skip the checks of their public twins. The second takes the valid, encoded value. */
+int state_add_shard(dcp_state *state, uint32_t leaf, const struct dcp_shard *shard,
+                    struct error *err);
+void state_put_value(dcp_state *state, uint32_t leaf, struct buffer encoded);

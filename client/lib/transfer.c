@@ -1,0 +1,151 @@
+#include "client/lib/transfer.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "client/lib/gpu.h"
+#include "common/base/machine.h"
+#include "common/copy/host.h"
+#include "common/copy/mover.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+
+/* More threads than this for one rank only contend for the memory bus. */
+enum {
+    USEFUL_THREADS = 8
+};
+
+struct transfer {
+    dcp_client *client;
+    uint64_t request, image, stream_size, ring_size;
+    uint64_t populated; /* of the image, by earlier transfers */
+    bool to_image;
+    const dcp_state *state;
+    const struct gpu_shards *gpu;
+    const struct copy_kernel *kernel;
+    struct regions host, device;
+    struct mover *mover;
+};
+
+static int locate_host(void *context, uint64_t shard, struct shard_memory *memory) {
+    const dcp_state *state = ((struct transfer *)context)->state;
+    if (shard >= state->held.count || !state_shard_memory(state, shard, memory))
+        return -EBADMSG;
+    return state->held.at[shard].memory == DCP_HOST;
+}
+
+static int locate_device(void *context, uint64_t shard, struct shard_memory *memory) {
+    int r = locate_host(context, shard, memory);
+    if (r != 0)
+        return MIN(r, 0);
+    memory->lane = gpu_shards_own_lane(((struct transfer *)context)->gpu, shard);
+    return memory->lane != NO_INDEX;
+}
+
+struct chunk {
+    const struct transfer *transfer;
+    uint64_t begin;
+    uint8_t *image;
+};
+
+static int copy_rows(void *context, const struct rows *rows) {
+    const struct chunk *chunk = context;
+    host_copy_rows(chunk->transfer->kernel, rows, chunk->image + (rows->stream - chunk->begin),
+                   chunk->transfer->to_image);
+    return 0;
+}
+
+static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
+                      struct error *err) {
+    const struct transfer *transfer = context;
+    /* One call for the chunk is far cheaper than a fault for each page. */
+    if (begin < transfer->ring_size && end > transfer->populated && !transfer->gpu)
+        madvise(image, end - begin, transfer->to_image ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+    struct chunk chunk = {transfer, begin, image};
+    regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
+    copy_fence();
+    if (!transfer->device.list.count)
+        return 0;
+    return gpu_copy(gpu_shards_lanes(transfer->gpu), &transfer->device, begin, end, image,
+                    transfer->to_image, err);
+}
+
+static void progress(void *context, uint64_t done) {
+    const struct transfer *transfer = context;
+    client_send_progress(transfer->client, transfer->request, done, NULL);
+}
+
+static void finished(void *context, const struct error *err) {
+    const struct transfer *transfer = context;
+    client_send_progress(transfer->client, transfer->request, transfer->stream_size, err);
+}
+
+/* This rank's share of the node, within the cores that it may use. */
+static unsigned thread_count(const dcp_client *client, uint32_t node_ranks) {
+    if (client->copy_threads)
+        return client->copy_threads;
+    unsigned share = (unsigned)sysconf(_SC_NPROCESSORS_ONLN) / MAX(node_ranks, 1);
+    return MIN(MIN(share, machine_cpus()), USEFUL_THREADS);
+}
+
+int transfer_start(dcp_request *request, const Pb__Transfer *message, struct mapping *mapping,
+                   struct error *err) {
+    static const struct mover_calls calls = {copy_chunk, progress, finished};
+    if (message->to_image != (request->kind == REQUEST_SAVE))
+        return error_set(err, -EBADMSG, "dcpd asked for a copy in the wrong direction");
+    struct transfer *transfer = request->transfer = malloc(sizeof *transfer);
+    if (!transfer)
+        return error_memory(err);
+    *transfer = (struct transfer){.client = request->client,
+                                  .request = request->id,
+                                  .image = message->image,
+                                  .stream_size = message->stream_size,
+                                  .ring_size = message->ring_size,
+                                  .populated = mapping->prepared,
+                                  .to_image = message->to_image,
+                                  .state = request->state,
+                                  .gpu = request->gpu,
+                                  .kernel = copy_kernel_best()};
+    struct span pieces = from_binary(message->pieces);
+    int r =
+        regions_build(&transfer->host, pieces, message->stream_size, locate_host, transfer, err);
+    if (r == 0 && request->gpu)
+        r = regions_build(&transfer->device, pieces, message->stream_size, locate_device, transfer,
+                          err);
+    if (r < 0)
+        return r;
+    if (!transfer->host.list.count && !transfer->device.list.count) {
+        finished(transfer, NULL);
+        return 0;
+    }
+    r = mover_new(&transfer->mover, message, mapping->data, request->client->pool,
+                  thread_count(request->client, message->node_ranks), &calls, transfer, err);
+    if (r < 0)
+        return r;
+    mapping->prepared = MAX(mapping->prepared, message->ring_size);
+    mover_allow(transfer->mover, message->limit);
+    return 0;
+}
+
+void transfer_allow(struct transfer *transfer, uint64_t limit) {
+    if (transfer && transfer->mover)
+        mover_allow(transfer->mover, limit);
+}
+
+bool transfer_uses(const struct transfer *transfer, uint64_t image) {
+    return transfer && transfer->image == image;
+}
+
+void transfer_stop(dcp_request *request) {
+    struct transfer *transfer = request->transfer;
+    if (!transfer)
+        return;
+    mover_free(transfer->mover);
+    regions_free(&transfer->host);
+    regions_free(&transfer->device);
+    free(transfer);
+    request->transfer = NULL;
+}

@@ -1,0 +1,117 @@
+"""Handing a flat list of leaves to libdcp."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import _native
+from ._errors import CheckpointError
+from ._paths import Path, dotted
+from ._shards import Held, ShardFinder
+from ._values import dtype_name
+
+# A tensor, or an encoded value.
+Leaf = tuple[Path, torch.Tensor | bytes]
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Bound:
+    """A native state that points at tensors, and keeps them alive."""
+
+    state: _native.State
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        # For a load: tensors that libdcp cannot write to, each with the one that stands in for it.
+        self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+
+class Binder:
+    """Keeps a native state for as long as the layout stays the same. Addresses and values are read
+    anew each time."""
+
+    def __init__(self, for_load: bool) -> None:
+        self._for_load = for_load
+        self._layout: list[Any] | None = None
+        self._state = _native.State()
+
+    def bind(self, leaves: Sequence[Leaf]) -> Bound:
+        bound, finder = Bound(), ShardFinder()
+        layout: list[Any] = []
+        addresses: list[int] = []
+        values: list[tuple[int, bytes]] = []
+        streams: dict[int, int] = {}
+        for path, leaf in leaves:
+            if isinstance(leaf, bytes):
+                values.append((len(layout), leaf))
+                layout.append((path, None, None, None))
+                continue
+            try:
+                held: Held = (
+                    (leaf.shape, ((leaf, None),))
+                    if type(leaf) in _PLAIN
+                    else finder.find(path, leaf)
+                )
+                shards = []
+                for local, offset in held[1]:
+                    if not (local.is_cpu or local.is_cuda) or local.is_conj() or local.is_neg():
+                        local = self._stand_in(path, local, bound)
+                    stream = None if local.is_cpu else _stream_of(local, streams)
+                    shards.append((offset, local.shape, local.stride(), stream))
+                    addresses.append(local.data_ptr())
+                    bound.tensors.append(local)
+            except RuntimeError as error:
+                kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
+                raise CheckpointError(
+                    f"'{dotted(path)}' is a {kind} tensor without plain memory ({error}); save its "
+                    "parts as dense tensors"
+                ) from error
+            layout.append((path, (local if shards else leaf).dtype, held[0], shards))
+
+        if layout != self._layout:
+            self._state, self._layout = _build(layout), layout
+        bound.state = self._state
+        bound.state.set_data(addresses)
+        for number, encoded in values:
+            bound.state.set_value(number, encoded)
+        return bound
+
+    def _stand_in(self, path: Path, tensor: torch.Tensor, bound: Bound) -> torch.Tensor:
+        if tensor.is_meta:
+            raise CheckpointError(
+                f"'{dotted(path)}' is on the meta device and has no data; give it memory first, as "
+                "with to_empty()"
+            )
+        copy = tensor.detach().cpu().resolve_conj().resolve_neg()
+        if self._for_load:
+            bound.stand_ins.append((tensor, copy))
+        return copy
+
+
+def _stream_of(tensor: torch.Tensor, streams: dict[int, int]) -> int:
+    device = tensor.get_device()
+    if device not in streams:
+        streams[device] = torch.cuda.current_stream(device).cuda_stream
+    return streams[device]
+
+
+def _build(layout: list[Any]) -> _native.State:
+    state = _native.State()
+    numbers: dict[torch.dtype, int] = {}
+    for path, dtype, shape, shards in layout:
+        if dtype is None:
+            state.add_value(path)
+            continue
+        if dtype not in numbers:
+            numbers[dtype] = _native.dtype_number(dtype_name(dtype))
+        if not numbers[dtype]:
+            raise CheckpointError(
+                f"'{dotted(path)}' has the dtype {dtype}, which dcpd cannot store; for a quantized "
+                "tensor, save its int_repr() and scales"
+            )
+        leaf = state.add_tensor(path, numbers[dtype], shape)
+        for shard in shards:
+            state.add_shard(leaf, *shard)
+    return state

@@ -1,0 +1,110 @@
+"""Saves that go on in the background, and making sure that no failure of theirs goes unseen."""
+
+import multiprocessing.util
+import os
+import sys
+import threading
+from concurrent.futures import Future
+
+from . import _native
+from ._errors import CheckpointError
+
+
+class PendingSave(Future[None]):
+    """A save that has been started. Its result is None once it is durable, or else its error."""
+
+    __module__ = "dcpd"
+
+    def __init__(self, request: _native.Request, folder: bytes, borrowed: object) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._request, self._folder, self._borrowed = request, os.fsdecode(folder), borrowed
+        _watch(self)
+
+    def wait_staged(self) -> None:
+        """Returns once the daemons hold every rank's bytes, so that the tensors may change."""
+        try:
+            self._request.wait(_native.STAGED)
+        except CheckpointError:
+            _unseen.pop(self, None)
+            raise
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        _unseen.pop(self, None)
+        return error
+
+    def _follow(self) -> None:
+        try:
+            try:
+                self._request.block(_native.STAGED)
+            finally:
+                self._borrowed = None
+            self._request.block(_native.DONE)
+        except CheckpointError as error:
+            self.set_exception(error)
+        else:
+            _unseen.pop(self, None)
+            self.set_result(None)
+
+    def _failure(self, wait: bool) -> CheckpointError | None:
+        try:
+            if wait:
+                self._request.wait(_native.DONE)
+            self._request.poll(_native.DONE)
+        except CheckpointError as error:
+            return CheckpointError(f"the save to {self._folder} failed: {error}", error.errno)
+        return None
+
+
+# The saves that are neither durable nor known by the caller to have failed, oldest first.
+_unseen: dict[PendingSave, None] = {}
+os.register_at_fork(after_in_child=_unseen.clear)
+_exit_hook_pid = 0
+
+
+def _watch(pending: PendingSave) -> None:
+    global _exit_hook_pid
+    if _exit_hook_pid != os.getpid():
+        _exit_hook_pid = os.getpid()
+        # Unlike atexit, this also runs at the end of a multiprocessing child.
+        multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=0)
+    _unseen[pending] = None
+    try:
+        # No daemon thread: the end of a container would take an embedded dcpd with it.
+        threading.Thread(target=pending._follow, name="dcpd-save", daemon=False).start()
+    except RuntimeError:
+        # The interpreter is shutting down, and starts no more threads.
+        pending._follow()
+
+
+def _take_failures(wait: bool) -> list[CheckpointError]:
+    failures = []
+    for pending in list(_unseen):
+        if failure := pending._failure(wait):
+            _unseen.pop(pending, None)
+            failures.append(failure)
+    return failures
+
+
+def raise_unseen_failure() -> None:
+    if failures := _take_failures(wait=False):
+        causes = "; ".join(map(str, failures))
+        raise CheckpointError(f"this call was not made, since {causes}", failures[0].errno)
+
+
+def forget_failures_told_in(error: CheckpointError) -> None:
+    """Another rank may learn of a failure first, and fail this rank's call with it. Raising it
+    again would cost a second call."""
+    for pending in list(_unseen):
+        if (failure := pending._failure(wait=False)) and str(failure) in str(error):
+            _unseen.pop(pending, None)
+
+
+def _finish_at_exit() -> None:
+    for failure in _take_failures(wait=True):
+        print(f"dcpd: {failure}", file=sys.stderr, flush=True)

@@ -1,0 +1,192 @@
+"""Values to and from their encoding, which docs/format.md describes."""
+
+import collections
+import pathlib
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ._errors import CheckpointError
+from ._paths import MAX_DEPTH, Path, dotted
+
+_COUNT, _INT, _FLOAT = struct.Struct("<cQ"), struct.Struct("<cq"), struct.Struct("<cd")
+
+
+class _Typed(NamedTuple):
+    """A type that is stored as its name and a plainer value."""
+
+    name: str
+    kind: type
+    reduce: Callable[[Any], Any]
+    rebuild: Callable[[Any], Any]
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"torch {torch.__version__} has no dtype {name}; upgrade it")
+    return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_TYPED = (
+    _Typed("int", int, hex, lambda text: int(text, 16)),
+    _Typed("complex", complex, lambda z: (z.real, z.imag), lambda parts: complex(*parts)),
+    _Typed("bytearray", bytearray, bytes, lambda data: bytearray(memoryview(data))),
+    _Typed("set", set, list, set),
+    _Typed("frozenset", frozenset, list, frozenset),
+    _Typed("range", range, lambda r: (r.start, r.stop, r.step), lambda parts: range(*parts)),
+    _Typed("OrderedDict", collections.OrderedDict, dict, collections.OrderedDict),
+    _Typed("Counter", collections.Counter, dict, collections.Counter),
+    _Typed(
+        "deque",
+        collections.deque,
+        lambda queue: (list(queue), queue.maxlen),
+        lambda parts: collections.deque(*parts),
+    ),
+    _Typed("path", pathlib.PosixPath, str, pathlib.Path),
+    _Typed("torch.Size", torch.Size, list, torch.Size),
+    _Typed("torch.device", torch.device, str, torch.device),
+    _Typed("torch.dtype", torch.dtype, dtype_name, torch_dtype),
+)
+_BY_KIND = {typed.kind: typed for typed in _TYPED}
+_BY_NAME = {typed.name: typed for typed in _TYPED}
+
+
+def _reduce_numpy(value: Any) -> tuple[str, Any] | None:
+    numpy = sys.modules.get("numpy")
+    if not numpy or not (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):
+        return None
+    if value.dtype.kind not in "biufcmMSU" or not value.dtype.itemsize:
+        return None
+    name = "numpy.ndarray" if type(value) is numpy.ndarray else "numpy.scalar"
+    return name, (value.dtype.str, tuple(value.shape), value.tobytes())
+
+
+def _rebuild_numpy(name: str, parts: Any) -> Any:
+    import numpy
+
+    dtype, shape, data = parts
+    # frombuffer() refuses dtypes that hold objects.
+    found = numpy.frombuffer(data, dtype).reshape(shape).copy()
+    return found if name == "numpy.ndarray" else found[()]
+
+
+class _Encoder:
+    def __init__(self, path: Path, allow_pickle: bool) -> None:
+        self.path, self.allow_pickle = path, allow_pickle
+        self.parts: list[bytes] = []
+
+    def add_bytes(self, tag: bytes, data: bytes) -> None:
+        self.parts += (_COUNT.pack(tag, len(data)), data)
+
+    def add(self, value: Any, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise CheckpointError(
+                f"'{dotted(self.path)}' contains itself, or is nested more than {MAX_DEPTH} deep"
+            )
+        kind = type(value)
+        if value is None:
+            self.parts.append(b"N")
+        elif kind is bool:
+            self.parts.append(b"T" if value else b"F")
+        elif kind is int and -(2**63) <= value < 2**63:
+            self.parts.append(_INT.pack(b"i", value))
+        elif kind is float:
+            self.parts.append(_FLOAT.pack(b"f", value))
+        elif kind is str or kind is torch.torch_version.TorchVersion:
+            self.add_bytes(b"s", value.encode(errors="surrogatepass"))
+        elif kind is bytes:
+            self.add_bytes(b"b", value)
+        elif kind is list or kind is tuple:
+            self.parts.append(_COUNT.pack(b"l" if kind is list else b"t", len(value)))
+            for item in value:
+                self.add(item, depth + 1)
+        elif kind not in _BY_KIND and isinstance(value, Mapping):
+            self.parts.append(_COUNT.pack(b"d", len(value)))
+            for key, item in value.items():
+                self.add(key, depth + 1)
+                self.add(item, depth + 1)
+        else:
+            name, plain = self.reduce(value)
+            self.add_bytes(b"x", name.encode())
+            self.add(plain, depth + 1)
+
+    def reduce(self, value: Any) -> tuple[str, Any]:
+        if typed := _BY_KIND.get(type(value)):
+            return typed.name, typed.reduce(value)
+        if reduced := _reduce_numpy(value):
+            return reduced
+        what = f"'{dotted(self.path)}' holds a {type(value).__module__}.{type(value).__qualname__}"
+        if not self.allow_pickle:
+            raise CheckpointError(
+                f"{what}, which dcpd cannot store without pickle; convert it to plain values, give "
+                "it state_dict() and load_state_dict(), or pass allow_pickle=True"
+            )
+        try:
+            return "pickle", pickle.dumps(value, protocol=5)
+        except Exception as error:
+            raise CheckpointError(f"{what}, which cannot be pickled: {error}") from error
+
+
+def encode(value: Any, path: Path, allow_pickle: bool) -> bytes:
+    encoder = _Encoder(path, allow_pickle)
+    encoder.add(value, 0)
+    return b"".join(encoder.parts)
+
+
+class _Decoder:
+    """libdcp has checked that the bytes are well formed."""
+
+    def __init__(self, data: bytes, allow_pickle: bool) -> None:
+        self.data, self.at, self.allow_pickle = data, 0, allow_pickle
+
+    def take(self) -> Any:
+        tag = self.data[self.at : self.at + 1]
+        if tag in b"NTF":
+            self.at += 1
+            return None if tag == b"N" else tag == b"T"
+        form = _INT if tag == b"i" else _FLOAT if tag == b"f" else _COUNT
+        word = form.unpack_from(self.data, self.at)[1]
+        self.at += form.size
+        if tag in b"if":
+            return word
+        if tag in b"lt":
+            items = [self.take() for _ in range(word)]
+            return items if tag == b"l" else tuple(items)
+        if tag == b"d":
+            return dict((self.take(), self.take()) for _ in range(word))
+        data = self.data[self.at : self.at + word]
+        self.at += word
+        if tag == b"b":
+            return data
+        text = data.decode(errors="surrogatepass")
+        return text if tag == b"s" else self.rebuild(text, self.take())
+
+    def rebuild(self, name: str, plain: Any) -> Any:
+        if name in _BY_NAME:
+            return _BY_NAME[name].rebuild(plain)
+        if name in ("numpy.ndarray", "numpy.scalar"):
+            return _rebuild_numpy(name, plain)
+        if name != "pickle":
+            raise ValueError(f"it has the unknown type {name!r}; upgrade dcpd")
+        if not self.allow_pickle:
+            raise ValueError(
+                "it is pickled, and unpickling can run any code; pass allow_pickle=True if you "
+                "trust this checkpoint"
+            )
+        return pickle.loads(plain)
+
+
+def decode(data: bytes, path: Path, allow_pickle: bool) -> Any:
+    try:
+        return _Decoder(data, allow_pickle).take()
+    except Exception as error:
+        raise CheckpointError(f"cannot load '{dotted(path)}': {error}") from error

@@ -1,0 +1,55 @@
+# Finds what dcpd builds with. Each miss names the Debian package that cures it.
+
+set(THREADS_PREFER_PTHREAD_FLAG ON)
+find_package(Threads REQUIRED)
+
+function(dcpd_missing what package)
+  message(FATAL_ERROR "dcpd needs ${what}. On Debian or Ubuntu: apt-get install ${package}, or run "
+                      "deploy/install-dependencies for everything at once.")
+endfunction()
+
+# Makes the target dep::NAME from a header and the first library that is found.
+function(dcpd_dependency name package header)
+  find_path(${name}_INCLUDE ${header})
+  if(ARGN)
+    find_library(${name}_LIBRARY NAMES ${ARGN})
+  endif()
+  if(NOT ${name}_INCLUDE OR (ARGN AND NOT ${name}_LIBRARY))
+    dcpd_missing("${header} and its library" ${package})
+  endif()
+  add_library(dep::${name} INTERFACE IMPORTED)
+  target_include_directories(dep::${name} INTERFACE ${${name}_INCLUDE})
+  target_link_libraries(dep::${name} INTERFACE ${${name}_LIBRARY})
+endfunction()
+
+dcpd_dependency(uv libuv1-dev uv.h uv)
+dcpd_dependency(isal libisal-dev isa-l/crc.h isal)
+dcpd_dependency(jansson libjansson-dev jansson.h jansson)
+dcpd_dependency(xxhash libxxhash-dev xxhash.h)
+# Static, so that it cannot clash with another copy in a trainer's process.
+dcpd_dependency(protobuf libprotobuf-c-dev protobuf-c/protobuf-c.h libprotobuf-c.a)
+
+find_program(PROTOC_C protoc-c)
+if(NOT PROTOC_C)
+  dcpd_missing(protoc-c protobuf-c-compiler)
+endif()
+
+# Only the headers are needed: the driver is loaded at run time. They come from the toolkit, or from
+# NVIDIA's Python packages, which `pip install` fetches by itself.
+find_package(Python COMPONENTS Interpreter QUIET)
+set(cuda_hints $ENV{CUDA_HOME}/include $ENV{CUDA_PATH}/include /usr/local/cuda/include)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(';'.join(sys.path), end='')"
+                  OUTPUT_VARIABLE python_path)
+  foreach(folder IN LISTS python_path)
+    list(APPEND cuda_hints ${folder}/nvidia/cu13/include ${folder}/nvidia/cuda_runtime/include)
+  endforeach()
+endif()
+find_path(CUDA_INCLUDE cuda.h HINTS ${cuda_hints})
+if(NOT CUDA_INCLUDE)
+  message(FATAL_ERROR "dcpd needs cuda.h, even on a machine without a GPU. Install the CUDA toolkit, "
+                      "or run `pip install nvidia-cuda-runtime`, or set -DCUDA_INCLUDE=FOLDER.")
+endif()
+add_library(dep::cuda INTERFACE IMPORTED)
+target_include_directories(dep::cuda INTERFACE ${CUDA_INCLUDE})
+target_link_libraries(dep::cuda INTERFACE ${CMAKE_DL_LIBS})
