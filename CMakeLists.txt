@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(dcpd VERSION 0.1.0 LANGUAGES C)
 
 option(DCPD_TESTS "Build the tests and the examples" OFF)
+option(DCPD_BENCH "Build the benchmark's helpers" OFF)
 option(DCPD_WERROR "Treat warnings as errors" OFF)
 set(DCPD_SANITIZE "" CACHE STRING "What to give -fsanitize=, such as address,undefined")
 
@@ -39,10 +40,12 @@ if(DCPD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+if(DCPD_TESTS OR DCPD_BENCH)
+  add_subdirectory(tests/bench)
+endif()
 
 if(SKBUILD)
   # The package carries its own daemon, so that it finds the matching one without PATH.
-  set_target_properties(dcp PROPERTIES NO_SONAME ON)
   install(FILES $<TARGET_FILE:dcp> DESTINATION dcpd/lib RENAME libdcp.so)
   install(TARGETS dcpd DESTINATION dcpd/bin)
   install(TARGETS dcpd dcpctl DESTINATION ${SKBUILD_SCRIPTS_DIR})

@@ -1,0 +1,19 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
+
+file(GLOB units CONFIGURE_DEPENDS unit/*.c)
+add_executable(unit-tests ${units})
+target_link_libraries(unit-tests PRIVATE dcpd_daemon dcp_objects PkgConfig::CHECK)
+add_test(NAME unit COMMAND unit-tests)
+
+# These are loaded into Python too, which has no sanitizer runtime.
+file(GLOB simulator CONFIGURE_DEPENDS sim/*.c)
+add_library(simulated-cuda SHARED ${simulator})
+target_link_libraries(simulated-cuda PRIVATE dep::cuda Threads::Threads)
+set_target_properties(simulated-cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator)
+add_library(faults MODULE system/faults.c)
+foreach(helper simulated-cuda faults)
+  target_compile_options(${helper} PRIVATE -fno-sanitize=all)
+  target_link_options(${helper} PRIVATE -fno-sanitize=all)
+endforeach()

@@ -30,7 +30,8 @@ class ShardFinder:
         """For a subclass of Tensor."""
         if self._dtensor and isinstance(tensor, self._dtensor):
             return self._find_distributed(path, tensor)
-        return tensor.shape, ((_plain(path, tensor), None),)
+        plain = _plain(path, tensor)
+        return plain.shape, ((plain, None),)
 
     def _find_distributed(self, path: Path, tensor: Any) -> Held:
         # Attributes rather than methods: to_local() alone would cost more than the rest of a save.

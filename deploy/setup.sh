@@ -1,0 +1,73 @@
+# Sourced by deploy/demo, tests/run and tests/bench/run: installs what is missing, and says so.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+environment=${DCPD_ENVIRONMENT:-${XDG_CACHE_HOME:-$HOME/.cache}/dcpd/venv}
+
+say() {
+    echo "==> $*" >&2
+}
+
+need_packages() {
+    local package missing=() sudo=()
+    if ! command -v dpkg-query >/dev/null; then
+        say "This is not Debian or Ubuntu; assuming that the equivalents of these are installed: $*"
+        return
+    fi
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing system packages: ${missing[*]}"
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_build_packages() {
+    need_packages build-essential cmake ninja-build pkg-config libuv1-dev libprotobuf-c-dev \
+        protobuf-c-compiler libisal-dev libxxhash-dev libjansson-dev python3-venv
+}
+
+# Activates an environment outside the checkout, with PyTorch and the given requirements. If the
+# user's Python has PyTorch, the environment sees that Python's packages instead of fetching them.
+need_python() {
+    local python=${PYTHON:-python3} identity borrowed
+    identity=$("$python" -c 'import sys; print(sys.prefix, sys.version)')
+    if [[ $identity != "$environment "* && $identity != "$(cat "$environment/made-from" 2>/dev/null)" ]]; then
+        say "Creating a Python environment in $environment"
+        if [[ -e $environment && ! -e $environment/made-from ]]; then
+            say "$environment exists and was not made by this script; set DCPD_ENVIRONMENT to a new folder"
+            return 1
+        fi
+        rm -rf "$environment"
+        mkdir -p "$environment"
+        touch "$environment/made-from"
+        "$python" -m venv "$environment"
+        borrowed=$("$python" -c '
+import importlib.util, os
+found = importlib.util.find_spec("torch")
+print(os.path.dirname(os.path.dirname(found.origin)) if found and found.origin else "")')
+        if [[ $borrowed ]]; then
+            say "Using the PyTorch in $borrowed"
+            echo "$borrowed" >"$("$environment/bin/python" -c \
+                'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
+        fi
+        echo "$identity" >"$environment/made-from"
+    fi
+    export PATH=$environment/bin:$PATH
+    local wanted=('torch>=2.11' numpy 'scikit-build-core>=0.10' 'nvidia-cuda-runtime>=13.0' "$@")
+    if ! python -m pip install -q --no-index "${wanted[@]}" >/dev/null 2>&1; then
+        say "Installing Python packages (PyTorch takes some minutes the first time): ${wanted[*]}"
+        python -m pip install -q "${wanted[@]}"
+    fi
+}
+
+# Installs this checkout into the environment. Only what has changed is compiled.
+need_dcpd() {
+    say "Building and installing dcpd"
+    python -m pip install -q --no-deps --no-build-isolation --force-reinstall \
+        --config-settings build-dir="$root/build/wheel" "$root"
+}

@@ -1,0 +1,3 @@
+add_library(floors MODULE floors.c)
+target_link_libraries(floors PRIVATE dcpd_shards)
+add_custom_target(bench DEPENDS floors)

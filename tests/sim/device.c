@@ -1,0 +1,160 @@
+/* Devices, contexts, and the simulator's own services. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "tests/sim/sim.h"
+
+static struct CUctx_st contexts[8];
+static int device_count;
+static pid_t initialised_in;
+static atomic_bool poisoned;
+static _Thread_local CUcontext stack[8];
+static _Thread_local size_t depth;
+
+static bool in_folder(char *path, const char *prefix, const char *name) {
+    const char *folder = getenv("DCPD_SIM_FOLDER");
+    return folder && snprintf(path, PATH_MAX, "%s/%s%s", folder, prefix, name) > 0;
+}
+
+static void append(const char *file, const char *what) {
+    char path[PATH_MAX];
+    int log = in_folder(path, "", file) ? open(path, O_WRONLY | O_CREAT | O_APPEND, 0600) : -1;
+    if (log >= 0) {
+        dprintf(log, "%d %s\n", getpid(), what);
+        close(log);
+    }
+}
+
+void trace(const char *what) {
+    append("trace", what);
+}
+
+void violation(const char *what) {
+    fprintf(stderr, "simulated CUDA: %s\n", what);
+    append("violations", what);
+    abort();
+}
+
+static bool is_set(const char *prefix, const char *name) {
+    char path[PATH_MAX];
+    return in_folder(path, prefix, name) && access(path, F_OK) == 0;
+}
+
+CUresult admit(const char *call, bool needs_context) {
+    if (initialised_in != getpid())
+        return CUDA_ERROR_NOT_INITIALIZED;
+    if (poisoned || (poisoned = is_set("poison-", call)))
+        return CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (is_set("fail-", call))
+        return CUDA_ERROR_UNKNOWN;
+    return needs_context && !depth ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+int share_create(size_t size, uint64_t *id) {
+    char name[64];
+    if (getrandom(id, sizeof *id, 0) < 0)
+        abort();
+    snprintf(name, sizeof name, "sim-%" PRIx64, *id);
+    int descriptor = memfd_create(name, MFD_CLOEXEC);
+    if (descriptor < 0 || ftruncate(descriptor, (off_t)size) < 0)
+        abort();
+    return descriptor;
+}
+
+int share_open(const struct handle *handle) {
+    char path[64], name[64], target[128] = "";
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle->pid, handle->descriptor);
+    snprintf(name, sizeof name, "sim-%" PRIx64, handle->id);
+    if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, name))
+        return open(path, O_RDWR | O_CLOEXEC);
+    /* A process that is dying has lost its standard error as well. */
+    snprintf(path, sizeof path, "/proc/%d/fd/2", handle->pid);
+    if (readlink(path, target, sizeof target - 1) > 0)
+        violation("opened a handle whose memory or event has been freed");
+    return -1;
+}
+
+CUcontext current_context(void) {
+    return stack[depth - 1];
+}
+
+int ordinal_of(CUcontext context) {
+    return (int)(context - contexts);
+}
+
+CUresult cuInit(unsigned flags) {
+    if (flags)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (initialised_in)
+        return initialised_in == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+    const char *list = getenv("DCPD_SIM_DEVICES");
+    for (list = list ? list : "0"; *list && device_count < (int)COUNT_OF(contexts); list++)
+        if (*list != ',')
+            contexts[device_count++].gpu = *list - '0';
+    initialised_in = getpid();
+    return device_count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult cuGetErrorName(CUresult result, const char **name) {
+    *name = result == CUDA_ERROR_ILLEGAL_ADDRESS   ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+            : result == CUDA_ERROR_INVALID_CONTEXT ? "CUDA_ERROR_INVALID_CONTEXT"
+            : result == CUDA_ERROR_INVALID_VALUE   ? "CUDA_ERROR_INVALID_VALUE"
+            : result == CUDA_ERROR_UNKNOWN         ? "CUDA_ERROR_UNKNOWN"
+                                                   : NULL;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    ADMIT(false);
+    *count = device_count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    ADMIT(false);
+    *device = ordinal;
+    return ordinal >= 0 && ordinal < device_count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+    ADMIT(false);
+    memset(uuid, 'A' + contexts[device].gpu, sizeof *uuid);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    ADMIT(false);
+    if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_MODE || device >= device_count)
+        return CUDA_ERROR_INVALID_VALUE;
+    *value = is_set("", "exclusive") ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ADMIT(false);
+    char line[32];
+    snprintf(line, sizeof line, "context-%d", contexts[device].gpu);
+    trace(line);
+    *context = &contexts[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    ADMIT(false);
+    if (depth == COUNT_OF(stack))
+        violation("contexts are pushed and never popped");
+    stack[depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    if (!depth)
+        violation("popped a context that was not pushed");
+    *context = stack[--depth];
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,199 @@
+/* Device memory, its IPC handles, and pinned host memory. */
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/sim/sim.h"
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static TAILQ_HEAD(, range) ranges = TAILQ_HEAD_INITIALIZER(ranges);
+
+struct range *range_find(uintptr_t address, size_t size, bool device) {
+    struct range *range;
+    pthread_mutex_lock(&mutex);
+    TAILQ_FOREACH(range, &ranges, link)
+        if ((range->context != NULL) == device && address >= range->address &&
+            address + size <= range->address + range->size)
+            break;
+    pthread_mutex_unlock(&mutex);
+    return range;
+}
+
+static struct range *range_new(size_t size) {
+    struct range *range = calloc(1, sizeof *range);
+    if (!range)
+        abort();
+    range->size = size;
+    return range;
+}
+
+/* The mutex is held. The address is a reservation that faults; the bytes are mapped elsewhere. */
+static struct range *add_device_range(int descriptor, uint64_t id, size_t size) {
+    struct range *range = range_new(size);
+    range->address = (uintptr_t)mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    range->bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    range->context = current_context();
+    range->descriptor = descriptor;
+    range->id = id;
+    TAILQ_INSERT_TAIL(&ranges, range, link);
+    return range;
+}
+
+/* The mutex is held. */
+static void drop(struct range *range) {
+    if (range->pending)
+        violation("memory was released while a copy was queued on it");
+    TAILQ_REMOVE(&ranges, range, link);
+    if (range->context) {
+        munmap((void *)range->address, range->size);
+        munmap(range->bytes, range->size);
+        close(range->descriptor);
+    }
+    free(range);
+}
+
+static CUresult allocate(CUdeviceptr *address, size_t size, bool managed) {
+    uint64_t id;
+    int descriptor = share_create(size, &id);
+    pthread_mutex_lock(&mutex);
+    struct range *range = add_device_range(descriptor, id, size);
+    range->managed = managed;
+    *address = range->address;
+    pthread_mutex_unlock(&mutex);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    ADMIT(true);
+    return allocate(address, size, false);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
+    ADMIT(true);
+    return flags ? allocate(address, size, true) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    ADMIT(true);
+    struct range *range = range_find(address, 1, true);
+    if (!range || range->address != address || range->opens)
+        return CUDA_ERROR_INVALID_VALUE;
+    /* Importers hold a shared lock, which their death releases. */
+    if (flock(range->descriptor, LOCK_EX | LOCK_NB) < 0)
+        violation("memory was freed while another process had it open");
+    pthread_mutex_lock(&mutex);
+    drop(range);
+    pthread_mutex_unlock(&mutex);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr address) {
+    ADMIT(true);
+    const struct range *range = range_find(address, 1, true);
+    if (!range)
+        return CUDA_ERROR_NOT_FOUND;
+    *base = range->address;
+    *size = range->size;
+    return CUDA_SUCCESS;
+}
+
+/* Like the real one, it succeeds with zeros for an address that it does not know. */
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void **answers,
+                                CUdeviceptr address) {
+    ADMIT(false);
+    const struct range *range = range_find(address, 1, true);
+    for (unsigned i = 0; i < count; i++) {
+        if (names[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
+            *(CUcontext *)answers[i] = range ? range->context : NULL;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *(int *)answers[i] = range ? ordinal_of(range->context) : -2;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *(unsigned *)answers[i] = range ? CU_MEMORYTYPE_DEVICE : 0;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
+            *(bool *)answers[i] = range && !range->managed;
+        else
+            return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+/* An interior address gives the handle of its whole allocation. */
+CUresult cuIpcGetMemHandle(CUipcMemHandle *out, CUdeviceptr address) {
+    ADMIT(true);
+    const struct range *range = range_find(address, 1, true);
+    if (!range || range->managed || range->opens || range->context != current_context())
+        return CUDA_ERROR_INVALID_VALUE;
+    struct handle handle = {getpid(), range->descriptor, range->context->gpu, range->id,
+                            range->size};
+    memset(out, 0, sizeof *out);
+    memcpy(out, &handle, sizeof handle);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle given, unsigned flags) {
+    ADMIT(true);
+    struct handle handle;
+    memcpy(&handle, &given, sizeof handle);
+    if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (handle.pid == getpid() || handle.gpu != current_context()->gpu)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    struct range *range;
+    pthread_mutex_lock(&mutex);
+    TAILQ_FOREACH(range, &ranges, link)
+        if (range->opens && range->id == handle.id)
+            break;
+    int descriptor = range ? -1 : share_open(&handle);
+    if (descriptor >= 0) {
+        flock(descriptor, LOCK_SH);
+        range = add_device_range(descriptor, handle.id, handle.size);
+    }
+    if (range) {
+        range->opens++;
+        *address = range->address;
+        trace("open");
+    }
+    pthread_mutex_unlock(&mutex);
+    return range ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+    ADMIT(true);
+    struct range *range = range_find(address, 1, true);
+    if (!range || range->address != address || !range->opens)
+        violation("closed a handle that was not open");
+    pthread_mutex_lock(&mutex);
+    if (--range->opens == 0)
+        drop(range);
+    trace("close");
+    pthread_mutex_unlock(&mutex);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void *data, size_t size, unsigned flags) {
+    ADMIT(true);
+    if (range_find((uintptr_t)data, 1, false) || range_find((uintptr_t)data + size - 1, 1, false))
+        return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    if (!(flags & CU_MEMHOSTREGISTER_PORTABLE))
+        violation("an image serves every GPU, so it must be pinned as portable");
+    struct range *range = range_new(size);
+    range->address = (uintptr_t)data;
+    range->bytes = data;
+    pthread_mutex_lock(&mutex);
+    TAILQ_INSERT_TAIL(&ranges, range, link);
+    pthread_mutex_unlock(&mutex);
+    trace("pin");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void *data) {
+    ADMIT(true);
+    struct range *range = range_find((uintptr_t)data, 1, false);
+    if (!range)
+        return CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+    pthread_mutex_lock(&mutex);
+    drop(range);
+    pthread_mutex_unlock(&mutex);
+    trace("unpin");
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,62 @@
+/* A simulated libcuda.so.1 for tests. It keeps the driver's rules across real processes: device
+ * addresses fault when the host touches them, streams run late on threads of their own, and what
+ * the driver leaves undefined aborts.
+ *
+ *   DCPD_SIM_DEVICES  this process's GPUs in ordinal order, such as "1,0"
+ *   DCPD_SIM_FOLDER   where violations and a trace of calls are appended. While it holds a file
+ *                     "fail-NAME" that call fails, and "poison-NAME" also fails every later one.
+ */
+#pragma once
+
+#include <cuda.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "common/base/util.h"
+
+struct CUctx_st {
+    int gpu; /* the same in every process */
+    CUstream default_stream;
+};
+
+/* Device memory or pinned host memory, as this process sees it. */
+struct range {
+    uintptr_t address;
+    size_t size;
+    uint8_t *bytes;
+    CUcontext context; /* NULL for host memory */
+    int descriptor;
+    uint64_t id;
+    unsigned opens; /* of an import */
+    bool managed;
+    atomic_uint pending; /* copies that are queued */
+    TAILQ_ENTRY(range) link;
+};
+
+/* What an IPC handle holds. */
+struct handle {
+    int pid, descriptor, gpu;
+    uint64_t id, size;
+};
+
+_Noreturn void violation(const char *what);
+void trace(const char *what);
+
+/* What a call returns before doing anything: not initialised, no context, or an injected error. */
+CUresult admit(const char *call, bool needs_context);
+#define ADMIT(needs_context)                                \
+    do {                                                    \
+        CUresult admitted = admit(__func__, needs_context); \
+        if (admitted != CUDA_SUCCESS)                       \
+            return admitted;                                \
+    } while (0)
+
+CUcontext current_context(void);
+int ordinal_of(CUcontext context);
+
+/* Shared memory with a name that no other has; and the same in another process, or -1. */
+int share_create(size_t size, uint64_t *id);
+int share_open(const struct handle *handle);
+
+/* The range that holds all of these bytes, or NULL. */
+struct range *range_find(uintptr_t address, size_t size, bool device);

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch
+import torch._dynamo  # Slow to import, and otherwise imported anew by each rank.
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Daemon  # noqa: E402
+
+# A thread pool would not survive the fork of a rank.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("DCPD_") and name not in ("DCPD_LIBRARY", "DCPD_TEST_BUILD"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("DCPD_TIMEOUT", "60s")
+    # No test reaches the user's own daemon by accident.
+    monkeypatch.setenv("DCPD_ADDRESS", "unix:/nonexistent/dcpd-test")
+
+
+@pytest.fixture
+def start_daemon(monkeypatch):
+    """Each call starts one, and makes it the one that new ranks use."""
+    daemons = []
+
+    def start(*flags, **options):
+        daemons.append(Daemon(*flags, **options))
+        monkeypatch.setenv("DCPD_ADDRESS", daemons[-1].address)
+        return daemons[-1]
+
+    yield start
+    failures = []
+    for daemon in daemons:
+        try:
+            daemon.close()
+        except Exception as failure:
+            failures.append(failure)
+    if failures:
+        raise failures[0]
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()

@@ -1,0 +1,41 @@
+/* Preloaded into a daemon, this makes its storage misbehave. While the folder $DCPD_TEST_FAULTS
+ * holds a file named after a call, that call fails with the errno written in the file, or waits for
+ * the file to go if that is 0. Text after the number confines this to paths that contain it. */
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static int fault(const char *call, int descriptor) {
+    char path[PATH_MAX], target[PATH_MAX] = "";
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    if (readlink(path, target, sizeof target - 1) < 0)
+        return 0;
+    snprintf(path, sizeof path, "%s/%s", getenv("DCPD_TEST_FAULTS"), call);
+    for (FILE *rule; (rule = fopen(path, "re")); usleep(2000)) {
+        char text[256] = "", *pattern;
+        (void)!fgets(text, sizeof text, rule);
+        fclose(rule);
+        int code = (int)strtol(text, &pattern, 10);
+        if (!strstr(target, pattern + strspn(pattern, " ")))
+            return 0;
+        if (code)
+            return errno = code;
+    }
+    return 0;
+}
+
+ssize_t pwrite(int descriptor, const void *data, size_t size, off_t offset) {
+    return fault("pwrite", descriptor) ? -1 : syscall(SYS_pwrite64, descriptor, data, size, offset);
+}
+
+ssize_t pread(int descriptor, void *data, size_t size, off_t offset) {
+    return fault("pread", descriptor) ? -1 : syscall(SYS_pread64, descriptor, data, size, offset);
+}
+
+int fsync(int descriptor) {
+    return fault("fsync", descriptor) ? -1 : (int)syscall(SYS_fsync, descriptor);
+}

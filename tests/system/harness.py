@@ -1,0 +1,207 @@
+"""Real daemons and real ranks for the tests. The test process itself never talks to a daemon: it
+forks the ranks, which is much quicker than importing PyTorch in each."""
+
+import contextlib
+import json
+import multiprocessing.connection
+import os
+import pathlib
+import signal
+import subprocess
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import dcpd
+
+ROOT = pathlib.Path(__file__).parents[2]
+# The build with sanitizers.
+BUILD = pathlib.Path(os.environ.get("DCPD_TEST_BUILD", ROOT / "build" / "checked"))
+FORK = multiprocessing.get_context("fork")
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def is_running(pid):
+    try:
+        return pathlib.Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def dcpctl(*arguments, check=True):
+    command = [BUILD / "bin" / "dcpctl", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0 or not check, done.stderr
+    return done
+
+
+def inspect(folder):
+    return json.loads(dcpctl("inspect", "--json", folder).stdout)
+
+
+class Daemon:
+    """With sanitizers, faulty storage on demand, and the simulated CUDA driver."""
+
+    def __init__(self, *flags, prefix=(), **variables):
+        # A socket's path must be short.
+        self._temporary = tempfile.TemporaryDirectory(prefix="dcpd-test-")
+        self.folder = pathlib.Path(self._temporary.name)
+        self.address = f"unix:{self.folder}/socket"
+        self.log = self.folder / "log"
+        self._command = [*prefix, BUILD / "bin" / "dcpd", "--listen", self.address, *flags]
+        self._variables = variables
+        self.start()
+
+    def start(self):
+        environment = os.environ | {
+            "LD_PRELOAD": str(BUILD / "lib" / "libfaults.so"),
+            "LD_LIBRARY_PATH": str(BUILD / "simulator"),
+            "ASAN_OPTIONS": "verify_asan_link_order=0",
+            "DCPD_TEST_FAULTS": str(self.folder),
+            **self._variables,
+        }
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(self._command, env=environment, stderr=log)
+        self.pid = self.process.pid
+        wait_until(lambda: "listening" in self.log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def status(self):
+        return json.loads(dcpctl("status", "--json", "--address", self.address).stdout)
+
+    def fail(self, call, code, pattern=""):
+        (self.folder / "rule").write_text(f"{code} {pattern}")
+        (self.folder / "rule").rename(self.folder / call)
+
+    def stall(self, call="pwrite", pattern=""):
+        self.fail(call, 0, pattern)
+
+    def mend(self):
+        for call in ("pwrite", "pread", "fsync"):
+            (self.folder / call).unlink(missing_ok=True)
+
+    def close(self):
+        """Unless the test has killed it, it must stop cleanly, which includes having no leak."""
+        self.mend()
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            assert self.process.wait(30) in (0, -signal.SIGKILL), self.log.read_text()
+            assert "Sanitizer" not in self.log.read_text(), self.log.read_text()
+        finally:
+            self.process.kill()
+            self.process.wait()
+            self._temporary.cleanup()
+
+
+class Ranks:
+    """Runs `function(rank)` in a process for each rank, with a gloo group if there are several."""
+
+    def __init__(self, count, function, environment=None):
+        self._temporary = tempfile.TemporaryDirectory(prefix="dcpd-test-")
+        self.processes, self._pipes = [], []
+        for rank in range(count):
+            receiver, sender = FORK.Pipe(duplex=False)
+            variables = environment(rank) if environment else {}
+            process = FORK.Process(
+                target=self._run, args=(rank, count, function, variables, sender)
+            )
+            process.start()
+            sender.close()
+            self.processes.append(process)
+            self._pipes.append(receiver)
+
+    def _run(self, rank, count, function, variables, sender):
+        os.environ.update(variables)
+        try:
+            if count > 1:
+                store = dist.FileStore(f"{self._temporary.name}/store", count)
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+            sender.send((True, function(rank)))
+        except BaseException:
+            sender.send((False, traceback.format_exc()))
+
+    def results(self, seconds=120):
+        """A rank that was killed gives None."""
+        answers = dict.fromkeys(self._pipes)
+        try:
+            waiting, deadline = set(self._pipes), time.monotonic() + seconds
+            while waiting:
+                ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+                assert ready, "the ranks did not finish in time"
+                for pipe in ready:
+                    waiting.remove(pipe)
+                    with contextlib.suppress(EOFError):
+                        passed, answers[pipe] = pipe.recv()
+                        if not passed:
+                            rank = self._pipes.index(pipe)
+                            pytest.fail(f"rank {rank}: {answers[pipe]}", pytrace=False)
+            for process in self.processes:
+                process.join(seconds)
+                assert process.exitcode in (0, -signal.SIGKILL)
+        finally:
+            for process in self.processes:
+                process.kill()
+                process.join()
+            self._temporary.cleanup()
+        return list(answers.values())
+
+
+def on_ranks(count, environment=None):
+    """Runs the decorated function at once, and replaces it by the ranks' results."""
+    return lambda function: Ranks(count, function, environment).results()
+
+
+def raises(pattern):
+    return pytest.raises(dcpd.CheckpointError, match=pattern)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def numbered(*shape, start=0):
+    return torch.arange(start, start + torch.Size(shape).numel(), dtype=torch.int32).view(shape)
+
+
+def sharded(whole, dim=0):
+    """Over all ranks, without a collective."""
+    if not dist.is_initialized():
+        return whole.clone()
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    return distribute_tensor(whole.clone(), mesh, [Shard(dim)], src_data_rank=None)
+
+
+def assert_same(actual, expected):
+    """The same structure, types and bytes."""
+    assert type(actual) is type(expected), (actual, expected)
+    if hasattr(expected, "to_local"):
+        assert_same(actual.to_local(), expected.to_local())
+    elif isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.numel():
+            actual, expected = (t.detach().contiguous().view(-1) for t in (actual, expected))
+            assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        for key, item in expected.items():
+            assert_same(actual[key], item)
+    elif isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert repr(actual) == repr(expected) or actual == expected
