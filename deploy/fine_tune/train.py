@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -29,7 +30,7 @@ SENTENCES = [
 
 def say(text: str) -> None:
     if dist.get_rank() == 0:
-        print(f"  {text}", flush=True)
+        print(f"  {time.strftime('%T')}  {text}", flush=True)
 
 
 class Trainer:
@@ -68,22 +69,26 @@ class Trainer:
         self.state["step"] += 1
         say(f"step {self.state['step']}: loss {loss.item():.4f}")
 
-    def fingerprints(self) -> dict[str, str]:
-        """A SHA-256 of each whole weight and optimizer tensor, found without dcpd."""
+    def fingerprints(self) -> dict[str, int]:
+        """One for each weight and optimizer tensor, found without dcpd. It sums a hash of each row
+        and its number, and so does not depend on which rank holds the row."""
         tensors: dict[str, Any] = {}
         for name, parameter in self.model.named_parameters():
             tensors[name] = parameter
-            tensors |= {
-                f"{name}:{k}": v for k, v in sorted(self.optimizer.state[parameter].items())
-            }
-        own = {}
-        for number, (name, tensor) in enumerate(tensors.items()):
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if number % dist.get_world_size() == dist.get_rank():
-                own[name] = hashlib.sha256(whole.detach().cpu().contiguous().numpy()).hexdigest()
-        parts: list[Any] = [None] * dist.get_world_size()
+            tensors |= {f"{name}:{k}": v for k, v in self.optimizer.state[parameter].items()}
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        own = dict.fromkeys(tensors, 0)
+        for name, tensor in tensors.items():
+            if isinstance(tensor, DTensor):
+                rows, first = tensor.to_local(), rank * -(-len(tensor) // ranks)
+            else:
+                rows, first = tensor.view(1, -1)[: int(rank == 0)], 0
+            for number, row in enumerate(rows.detach().cpu().numpy(), first):
+                digest = hashlib.blake2b(row.tobytes(), digest_size=16, salt=b"%d" % number)
+                own[name] += int.from_bytes(digest.digest(), "little")
+        parts: list[Any] = [None] * ranks
         dist.all_gather_object(parts, own)
-        return {name: digest for part in parts for name, digest in part.items()}
+        return {name: sum(part[name] for part in parts) for name in own}
 
 
 def timed(start_save: Any) -> list[float]:
@@ -101,15 +106,15 @@ def timed(start_save: Any) -> list[float]:
 def train_and_die(trainer: Trainer, folder: Path) -> None:
     # PyTorch's background thread needs a group of its own; dcpd needs none.
     background = dist.new_group(backend="gloo")
-    writer_options = {"sync_files": True, "cache_staged_state_dict": True}
-    writer = dcp.FileSystemWriter(folder / "pytorch", **writer_options)  # type: ignore[arg-type,attr-defined]
+    pinned = trainer.device == "cuda"
+    stager = DefaultStager(StagingOptions(pinned, False, False, pinned))
 
     def save_with_pytorch() -> Any:
         model, optim = get_state_dict(trainer.model, trainer.optimizer)
         return dcp.async_save(  # type: ignore[attr-defined]
             {"model": model, "optim": optim, "step": trainer.state["step"]},
             checkpoint_id=folder / f"pytorch-{trainer.state['step']}",
-            storage_writer=writer,
+            async_stager=stager,
             process_group=background,
         )
 

@@ -1,4 +1,6 @@
 import os
+import pathlib
+import tempfile
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ import torch._dynamo  # Slow to import, and otherwise imported anew by each rank
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Daemon  # noqa: E402
+from harness import Daemon, is_running, started_in, wait_until  # noqa: E402
 
 # A thread pool would not survive the fork of a rank.
 torch.set_num_threads(1)
@@ -47,3 +49,15 @@ def start_daemon(monkeypatch):
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def runtime(monkeypatch):
+    """A private place for embedded daemons, which are gone again afterwards."""
+    with tempfile.TemporaryDirectory(prefix="dcpd-test-") as folder:
+        monkeypatch.delenv("DCPD_ADDRESS")
+        monkeypatch.setenv("DCPD_RUNTIME_DIR", folder)
+        monkeypatch.setenv("DCPD_IDLE_EXIT", "1s")
+        yield pathlib.Path(folder)
+        for pid in started_in(pathlib.Path(folder)):
+            wait_until(lambda pid=pid: not is_running(pid))

@@ -23,27 +23,11 @@ from harness import (
     on_ranks,
     raises,
     sharded,
+    started_in,
     wait_until,
 )
 
 import dcpd
-
-
-@pytest.fixture
-def runtime(monkeypatch):
-    """A private place for embedded daemons, which are gone again afterwards."""
-    with tempfile.TemporaryDirectory(prefix="dcpd-test-") as folder:
-        monkeypatch.delenv("DCPD_ADDRESS")
-        monkeypatch.setenv("DCPD_RUNTIME_DIR", folder)
-        monkeypatch.setenv("DCPD_IDLE_EXIT", "1s")
-        yield pathlib.Path(folder)
-        for pid in started_in(pathlib.Path(folder)):
-            wait_until(lambda pid=pid: not is_running(pid))
-
-
-def started_in(runtime):
-    lines = [line for log in runtime.glob("*.log") for line in log.read_text().splitlines()]
-    return [int(line.split("(pid ")[1].split(")")[0]) for line in lines if "listening" in line]
 
 
 def test_eight_ranks_race_and_one_detached_daemon_starts(runtime, tmp_path):
