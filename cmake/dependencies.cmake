@@ -26,6 +26,11 @@ dcpd_dependency(uv libuv1-dev uv.h uv)
 dcpd_dependency(isal libisal-dev isa-l/crc.h isal)
 dcpd_dependency(jansson libjansson-dev jansson.h jansson)
 dcpd_dependency(xxhash libxxhash-dev xxhash.h)
+dcpd_dependency(grpc libgrpc-dev grpc/grpc.h grpc)
+dcpd_dependency(gpr libgrpc-dev grpc/support/time.h gpr)
+dcpd_dependency(crypto libssl-dev openssl/x509v3.h crypto)
+# libdcp opens libssl on demand.
+dcpd_dependency(openssl_headers libssl-dev openssl/ssl.h)
 # Static, so that it cannot clash with another copy in a trainer's process.
 dcpd_dependency(protobuf libprotobuf-c-dev protobuf-c/protobuf-c.h libprotobuf-c.a)
 

@@ -3,9 +3,9 @@ add_library(dcpd_base STATIC ${base})
 target_link_libraries(dcpd_base PUBLIC Threads::Threads PRIVATE dep::xxhash)
 
 # What libdcp uses too, and which therefore needs no shared library but libc.
-file(GLOB shards CONFIGURE_DEPENDS state/*.c copy/*.c cuda/*.c)
+file(GLOB shards CONFIGURE_DEPENDS state/*.c copy/*.c cuda/*.c bridge/*.c)
 add_library(dcpd_shards STATIC ${shards})
-target_link_libraries(dcpd_shards PUBLIC dcpd_proto dep::cuda)
+target_link_libraries(dcpd_shards PUBLIC dcpd_proto dep::cuda PRIVATE dep::openssl_headers)
 
 file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c storage/*.c)
 add_library(dcpd_checkpoints STATIC ${checkpoints})

@@ -16,6 +16,8 @@ struct daemon {
     struct images images;
     struct folders folders;
     struct gpu_link *gpu;
+    struct peers *peers;
+    struct gateway *gateway;
 
     TAILQ_HEAD(, listener) listeners;
     TAILQ_HEAD(, session) sessions;

@@ -10,6 +10,8 @@
 #include "daemon/gpu/worker.h"
 #include "daemon/log.h"
 #include "daemon/member/job.h"
+#include "daemon/peer/peers.h"
+#include "daemon/server/gateway.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/query.h"
 #include "daemon/server/session.h"
@@ -45,7 +47,8 @@ static void wind_down(struct program *program) {
     gpu_link_stop(daemon);
     images_expire(&daemon->images, UINT64_MAX);
     folders_expire(&daemon->folders, UINT64_MAX);
-    if (!TAILQ_EMPTY(&daemon->jobs) || daemon->gpu || !workers_idle(daemon->workers)) {
+    if (!TAILQ_EMPTY(&daemon->jobs) || daemon->gpu || !gateway_stop(daemon) ||
+        !peers_stop(daemon) || !workers_idle(daemon->workers)) {
         uv_timer_set_repeat(&program->tick, 10);
         uv_timer_again(&program->tick);
         return;
@@ -83,19 +86,23 @@ static void forget_image(void *daemon, uint64_t id) {
     gpu_link_forget(daemon, id);
 }
 
+/* Without a Unix socket among the flags, it listens on the default one. */
 static int listen_everywhere(struct daemon *daemon, struct sockaddr_un *address,
                              struct error *err) {
     const struct options *options = &daemon->options;
-    int r = 0;
-    for (size_t i = 0; r == 0 && i < MAX(options->listen.count, 1); i++) {
-        r = options->listen.count
-                ? address_parse(options->listen.at[i], address, err)
-                : address_default(options->embedded ? DAEMON_EMBEDDED : DAEMON_SERVICE, address,
-                                  err);
-        if (r == 0)
+    int r = peers_start(daemon, err);
+    *address = (struct sockaddr_un){0};
+    for (size_t i = 0; r == 0 && i < options->listen.count; i++) {
+        const char *text = options->listen.at[i];
+        if (strncmp(text, "tcp:", 4) == 0)
+            r = listener_open_tcp(daemon, text + 4, err);
+        else if ((r = address_parse(text, address, err)) == 0)
             r = listener_open(daemon, address, err);
     }
-    return r;
+    if (r < 0 || *address->sun_path)
+        return r;
+    r = address_default(options->embedded ? DAEMON_EMBEDDED : DAEMON_SERVICE, address, err);
+    return r < 0 ? r : listener_open(daemon, address, err);
 }
 
 static void prepare_process(void) {
@@ -119,6 +126,8 @@ static int start(struct program *program, struct error *err) {
     prepare_process();
     daemon->id = random_u64();
     gethostname(daemon->node, sizeof daemon->node - 1);
+    if (daemon->options.node)
+        snprintf(daemon->node, sizeof daemon->node, "%s", daemon->options.node);
     TAILQ_INIT(&daemon->listeners);
     TAILQ_INIT(&daemon->sessions);
     TAILQ_INIT(&daemon->queries);
@@ -174,7 +183,7 @@ int main(int argc, char **argv) {
     }
     uv_run(&daemon->loop, UV_RUN_DEFAULT);
     uv_loop_close(&daemon->loop);
-    vec_free(&daemon->options.listen);
+    options_free(&daemon->options);
     log_line("stopped");
     return 0;
 }

@@ -2,12 +2,13 @@
 
 #include <getopt.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "common/base/machine.h"
 #include "common/base/text.h"
 
 static const char usage[] =
-    "Usage: dcpd [--listen unix:PATH]... [--memory SIZE]\n"
+    "Usage: dcpd [--listen unix:PATH|tcp:HOST:PORT]... [--peer-listen HOST:PORT] [--memory SIZE]\n"
     "\n"
     "Saves and loads the checkpoints of this user's trainers. Trainers start a daemon by\n"
     "themselves when none is running.\n"
@@ -15,6 +16,16 @@ static const char usage[] =
     "  --listen unix:PATH  where to wait for trainers (default /tmp/dcpd-UID/dcpd.sock)\n"
     "  --memory SIZE       the most memory for images, such as 64G or 25% (default 50% of the\n"
     "                      machine or cgroup; DCPD_MEMORY)\n"
+    "  --peer-listen HOST:PORT\n"
+    "                      where to serve other daemons and the control service "
+    "(DCPD_PEER_LISTEN)\n"
+    "  --tls-ca FILE, --tls-cert FILE, --tls-key FILE\n"
+    "                      for mutual TLS (DCPD_TLS_CA, DCPD_TLS_CERT, DCPD_TLS_KEY)\n"
+    "  --tls-allow NAME    admit only certificates with this name; may be repeated\n"
+    "  --insecure-peers    allow peers without TLS beyond loopback\n"
+    "  --listen tcp:HOST:PORT, --root DIR\n"
+    "                      admit trainers over TCP, to the folders within a DIR; may be repeated\n"
+    "  --node NAME         this node's name in messages (default: its host name)\n"
     "  --embedded          detach, log beside the socket, and exit when idle\n"
     "  --idle-exit TIME    how long an embedded daemon stays idle (default 30s; DCPD_IDLE_EXIT)\n"
     "  --help, --version\n"
@@ -38,20 +49,69 @@ static int read_quantities(struct options *options, const char *memory, const ch
     return r;
 }
 
+static int check_security(const struct options *options, struct error *err) {
+    const struct tls_files *tls = &options->tls;
+    for (size_t i = 0; i < options->roots.count; i++) {
+        const char *root = options->roots.at[i];
+        if (*root != '/' || access(root, F_OK) < 0)
+            return error_set(err, -EINVAL, "--root %s must be the absolute path of a folder", root);
+    }
+    if (!tls->ca && !tls->certificate && !tls->key && !options->allowed.count)
+        return 0;
+    if (!tls->ca || !tls->certificate || !tls->key)
+        return error_set(err, -EINVAL, "TLS needs all of --tls-ca, --tls-cert and --tls-key");
+    /* OpenSSL says which file is wrong and why; gRPC would only fail to listen. */
+    struct tls_context *context = NULL;
+    int r = tls_context_new(tls, &context, err);
+    tls_context_free(context);
+    return r;
+}
+
 int options_parse(struct options *options, int argc, char **argv, struct error *err) {
     static const struct option flags[] = {
-        {"listen", required_argument, NULL, 'l'},    {"memory", required_argument, NULL, 'm'},
+        {"listen", required_argument, NULL, 'l'},    {"peer-listen", required_argument, NULL, 'p'},
+        {"tls-ca", required_argument, NULL, 'A'},    {"tls-cert", required_argument, NULL, 'C'},
+        {"tls-key", required_argument, NULL, 'K'},   {"tls-allow", required_argument, NULL, 'a'},
+        {"insecure-peers", no_argument, NULL, 'I'},  {"root", required_argument, NULL, 'r'},
+        {"node", required_argument, NULL, 'n'},      {"memory", required_argument, NULL, 'm'},
         {"idle-exit", required_argument, NULL, 'i'}, {"embedded", no_argument, NULL, 'e'},
         {"cuda-worker", no_argument, NULL, 'w'},     {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'v'},         {0},
     };
     const char *memory = setting("DCPD_MEMORY", "50%");
     const char *idle_exit = setting("DCPD_IDLE_EXIT", "30s");
+    options->peer_listen = setting("DCPD_PEER_LISTEN", NULL);
+    options->tls = (struct tls_files){setting("DCPD_TLS_CA", NULL), setting("DCPD_TLS_CERT", NULL),
+                                      setting("DCPD_TLS_KEY", NULL)};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         switch (flag) {
         case 'l':
-            if (!vec_push(&options->listen, optarg))
+        case 'a':
+        case 'r': {
+            vec_texts *list = flag == 'l'   ? &options->listen
+                              : flag == 'a' ? &options->allowed
+                                            : &options->roots;
+            if (!vec_push(list, optarg))
                 return error_memory(err);
+            break;
+        }
+        case 'p':
+            options->peer_listen = optarg;
+            break;
+        case 'A':
+            options->tls.ca = optarg;
+            break;
+        case 'C':
+            options->tls.certificate = optarg;
+            break;
+        case 'K':
+            options->tls.key = optarg;
+            break;
+        case 'I':
+            options->insecure_peers = true;
+            break;
+        case 'n':
+            options->node = optarg;
             break;
         case 'm':
             memory = optarg;
@@ -78,5 +138,12 @@ int options_parse(struct options *options, int argc, char **argv, struct error *
     }
     if (optind < argc)
         return error_set(err, -EINVAL, "unexpected argument '%s'; see dcpd --help", argv[optind]);
-    return read_quantities(options, memory, idle_exit, err);
+    int r = check_security(options, err);
+    return r < 0 ? r : read_quantities(options, memory, idle_exit, err);
+}
+
+void options_free(struct options *options) {
+    vec_free(&options->listen);
+    vec_free(&options->roots);
+    vec_free(&options->allowed);
 }

@@ -3,9 +3,15 @@
 
 #include "common/base/error.h"
 #include "common/base/vec.h"
+#include "common/bridge/tls.h"
+
+typedef VEC(const char *) vec_texts;
 
 struct options {
-    VEC(const char *) listen;
+    vec_texts listen, roots, allowed;
+    const char *peer_listen, *node;
+    struct tls_files tls; /* all or none */
+    bool insecure_peers;
     uint64_t memory;
     uint64_t idle_exit_ms; /* for an embedded daemon */
     bool embedded, cuda_worker;
@@ -13,3 +19,4 @@ struct options {
 
 /* Returns 0, 1 if it has printed the help or the version, or an error. */
 int options_parse(struct options *options, int argc, char **argv, struct error *err);
+void options_free(struct options *options);

@@ -1,4 +1,4 @@
-set(schemas layout manifest client job)
+set(schemas layout manifest status control client job peer health)
 set(generated_root ${PROJECT_BINARY_DIR}/generated)
 list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE schema_files)
 list(TRANSFORM schema_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

@@ -1,5 +1,6 @@
 #include "proto/address.h"
 
+#include <arpa/inet.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/socket.h>
@@ -12,8 +13,8 @@ int address_parse(const char *text, struct sockaddr_un *address, struct error *e
     bool prefixed = strncmp(text, "unix:", 5) == 0;
     const char *path = prefixed ? text + 5 : text;
     if (!*path || (!prefixed && path[strcspn(path, ":/")] == ':'))
-        return error_set(err, -EINVAL, "'%s' is not a supported address; write it as unix:PATH",
-                         text);
+        return error_set(err, -EINVAL,
+                         "'%s' is not a supported address; write unix:PATH or tcp:HOST:PORT", text);
     if (strlen(path) >= sizeof address->sun_path)
         return error_set(err, -ENAMETOOLONG,
                          "the socket path %s is longer than %zu bytes; choose a shorter one", path,
@@ -21,6 +22,37 @@ int address_parse(const char *text, struct sockaddr_un *address, struct error *e
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
     memcpy(address->sun_path, path, strlen(path));
     return 0;
+}
+
+int host_port_parse(const char *text, struct host_port *out, struct error *err) {
+    bool bracketed = *text == '[';
+    const char *host = text + bracketed, *colon = strchr(text, ':');
+    bool bare_ipv6 = !bracketed && colon && strchr(colon + 1, ':');
+    size_t length = strcspn(host, bracketed ? "]" : bare_ipv6 ? "" : ":");
+    const char *rest = host + length + (bracketed && host[length]);
+    const char *port = rest + (*rest == ':');
+    size_t digits = strspn(port, "0123456789");
+    if (!length || length >= sizeof out->host || strcspn(host, " ,/") < length || port[digits] ||
+        digits > 5 || (*rest == ':') != (digits > 0) || strtoul(port, NULL, 10) > UINT16_MAX)
+        return error_set(err, -EINVAL, "'%s' is not an address; write it as HOST:PORT",
+                         show_text(span_of(text)).text);
+    *out = (struct host_port){"", ""};
+    memcpy(out->host, host, length);
+    memcpy(out->port, port, digits);
+    return 0;
+}
+
+struct shown show_host_port(const char *host, const char *port) {
+    struct shown shown;
+    snprintf(shown.text, sizeof shown.text, strchr(host, ':') ? "[%.240s]:%.5s" : "%.240s:%.5s",
+             host, port);
+    return shown;
+}
+
+bool host_is_loopback(const char *host) {
+    struct in_addr four;
+    return strcmp(host, "localhost") == 0 || strcmp(host, "::1") == 0 ||
+           (inet_pton(AF_INET, host, &four) == 1 && ntohl(four.s_addr) >> 24 == 127);
 }
 
 int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct error *err) {

@@ -4,10 +4,22 @@
 #include <sys/types.h>
 #include <sys/un.h>
 
-#include "common/base/error.h"
+#include "common/base/text.h"
 
 /* Reads "unix:PATH", or a bare path. */
 int address_parse(const char *text, struct sockaddr_un *address, struct error *err);
+
+struct host_port {
+    char host[256]; /* without brackets */
+    char port[8];   /* may be empty */
+};
+
+/* Reads "HOST", "HOST:PORT" or "[HOST]:PORT". */
+int host_port_parse(const char *text, struct host_port *out, struct error *err);
+struct shown show_host_port(const char *host, const char *port);
+
+/* By its spelling alone: a name could mean something else elsewhere. */
+bool host_is_loopback(const char *host);
 
 enum daemon_kind {
     DAEMON_SERVICE,

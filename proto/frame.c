@@ -103,13 +103,23 @@ static int keep_descriptors(struct frame_reader *reader, struct msghdr *header) 
     return r;
 }
 
-int frame_receive(struct frame_reader *reader, int socket) {
+static struct buffer *drop_consumed(struct frame_reader *reader) {
     struct buffer *bytes = &reader->bytes;
     if (reader->consumed) {
         bytes->count -= reader->consumed;
         memmove(bytes->at, bytes->at + reader->consumed, bytes->count);
         reader->consumed = 0;
     }
+    return bytes;
+}
+
+bool frame_feed(struct frame_reader *reader, struct span bytes) {
+    buffer_add(drop_consumed(reader), bytes.data, bytes.size);
+    return !reader->bytes.failed;
+}
+
+int frame_receive(struct frame_reader *reader, int socket) {
+    struct buffer *bytes = drop_consumed(reader);
     /* Memory follows the bytes that arrive, not the length that a frame claims. */
     if (!vec_reserve(bytes, (size_t)READ_SIZE))
         return -ENOMEM;

@@ -14,6 +14,14 @@ enum {
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */
 };
 
+/* A message with one body: FROM_DAEMON(7, WINDOW, window, &window). */
+#define FROM_DAEMON(id, KIND, field, pointer)                                                  \
+    (&(Pb__FromDaemon){PROTOBUF_C_MESSAGE_INIT(&pb__from_daemon__descriptor), .request = (id), \
+                       .body_case = PB__FROM_DAEMON__BODY_##KIND, .field = (pointer)})
+#define TO_DAEMON(id, KIND, field, pointer)                                                \
+    (&(Pb__ToDaemon){PROTOBUF_C_MESSAGE_INIT(&pb__to_daemon__descriptor), .request = (id), \
+                     .body_case = PB__TO_DAEMON__BODY_##KIND, .field = (pointer)})
+
 /* Appends a frame. Fails if the message is over FRAME_MAX. */
 int frame_pack(const void *message, struct buffer *out, struct error *err);
 
@@ -39,6 +47,9 @@ struct frame_reader {
 /* One recvmsg() that never blocks. Returns 0, -EAGAIN, -ECONNRESET at the end of the stream, or
  * another negative errno. */
 int frame_receive(struct frame_reader *reader, int socket);
+
+/* Adds bytes that came some other way. False if memory runs out. */
+bool frame_feed(struct frame_reader *reader, struct span bytes);
 
 /* Returns 1 and a message that the caller frees, 0 if no frame is complete, or -EBADMSG. */
 int frame_next(struct frame_reader *reader, const ProtobufCMessageDescriptor *type, void **message);

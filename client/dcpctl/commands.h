@@ -5,13 +5,20 @@
 
 #include "common/base/text.h"
 #include "common/storage/reader.h"
+#include "proto/frame.h"
 
 struct arguments {
     const char *folder;
     const char *address, *job;
-    bool json;
+    bool json, wait, stop;
 };
 
+/* On success the caller frees `answer`: a Status if that was asked for, or else a saved Outcome. */
+int ask_daemon(const struct arguments *arguments, const Pb__ToDaemon *message,
+               Pb__FromDaemon **answer, struct error *err);
+
+int command_save(const struct arguments *arguments, struct error *err);
+int command_flush(const struct arguments *arguments, struct error *err);
 int command_status(const struct arguments *arguments, struct error *err);
 int command_inspect(const struct arguments *arguments, const struct folder *folder,
                     const struct catalogue *catalogue, struct error *err);

@@ -6,10 +6,14 @@
 
 static const char usage[] =
     "Usage: dcpctl status [--json] [--job NAME] [--address unix:PATH]\n"
+    "       dcpctl save [--wait] [--stop] [--json] [--job NAME] [--address unix:PATH]\n"
+    "       dcpctl flush [--json] [--job NAME] [--address unix:PATH]\n"
     "       dcpctl inspect [--json] DIR\n"
     "       dcpctl verify [--json] DIR\n"
     "\n"
     "  status    the daemon's memory and jobs\n"
+    "  save      makes a running job save; --wait until that is durable, --stop the job there\n"
+    "  flush     waits until the job's saves in flight are durable\n"
     "  inspect   a checkpoint's tensors, values and files; needs no daemon\n"
     "  verify    reads a checkpoint and checks every byte; needs no daemon\n"
     "\n"
@@ -26,8 +30,8 @@ static const struct command {
     int (*on_checkpoint)(const struct arguments *, const struct folder *, const struct catalogue *,
                          struct error *);
 } commands[] = {
-    {"status", command_status, NULL},
-    {"inspect", NULL, command_inspect},
+    {"status", command_status, NULL}, {"save", command_save, NULL},
+    {"flush", command_flush, NULL},   {"inspect", NULL, command_inspect},
     {"verify", NULL, command_verify},
 };
 
@@ -66,6 +70,8 @@ static int run(int count, char **words, struct arguments *arguments) {
         return misuse(words[0], "is not a command");
     if (count != (command->on_checkpoint ? 2 : 1))
         return misuse(words[0], command->on_checkpoint ? "takes one folder" : "takes no argument");
+    if ((arguments->wait || arguments->stop) && command->on_daemon != command_save)
+        return misuse(words[0], "takes neither --wait nor --stop");
     arguments->folder = words[1];
 
     struct error err;
@@ -82,13 +88,20 @@ int main(int argc, char **argv) {
     static const struct option flags[] = {
         {"json", no_argument, NULL, 'j'},          {"job", required_argument, NULL, 'b'},
         {"address", required_argument, NULL, 'a'}, {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},       {0},
+        {"version", no_argument, NULL, 'v'},       {"wait", no_argument, NULL, 'w'},
+        {"stop", no_argument, NULL, 's'},          {0},
     };
     struct arguments arguments = {0};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         switch (flag) {
         case 'j':
             arguments.json = true;
+            break;
+        case 'w':
+            arguments.wait = true;
+            break;
+        case 's':
+            arguments.stop = true;
             break;
         case 'b':
             arguments.job = optarg;

@@ -3,7 +3,6 @@
 
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
-#include "client/lib/dial.h"
 
 static json_t *text_or_null(ProtobufCBinaryData text) {
     return text.len ? json_text(from_binary(text)) : json_null();
@@ -14,12 +13,13 @@ static json_t *status_json(const Pb__Status *status) {
     for (size_t i = 0; i < status->n_jobs; i++) {
         const Pb__Status__Job *job = status->jobs[i];
         json_array_append_new(
-            jobs, json_pack("{so si si si sI sI sI sI so so}", "name", text_or_null(job->name),
+            jobs, json_pack("{so si si si sI sI sI sI so so so}", "name", text_or_null(job->name),
                             "world_size", job->world_size, "connected", job->connected, "in_flight",
                             job->in_flight, "saves", (json_int_t)job->saves, "loads",
                             (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
                             (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable),
-                            "last_error", text_or_null(job->last_error)));
+                            "last_error", text_or_null(job->last_error), "coordinator",
+                            text_or_null(job->coordinator)));
     }
     return json_pack("{so si so s{sI sI sI} sI sI so}", "version", text_or_null(status->version),
                      "pid", status->pid, "cuda_worker_pid",
@@ -94,22 +94,12 @@ static int show(const struct arguments *arguments, const Pb__Status *all, struct
 }
 
 int command_status(const struct arguments *arguments, struct error *err) {
-    struct line line;
-    Pb__Hello hello = PB__HELLO__INIT;
-    int r = dial(&line, arguments->address, false, &hello, err);
+    Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
+    Pb__FromDaemon *answer;
+    int r = ask_daemon(arguments, TO_DAEMON(1, STATUS, status, &request), &answer, err);
     if (r < 0)
         return r;
-    Pb__StatusQuery query = PB__STATUS_QUERY__INIT;
-    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
-    message.request = 1;
-    message.body_case = PB__TO_DAEMON__BODY_STATUS;
-    message.status = &query;
-    Pb__FromDaemon *answer = NULL;
-    if ((r = frame_send(line.socket, &message, -1, err)) == 0 &&
-        (r = line_receive(&line, &answer, err)) == 0)
-        r = answer->body_case == PB__FROM_DAEMON__BODY_STATUS ? show(arguments, answer->status, err)
-                                                              : line_failure(&line, -EBADMSG, err);
+    r = show(arguments, answer->status, err);
     message_free(answer);
-    line_close(&line);
     return r;
 }

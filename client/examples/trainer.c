@@ -1,10 +1,11 @@
-/* A trainer in C that checkpoints through dcpd. Start one process for each rank:
+/* A trainer in C that checkpoints through dcpd. Start it under a launcher:
  *
- *     RANK=0 WORLD_SIZE=2 ATTEMPT=1 trainer FOLDER 100 &
- *     RANK=1 WORLD_SIZE=2 ATTEMPT=1 trainer FOLDER 100
+ *     torchrun --nproc-per-node 2 --no-python trainer FOLDER 100
+ *     srun --nodes 4 trainer FOLDER 100      (with dcpd --peer-listen on every node)
  *
- * Run it again with more steps, a new ATTEMPT and any number of ranks, and it goes on from where it
- * stopped. Each rank holds some rows of one matrix, and prints their sum at the end. */
+ * Run it again with more steps and any number of ranks, and it goes on from where it stopped.
+ * `dcpctl save --stop` ends it early. Each rank holds some rows of one matrix, and prints their sum
+ * at the end. */
 #include <dcp.h>
 #include <errno.h>
 #include <inttypes.h>
@@ -23,11 +24,6 @@ static int check(int result) {
         exit(1);
     }
     return result;
-}
-
-static uint32_t setting(const char *name, uint32_t fallback) {
-    const char *text = getenv(name);
-    return text ? (uint32_t)strtoul(text, NULL, 10) : fallback;
 }
 
 static void train(uint32_t *weights, uint64_t first_row, uint64_t rows, int64_t step) {
@@ -67,9 +63,7 @@ int main(int argc, char **argv) {
     int64_t steps = strtoll(argv[2], NULL, 10);
 
     struct dcp_options options = dcp_default_options();
-    options.rank = setting("RANK", 0);
-    options.world_size = setting("WORLD_SIZE", 1);
-    options.attempt = getenv("ATTEMPT");
+    dcp_launcher_options(&options);
     dcp_client *client;
     check(dcp_connect(&options, &client));
 
@@ -90,9 +84,12 @@ int main(int argc, char **argv) {
     int step_leaf = check(dcp_state_add_value(state, step_path, 1, NULL));
 
     int64_t resumed = resume(client, state, step_leaf, folder);
-    for (int64_t step = resumed + 1; step <= steps; step++) {
+    check(dcp_steps_begin(client));
+    int asked = 0;
+    for (int64_t step = resumed + 1; step <= steps && !(asked & DCP_STEP_STOP); step++) {
         train(weights, first_row, rows, step);
-        if (step % SAVE_EVERY != 0 && step != steps)
+        asked = check(dcp_step(client, step));
+        if (!asked && step % SAVE_EVERY != 0 && step != steps)
             continue;
         dcp_request *request;
         check(dcp_state_set_value(state, step_leaf,

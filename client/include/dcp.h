@@ -30,11 +30,18 @@ struct dcp_options {
     uint32_t rank, world_size;
     /* The same on all ranks of a launch, and different for each launch. One rank needs none. */
     const char *attempt;
-    const char *job; /* the name that dcpctl shows; default: the program's */
-    /* "unix:PATH"; default: DCPD_ADDRESS, else the user's service, else an embedded daemon. */
+    const char *job; /* the same on all ranks; default: DCPD_JOB, else the program's name */
+    /* "unix:PATH" or "tcp:HOST:PORT"; default: DCPD_ADDRESS, else the user's service, else an
+     * embedded daemon. */
     const char *address;
     /* How long to wait for another rank, or for progress; default: DCPD_TIMEOUT, else 10 min. */
     uint64_t timeout_ms;
+
+    /* A job on several nodes takes one of two ways. Where daemons run with --peer-listen, every
+     * rank gives the "HOST[:PORT]" of rank 0's as `coordinator`. With any daemons, rank 0 sets
+     * `many_nodes`, and passes dcp_ticket() to the others, who give that as `coordinator`. */
+    const char *coordinator;
+    int many_nodes;
 };
 
 static inline struct dcp_options dcp_default_options(void) {
@@ -45,8 +52,17 @@ static inline struct dcp_options dcp_default_options(void) {
     return options;
 }
 
+/* Sets rank, world size, attempt and coordinator from the variables of torchrun, Kubernetes'
+ * training operators or Slurm, and returns 1; or 0 if there are none. DCPD_ATTEMPT and
+ * DCPD_COORDINATOR override. The texts are valid until the next call. */
+int dcp_launcher_options(struct dcp_options *options);
+
 /* `options` may be NULL for a job of one rank. Does not wait for the other ranks. */
 int dcp_connect(const struct dcp_options *options, dcp_client **out);
+
+/* After `many_nodes`, or else "". It holds the attempt's TLS key, and lives as long as the client.
+ */
+const char *dcp_ticket(const dcp_client *client);
 
 /* Waits for the requests in flight, then frees the client. Fails if a save failed after its request
  * had been freed. Requests may still be waited for and must still be freed. */
@@ -228,6 +244,26 @@ int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout
 /* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
  * state's data is no longer touched. */
 void dcp_request_free(dcp_request *request);
+
+/* ---- Saves that are asked for from outside, as by `dcpctl save` ----
+ *
+ * One thread calls these, and makes the client's saves. */
+
+int dcp_steps_begin(dcp_client *client);
+void dcp_steps_end(dcp_client *client);
+
+#define DCP_STEP_SAVE 1 /* every rank is told at this step: the next call is to be its save */
+#define DCP_STEP_STOP 2 /* and training is to stop after that */
+
+/* Marks a safe point. Every rank passes the same rising steps, from 0 up. Returns 0 or those flags.
+ * It makes no system call, except that it waits for one round trip while a step is being chosen. */
+int dcp_step(dcp_client *client, int64_t step);
+
+/* Any one rank may ask for a save, say by its clock. Does not wait. */
+int dcp_ask_save(dcp_client *client);
+
+/* Reads a time as the settings are written: "250ms", "30s", "10min". */
+int dcp_parse_time(const char *text, uint64_t *ms);
 
 #ifdef __cplusplus
 }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <sys/socket.h>
 
+#include "client/lib/launcher.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "common/copy/mover.h"
@@ -44,6 +45,17 @@ int client_check(const dcp_client *client, struct error *err) {
     if (!client->forked)
         return 0;
     return error_set(err, -ECHILD, "a forked child cannot use its parent's connection to dcpd");
+}
+
+int client_failure(dcp_client *client, struct error *err) {
+    pthread_mutex_lock(&client->mutex);
+    int r = client->broken.code ? error_copy(err, &client->broken) : 0;
+    pthread_mutex_unlock(&client->mutex);
+    return r;
+}
+
+const char *dcp_ticket(const dcp_client *client) {
+    return buffer_text(&client->line.ticket);
 }
 
 void client_send(dcp_client *client, struct span frame, int descriptor) {
@@ -122,7 +134,7 @@ static int wait_for_bytes(dcp_client *client) {
         if (poll(&(struct pollfd){client->line.socket, POLLIN, 0}, 1, HEARTBEAT_MS) != 0)
             return 0;
         pthread_mutex_lock(&client->mutex);
-        silent_ms = TAILQ_EMPTY(&client->requests) ? 0 : silent_ms + HEARTBEAT_MS;
+        silent_ms = TAILQ_EMPTY(&client->requests) && !client->held ? 0 : silent_ms + HEARTBEAT_MS;
         pthread_mutex_unlock(&client->mutex);
     }
     return -ETIMEDOUT;
@@ -178,6 +190,10 @@ static int read_options(const struct dcp_options *given, struct dcp_options *opt
         return error_set(err, -EINVAL,
                          "a job of several ranks needs an attempt: any text that is the same on "
                          "all of them and new for each launch");
+    if (options->many_nodes && (options->rank != 0 || options->coordinator))
+        return error_set(err, -EINVAL, "many_nodes is for rank 0, in the place of a coordinator");
+    if (!options->job || !*options->job)
+        options->job = getenv("DCPD_JOB");
     if (!options->job || !*options->job)
         options->job = *program_invocation_short_name ? program_invocation_short_name : "trainer";
 
@@ -204,6 +220,9 @@ static int open_line(dcp_client *client, const struct dcp_options *options, stru
     hello.rank = options->rank;
     hello.world_size = options->world_size;
     hello.timeout_ms = options->timeout_ms;
+    hello.coordinator = to_binary(span_of(options->coordinator ? options->coordinator : ""));
+    struct shown host = options->many_nodes ? launcher_own_host() : (struct shown){""};
+    hello.ticket_host = to_binary(span_of(host.text));
 
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
@@ -249,6 +268,7 @@ int dcp_connect(const struct dcp_options *given, dcp_client **out) {
 int dcp_disconnect(dcp_client *client) {
     if (!client || client->forked)
         return 0;
+    dcp_steps_end(client);
     pthread_mutex_lock(&client->mutex);
     while (!TAILQ_EMPTY(&client->requests))
         pthread_cond_wait(&client->changed, &client->mutex);

@@ -36,6 +36,11 @@ struct dcp_client {
     struct mappings mappings; /* the listener's */
     unsigned copy_threads;    /* 0 to choose */
 
+    /* The stepping thread's. */
+    struct beacon *beacon;
+    bool requested;   /* the next call is a save that was asked for */
+    atomic_bool held; /* it is waiting for the daemon */
+
     pthread_mutex_t call_mutex; /* one call at a time; taken before the others */
     pthread_mutex_t send_mutex; /* taken last */
     pthread_mutex_t mutex;      /* for the rest */
@@ -52,6 +57,9 @@ void client_unref(dcp_client *client);
 
 /* Fails in a child after fork(). */
 int client_check(const dcp_client *client, struct error *err);
+
+/* Why the connection has ended, or 0. */
+int client_failure(dcp_client *client, struct error *err);
 
 /* A send that breaks off ends the connection, and so every request. */
 void client_send(dcp_client *client, struct span frame, int descriptor);

@@ -1,12 +1,13 @@
 #include "client/lib/dial.h"
 
 #include <poll.h>
+#include <stdio.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "client/lib/embedded.h"
 #include "client/lib/library.h"
-#include "common/base/text.h"
+#include "client/lib/remote.h"
 #include "proto/address.h"
 
 enum {
@@ -15,29 +16,34 @@ enum {
 };
 
 void line_drop_descriptors(struct line *line) {
-    if (line->socket >= 0)
-        close(line->socket);
-    line->socket = -1;
+    close(line->socket);
     while (line->reader.descriptor_count)
         close(frame_take_descriptor(&line->reader));
+    if (line->remote)
+        remote_drop_descriptors(line->remote);
 }
 
 void line_close(struct line *line) {
-    line_drop_descriptors(line);
+    if (line->socket >= 0)
+        close(line->socket);
+    if (line->remote)
+        remote_close(line->remote);
+    line->socket = -1;
+    line->remote = NULL;
     frame_reader_free(&line->reader);
+    buffer_free(&line->ticket);
 }
 
 int line_failure(const struct line *line, int code, struct error *err) {
     if (code == -ETIMEDOUT)
         return error_set(err, code,
-                         "dcpd (pid %d) has been silent for %s; it may be stopped or overloaded "
+                         "%s has been silent for %s; it may be stopped or overloaded "
                          "(DCPD_SILENCE sets this time)",
-                         line->pid, show_duration(line->silence_ms).text);
+                         line->daemon.text, show_duration(line->silence_ms).text);
     if (code == -ECONNRESET || code == -EPIPE)
-        return error_set(err, -ECONNRESET,
-                         "dcpd (pid %d) has exited or closed the connection; see its log",
-                         line->pid);
-    return error_system(err, code, "talking to dcpd (pid %d)", line->pid);
+        return error_set(err, -ECONNRESET, "%s has exited or closed the connection; see its log",
+                         line->daemon.text);
+    return error_system(err, code, "talking to %s", line->daemon.text);
 }
 
 int line_receive(struct line *line, Pb__FromDaemon **message, struct error *err) {
@@ -53,14 +59,20 @@ int line_receive(struct line *line, Pb__FromDaemon **message, struct error *err)
     return r < 0 ? line_failure(line, r, err) : 0;
 }
 
+static int take_welcome(struct line *line, const Pb__Welcome *welcome, struct error *err) {
+    size_t used = strlen(line->daemon.text);
+    snprintf(line->daemon.text + used, sizeof line->daemon.text - used, " on node %.100s",
+             show_text(from_binary(welcome->node)).text);
+    buffer_add(&line->ticket, welcome->ticket.data, welcome->ticket.len);
+    return line->ticket.failed ? error_memory(err) : 0;
+}
+
 static int shake_hands(struct line *line, Pb__Hello *hello, struct error *err) {
-    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
-    message.body_case = PB__TO_DAEMON__BODY_HELLO;
-    message.hello = hello;
+    hello->silence_ms = line->silence_ms;
     hello->oldest_protocol = PROTOCOL_OLDEST;
     hello->newest_protocol = PROTOCOL_NEWEST;
     /* If this fails, the answer says why. */
-    frame_send(line->socket, &message, -1, err);
+    frame_send(line->socket, TO_DAEMON(0, HELLO, hello, hello), -1, err);
     Pb__FromDaemon *answer;
     int r = line_receive(line, &answer, err);
     if (r < 0)
@@ -69,18 +81,34 @@ static int shake_hands(struct line *line, Pb__Hello *hello, struct error *err) {
         r = error_from_message(answer->outcome->failure, err);
     else if (answer->body_case != PB__FROM_DAEMON__BODY_WELCOME)
         r = line_failure(line, -EBADMSG, err);
+    else
+        r = take_welcome(line, answer->welcome, err);
     message_free(answer);
+    return r;
+}
+
+static int limit_sends(const struct line *line) {
+    struct timeval limit = {(time_t)divide_up(line->silence_ms, 1000), 0};
+    return setsockopt(line->socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+}
+
+static int connect_over_tcp(struct line *line, const char *address, Pb__Hello *hello,
+                            struct error *err) {
+    snprintf(line->daemon.text, sizeof line->daemon.text, "dcpd at tcp:%s", address);
+    int r = remote_open(address, line->silence_ms, &line->remote, &line->socket, err);
+    if (r < 0)
+        return r;
+    limit_sends(line);
+    if ((r = shake_hands(line, hello, err)) < 0)
+        line_close(line);
     return r;
 }
 
 static int connect_to(struct line *line, const struct sockaddr_un *address, Pb__Hello *hello,
                       struct error *err) {
-    struct timeval limit = {(time_t)(line->silence_ms / 1000),
-                            (suseconds_t)(line->silence_ms % 1000 * 1000)};
     line->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     int r = 0;
-    if (line->socket < 0 ||
-        setsockopt(line->socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) < 0 ||
+    if (line->socket < 0 || limit_sends(line) < 0 ||
         TEMP_FAILURE_RETRY(
             connect(line->socket, (const struct sockaddr *)address, sizeof *address)) < 0) {
         r = -errno;
@@ -89,8 +117,10 @@ static int connect_to(struct line *line, const struct sockaddr_un *address, Pb__
                       "unset DCPD_ADDRESS",
                       address->sun_path, strerror(-r));
     }
+    pid_t pid = 0;
     if (r == 0)
-        r = address_check_peer(line->socket, &line->pid, err);
+        r = address_check_peer(line->socket, &pid, err);
+    snprintf(line->daemon.text, sizeof line->daemon.text, "dcpd (pid %d)", pid);
     if (r == 0)
         r = shake_hands(line, hello, err);
     if (r < 0)
@@ -128,6 +158,8 @@ int dial(struct line *line, const char *given, bool may_start, Pb__Hello *hello,
     struct sockaddr_un address;
     if (!given || !*given)
         given = getenv("DCPD_ADDRESS");
+    if (given && strncmp(given, "tcp:", 4) == 0)
+        return connect_over_tcp(line, given + 4, hello, err);
     if (given && *given) {
         r = address_parse(given, &address, err);
         return r < 0 ? r : connect_to(line, &address, hello, err);

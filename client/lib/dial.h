@@ -1,16 +1,19 @@
 /* Finding the daemon, starting one if need be, and saying hello. */
 #pragma once
 
+#include "common/base/text.h"
 #include "proto/frame.h"
 
 struct line {
-    int socket; /* blocks for at most `silence_ms` in a send */
-    pid_t pid;
+    int socket;            /* blocks for at most `silence_ms` in a send */
+    struct remote *remote; /* over TCP */
+    struct shown daemon;   /* how messages name it */
+    struct buffer ticket;
     uint64_t silence_ms;
     struct frame_reader reader;
 };
 
-/* `address` may be NULL. The protocol range in `hello` is filled in here. */
+/* `address` may be NULL. The protocol range and the silence in `hello` are filled in here. */
 int dial(struct line *line, const char *address, bool may_start, Pb__Hello *hello,
          struct error *err);
 
@@ -20,6 +23,6 @@ int line_receive(struct line *line, Pb__FromDaemon **message, struct error *err)
 /* The error for a line that has ended with this code, or with -ETIMEDOUT fallen silent. */
 int line_failure(const struct line *line, int code, struct error *err);
 
-/* Frees no memory, so that a forked child can call it. */
+/* For a forked child. */
 void line_drop_descriptors(struct line *line);
 void line_close(struct line *line);

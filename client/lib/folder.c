@@ -77,7 +77,7 @@ static int create_and_open(const char *path, uint32_t *created) {
     return r;
 }
 
-int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err) {
+int folder_name(struct open_folder *folder, const char *path, bool for_save, struct error *err) {
     *folder = (struct open_folder){.descriptor = -1, .message = PB__FOLDER__INIT};
     if (!path || !*path)
         return error_set(err, -EINVAL, "the checkpoint's path is empty");
@@ -87,10 +87,16 @@ int folder_open(struct open_folder *folder, const char *path, bool for_save, str
                          "its path",
                          show_text(span_of(path)).text);
     spell_out(&folder->path, path);
-    if (folder->path.failed)
-        return error_memory(err);
+    folder->message.path = to_binary(buffer_span(&folder->path));
+    folder->message.file_mode = for_save ? 0666 & ~current_umask() : 0;
+    return folder->path.failed ? error_memory(err) : 0;
+}
 
-    int r = for_save ? create_and_open(path, &folder->message.created) : open_path(path);
+int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err) {
+    int r = folder_name(folder, path, for_save, err);
+    if (r < 0)
+        return r;
+    r = for_save ? create_and_open(path, &folder->message.created) : open_path(path);
     struct stat status;
     if (r >= 0 && fstat(folder->descriptor = r, &status) < 0)
         r = -errno;
@@ -100,10 +106,8 @@ int folder_open(struct open_folder *folder, const char *path, bool for_save, str
                             : r == -ENOENT ? "there is no checkpoint at %s"
                                            : "cannot load from the folder %s",
                             show_text(buffer_span(&folder->path)).text);
-    folder->message.path = to_binary(buffer_span(&folder->path));
     folder->message.device = status.st_dev;
     folder->message.inode = status.st_ino;
-    folder->message.file_mode = for_save ? 0666 & ~current_umask() : 0;
     return 0;
 }
 

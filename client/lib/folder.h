@@ -11,4 +11,6 @@ struct open_folder {
 
 /* Needs folder_close() even on failure. For a save, creates the folder and its parents. */
 int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err);
+/* The same for a daemon that opens the folder itself: there is no descriptor. */
+int folder_name(struct open_folder *folder, const char *path, bool for_save, struct error *err);
 void folder_close(struct open_folder *folder);

@@ -179,12 +179,14 @@ static int read_transport(bool *may_share, struct error *err) {
     return error_set(err, -EINVAL, "DCPD_GPU_TRANSPORT is '%s', but must be auto or copy", text);
 }
 
-int gpu_shards_prepare(const dcp_state *state, struct gpu_shards **out, struct error *err) {
+int gpu_shards_prepare(const dcp_state *state, bool same_node, struct gpu_shards **out,
+                       struct error *err) {
     struct gpu_shards *gpu = *out = calloc(1, sizeof *gpu);
     if (!gpu || !(gpu->own_lanes = new_array(state->held.count, sizeof *gpu->own_lanes)))
         return error_memory(err);
     pb__gpu_shards__init(&gpu->message);
     int r = read_transport(&gpu->may_share, err);
+    gpu->may_share &= same_node;
     if (r == 0)
         r = cuda_load(err);
     for (size_t shard = 0; r == 0 && shard < state->held.count; shard++) {

@@ -9,7 +9,8 @@ struct gpu_shards;
 
 /* Records an event behind the trainer's work on each stream. On failure *out may still be set, and
  * needs gpu_shards_free(). */
-int gpu_shards_prepare(const dcp_state *state, struct gpu_shards **out, struct error *err);
+int gpu_shards_prepare(const dcp_state *state, bool same_node, struct gpu_shards **out,
+                       struct error *err);
 
 /* What the daemon is to copy, or NULL if that is nothing. */
 Pb__GpuShards *gpu_shards_message(struct gpu_shards *gpu);

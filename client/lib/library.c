@@ -19,6 +19,10 @@ int setting_duration(const char *variable, uint64_t fallback_ms, uint64_t *ms, s
     return r;
 }
 
+int dcp_parse_time(const char *text, uint64_t *ms) {
+    return parse_duration(text, ms, last_error());
+}
+
 const char *dcp_last_error(void) {
     return last_error()->message;
 }

@@ -4,6 +4,7 @@
 #include "client/lib/gpu.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
+#include "proto/beacon.h"
 
 void request_release(dcp_request *request) {
     transfer_stop(request);
@@ -86,10 +87,12 @@ static int send_request(dcp_request *request, Pb__ToDaemon *message, int descrip
 }
 
 static int send_call(dcp_request *request, Pb__Call *call, int descriptor, struct error *err) {
-    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
-    message.body_case = PB__TO_DAEMON__BODY_CALL;
-    message.call = call;
-    return send_request(request, &message, descriptor, err);
+    dcp_client *client = request->client;
+    call->requested = client->requested;
+    call->step = client->requested ? client->beacon->step : 0;
+    int r = send_request(request, TO_DAEMON(0, CALL, call, call), descriptor, err);
+    client->requested &= r < 0;
+    return r;
 }
 
 /* The call mutex is held. */
@@ -142,7 +145,7 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
     if (r == 0 && !load && !state_collect_values(state, &values))
         r = error_memory(err);
     if (r == 0 && state->gpu_shards)
-        r = gpu_shards_prepare(state, &request->gpu, err);
+        r = gpu_shards_prepare(state, !request->client->line.remote, &request->gpu, err);
     if (r == 0) {
         Pb__Blobs values_message = blobs_to_message(&values);
         Pb__Call call = PB__CALL__INIT;
@@ -171,11 +174,9 @@ static int send_describe(dcp_request *request, const struct order *order,
     Pb__Describe describe = PB__DESCRIBE__INIT;
     describe.folder = &folder->message;
     describe.keys = order->keys ? &keys_message : NULL;
-    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
-    message.body_case = PB__TO_DAEMON__BODY_DESCRIBE;
-    message.describe = &describe;
     if (r == 0)
-        r = send_request(request, &message, folder->descriptor, err);
+        r = send_request(request, TO_DAEMON(0, DESCRIBE, describe, &describe), folder->descriptor,
+                         err);
     blobs_free(&keys);
     return r;
 }
@@ -201,7 +202,8 @@ static int prepare_and_send(dcp_request *request, const struct order *order, str
     if ((r = check_order(order, err)) < 0)
         return r;
     struct open_folder folder;
-    r = folder_open(&folder, order->folder, order->kind == REQUEST_SAVE, err);
+    r = (request->client->line.remote ? folder_name : folder_open)(
+        &folder, order->folder, order->kind == REQUEST_SAVE, err);
     if (r == 0)
         r = (order->kind == REQUEST_DESCRIBE ? send_describe : send_save_or_load)(request, order,
                                                                                   &folder, err);

@@ -14,14 +14,22 @@ static long checked(long result) {
     return result < 0 ? -errno : result;
 }
 
-static int posix_open(int folder, const char *name, unsigned flags, mode_t mode) {
+static int open_with(int how, int folder, const char *name, unsigned flags, mode_t mode) {
     /* O_NONBLOCK: a named pipe in a file's place must not hang the daemon. */
-    int how = O_CLOEXEC | (flags & OPEN_CREATE ? O_WRONLY | O_CREAT | O_EXCL : O_NONBLOCK);
+    how |= O_CLOEXEC | (flags & OPEN_CREATE ? O_WRONLY | O_CREAT | O_EXCL : O_NONBLOCK);
     int file = (int)CALL(openat(folder, name, how, mode));
     /* Set afterwards, since an open that refuses O_DIRECT leaves the new file behind. */
     if (file >= 0 && (!(flags & OPEN_DIRECT) || fcntl(file, F_SETFL, O_DIRECT) < 0))
         fcntl(file, F_SETFL, 0);
     return file;
+}
+
+static int posix_open(int folder, const char *name, unsigned flags, mode_t mode) {
+    return open_with(0, folder, name, flags, mode);
+}
+
+static int confined_open(int folder, const char *name, unsigned flags, mode_t mode) {
+    return open_with(O_NOFOLLOW, folder, name, flags, mode);
 }
 
 static int posix_status(int file, struct file_status *status) {
@@ -130,18 +138,11 @@ static int posix_lock(int folder) {
     return own;
 }
 
-const struct storage storage_posix = {
-    .open = posix_open,
-    .status = posix_status,
-    .reserve = posix_reserve,
-    .read = posix_read,
-    .write = posix_write,
-    .truncate = posix_truncate,
-    .sync = posix_sync,
-    .close = posix_close,
-    .rename = posix_rename,
-    .remove = posix_remove,
-    .list = posix_list,
-    .sync_folder = posix_sync_folder,
-    .lock = posix_lock,
-};
+#define ALL_BUT_OPEN                                                                              \
+    .status = posix_status, .reserve = posix_reserve, .read = posix_read, .write = posix_write,   \
+    .truncate = posix_truncate, .sync = posix_sync, .close = posix_close, .rename = posix_rename, \
+    .remove = posix_remove, .list = posix_list, .sync_folder = posix_sync_folder,                 \
+    .lock = posix_lock
+
+const struct storage storage_posix = {.open = posix_open, ALL_BUT_OPEN};
+const struct storage storage_confined = {.open = confined_open, ALL_BUT_OPEN};

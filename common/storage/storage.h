@@ -41,7 +41,8 @@ struct storage {
     int (*lock)(int folder);
 };
 
-extern const struct storage storage_posix;
+/* The second follows no symbolic link. */
+extern const struct storage storage_posix, storage_confined;
 
 /* Reads at least `least` of `size` bytes; -ENODATA if the file ends before that. */
 int storage_read(const struct storage *storage, int file, void *data, size_t size, size_t least,

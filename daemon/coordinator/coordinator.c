@@ -27,6 +27,11 @@ static void send_to(const struct coordinator *coordinator, const struct member *
         coordinator->host->send(coordinator->context, member->peer, order);
 }
 
+void coordinator_broadcast(const struct coordinator *coordinator, const Pb__Order *order) {
+    for (size_t i = 0; i < coordinator->members.count; i++)
+        send_to(coordinator, &coordinator->members.at[i], order);
+}
+
 /* Sends to `member`, or to all if that is NULL. */
 static void send_order(const struct coordinator *coordinator, const struct member *member,
                        Pb__Order__Kind kind, uint64_t sequence, const struct error *cause,
@@ -43,8 +48,8 @@ static void send_order(const struct coordinator *coordinator, const struct membe
         order.missed_path = to_binary(span_of(missed_path));
     if (member)
         send_to(coordinator, member, &order);
-    for (size_t i = 0; !member && i < coordinator->members.count; i++)
-        send_to(coordinator, &coordinator->members.at[i], &order);
+    else
+        coordinator_broadcast(coordinator, &order);
 }
 
 static void announce(const struct agenda *agenda, const struct member *member,
@@ -159,6 +164,7 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
 }
 
 static void break_job(struct coordinator *coordinator, uint64_t from, const struct error *cause) {
+    hold_fail(coordinator, cause);
     if (from >= coordinator->broken_from)
         return;
     coordinator->broken_from = from;
@@ -241,6 +247,10 @@ static struct agenda *find_or_open(struct coordinator *coordinator, const Pb__Re
     }
     agenda->coordinator = coordinator;
     agenda->sequence = report->sequence;
+    /* The round has failed or will, and must not wait for a member that is gone to stop. */
+    for (uint32_t i = 0; coordinator->broken.code && i < coordinator->members.count; i++)
+        if (coordinator->members.at[i].lost)
+            round_step(&agenda->round, &(struct round_event){EVENT_STOPPED, i, 0});
     if (report->path.len)
         agenda->path = strndup((const char *)report->path.data, report->path.len);
     TAILQ_INSERT_TAIL(&coordinator->agendas, agenda, link);
@@ -334,6 +344,9 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
             error_prefix(&err, "node %s", coordinator->members.at[member].node);
         break_job(coordinator, report->sequence, &err);
         message_free(report);
+    } else if (report->kind == PB__REPORT__KIND__ASK || report->kind == PB__REPORT__KIND__HELD) {
+        hold_report(coordinator, report);
+        message_free(report);
     } else {
         report_on_round(coordinator, member, report);
     }
@@ -358,7 +371,7 @@ bool coordinator_busy(const struct coordinator *coordinator) {
     TAILQ_FOREACH(agenda, &coordinator->agendas, link)
         if (agenda->round.phase != ROUND_OVER || agenda->working)
             return true;
-    return false;
+    return coordinator->hold.open;
 }
 
 void coordinator_free(struct coordinator *coordinator) {

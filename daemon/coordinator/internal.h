@@ -35,6 +35,14 @@ struct agenda {
     TAILQ_ENTRY(agenda) link;
 };
 
+/* The choice of a step for a save that was asked for. */
+struct hold {
+    bool open, stop;
+    uint64_t number, generation;
+    size_t count; /* of the members that have answered */
+    int64_t furthest;
+};
+
 struct coordinator {
     const struct coordinator_host *host;
     void *context;
@@ -50,6 +58,7 @@ struct coordinator {
 
     struct job_plan *plan; /* the last one built */
     uint64_t plan_serial;
+    struct hold hold;
 };
 
 /* Feeds the round an event and carries out its actions. `cause` goes with a failure. May free the
@@ -60,3 +69,9 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
 /* These answer through agenda_step(), as their last act or from their work. */
 void agenda_plan(struct agenda *agenda);
 void agenda_commit(struct agenda *agenda);
+
+void coordinator_broadcast(const struct coordinator *coordinator, const Pb__Order *order);
+
+/* An ASK or a HELD. */
+void hold_report(struct coordinator *coordinator, const Pb__Report *report);
+void hold_fail(struct coordinator *coordinator, const struct error *cause);

@@ -31,8 +31,3 @@ void channel_shut(struct channel *channel);
 
 /* No call follows. What is still queued is dropped. */
 void channel_close(struct channel *channel);
-
-/* A FromDaemon with one body: FROM_DAEMON(7, WINDOW, window, &window). */
-#define FROM_DAEMON(id, KIND, field, pointer)                                                  \
-    (&(Pb__FromDaemon){PROTOBUF_C_MESSAGE_INIT(&pb__from_daemon__descriptor), .request = (id), \
-                       .body_case = PB__FROM_DAEMON__BODY_##KIND, .field = (pointer)})

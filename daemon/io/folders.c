@@ -53,7 +53,9 @@ int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *fold
         return error_memory(err);
     }
     known->users++;
-    *turn = (struct turn){.folder = {&storage_posix, descriptor, path}, .known = known};
+    *turn = (struct turn){
+        .folder = {folder->confined ? &storage_confined : &storage_posix, descriptor, path},
+        .known = known};
     return 0;
 }
 

@@ -6,6 +6,7 @@
 #include "daemon/member/node_plan.h"
 #include "daemon/member/part.h"
 #include "daemon/member/post.h"
+#include "daemon/member/steering.h"
 
 void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outcome,
                     const struct error *err) {
@@ -20,6 +21,9 @@ void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outc
 }
 
 static void job_free(struct job *job) {
+    struct error cause;
+    error_format(&cause, -ECANCELED, 0, "the job has ended");
+    steering_fail(job, &cause);
     struct part *part, *next;
     TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
         part_free(part);
@@ -49,12 +53,15 @@ static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job
                         .name = strdup(name.text),
                         .world_size = hello->world_size,
                         .timeout_ms = hello->timeout_ms,
+                        .silence_ms = MAX(hello->silence_ms, 4 * (uint64_t)HEARTBEAT_MS),
+                        .id = random_u64() | 1,
                         .broken_from = UINT64_MAX};
     buffer_add(&job->attempt, hello->attempt.data, hello->attempt.len);
     TAILQ_INIT(&job->trainers);
     TAILQ_INIT(&job->parts);
+    TAILQ_INIT(&job->waiters);
     TAILQ_INSERT_TAIL(&daemon->jobs, job, link);
-    int r = job->name && !job->attempt.failed ? post_open(job, err) : error_memory(err);
+    int r = job->name && !job->attempt.failed ? post_open(job, hello, err) : error_memory(err);
     if (r < 0)
         job_free(job);
     else
@@ -63,7 +70,7 @@ static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job
 }
 
 int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *hello,
-             struct error *err) {
+             struct buffer *ticket, struct error *err) {
     if (hello->rank >= hello->world_size || hello->world_size > MAX_RANKS)
         return error_set(err, -EINVAL, "rank %u of %u is impossible; a job has 1 to %d ranks",
                          hello->rank, hello->world_size, MAX_RANKS);
@@ -80,6 +87,8 @@ int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *he
                              "rank %u of job %s has connected before; give each launch a new "
                              "attempt",
                              hello->rank, job->name);
+    if (hello->rank == 0 && (r = post_host(job, hello, ticket, err)) < 0)
+        return r;
     if (!vec_push(&job->ranks, hello->rank))
         return error_memory(err);
     trainer->job = job;
@@ -100,6 +109,7 @@ void job_leave(struct trainer *trainer) {
     error_format(&cause, -ECONNRESET, 0, "rank %u (pid %d) has exited or disconnected",
                  trainer->rank, trainer->pid);
     if (job) {
+        steering_set_beacon(trainer, -1);
         TAILQ_REMOVE(&job->trainers, trainer, link);
         /* Ranks that are still starting up should learn why they cannot save. */
         job->linger_until_ms = now_ms() + job->timeout_ms;
@@ -141,6 +151,8 @@ void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
     uint64_t sequence =
         catch_up(job, message->call, MAX(message->call->sequence, trainer->next_sequence));
     trainer->next_sequence = sequence + 1;
+    if (message->call->requested)
+        steering_called(job, sequence, message->call->step);
     struct part *part = find_part(job, sequence);
     if (!part)
         part = part_new(job, sequence);
@@ -179,6 +191,7 @@ void job_abandon(struct job *job, const struct error *cause) {
     job->abandoned = true;
     job->broken_from = 0;
     job->broken = *cause;
+    steering_fail(job, cause);
     struct part *part, *next;
     TAILQ_FOREACH_SAFE(part, &job->parts, link, next) {
         part_fail(part, cause);
@@ -210,6 +223,10 @@ void job_obey(struct job *job, const Pb__Order *order) {
         job->complete = true;
         TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
             part_advance(part);
+        return;
+    }
+    if (order->kind == PB__ORDER__KIND__HOLD || order->kind == PB__ORDER__KIND__TARGET) {
+        steering_obey(job, order);
         return;
     }
     if (order->kind == PB__ORDER__KIND__BROKEN) {
@@ -250,8 +267,10 @@ void jobs_tick(struct daemon *daemon) {
         TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
             part_tick(part, now);
         post_tick(job);
+        steering_tick(job, now);
         if (TAILQ_EMPTY(&job->trainers) && !job_in_flight(job) && !post_busy(job) &&
-            (job->complete || job->abandoned || daemon->stopping || now >= job->linger_until_ms))
+            (job->complete || job->abandoned || !job->coordinator || daemon->stopping ||
+             now >= job->linger_until_ms))
             job_free(job);
     }
 }

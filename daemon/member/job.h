@@ -15,6 +15,8 @@ struct trainer {
     struct job *job; /* NULL unless it is seated */
     uint32_t rank;
     uint64_t next_sequence;
+    struct beacon *beacon; /* while it counts steps */
+    uint64_t generation;   /* how many beacons it has had */
     TAILQ_ENTRY(trainer) link;
 };
 
@@ -24,7 +26,7 @@ struct job {
     char *name;
     struct buffer attempt;
     uint32_t world_size;
-    uint64_t timeout_ms;
+    uint64_t timeout_ms, silence_ms;
 
     TAILQ_HEAD(, trainer) trainers;
     vec_u32 ranks; /* all that were ever seated here */
@@ -38,7 +40,18 @@ struct job {
     struct node_plan *plan;     /* the last that it answered with */
     uint64_t progress_ms;
 
+    TAILQ_HEAD(, waiter) waiters;
+    bool holding; /* its ranks, while the coordinator chooses a step */
+
+    /* If the coordinator is in this daemon. */
     struct coordinator *coordinator;
+    uint64_t id;               /* new for each job, even if a launcher reuses an attempt */
+    struct rpc_server *server; /* unless the daemon's own serves the job */
+    VEC(struct downlink *) downlinks;
+    struct intern downlink_tokens;
+
+    /* The way to the coordinator: an uplink, or else mail as its member number `member`. */
+    struct uplink *uplink;
     uint32_t member;
     unsigned mail; /* messages on their way within this daemon */
     bool mail_lost;
@@ -50,8 +63,9 @@ struct job {
     TAILQ_ENTRY(job) link;
 };
 
+/* Appends to `ticket` if the hello asks for one. */
 int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *hello,
-             struct error *err);
+             struct buffer *ticket, struct error *err);
 
 /* The trainer has gone. What needs no more of it goes on. */
 void job_leave(struct trainer *trainer);

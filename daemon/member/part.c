@@ -7,6 +7,7 @@
 #include "common/state/value.h"
 #include "daemon/log.h"
 #include "daemon/member/post.h"
+#include "daemon/member/steering.h"
 #include "daemon/member/streams.h"
 
 struct part *part_new(struct job *job, uint64_t sequence) {
@@ -80,6 +81,8 @@ static int accept_call(struct part *part, struct call *call, int descriptor, str
                          kind->name,
                          message->folder ? show_text(from_binary(message->folder->path)).text : "?",
                          part->kind->name, part->turn.folder.path);
+    if (message->folder->confined)
+        part->turn.folder.storage = &storage_confined;
     part->created_levels = MAX(part->created_levels, MIN(message->folder->created, 256));
     return kind == &part_save ? check_values(call, err) : 0;
 }
@@ -291,6 +294,7 @@ static void advance_once(struct part *part) {
             call->trainer = NULL;
         }
     }
+    steering_part_ended(part);
     /* Storage that hangs must not keep the folder from later rounds. */
     turn_leave(&part->turn);
     if (quiet)

@@ -5,6 +5,9 @@
 #include "common/base/machine.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/member/part.h"
+#include "daemon/peer/downlink.h"
+#include "daemon/peer/peers.h"
+#include "daemon/peer/uplink.h"
 
 struct letter {
     struct work work;
@@ -51,7 +54,10 @@ static void mail(struct job *job, const ProtobufCMessage *message, void (*delive
 }
 
 void post_report(struct job *job, const Pb__Report *report) {
-    mail(job, &report->base, deliver_report);
+    if (job->uplink)
+        uplink_send(job->uplink, report);
+    else
+        mail(job, &report->base, deliver_report);
 }
 
 static uint64_t host_now(void *job) {
@@ -60,8 +66,10 @@ static uint64_t host_now(void *job) {
 }
 
 static void host_send(void *job, void *peer, const Pb__Order *order) {
-    (void)peer;
-    mail(job, &order->base, deliver_order);
+    if (peer)
+        downlink_send(peer, order);
+    else
+        mail(job, &order->base, deliver_order);
 }
 
 static void host_submit(void *context, struct work *work) {
@@ -90,14 +98,42 @@ static int host_destination(void *context, uint64_t sequence, struct destination
     return 0;
 }
 
-int post_open(struct job *job, struct error *err) {
+static int coordinate(struct job *job, struct error *err) {
     static const struct coordinator_host host = {host_now, host_send, host_submit,
                                                  host_destination};
-    job->coordinator =
-        coordinator_new(&host, job, job->daemon->id, job->world_size, job->timeout_ms);
-    if (job->coordinator)
-        job->member = coordinator_add_member(job->coordinator, job->daemon->node, NULL);
-    return job->coordinator && job->member != NO_INDEX ? 0 : error_memory(err);
+    if (!job->coordinator)
+        job->coordinator =
+            coordinator_new(&host, job, job->daemon->id, job->world_size, job->timeout_ms);
+    return job->coordinator ? 0 : error_memory(err);
+}
+
+static char *text_of(ProtobufCBinaryData bytes) {
+    return strndup((const char *)bytes.data, bytes.len);
+}
+
+int post_open(struct job *job, const Pb__Hello *hello, struct error *err) {
+    if (hello->coordinator.len) {
+        /* Rank 0's own daemon dials too: it cannot tell from an address that it is meant. */
+        char *coordinator = text_of(hello->coordinator);
+        int r = coordinator ? peers_join(job, coordinator, err) : error_memory(err);
+        free(coordinator);
+        return r;
+    }
+    int r = coordinate(job, err);
+    if (r < 0)
+        return r;
+    job->member = coordinator_add_member(job->coordinator, job->daemon->node, NULL);
+    return job->member != NO_INDEX ? 0 : error_memory(err);
+}
+
+int post_host(struct job *job, const Pb__Hello *hello, struct buffer *ticket, struct error *err) {
+    int r = coordinate(job, err);
+    if (r < 0 || !hello->ticket_host.len)
+        return r;
+    char *host = text_of(hello->ticket_host);
+    r = host ? peers_invite(job, host, ticket, err) : error_memory(err);
+    free(host);
+    return r;
 }
 
 void post_tick(struct job *job) {
@@ -108,13 +144,21 @@ void post_tick(struct job *job) {
         coordinator_lose(job->coordinator, job->member, &err);
         job_abandon(job, &err);
     }
-    coordinator_tick(job->coordinator);
+    if (job->uplink)
+        uplink_tick(job->uplink);
+    downlinks_tick(job);
+    if (job->coordinator)
+        coordinator_tick(job->coordinator);
 }
 
 bool post_busy(const struct job *job) {
-    return job->mail || coordinator_busy(job->coordinator);
+    return job->mail || (job->uplink && uplink_busy(job->uplink)) || downlinks_busy(job) ||
+           (job->coordinator && coordinator_busy(job->coordinator));
 }
 
 void post_close(struct job *job) {
+    uplink_close(job->uplink);
+    downlinks_close(job);
+    rpc_server_close(job->server);
     coordinator_free(job->coordinator);
 }

@@ -1,10 +1,14 @@
-/* Carries reports to a job's coordinator and its orders back. They are packed even within one
- * daemon, so that one node runs the same code as many. */
+/* Carries reports to a job's coordinator and its orders back. Within one daemon they are packed
+ * as between two, so that one node runs the same code as many. */
 #pragma once
 
 #include "daemon/member/job.h"
 
-int post_open(struct job *job, struct error *err);
+/* With the hello of the job's first rank here. */
+int post_open(struct job *job, const Pb__Hello *hello, struct error *err);
+
+/* With rank 0's hello: this daemon coordinates. Appends to `ticket` if the hello asks for one. */
+int post_host(struct job *job, const Pb__Hello *hello, struct buffer *ticket, struct error *err);
 
 /* Borrows the report, and never calls back. */
 void post_report(struct job *job, const Pb__Report *report);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "daemon/log.h"
+#include "daemon/server/gateway.h"
 #include "daemon/server/session.h"
 
 struct listener {
@@ -15,6 +16,7 @@ struct listener {
     struct daemon *daemon;
     int socket, lock;
     char *path; /* absolute, once the socket is there */
+    void (*accepted)(struct daemon *daemon, int socket);
     bool paused;
     TAILQ_ENTRY(listener) link;
 };
@@ -25,7 +27,7 @@ static void on_connection(uv_poll_t *poll, int status, int events) {
     struct listener *listener = poll->data;
     int socket;
     while ((socket = accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0)
-        session_open(listener->daemon, socket);
+        listener->accepted(listener->daemon, socket);
     /* Out of descriptors, the socket stays readable, and polling it would spin. */
     if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
         log_line("cannot accept a connection: %s", strerror(errno));
@@ -77,40 +79,56 @@ static int bind_socket(struct listener *listener, const struct sockaddr_un *addr
         !(listener->path = realpath(address->sun_path, NULL)) ||
         listen(listener->socket, SOMAXCONN) < 0)
         return error_system(err, -errno, "listening on %s", address->sun_path);
-    int r = uv_poll_init(&listener->daemon->loop, &listener->poll, listener->socket);
-    return r < 0 ? error_system(err, r, "listening on %s", address->sun_path) : 0;
+    return 0;
 }
 
-static void give_up_path(struct listener *listener) {
+static void give_up_path(const struct listener *listener) {
     if (listener->path)
         unlink(listener->path);
     if (listener->lock >= 0)
         close(listener->lock);
 }
 
-static void release(uv_handle_t *poll) {
-    struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
+static void close_socket(const struct listener *listener) {
     if (listener->socket >= 0)
         close(listener->socket);
     free(listener->path);
+}
+
+static void release(uv_handle_t *poll) {
+    struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
+    close_socket(listener);
     free(listener);
 }
 
-int listener_open(struct daemon *daemon, const struct sockaddr_un *address, struct error *err) {
-    struct listener *listener = malloc(sizeof *listener);
-    if (!listener)
-        return error_memory(err);
-    *listener = (struct listener){.daemon = daemon, .socket = -1, .lock = -1};
-    int r = take_path(listener, address->sun_path, err);
-    if (r < 0 || (r = bind_socket(listener, address, err)) < 0) {
-        give_up_path(listener);
-        release((uv_handle_t *)&listener->poll);
-        return r;
+/* Takes over what `opened` has, and with a negative `result` only releases that. */
+static int start(const struct listener *opened, int result, struct error *err) {
+    struct listener *listener = result < 0 ? NULL : malloc(sizeof *listener);
+    if (listener) {
+        *listener = *opened;
+        if (uv_poll_init(&listener->daemon->loop, &listener->poll, listener->socket) == 0) {
+            listener->poll.data = listener;
+            uv_poll_start(&listener->poll, UV_READABLE, on_connection);
+            TAILQ_INSERT_TAIL(&listener->daemon->listeners, listener, link);
+            return 0;
+        }
     }
-    listener->poll.data = listener;
-    uv_poll_start(&listener->poll, UV_READABLE, on_connection);
-    TAILQ_INSERT_TAIL(&daemon->listeners, listener, link);
-    return 0;
+    free(listener);
+    give_up_path(opened);
+    close_socket(opened);
+    return result < 0 ? result : error_memory(err);
+}
+
+int listener_open(struct daemon *daemon, const struct sockaddr_un *address, struct error *err) {
+    struct listener opened = {.daemon = daemon, .socket = -1, .lock = -1, .accepted = session_open};
+    int r = take_path(&opened, address->sun_path, err);
+    return start(&opened, r < 0 ? r : bind_socket(&opened, address, err), err);
+}
+
+int listener_open_tcp(struct daemon *daemon, const char *address, struct error *err) {
+    struct listener opened = {.daemon = daemon, .lock = -1, .accepted = gateway_accept};
+    opened.socket = gateway_listen(daemon, address, err);
+    return start(&opened, opened.socket, err);
 }
 
 void listeners_close(struct daemon *daemon) {

@@ -1,4 +1,4 @@
-/* The Unix sockets on which trainers arrive. */
+/* The sockets on which trainers arrive. */
 #pragma once
 
 #include <sys/un.h>
@@ -7,5 +7,6 @@
 
 /* Replaces the socket of a daemon that has died, but not of one that runs. */
 int listener_open(struct daemon *daemon, const struct sockaddr_un *address, struct error *err);
+int listener_open_tcp(struct daemon *daemon, const char *address, struct error *err);
 void listeners_tick(struct daemon *daemon);
 void listeners_close(struct daemon *daemon);

@@ -3,7 +3,7 @@
 #include "common/base/hash.h"
 #include "common/base/machine.h"
 #include "daemon/log.h"
-#include "daemon/member/job.h"
+#include "daemon/member/steering.h"
 #include "daemon/server/query.h"
 #include "daemon/server/status.h"
 #include "proto/address.h"
@@ -30,6 +30,7 @@ struct session {
 static void session_close(struct session *session) {
     TAILQ_REMOVE(&session->daemon->sessions, session, link);
     queries_drop(session->daemon, &session->trainer);
+    steering_drop(session->daemon, &session->trainer);
     job_leave(&session->trainer);
     channel_close(session->trainer.copier.channel);
     for (size_t i = 0; i < COUNT_OF(session->layouts); i++)
@@ -54,19 +55,22 @@ static int greet(struct session *session, const Pb__Hello *hello, struct error *
                          PROTOCOL_OLDEST, PROTOCOL_NEWEST, hello->oldest_protocol,
                          hello->newest_protocol,
                          hello->oldest_protocol > PROTOCOL_NEWEST ? "daemon" : "client");
-    if (hello->job.len) {
-        if (!hello->timeout_ms || hello->timeout_ms > TIMEOUT_MAX_MS)
-            return error_set(err, -EINVAL, "DCPD_TIMEOUT must be above zero and at most a year");
-        int r = job_seat(session->daemon, &session->trainer, hello, err);
-        if (r < 0)
-            return r;
-    }
+    if (hello->job.len &&
+        (!hello->timeout_ms || MAX(hello->timeout_ms, hello->silence_ms) > TIMEOUT_MAX_MS))
+        return error_set(err, -EINVAL, "DCPD_TIMEOUT and DCPD_SILENCE may be at most a year");
+    struct buffer ticket = {0};
+    int r = hello->job.len ? job_seat(session->daemon, &session->trainer, hello, &ticket, err) : 0;
     Pb__Welcome welcome = PB__WELCOME__INIT;
     welcome.protocol = MIN(hello->newest_protocol, PROTOCOL_NEWEST);
     welcome.version = to_binary(span_of(DCPD_VERSION));
-    channel_send(session->trainer.copier.channel, FROM_DAEMON(0, WELCOME, welcome, &welcome), -1);
-    session->welcomed = true;
-    return 0;
+    welcome.node = to_binary(span_of(session->daemon->node));
+    welcome.ticket = to_binary(buffer_span(&ticket));
+    session->welcomed = r == 0;
+    if (session->welcomed)
+        channel_send(session->trainer.copier.channel, FROM_DAEMON(0, WELCOME, welcome, &welcome),
+                     -1);
+    buffer_free(&ticket);
+    return r;
 }
 
 static int find_layout(struct session *session, Pb__Call *call, struct shared_layout **out,
@@ -107,6 +111,47 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
     job_call(&session->trainer, message, descriptor, layout, r < 0 ? &err : NULL);
 }
 
+static void answer_saved(void *trainer, uint64_t request, const Dcpd__SaveReply *reply,
+                         const struct error *err) {
+    Pb__Outcome outcome = PB__OUTCOME__INIT;
+    outcome.saved = (Dcpd__SaveReply *)reply;
+    trainer_answer(trainer, request, &outcome, err);
+}
+
+static void answer_status(void *context, Pb__Status *status, const struct error *err) {
+    const struct asker *asker = context;
+    struct trainer *trainer = asker->context;
+    if (err) {
+        answer_saved(trainer, asker->request, NULL, err);
+        return;
+    }
+    channel_send(trainer->copier.channel, FROM_DAEMON(asker->request, STATUS, status, status), -1);
+    trainer->waiting--;
+}
+
+/* What dcpctl asks. Returns false for any other message. */
+static bool control(struct session *session, const Pb__ToDaemon *message) {
+    struct trainer *trainer = &session->trainer;
+    struct asker asker = {answer_saved, trainer, message->request};
+    Pb__ToDaemon__BodyCase body = message->body_case;
+    if (body == PB__TO_DAEMON__BODY_SAVE && trainer->job) {
+        steering_save_job(trainer->job, message->save, (struct asker){0});
+        return true;
+    }
+    trainer->waiting++;
+    if (body == PB__TO_DAEMON__BODY_STATUS) {
+        status_report(session->daemon, answer_status, &asker);
+    } else if (body == PB__TO_DAEMON__BODY_SAVE) {
+        steering_save(session->daemon, message->save, asker);
+    } else if (body == PB__TO_DAEMON__BODY_FLUSH) {
+        steering_flush(session->daemon, message->flush, asker);
+    } else {
+        trainer->waiting--;
+        return false;
+    }
+    return true;
+}
+
 /* Returns 1 if the message has been handed on. */
 static int dispatch(struct session *session, Pb__ToDaemon *message, struct error *err) {
     struct trainer *trainer = &session->trainer;
@@ -115,10 +160,8 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
         return body == PB__TO_DAEMON__BODY_HELLO
                    ? greet(session, message->hello, err)
                    : error_set(err, -EBADMSG, "the first message must be a hello");
-    if (body == PB__TO_DAEMON__BODY_STATUS) {
-        status_send(session->daemon, trainer->copier.channel, message->request);
+    if (control(session, message))
         return 0;
-    }
     if (!trainer->job)
         return error_set(err, -EBADMSG, "only a rank of a job may ask for that");
     switch (body) {
@@ -128,6 +171,11 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
     case PB__TO_DAEMON__BODY_DESCRIBE:
         query_start(session->daemon, trainer, message);
         return 1;
+    case PB__TO_DAEMON__BODY_STEPS:
+        steering_set_beacon(trainer, message->steps->counting
+                                         ? channel_take_descriptor(trainer->copier.channel)
+                                         : -1);
+        return 0;
     case PB__TO_DAEMON__BODY_PROGRESS:
         copier_receive(&trainer->copier, message);
         return 0;
@@ -188,7 +236,7 @@ void sessions_tick(struct daemon *daemon) {
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
     struct session *session, *next;
     TAILQ_FOREACH_SAFE(session, &daemon->sessions, link, next) {
-        if (session->trainer.waiting)
+        if (session->trainer.waiting || (session->trainer.beacon && session->trainer.job->holding))
             channel_send(session->trainer.copier.channel,
                          FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat), -1);
         if (!session->welcomed && now_ms() - session->opened_ms > HELLO_MS)

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "daemon/gpu/link.h"
-#include "daemon/member/job.h"
+#include "daemon/peer/uplink.h"
 
 static void describe(const struct job *job, Pb__Status__Job *out) {
     pb__status__job__init(out);
@@ -17,11 +17,15 @@ static void describe(const struct job *job, Pb__Status__Job *out) {
     out->loads = job->loads;
     out->failures = job->failures;
     out->plans = job->plans;
+    if (!job->coordinator)
+        out->coordinator = to_binary(span_of(uplink_address(job->uplink)));
     out->last_durable = to_binary(span_of(job->last_durable ? job->last_durable : ""));
     out->last_error = to_binary(span_of(job->last_error.message));
 }
 
-void status_send(const struct daemon *daemon, struct channel *channel, uint64_t request) {
+void status_report(const struct daemon *daemon,
+                   void (*answer)(void *context, Pb__Status *status, const struct error *err),
+                   void *context) {
     Pb__Status status = PB__STATUS__INIT;
     status.version = to_binary(span_of(DCPD_VERSION));
     status.pid = (uint32_t)getpid();
@@ -43,7 +47,11 @@ void status_send(const struct daemon *daemon, struct channel *channel, uint64_t 
             describe(job, status.jobs[status.n_jobs] = &jobs[status.n_jobs]);
             status.n_jobs++;
         }
-        channel_send(channel, FROM_DAEMON(request, STATUS, status, &status), -1);
+        answer(context, &status, NULL);
+    } else {
+        struct error err;
+        (void)error_memory(&err);
+        answer(context, NULL, &err);
     }
     free(jobs);
     free(status.jobs);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "daemon/daemon.h"
-#include "daemon/io/channel.h"
 
-void status_send(const struct daemon *daemon, struct channel *channel, uint64_t request);
+/* Calls `answer` at once, with the status or else with an error. */
+void status_report(const struct daemon *daemon,
+                   void (*answer)(void *context, Pb__Status *status, const struct error *err),
+                   void *context);

@@ -1,3 +1,5 @@
 add_library(floors MODULE floors.c)
 target_link_libraries(floors PRIVATE dcpd_shards)
-add_custom_target(bench DEPENDS floors)
+add_executable(plan-bench plan.c)
+target_link_libraries(plan-bench PRIVATE dcpd_daemon)
+add_custom_target(bench DEPENDS floors plan-bench)

@@ -106,6 +106,17 @@ def ratios(workload, result):
     yield "daemon's MiB beyond its images", result["daemon_bytes"] / 2**20, 64 if dense else None
 
 
+def print_ratios(rows):
+    """Returns whether one is over its limit."""
+    missed = False
+    for name, ratio, limit in rows:
+        miss = limit is not None and ratio > limit
+        missed |= miss
+        verdict = "" if limit is None else f"  target {limit}: {'MISSED' if miss else 'met'}"
+        print(f"  {name:34}{ratio:8.3f}{verdict}")
+    return missed
+
+
 def main():
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
     parser.add_argument(
@@ -134,11 +145,7 @@ def main():
     missed = False
     for workload, result in results.items():
         print_table(workload, result)
-        for name, ratio, limit in ratios(workload, result):
-            miss = limit is not None and ratio > limit
-            missed |= miss
-            verdict = "" if limit is None else f"  target {limit}: {'MISSED' if miss else 'met'}"
-            print(f"  {name:32}{ratio:8.3f}{verdict}")
+        missed |= print_ratios(ratios(workload, result))
     if options.json:
         options.json.write_text(json.dumps(results, indent=2))
     sys.exit(missed)

@@ -3,8 +3,10 @@
 import collections
 import ctypes
 import itertools
+import logging
 import mmap
 import os
+import resource
 import shutil
 import time
 import warnings
@@ -18,6 +20,9 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import dcpd
+
+# At import, so that it holds in the process that PyTorch starts too.
+logging.disable(logging.INFO)
 
 # The first saves touch memory and fill caches, and are reported apart.
 WARM_UP = 2
@@ -156,7 +161,15 @@ def rank_main(rank, options, workload, port, results):
     torch.manual_seed(rank)
     run = Run(options, workload)
     libraries = {"dcpd": Dcpd()}
-    libraries |= {f"PyTorch, {kind.value}": PyTorch(kind) for kind in AsyncCheckpointerType}
+    kinds = list(AsyncCheckpointerType)
+    # PyTorch's process mode holds a few descriptors for each tensor.
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    if 4 * len(run.tensors) > files:
+        kinds.remove(AsyncCheckpointerType.PROCESS)
+        if rank == 0:
+            print(f"{workload}: PyTorch's process mode needs more than {files} open files")
+    libraries |= {f"PyTorch, {kind.value}": PyTorch(kind) for kind in kinds}
     for number in range(WARM_UP + options.rounds):
         run.measure_floors()
         for name, library in libraries.items():

@@ -8,6 +8,7 @@ import torch._dynamo  # Slow to import, and otherwise imported anew by each rank
 
 pytest.register_assert_rewrite("harness")
 
+from cluster import Authority, Network  # noqa: E402
 from harness import Daemon, is_running, started_in, wait_until  # noqa: E402
 
 # A thread pool would not survive the fork of a rank.
@@ -20,6 +21,7 @@ def clean_environment(monkeypatch):
         if name.startswith("DCPD_") and name not in ("DCPD_LIBRARY", "DCPD_TEST_BUILD"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("DCPD_TIMEOUT", "60s")
     # No test reaches the user's own daemon by accident.
     monkeypatch.setenv("DCPD_ADDRESS", "unix:/nonexistent/dcpd-test")
@@ -61,3 +63,34 @@ def runtime(monkeypatch):
         yield pathlib.Path(folder)
         for pid in started_in(pathlib.Path(folder)):
             wait_until(lambda pid=pid: not is_running(pid))
+
+
+@pytest.fixture
+def network():
+    network = Network(3)
+    yield network
+    network.close()
+
+
+@pytest.fixture
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture
+def start_services(network, authority, start_daemon):
+    """Starts a daemon on each of the network's nodes, with mutual TLS."""
+    return lambda *flags: [
+        start_daemon(
+            *("--node", f"node{node}", "--peer-listen", f"{host}:7420", *flags),
+            prefix=network.inside(node),
+            **authority.issue(f"node{node}", host),
+        )
+        for node, host in enumerate(network.hosts)
+    ]
+
+
+@pytest.fixture
+def nodes(start_daemon):
+    """Three daemons without settings, which meet on loopback with keys of the job's own."""
+    return [start_daemon("--node", f"node{node}") for node in range(3)]

@@ -208,5 +208,5 @@ def assert_same(actual, expected):
 
 
 def started_in(runtime):
-    lines = [line for log in runtime.glob("*.log") for line in log.read_text().splitlines()]
+    lines = [line for log in runtime.rglob("*.log") for line in log.read_text().splitlines()]
     return [int(line.split("(pid ")[1].split(")")[0]) for line in lines if "listening" in line]

@@ -12,7 +12,7 @@ def run_trainers(folder, steps, ranks, environment=lambda rank: {}):
         subprocess.Popen(
             [BUILD / "bin" / "example-trainer", folder, str(steps)],
             env=os.environ
-            | {"RANK": str(rank), "WORLD_SIZE": str(ranks), "ATTEMPT": attempt}
+            | {"RANK": str(rank), "WORLD_SIZE": str(ranks), "DCPD_ATTEMPT": attempt}
             | environment(rank),
             stdout=subprocess.PIPE,
             text=True,

@@ -40,10 +40,28 @@ def test_pip_installs_from_git_without_the_cuda_toolkit(source, tmp_path, monkey
     toolkits += [f"{os.environ[n]}/include" for n in ("CUDA_HOME", "CUDA_PATH") if n in os.environ]
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_IGNORE_PATH=" + "\\;".join(toolkits))
     monkeypatch.setenv("SKBUILD_BUILD_DIR", str(tmp_path / "build"))
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, f"git+file://{source}")
-    assert re.search("CUDA_INCLUDE:PATH=.*/nvidia/", (tmp_path / "build/CMakeCache.txt").read_text())
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        target,
+        f"git+file://{source}",
+    )
+    assert re.search(
+        "CUDA_INCLUDE:PATH=.*/nvidia/", (tmp_path / "build/CMakeCache.txt").read_text()
+    )
 
-    run(sys.executable, "-c", SCRIPT, target, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)})
+    run(
+        sys.executable,
+        "-c",
+        SCRIPT,
+        target,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(target)},
+    )
     assert "is sound" in run(target / "bin" / "dcpctl", "verify", tmp_path / "checkpoint")
     assert run(target / "bin" / "dcpd", "--version").startswith("dcpd ")
 
@@ -66,7 +84,15 @@ def test_c_and_cpp_programs_build_against_a_cmake_install(source, tmp_path):
 
     flags = (f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-ldcp")
     strict = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
-    run("cc", "-std=c11", *strict, source / "client/examples/trainer.c", *flags, "-o", tmp_path / "c")
+    run(
+        "cc",
+        "-std=c11",
+        *strict,
+        source / "client/examples/trainer.c",
+        *flags,
+        "-o",
+        tmp_path / "c",
+    )
     assert "resumed at step 0" in run(tmp_path / "c", tmp_path / "checkpoint", "10")
     program = "#include <dcp.h>\nint main() { return dcp_dtype_size(DCP_FLOAT32) != 4; }"
     run("c++", "-xc++", *strict, "-", *flags, "-o", tmp_path / "cpp", input=program)

@@ -1,5 +1,6 @@
 """Checkpoints for distributed training, saved and loaded by a daemon on each node."""
 
+from ._checkpointer import Checkpointer, steps
 from ._errors import CheckpointError
 from ._load import LoadResult, load, read
 from ._native import version as _version
@@ -10,10 +11,12 @@ __version__ = _version()
 
 __all__ = [
     "CheckpointError",
+    "Checkpointer",
     "LoadResult",
     "PendingSave",
     "async_save",
     "load",
     "read",
     "save",
+    "steps",
 ]

@@ -11,6 +11,7 @@ from ._errors import CheckpointError
 from ._paths import MAX_DEPTH, NAME, NUMBER, Key, Path, Position, dotted
 
 STAGED, DONE = 0, 1
+STEP_STOP = 2
 _PENDING, _FOREVER = 1, -1
 _ENCODED = 6
 _ALLOW_MISSING = 1
@@ -29,6 +30,8 @@ class _Options(ctypes.Structure):
         ("job", c_char_p),
         ("address", c_char_p),
         ("timeout_ms", ctypes.c_uint64),
+        ("coordinator", c_char_p),
+        ("many_nodes", c_int),
     )
 
 
@@ -84,6 +87,12 @@ def _open_library() -> ctypes.CDLL:
         "last_error": (c_char_p,),
         "connect": (c_int, p, p),
         "disconnect": (c_int, p),
+        "ticket": (c_char_p, p),
+        "parse_time": (c_int, c_char_p, p),
+        "steps_begin": (c_int, p),
+        "steps_end": (None, p),
+        "step": (c_int, p, c_int64),
+        "ask_save": (c_int, p),
         "dtype_by_name": (c_int, c_char_p),
         "dtype_name": (c_char_p, c_int),
         "state_new": (c_int, p),
@@ -126,6 +135,14 @@ def version() -> str:
 def dtype_number(name: str) -> int:
     """0 if dcpd has no such dtype."""
     return int(_lib.dcp_dtype_by_name(name.encode()))
+
+
+def parse_time(text: str, setting: str) -> float:
+    """In seconds."""
+    milliseconds = ctypes.c_uint64()
+    if _lib.dcp_parse_time(text.encode(errors="replace"), byref(milliseconds)) < 0:
+        raise CheckpointError(f"{setting}: {_lib.dcp_last_error().decode()}")
+    return milliseconds.value / 1000
 
 
 def encode_folder(folder: Folder) -> bytes:
@@ -272,16 +289,44 @@ class Request:
 
 
 class Client:
-    def __init__(self, job: str, attempt: str | None, rank: int, world_size: int) -> None:
+    def __init__(
+        self,
+        job: str,
+        attempt: str | None,
+        rank: int,
+        world_size: int,
+        coordinator: str | None = None,
+        many_nodes: bool = False,
+    ) -> None:
         options = _Options(ctypes.sizeof(_Options), rank, world_size)
         options.job = os.fsencode(job)
         options.attempt = attempt.encode() if attempt else None
+        options.coordinator = coordinator.encode() if coordinator else None
+        options.many_nodes = many_nodes
         self.handle = c_void_p()
         _check(_lib.dcp_connect(byref(options), byref(self.handle)))
 
     def close(self) -> None:
         handle, self.handle = self.handle, c_void_p()
         _lib.dcp_disconnect(handle)
+
+    def ticket(self) -> str:
+        return str(_lib.dcp_ticket(self.handle).decode())
+
+    def begin_steps(self) -> None:
+        _check(_lib.dcp_steps_begin(self.handle))
+
+    def end_steps(self) -> None:
+        _lib.dcp_steps_end(self.handle)
+
+    def step(self, step: int) -> int:
+        try:
+            return _check(_lib.dcp_step(self.handle, step))
+        except ctypes.ArgumentError:
+            raise CheckpointError(f"a step must be an integer, not {step!r}") from None
+
+    def ask_save(self) -> None:
+        _check(_lib.dcp_ask_save(self.handle))
 
     def save(self, state: State, folder: bytes) -> Request:
         request = Request()

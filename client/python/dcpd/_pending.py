@@ -105,6 +105,14 @@ def forget_failures_told_in(error: CheckpointError) -> None:
             _unseen.pop(pending, None)
 
 
+def finish_saves(saves: list[PendingSave]) -> None:
+    """Waits for these, and raises the failures that nobody has seen."""
+    for pending in saves:
+        pending._failure(wait=True)
+    if failures := _take_failures(wait=False):
+        raise CheckpointError("; ".join(map(str, failures)), failures[0].errno)
+
+
 def _finish_at_exit() -> None:
     for failure in _take_failures(wait=True):
         print(f"dcpd: {failure}", file=sys.stderr, flush=True)

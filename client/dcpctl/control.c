@@ -1,0 +1,66 @@
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "client/dcpctl/commands.h"
+#include "client/dcpctl/output.h"
+#include "client/lib/dial.h"
+
+int ask_daemon(const struct arguments *arguments, const Pb__ToDaemon *message,
+               Pb__FromDaemon **answer, struct error *err) {
+    struct line line;
+    Pb__Hello hello = PB__HELLO__INIT;
+    int r = dial(&line, arguments->address, false, &hello, err);
+    if (r < 0)
+        return r;
+    r = frame_send(line.socket, message, -1, err);
+    while (r == 0 && (r = line_receive(&line, answer, err)) == 0) {
+        Pb__FromDaemon__BodyCase body = (*answer)->body_case;
+        bool is_outcome = body == PB__FROM_DAEMON__BODY_OUTCOME;
+        if (is_outcome && (*answer)->outcome->failure)
+            r = error_from_message((*answer)->outcome->failure, err);
+        else if (message->body_case == PB__TO_DAEMON__BODY_STATUS
+                     ? body == PB__FROM_DAEMON__BODY_STATUS
+                     : is_outcome && (*answer)->outcome->saved)
+            break;
+        message_free(*answer);
+    }
+    line_close(&line);
+    return r;
+}
+
+static int ask_and_show(const struct arguments *arguments, const Pb__ToDaemon *message,
+                        struct error *err) {
+    Pb__FromDaemon *answer;
+    int r = ask_daemon(arguments, message, &answer, err);
+    if (r < 0)
+        return r;
+    const Dcpd__SaveReply *reply = answer->outcome->saved;
+    bool save = message->body_case == PB__TO_DAEMON__BODY_SAVE;
+    struct span path = from_binary(reply->path);
+    if (arguments->json)
+        r = json_print(json_pack("{so so}", "step", save ? json_integer(reply->step) : json_null(),
+                                 "path", path.size ? json_text(path) : json_null()),
+                       err);
+    else if (path.size)
+        printf("%s is durable\n", show_text(path).text);
+    else if (save)
+        printf("the job will save at its first step from %" PRId64 " on\n", reply->step);
+    else
+        puts("the job has not saved yet");
+    message_free(answer);
+    return r;
+}
+
+int command_save(const struct arguments *arguments, struct error *err) {
+    Dcpd__SaveRequest request = DCPD__SAVE_REQUEST__INIT;
+    request.job = (char *)arguments->job;
+    request.wait = arguments->wait;
+    request.stop = arguments->stop;
+    return ask_and_show(arguments, TO_DAEMON(1, SAVE, save, &request), err);
+}
+
+int command_flush(const struct arguments *arguments, struct error *err) {
+    Dcpd__FlushRequest request = DCPD__FLUSH_REQUEST__INIT;
+    request.job = (char *)arguments->job;
+    return ask_and_show(arguments, TO_DAEMON(1, FLUSH, flush, &request), err);
+}

@@ -1,0 +1,101 @@
+/* The functions of dcp.h by which a rank publishes its progress; proto/beacon.h has the idea. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "client/lib/client.h"
+#include "proto/beacon.h"
+
+static int tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor,
+                struct error *err) {
+    struct buffer frame = {0};
+    int r = client_failure(client, err);
+    if (r == 0 && (r = frame_pack(message, &frame, err)) == 0)
+        client_send(client, buffer_span(&frame), descriptor);
+    buffer_free(&frame);
+    return r;
+}
+
+int dcp_steps_begin(dcp_client *client) {
+    struct error *err = last_error();
+    int r = client_check(client, err);
+    if (r < 0)
+        return r;
+    if (client->beacon)
+        return error_set(err, -EBUSY, "this job is counting steps already; end that first");
+    struct beacon *beacon = MAP_FAILED;
+    int descriptor = memfd_create("dcpd-beacon", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (descriptor >= 0 && ftruncate(descriptor, sizeof *beacon) == 0 &&
+        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        beacon = mmap(NULL, sizeof *beacon, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (beacon == MAP_FAILED) {
+        r = error_system(err, -errno, "sharing a page with dcpd");
+    } else {
+        atomic_init(&beacon->step, -1);
+        client->beacon = beacon;
+        Pb__Steps steps = PB__STEPS__INIT;
+        steps.counting = true;
+        if (!client->line.remote)
+            r = tell(client, TO_DAEMON(0, STEPS, steps, &steps), descriptor, err);
+    }
+    if (descriptor >= 0)
+        close(descriptor);
+    return r;
+}
+
+void dcp_steps_end(dcp_client *client) {
+    if (client->forked || !client->beacon)
+        return;
+    struct error ignored;
+    Pb__Steps steps = PB__STEPS__INIT;
+    tell(client, TO_DAEMON(0, STEPS, steps, &steps), -1, &ignored);
+    munmap(client->beacon, sizeof *client->beacon);
+    client->beacon = NULL;
+    client->requested = false;
+}
+
+/* The daemon lets go when it has a target, or has lost the coordinator. */
+static int wait_while_held(dcp_client *client, struct error *err) {
+    atomic_store(&client->held, true);
+    int r = 0;
+    while (atomic_load(&client->beacon->held) && (r = client_failure(client, err)) == 0)
+        usleep(50);
+    atomic_store(&client->held, false);
+    return r;
+}
+
+int dcp_step(dcp_client *client, int64_t step) {
+    struct beacon *beacon = client->beacon;
+    if (client->forked || !beacon)
+        return error_set(last_error(), -EINVAL, "call dcp_steps_begin() first, in this process");
+    int64_t last = atomic_load_explicit(&beacon->step, memory_order_relaxed);
+    if (step <= last)
+        return error_set(last_error(), -EINVAL,
+                         "steps must count upwards from 0, but %" PRId64 " came after %" PRId64,
+                         step, last);
+    atomic_store(&beacon->step, step);
+    if (atomic_load(&beacon->held) && wait_while_held(client, last_error()) < 0)
+        return error_code(last_error());
+
+    int due = 0;
+    for (uint32_t next = beacon->taken; next != beacon->posted; beacon->taken = ++next) {
+        const struct beacon_target *target = &beacon->targets[next % BEACON_TARGETS];
+        if (target->step > step)
+            break;
+        due |= DCP_STEP_SAVE | (target->stop ? DCP_STEP_STOP : 0);
+    }
+    client->requested = due;
+    return due;
+}
+
+int dcp_ask_save(dcp_client *client) {
+    struct error *err = last_error();
+    if (client->line.remote)
+        return error_set(err, -ENOTSUP,
+                         "a rank that reaches dcpd over TCP shares no memory with it, so saves "
+                         "cannot be asked for or timed; save every so many steps instead");
+    Dcpd__SaveRequest request = DCPD__SAVE_REQUEST__INIT;
+    int r = client_check(client, err);
+    return r < 0 ? r : tell(client, TO_DAEMON(0, SAVE, save, &request), -1, err);
+}

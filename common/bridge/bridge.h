@@ -1,0 +1,62 @@
+/* The client protocol over TCP. At each end a thread stands between the TLS connection and a local
+ * socket, behind which libdcp and the daemon work as ever. The two ends keep an image each, and
+ * send a stream's bytes ahead of the message that says they are there. */
+#pragma once
+
+#include "common/bridge/tls.h"
+#include "common/copy/mapping.h"
+#include "proto/frame.h"
+
+/* A request's stream, and this end's image of it. */
+struct mirror {
+    uint64_t request, stream_size, ring_size, chunk_size;
+    uint8_t *image;
+    bool sending;
+    uint64_t done;  /* sent or received */
+    uint64_t limit; /* the daemon's */
+};
+
+struct bridge;
+
+/* How the two ends differ. They borrow the messages. */
+struct bridge_end {
+    const ProtobufCMessageDescriptor *local_type, *remote_type;
+    int (*from_local)(struct bridge *bridge, void *message, struct error *err);
+    int (*from_remote)(struct bridge *bridge, void *message, struct error *err);
+    /* After more of the mirror has been sent. May be NULL. */
+    int (*sent)(struct bridge *bridge, struct error *err);
+};
+
+struct bridge {
+    const struct bridge_end *end;
+    int local, remote;
+    struct tls *tls;
+    struct frame_reader local_reader, remote_reader;
+
+    /* A rank copies for one request at a time. `request` is 0 between those. */
+    struct mirror mirror;
+    uint64_t send_up_to;
+    struct buffer held; /* the frame that follows those bytes */
+    struct buffer out;
+    size_t out_sent;
+};
+
+/* Runs until either side ends, and returns why. */
+int bridge_run(struct bridge *bridge, struct error *err);
+
+/* Sends the message after the mirror's bytes up to `up_to`, which may be 0. At most once for each
+ * local message. */
+int bridge_forward(struct bridge *bridge, const void *message, uint64_t up_to, struct error *err);
+
+/* Sends a message of the bridge's own at once. */
+int bridge_answer(struct bridge *bridge, const void *message, struct error *err);
+
+int bridge_mirror(struct bridge *bridge, uint64_t request, const Pb__Transfer *transfer,
+                  uint8_t *image, bool sending, struct error *err);
+/* Drops the mirror when its request ends, and an image when the daemon does. */
+void bridge_note(struct bridge *bridge, struct mappings *mappings, const Pb__FromDaemon *message);
+int bridge_take_data(struct bridge *bridge, uint64_t request, const Pb__Data *data,
+                     struct error *err);
+
+/* Closes both sockets. */
+void bridge_close(struct bridge *bridge);

@@ -1,0 +1,135 @@
+#include "common/bridge/tls.h"
+
+#include <dlfcn.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <poll.h>
+
+#include "common/base/machine.h"
+
+#define SSL_FUNCTIONS(X)                                                                       \
+    X(TLS_method)                                                                              \
+    X(SSL_CTX_new)                                                                             \
+    X(SSL_CTX_free)                                                                            \
+    X(SSL_CTX_ctrl) X(SSL_CTX_set_verify) X(SSL_CTX_load_verify_locations)                     \
+        X(SSL_CTX_use_certificate_chain_file) X(SSL_CTX_use_PrivateKey_file)                   \
+            X(SSL_CTX_set_num_tickets) X(SSL_new) X(SSL_free) X(SSL_set_fd) X(SSL_add1_host)   \
+                X(SSL_accept) X(SSL_connect) X(SSL_read) X(SSL_write) X(SSL_get_error)         \
+                    X(SSL_get_verify_result) X(X509_verify_cert_error_string) X(ERR_get_error) \
+                        X(ERR_clear_error) X(ERR_reason_error_string)
+
+static struct table {
+#define FIELD(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
+    SSL_FUNCTIONS(FIELD)
+} ssl;
+static bool loaded;
+
+static void load(void) {
+#define SYMBOL(name) {#name, offsetof(struct table, name)},
+    static const struct {
+        const char *name;
+        size_t offset;
+    } symbols[] = {SSL_FUNCTIONS(SYMBOL)};
+    void *library = dlopen("libssl.so.3", RTLD_NOW | RTLD_LOCAL);
+    loaded = library;
+    for (size_t i = 0; loaded && i < COUNT_OF(symbols); i++) {
+        void *function = dlsym(library, symbols[i].name);
+        memcpy((char *)&ssl + symbols[i].offset, &function, sizeof function);
+        loaded = function;
+    }
+}
+
+static const char *reason(const char *fallback) {
+    unsigned long code = ssl.ERR_get_error();
+    const char *text =
+        ERR_SYSTEM_ERROR(code) ? strerror(ERR_GET_REASON(code)) : ssl.ERR_reason_error_string(code);
+    ssl.ERR_clear_error();
+    return code && text ? text : fallback;
+}
+
+int tls_context_new(const struct tls_files *files, struct tls_context **out, struct error *err) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!files->ca || !files->certificate || !files->key)
+        return error_set(err, -EINVAL,
+                         "TCP needs certificates: set DCPD_TLS_CA, DCPD_TLS_CERT and DCPD_TLS_KEY");
+    pthread_once(&once, load);
+    if (!loaded)
+        return error_set(err, -ENOSYS, "TCP needs OpenSSL 3, and libssl.so.3 did not load");
+    SSL_CTX *context = ssl.SSL_CTX_new(ssl.TLS_method());
+    if (!context)
+        return error_memory(err);
+    ssl.SSL_CTX_ctrl(context, SSL_CTRL_SET_MIN_PROTO_VERSION, TLS1_3_VERSION, NULL);
+    ssl.SSL_CTX_ctrl(context, SSL_CTRL_MODE,
+                     SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER, NULL);
+    ssl.SSL_CTX_set_num_tickets(context, 0);
+    ssl.SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
+    const char *file = files->ca;
+    if (ssl.SSL_CTX_load_verify_locations(context, file, NULL) != 1 ||
+        ssl.SSL_CTX_use_certificate_chain_file(context, file = files->certificate) != 1 ||
+        ssl.SSL_CTX_use_PrivateKey_file(context, file = files->key, SSL_FILETYPE_PEM) != 1) {
+        ssl.SSL_CTX_free(context);
+        return error_set(err, -EINVAL, "cannot use %s for TLS: %s", file, reason("it is not PEM"));
+    }
+    *out = (struct tls_context *)context;
+    return 0;
+}
+
+void tls_context_free(struct tls_context *context) {
+    if (context)
+        ssl.SSL_CTX_free((SSL_CTX *)context);
+}
+
+/* Sets `events` to what a result of -EAGAIN waits for. */
+static int check(SSL *connection, int result, short *events, struct error *err) {
+    if (result > 0)
+        return result;
+    int kind = ssl.SSL_get_error(connection, result);
+    *events = kind == SSL_ERROR_WANT_WRITE ? POLLOUT : POLLIN;
+    if (kind == SSL_ERROR_WANT_READ || kind == SSL_ERROR_WANT_WRITE)
+        return -EAGAIN;
+    long verdict = ssl.SSL_get_verify_result(connection);
+    if (verdict != X509_V_OK)
+        return error_set(err, -EACCES, "the other end's certificate was refused: %s",
+                         ssl.X509_verify_cert_error_string(verdict));
+    return error_set(err, -ECONNABORTED, "the TLS connection has ended: %s",
+                     reason("it was closed"));
+}
+
+int tls_open(struct tls_context *context, int socket, bool as_server, const char *const *names,
+             size_t name_count, uint64_t timeout_ms, struct tls **out, struct error *err) {
+    SSL *connection = ssl.SSL_new((SSL_CTX *)context);
+    bool ready = connection && ssl.SSL_set_fd(connection, socket) == 1;
+    for (size_t i = 0; ready && i < name_count; i++)
+        ready = ssl.SSL_add1_host(connection, names[i]) == 1;
+    int r = ready ? -EAGAIN : error_set(err, -EINVAL, "cannot set TLS up: %s", reason("bad name"));
+    for (uint64_t deadline = now_ms() + timeout_ms; r == -EAGAIN;) {
+        struct pollfd wait = {socket, 0, 0};
+        r = check(connection, (as_server ? ssl.SSL_accept : ssl.SSL_connect)(connection),
+                  &wait.events, err);
+        if (r == -EAGAIN && now_ms() > deadline)
+            r = error_set(err, -ETIMEDOUT, "the TLS handshake got no answer");
+        if (r == -EAGAIN)
+            poll(&wait, 1, 250);
+    }
+    if (r < 0)
+        ssl.SSL_free(connection);
+    else
+        *out = (struct tls *)connection;
+    return MIN(r, 0);
+}
+
+ssize_t tls_read(struct tls *tls, void *data, size_t size, struct error *err) {
+    short events;
+    return check((SSL *)tls, ssl.SSL_read((SSL *)tls, data, (int)MIN(size, GIB)), &events, err);
+}
+
+ssize_t tls_write(struct tls *tls, struct span data, struct error *err) {
+    short events;
+    return check((SSL *)tls, ssl.SSL_write((SSL *)tls, data.data, (int)MIN(data.size, GIB)),
+                 &events, err);
+}
+
+void tls_close(struct tls *tls) {
+    if (tls)
+        ssl.SSL_free((SSL *)tls);
+}

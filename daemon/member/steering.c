@@ -1,0 +1,311 @@
+#include "daemon/member/steering.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "daemon/member/part.h"
+#include "daemon/member/post.h"
+#include "proto/beacon.h"
+
+struct waiter {
+    struct asker asker;
+    enum {
+        FOR_TARGET, /* the coordinator is choosing the step */
+        FOR_CALL,   /* of the save at `step` */
+        FOR_PARTS,  /* up to `sequence` */
+    } waiting;
+    bool wait, stop;
+    int64_t step;
+    uint64_t first, sequence, deadline_ms;
+    TAILQ_ENTRY(waiter) link;
+};
+
+static void tell(struct asker asker, int64_t step, const char *path, const struct error *err) {
+    Dcpd__SaveReply reply = DCPD__SAVE_REPLY__INIT;
+    reply.step = step;
+    reply.path = to_binary(span_of(path ? path : ""));
+    if (asker.answer)
+        asker.answer(asker.context, asker.request, &reply, err);
+}
+
+static void finish(struct job *job, struct waiter *waiter, const char *path,
+                   const struct error *err) {
+    TAILQ_REMOVE(&job->waiters, waiter, link);
+    tell(waiter->asker, waiter->step, path, err);
+    free(waiter);
+}
+
+static struct waiter *add_waiter(struct job *job, struct asker asker) {
+    struct waiter *waiter = calloc(1, sizeof *waiter);
+    if (!waiter) {
+        struct error err;
+        (void)error_memory(&err);
+        tell(asker, 0, NULL, &err);
+        return NULL;
+    }
+    waiter->asker = asker;
+    waiter->deadline_ms = now_ms() + job->timeout_ms;
+    TAILQ_INSERT_TAIL(&job->waiters, waiter, link);
+    return waiter;
+}
+
+static bool is_counting(const struct job *job) {
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &job->trainers, link)
+        if (trainer->beacon)
+            return true;
+    return false;
+}
+
+static bool is_active(const struct job *job) {
+    return !TAILQ_EMPTY(&job->trainers) || job_in_flight(job);
+}
+
+/* A script may have several jobs of one name, such as one for what a rank reads by itself. */
+static struct job *choose_job(struct daemon *daemon, const char *name,
+                              bool (*preferred)(const struct job *), struct asker asker) {
+    struct job *job, *best = NULL;
+    bool tie = false;
+    TAILQ_FOREACH(job, &daemon->jobs, link) {
+        if (!is_active(job) || (*name && strcmp(name, job->name) != 0))
+            continue;
+        int order = best ? COMPARE(preferred(job), preferred(best)) : 1;
+        if (order >= 0)
+            tie = order == 0 && (tie || preferred(job) || strcmp(job->name, best->name) != 0);
+        if (order > 0)
+            best = job;
+    }
+    struct error err;
+    if (tie)
+        error_format(&err, -EINVAL, 0,
+                     "several jobs are running here; name one (--job), after giving each its own "
+                     "DCPD_JOB");
+    else if (!best)
+        error_format(&err, -ENOENT, 0, "no job %s%sis running here; `dcpctl status` lists the jobs",
+                     show_text(span_of(name)).text, *name ? " " : "");
+    else
+        return best;
+    tell(asker, 0, NULL, &err);
+    return NULL;
+}
+
+void steering_save_job(struct job *job, const Dcpd__SaveRequest *request, struct asker asker) {
+    if (job->broken_from != UINT64_MAX) {
+        tell(asker, 0, NULL, &job->broken);
+        return;
+    }
+    struct waiter *waiter = add_waiter(job, asker);
+    if (!waiter)
+        return;
+    waiter->wait = request->wait;
+    waiter->stop = request->stop;
+    Pb__Report report = PB__REPORT__INIT;
+    report.kind = PB__REPORT__KIND__ASK;
+    report.stop = request->stop;
+    post_report(job, &report);
+}
+
+void steering_save(struct daemon *daemon, const Dcpd__SaveRequest *request, struct asker asker) {
+    struct job *job = choose_job(daemon, request->job, is_counting, asker);
+    if (job)
+        steering_save_job(job, request, asker);
+}
+
+static bool is_open_save(const struct part *part) {
+    return part->kind == &part_save && !part->ended;
+}
+
+static bool is_saving(const struct job *job) {
+    const struct part *part;
+    TAILQ_FOREACH(part, &job->parts, link)
+        if (is_open_save(part))
+            return true;
+    return false;
+}
+
+void steering_flush(struct daemon *daemon, const Dcpd__FlushRequest *request, struct asker asker) {
+    struct job *job = choose_job(daemon, request->job, is_saving, asker);
+    if (job && !is_saving(job))
+        tell(asker, 0, job->last_durable, NULL);
+    struct waiter *waiter = job && is_saving(job) ? add_waiter(job, asker) : NULL;
+    if (!waiter)
+        return;
+    waiter->waiting = FOR_PARTS;
+    const struct part *part;
+    TAILQ_FOREACH(part, &job->parts, link)
+        waiter->sequence = MAX(waiter->sequence, part->sequence);
+}
+
+void steering_drop(struct daemon *daemon, const void *context) {
+    struct job *job;
+    struct waiter *waiter;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        TAILQ_FOREACH(waiter, &job->waiters, link)
+            if (waiter->asker.context == context)
+                waiter->asker.answer = NULL;
+}
+
+static void fail_uncalled(struct job *job, const struct error *cause) {
+    struct waiter *waiter, *next;
+    TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next)
+        if (waiter->waiting != FOR_PARTS)
+            finish(job, waiter, NULL, cause);
+}
+
+void steering_set_beacon(struct trainer *trainer, int descriptor) {
+    if (trainer->beacon) {
+        struct error cause;
+        error_format(&cause, -ECANCELED, 0, "rank %u stopped training before the step to be saved",
+                     trainer->rank);
+        atomic_store(&trainer->beacon->held, 0);
+        munmap(trainer->beacon, sizeof *trainer->beacon);
+        trainer->beacon = NULL;
+        fail_uncalled(trainer->job, &cause);
+    }
+    if (descriptor < 0)
+        return;
+    struct stat status;
+    int seals = fcntl(descriptor, F_GET_SEALS);
+    /* Unless it is sealed, the trainer could kill the daemon with SIGBUS. */
+    if (seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(descriptor, &status) == 0 &&
+        (size_t)status.st_size >= sizeof(struct beacon)) {
+        void *page =
+            mmap(NULL, sizeof(struct beacon), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+        trainer->beacon = page == MAP_FAILED ? NULL : page;
+        trainer->generation++;
+    }
+    close(descriptor);
+}
+
+static int hold_rank(const struct trainer *trainer, Pb__Report *report, struct error *err) {
+    struct beacon *beacon = trainer->beacon;
+    if (!beacon)
+        return error_set(err, -EINVAL,
+                         "rank %u is not counting steps; that takes a Checkpointer or dcp_step(), "
+                         "on the daemon's Unix socket",
+                         trainer->rank);
+    if (beacon->posted - beacon->taken >= BEACON_TARGETS)
+        return error_set(err, -EAGAIN, "rank %u has yet to make %d saves that were asked for",
+                         trainer->rank, BEACON_TARGETS);
+    if (report->generation && report->generation != trainer->generation)
+        return error_set(err, -EAGAIN, "the ranks are starting to count anew; ask again");
+    report->generation = trainer->generation;
+    atomic_store(&beacon->held, 1);
+    int64_t step = atomic_load(&beacon->step);
+    report->step = MAX(report->step, step);
+    return 0;
+}
+
+static void hold(struct job *job, uint64_t number) {
+    Pb__Report report = PB__REPORT__INIT;
+    report.kind = PB__REPORT__KIND__HELD;
+    report.sequence = number;
+    report.step = -1;
+    struct error err = {0};
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &job->trainers, link)
+        if (hold_rank(trainer, &report, &err) < 0)
+            break;
+    Pb__Failure failure = error_to_message(&err);
+    report.failure = err.code ? &failure : NULL;
+    job->holding = true;
+    post_report(job, &report);
+}
+
+/* Only a beacon that was held gets the target: one that is newer belongs to another count. */
+static void release(struct job *job, const struct beacon_target *target) {
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &job->trainers, link) {
+        struct beacon *beacon = trainer->beacon;
+        if (!beacon || !beacon->held)
+            continue;
+        const struct beacon_target *last = &beacon->targets[(beacon->posted - 1) % BEACON_TARGETS];
+        if (target &&
+            !(beacon->posted && last->step == target->step && last->stop >= target->stop)) {
+            beacon->targets[beacon->posted % BEACON_TARGETS] = *target;
+            atomic_fetch_add(&beacon->posted, 1);
+        }
+        atomic_store(&beacon->held, 0);
+    }
+    job->holding = false;
+}
+
+void steering_fail(struct job *job, const struct error *cause) {
+    release(job, NULL);
+    fail_uncalled(job, cause);
+}
+
+void steering_obey(struct job *job, const Pb__Order *order) {
+    if (order->kind == PB__ORDER__KIND__HOLD) {
+        hold(job, order->sequence);
+        return;
+    }
+    struct error err;
+    if (order->failure)
+        error_from_message(order->failure, &err);
+    release(job, order->failure ? NULL : &(struct beacon_target){order->step, order->stop});
+    struct waiter *waiter, *next;
+    TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next) {
+        /* One that wants a stop has asked too late for this target, and gets the next. */
+        if (waiter->waiting != FOR_TARGET || (!order->failure && waiter->stop && !order->stop))
+            continue;
+        waiter->waiting = FOR_CALL;
+        waiter->step = order->step;
+        if (order->failure || !waiter->wait)
+            finish(job, waiter, NULL, order->failure ? &err : NULL);
+    }
+}
+
+void steering_called(struct job *job, uint64_t sequence, int64_t step) {
+    struct waiter *waiter;
+    TAILQ_FOREACH(waiter, &job->waiters, link) {
+        if (waiter->waiting == FOR_CALL && waiter->step <= step) {
+            waiter->waiting = FOR_PARTS;
+            waiter->step = step;
+            waiter->first = waiter->sequence = sequence;
+        }
+    }
+}
+
+void steering_part_ended(const struct part *part) {
+    struct job *job = part->job;
+    struct waiter *waiter, *next;
+    TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next) {
+        if (waiter->waiting != FOR_PARTS || part->sequence < waiter->first ||
+            part->sequence > waiter->sequence || part->kind == &part_load)
+            continue;
+        const struct part *open;
+        TAILQ_FOREACH(open, &job->parts, link)
+            if (is_open_save(open) && open->sequence >= waiter->first &&
+                open->sequence <= waiter->sequence)
+                break;
+        if (part->failed || !open)
+            finish(job, waiter, part->turn.folder.path, part->failed ? &part->error : NULL);
+    }
+}
+
+void steering_tick(struct job *job, uint64_t now) {
+    struct waiter *waiter, *next;
+    TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next) {
+        /* Parts have deadlines of their own. */
+        if (waiter->waiting == FOR_PARTS ? job_in_flight(job) : now < waiter->deadline_ms)
+            continue;
+        struct error err;
+        error_format(&err, -ETIMEDOUT, 0,
+                     "the job did not save within %s; it still will if it reaches step %" PRId64,
+                     show_duration(job->timeout_ms).text, waiter->step);
+        finish(job, waiter, NULL, waiter->waiting == FOR_PARTS ? &job->last_error : &err);
+    }
+}
+
+bool steering_busy(const struct job *job) {
+    const struct waiter *waiter;
+    TAILQ_FOREACH(waiter, &job->waiters, link)
+        if (waiter->waiting == FOR_TARGET)
+            return true;
+    return job->holding;
+}

@@ -1,0 +1,177 @@
+#include "daemon/peer/downlink.h"
+
+#include "common/base/machine.h"
+#include "daemon/coordinator/coordinator.h"
+#include "daemon/peer/patience.h"
+#include "daemon/peer/peers.h"
+#include "daemon/peer/wire.h"
+
+struct downlink {
+    struct job *job;
+    uint32_t member;
+    struct shown node;
+    struct wire wire;
+    struct rpc_incoming *pull; /* that waits for an order */
+    uint64_t pull_until_ms;
+    struct patience patience;
+    struct error fatal;
+    bool lost;
+};
+
+static void answer(struct downlink *downlink, struct rpc_incoming *call, bool with_bytes) {
+    Dcpd__Parcel parcel = DCPD__PARCEL__INIT;
+    parcel.coordinator = downlink->job->id;
+    parcel.node = to_binary(span_of(downlink->job->daemon->node));
+    wire_fill(&downlink->wire, &parcel, with_bytes);
+    rpc_answer(call, &parcel, downlink->lost ? &downlink->fatal : NULL);
+}
+
+static void answer_pull(struct downlink *downlink) {
+    if (downlink->pull)
+        answer(downlink, downlink->pull, true);
+    downlink->pull = NULL;
+}
+
+static void on_pull_gone(void *context) {
+    struct downlink *downlink = context;
+    patience_closed(&downlink->patience, now_ms());
+    answer_pull(downlink);
+}
+
+void downlink_send(struct downlink *downlink, const Pb__Order *order) {
+    if (!downlink->fatal.code && wire_put(&downlink->wire, order, &downlink->fatal) == 0)
+        answer_pull(downlink);
+}
+
+static int find_job(struct daemon *daemon, const struct job *only, const Dcpd__Parcel *parcel,
+                    struct job **out, struct error *err) {
+    if (parcel->protocol != PEER_PROTOCOL)
+        return error_set(err, -EINVAL,
+                         "its dcpd " DCPD_VERSION " is of another release; upgrade %s",
+                         parcel->protocol > PEER_PROTOCOL ? "it" : "this node's");
+    struct job *job;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        if (job->coordinator && (!only || job == only) &&
+            span_equal(span_of(job->name), from_binary(parcel->job)) &&
+            span_equal(buffer_span(&job->attempt), from_binary(parcel->attempt)) &&
+            (!parcel->coordinator || parcel->coordinator == job->id))
+            break;
+    if (!job)
+        return error_set(err, -ENOENT, "this attempt of the job has ended there");
+    if (job->world_size != parcel->world_size)
+        return error_set(err, -EINVAL, "the job has %u ranks there, and %u here", job->world_size,
+                         parcel->world_size);
+    *out = job;
+    return 0;
+}
+
+static int find_or_add(struct job *job, const Dcpd__Parcel *parcel, struct downlink **out,
+                       struct error *err) {
+    struct span token = {(const uint8_t *)&parcel->member, sizeof parcel->member};
+    uint32_t index = intern_find(&job->downlink_tokens, token);
+    if (index != NO_INDEX) {
+        *out = job->downlinks.at[index];
+        return 0;
+    }
+    struct downlink *downlink = malloc(sizeof *downlink);
+    if (!downlink || !vec_reserve(&job->downlinks, 1) ||
+        intern_add(&job->downlink_tokens, token, NULL) < 0) {
+        free(downlink);
+        return error_memory(err);
+    }
+    *downlink = (struct downlink){.job = job, .node = show_text(from_binary(parcel->node))};
+    *out = job->downlinks.at[job->downlinks.count++] = downlink;
+    downlink->member = coordinator_add_member(job->coordinator, downlink->node.text, downlink);
+    if (downlink->member == NO_INDEX) {
+        error_format(&downlink->fatal, -EINVAL, 0,
+                     "the job has all its ranks already; give each launch a new attempt");
+        downlink->lost = true;
+    }
+    return 0;
+}
+
+static void take(struct downlink *downlink, const Dcpd__Parcel *parcel) {
+    patience_heard(&downlink->patience, now_ms());
+    int r = downlink->fatal.code ? 0 : wire_take(&downlink->wire, parcel);
+    void *report;
+    while (r >= 0 && !downlink->fatal.code &&
+           (r = frame_next(&downlink->wire.in, &pb__report__descriptor, &report)) > 0)
+        coordinator_report(downlink->job->coordinator, downlink->member, report);
+    if (r < 0)
+        error_format(&downlink->fatal, r, 1, "reading the reports of node %s", downlink->node.text);
+}
+
+void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call, bool pull,
+                    struct span request) {
+    Dcpd__Parcel *parcel = message_unpack(&dcpd__parcel__descriptor, request);
+    struct error err;
+    struct job *job = NULL;
+    struct downlink *downlink = NULL;
+    int r = parcel ? find_job(daemon, only, parcel, &job, &err)
+                   : error_set(&err, -EINVAL, "the request is malformed");
+    if (r < 0 || find_or_add(job, parcel, &downlink, &err) < 0) {
+        rpc_answer(call, NULL, &err);
+        message_free(parcel);
+        return;
+    }
+    take(downlink, parcel);
+    if (pull)
+        answer_pull(downlink);
+    if (pull && !downlink->lost && !wire_has_unsent(&downlink->wire)) {
+        downlink->pull = call;
+        downlink->pull_until_ms = now_ms() + MIN(parcel->wait_ms, job->silence_ms / 4);
+        rpc_watch(call, on_pull_gone, downlink);
+    } else {
+        answer(downlink, call, pull);
+    }
+    message_free(parcel);
+}
+
+static void check(struct downlink *downlink, bool needed, uint64_t now) {
+    const struct job *job = downlink->job;
+    if (!downlink->fatal.code && patience_over(&downlink->patience, needed, job->silence_ms, now)) {
+        if (downlink->patience.closed_ms)
+            error_format(&downlink->fatal, -ECONNRESET, 0,
+                         "the dcpd of node %s has exited or closed its connection",
+                         downlink->node.text);
+        else
+            error_format(&downlink->fatal, -ETIMEDOUT, 0,
+                         "node %s has been silent for %s; it may be stopped or cut off "
+                         "(DCPD_SILENCE)",
+                         downlink->node.text, show_duration(job->silence_ms).text);
+    }
+    if (downlink->fatal.code) {
+        downlink->lost = true;
+        coordinator_lose(job->coordinator, downlink->member, &downlink->fatal);
+    }
+    /* A tick early, so that the answer is never late. */
+    if (downlink->lost || now + HEARTBEAT_MS >= downlink->pull_until_ms)
+        answer_pull(downlink);
+}
+
+void downlinks_tick(struct job *job) {
+    uint64_t now = now_ms();
+    bool busy = job->downlinks.count && coordinator_busy(job->coordinator);
+    for (size_t i = 0; i < job->downlinks.count; i++) {
+        struct downlink *downlink = job->downlinks.at[i];
+        if (!downlink->lost)
+            check(downlink, busy || wire_has_unsent(&downlink->wire), now);
+    }
+}
+
+bool downlinks_busy(const struct job *job) {
+    for (size_t i = 0; i < job->downlinks.count; i++)
+        if (!job->downlinks.at[i]->lost && wire_has_unsent(&job->downlinks.at[i]->wire))
+            return true;
+    return false;
+}
+
+void downlinks_close(struct job *job) {
+    for (size_t i = 0; i < job->downlinks.count; i++) {
+        answer_pull(job->downlinks.at[i]);
+        wire_free(&job->downlinks.at[i]->wire);
+        free(job->downlinks.at[i]);
+    }
+    vec_free(&job->downlinks);
+    intern_free(&job->downlink_tokens);
+}

@@ -1,0 +1,19 @@
+/* A coordinator's links to its members in other daemons. */
+#pragma once
+
+#include "daemon/member/job.h"
+#include "daemon/peer/rpc.h"
+
+/* Serves a Push or a Pull for `only`, or if that is NULL for any job that is coordinated here. */
+void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call, bool pull,
+                    struct span request);
+
+/* Never calls back. */
+void downlink_send(struct downlink *downlink, const Pb__Order *order);
+
+/* Answers the pulls that have waited long enough, and tells the coordinator of lost members. */
+void downlinks_tick(struct job *job);
+
+/* Whether an order is still on its way. */
+bool downlinks_busy(const struct job *job);
+void downlinks_close(struct job *job);

@@ -1,0 +1,78 @@
+#include "daemon/peer/keys.h"
+
+#include <arpa/inet.h>
+#include <openssl/pem.h>
+#include <openssl/x509v3.h>
+#include <stdio.h>
+
+static int read_file(const char *path, char **text, struct error *err) {
+    size_t room = 0;
+    FILE *file = fopen(path, "re");
+    int r = file && getdelim(text, &room, '\0', file) > 0 ? 0 : errno ? -errno : -ENODATA;
+    if (file)
+        fclose(file);
+    return r < 0 ? error_system(err, r, "reading %s", path) : 0;
+}
+
+int credentials_read(struct credentials *credentials, const struct tls_files *files,
+                     struct error *err) {
+    int r = read_file(files->ca, &credentials->ca, err);
+    if (r == 0)
+        r = read_file(files->certificate, &credentials->certificate, err);
+    return r < 0 ? r : read_file(files->key, &credentials->key, err);
+}
+
+static bool fill_certificate(X509 *certificate, EVP_PKEY *key, const char *host) {
+    enum {
+        DAY = 24 * 3600
+    };
+    struct in6_addr parsed;
+    char alternative[300];
+    bool numeric =
+        inet_pton(AF_INET, host, &parsed) == 1 || inet_pton(AF_INET6, host, &parsed) == 1;
+    snprintf(alternative, sizeof alternative, "%s:%s", numeric ? "IP" : "DNS", host);
+    X509_EXTENSION *names = X509V3_EXT_conf_nid(NULL, NULL, NID_subject_alt_name, alternative);
+    X509_NAME *subject = X509_get_subject_name(certificate);
+    /* The nodes' clocks may disagree, and the key goes with its attempt. */
+    bool filled = names && X509_set_version(certificate, X509_VERSION_3) &&
+                  ASN1_INTEGER_set(X509_get_serialNumber(certificate), 1) &&
+                  X509_gmtime_adj(X509_getm_notBefore(certificate), -30L * DAY) &&
+                  X509_gmtime_adj(X509_getm_notAfter(certificate), 3650L * DAY) &&
+                  X509_NAME_add_entry_by_txt(subject, "CN", MBSTRING_ASC,
+                                             (const uint8_t *)"dcpd job", -1, -1, 0) &&
+                  X509_set_issuer_name(certificate, subject) && X509_set_pubkey(certificate, key) &&
+                  X509_add_ext(certificate, names, -1) && X509_sign(certificate, key, EVP_sha256());
+    X509_EXTENSION_free(names);
+    return filled;
+}
+
+static char *take_text(BIO *memory) {
+    char *data;
+    long size = BIO_get_mem_data(memory, &data);
+    char *text = strndup(data, (size_t)size);
+    BIO_reset(memory);
+    return text;
+}
+
+int credentials_generate(struct credentials *credentials, const char *host, struct error *err) {
+    EVP_PKEY *key = EVP_EC_gen("P-256");
+    X509 *certificate = X509_new();
+    BIO *memory = BIO_new(BIO_s_mem());
+    bool made = key && certificate && memory && fill_certificate(certificate, key, host) &&
+                PEM_write_bio_X509(memory, certificate) &&
+                (credentials->certificate = take_text(memory)) &&
+                (credentials->ca = strdup(credentials->certificate)) &&
+                PEM_write_bio_PrivateKey(memory, key, NULL, NULL, 0, NULL, NULL) &&
+                (credentials->key = take_text(memory));
+    BIO_free(memory);
+    X509_free(certificate);
+    EVP_PKEY_free(key);
+    return made ? 0 : error_set(err, -EIO, "OpenSSL could not make a certificate for %s", host);
+}
+
+void credentials_free(struct credentials *credentials) {
+    free(credentials->ca);
+    free(credentials->certificate);
+    free(credentials->key);
+    *credentials = (struct credentials){0};
+}

@@ -1,0 +1,14 @@
+/* Credentials for peers: read from files, or made for one attempt of a job. */
+#pragma once
+
+#include "common/bridge/tls.h"
+#include "daemon/peer/rpc.h"
+
+/* These fill zeroed credentials, which need credentials_free() even on failure. */
+int credentials_read(struct credentials *credentials, const struct tls_files *files,
+                     struct error *err);
+
+/* A self-signed certificate for `host` that is its own CA: whoever has its key is a member. */
+int credentials_generate(struct credentials *credentials, const char *host, struct error *err);
+
+void credentials_free(struct credentials *credentials);

@@ -1,0 +1,195 @@
+#include "daemon/peer/peers.h"
+
+#include <stdio.h>
+
+#include "daemon/peer/control.h"
+#include "daemon/peer/downlink.h"
+#include "daemon/peer/keys.h"
+#include "daemon/peer/uplink.h"
+#include "proto/address.h"
+#include "proto/peer.pb-c.h"
+
+#define TICKET_PREFIX "dcpd:"
+
+struct peers {
+    struct rpc *rpc;
+    struct credentials credentials;
+    struct rpc_server *server;
+    struct host_port address; /* of the server */
+};
+
+struct rpc *peers_rpc(struct daemon *daemon) {
+    if (!daemon->peers->rpc)
+        daemon->peers->rpc = rpc_start(daemon->workers);
+    return daemon->peers->rpc;
+}
+
+static bool serve_peer(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
+                       const char *method, struct span request) {
+    bool pull = strcmp(method, PULL_METHOD) == 0, known = pull || strcmp(method, PUSH_METHOD) == 0;
+    if (known)
+        downlink_serve(daemon, only, call, pull, request);
+    return known;
+}
+
+static void serve_daemon(void *daemon, struct rpc_incoming *call, const char *method,
+                         struct span request) {
+    if (!serve_peer(daemon, NULL, call, method, request))
+        control_serve(daemon, call, method, request);
+}
+
+/* A job's own key opens that job and nothing else. */
+static void serve_job(void *context, struct rpc_incoming *call, const char *method,
+                      struct span request) {
+    struct job *job = context;
+    struct error err;
+    if (serve_peer(job->daemon, job, call, method, request))
+        return;
+    error_format(&err, -ENOSYS, 0, "this address serves only one job's members");
+    rpc_answer(call, NULL, &err);
+}
+
+static int check_protected(const struct daemon *daemon, const char *host, struct error *err) {
+    if (daemon->peers->credentials.key || daemon->options.insecure_peers || host_is_loopback(host))
+        return 0;
+    return error_set(
+        err, -EACCES,
+        "peers at %s need mutual TLS: give dcpd --tls-ca, --tls-cert and --tls-key, or "
+        "on a network that you trust --insecure-peers",
+        host);
+}
+
+static int serve(struct daemon *daemon, struct rpc_service service, struct host_port *address,
+                 struct rpc_server **out, struct error *err) {
+    struct shown text = show_host_port(address->host, address->port);
+    struct rpc *rpc = peers_rpc(daemon);
+    int port = 0;
+    service.address = text.text;
+    int r = rpc ? rpc_serve(rpc, &service, out, &port, err) : error_memory(err);
+    snprintf(address->port, sizeof address->port, "%u", (uint16_t)port);
+    return r;
+}
+
+int peers_start(struct daemon *daemon, struct error *err) {
+    const struct options *options = &daemon->options;
+    struct peers *peers = daemon->peers = calloc(1, sizeof *peers);
+    if (!peers)
+        return error_memory(err);
+    int r = options->tls.key ? credentials_read(&peers->credentials, &options->tls, err) : 0;
+    if (r < 0 || !options->peer_listen)
+        return r;
+    if ((r = host_port_parse(options->peer_listen, &peers->address, err)) < 0 ||
+        (r = check_protected(daemon, peers->address.host, err)) < 0)
+        return r;
+    if (!*peers->address.port)
+        return error_set(err, -EINVAL, "--peer-listen needs a port, as in %s:7420",
+                         peers->address.host);
+    struct rpc_service service = {
+        NULL,  &peers->credentials, options->allowed.at, options->allowed.count, serve_daemon,
+        daemon};
+    return serve(daemon, service, &peers->address, &peers->server, err);
+}
+
+bool peers_stop(struct daemon *daemon) {
+    struct peers *peers = daemon->peers;
+    if (!peers)
+        return true;
+    rpc_server_close(peers->server);
+    peers->server = NULL;
+    if (peers->rpc && !rpc_stop(peers->rpc))
+        return false;
+    credentials_free(&peers->credentials);
+    free(peers);
+    daemon->peers = NULL;
+    return true;
+}
+
+static int listen_for_job(struct job *job, struct host_port *address, struct credentials *made,
+                          struct error *err) {
+    struct host_port listen = {"::", "0"};
+    if (host_is_loopback(address->host))
+        memcpy(listen.host, address->host, sizeof listen.host);
+    int r = credentials_generate(made, address->host, err);
+    if (r == 0)
+        r = serve(job->daemon, (struct rpc_service){NULL, made, NULL, 0, serve_job, job}, &listen,
+                  &job->server, err);
+    memcpy(address->port, listen.port, sizeof address->port);
+    return r;
+}
+
+int peers_invite(struct job *job, const char *host, struct buffer *text, struct error *err) {
+    const struct peers *peers = job->daemon->peers;
+    struct credentials made = {0};
+    struct host_port address;
+    int r = host_port_parse(host, &address, err);
+    /* A server on loopback is for the control service; other nodes could not reach it. */
+    if (r == 0 && peers->server &&
+        (!host_is_loopback(peers->address.host) || host_is_loopback(address.host))) {
+        if (strcmp(peers->address.host, "0.0.0.0") != 0 && strcmp(peers->address.host, "::") != 0)
+            address = peers->address;
+        memcpy(address.port, peers->address.port, sizeof address.port);
+    } else if (r == 0) {
+        r = listen_for_job(job, &address, &made, err);
+    }
+    if (r == 0) {
+        struct shown shown = show_host_port(address.host, address.port);
+        Dcpd__Ticket ticket = {PROTOBUF_C_MESSAGE_INIT(&dcpd__ticket__descriptor), job->daemon->id,
+                               shown.text, made.certificate, made.key};
+        struct buffer packed = {0};
+        message_pack(&ticket, &packed);
+        buffer_print(text, TICKET_PREFIX);
+        for (size_t i = 0; i < packed.count; i++)
+            buffer_print(text, "%02x", packed.at[i]);
+        r = packed.failed || text->failed ? error_memory(err) : 0;
+        buffer_free(&packed);
+    }
+    credentials_free(&made);
+    return r;
+}
+
+static Dcpd__Ticket *read_ticket(const char *text) {
+    struct buffer bytes = {0};
+    for (; text[0] && text[1]; text += 2) {
+        uint8_t byte = (uint8_t)strtoul((char[]){text[0], text[1], '\0'}, NULL, 16);
+        buffer_add(&bytes, &byte, 1);
+    }
+    Dcpd__Ticket *ticket =
+        bytes.failed ? NULL : message_unpack(&dcpd__ticket__descriptor, buffer_span(&bytes));
+    buffer_free(&bytes);
+    return ticket;
+}
+
+static int join_at(struct job *job, const char *text, const struct credentials *own,
+                   struct error *err) {
+    const struct peers *peers = job->daemon->peers;
+    struct host_port address;
+    int r = host_port_parse(text, &address, err);
+    if (r < 0 || (!own && (r = check_protected(job->daemon, address.host, err)) < 0))
+        return r;
+    /* The services of a cluster are taken to listen on one port. */
+    const char *port = *address.port ? address.port : peers->address.port;
+    if (!*port)
+        return error_set(err, -EINVAL,
+                         "the job's coordinator is on %s, but at which port? Run dcpd with "
+                         "--peer-listen on every node, or hand the ranks rank 0's ticket",
+                         address.host);
+    return uplink_open(job, show_host_port(address.host, port).text,
+                       own ? own : &peers->credentials, err);
+}
+
+int peers_join(struct job *job, const char *coordinator, struct error *err) {
+    size_t prefix = strlen(TICKET_PREFIX);
+    /* A ticket is far longer than a port, so a host may be called dcpd. */
+    if (strncmp(coordinator, TICKET_PREFIX, prefix) != 0 || strlen(coordinator) <= prefix + 5)
+        return join_at(job, coordinator, NULL, err);
+    Dcpd__Ticket *ticket = read_ticket(coordinator + prefix);
+    if (!ticket)
+        return error_set(err, -EINVAL, "the coordinator's ticket is damaged");
+    struct credentials own = {ticket->certificate, ticket->certificate, ticket->key};
+    int r = ticket->daemon == job->daemon->id
+                ? error_set(err, -ENOENT,
+                            "the ticket's attempt has ended, or has another job name or attempt")
+                : join_at(job, ticket->address, *ticket->key ? &own : NULL, err);
+    message_free(ticket);
+    return r;
+}

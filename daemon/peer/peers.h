@@ -1,0 +1,27 @@
+/* How daemons find and trust each other. gRPC is started only when a job or a flag needs it. */
+#pragma once
+
+#include "daemon/member/job.h"
+#include "daemon/peer/rpc.h"
+
+enum {
+    PEER_PROTOCOL = 1
+};
+
+#define PUSH_METHOD "/dcpd.Peer/Push"
+#define PULL_METHOD "/dcpd.Peer/Pull"
+
+/* Reads the TLS files, and opens --peer-listen. */
+int peers_start(struct daemon *daemon, struct error *err);
+
+/* No job is left. Returns true once everything has stopped. */
+bool peers_stop(struct daemon *daemon);
+
+/* NULL if it cannot be started. */
+struct rpc *peers_rpc(struct daemon *daemon);
+
+/* Lets other nodes join a job that is coordinated here, and appends the ticket that they need. */
+int peers_invite(struct job *job, const char *host, struct buffer *ticket, struct error *err);
+
+/* Opens the job's uplink to a ticket or HOST[:PORT]. */
+int peers_join(struct job *job, const char *coordinator, struct error *err);

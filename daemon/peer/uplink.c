@@ -1,0 +1,176 @@
+#include "daemon/peer/uplink.h"
+
+#include "common/base/machine.h"
+#include "daemon/member/steering.h"
+#include "daemon/peer/patience.h"
+#include "daemon/peer/peers.h"
+#include "daemon/peer/wire.h"
+
+struct uplink {
+    struct job *job;
+    char *address;
+    struct shown node; /* the coordinator's, once it has answered */
+    uint64_t member, coordinator;
+    struct rpc_channel *channel;
+    struct rpc_outgoing *push, *pull;
+    struct wire wire;
+    struct patience patience;
+    uint64_t needed_since_ms;
+    struct error trouble; /* the last call's */
+    struct error fatal;
+};
+
+static void on_pushed(void *context, struct span reply, const struct error *err);
+static void on_pulled(void *context, struct span reply, const struct error *err);
+
+static void call(struct uplink *uplink) {
+    const struct job *job = uplink->job;
+    if (uplink->fatal.code || job->abandoned)
+        return;
+    Dcpd__Parcel parcel = DCPD__PARCEL__INIT;
+    parcel.protocol = PEER_PROTOCOL;
+    parcel.job = to_binary(span_of(job->name));
+    parcel.attempt = to_binary(buffer_span(&job->attempt));
+    parcel.world_size = job->world_size;
+    parcel.node = to_binary(span_of(job->daemon->node));
+    parcel.member = uplink->member;
+    parcel.coordinator = uplink->coordinator;
+    /* Even after a call that is lost, there is time for another before anyone gives up. */
+    uint64_t wait_ms = job->silence_ms / 4;
+    if (!uplink->push && wire_has_unsent(&uplink->wire)) {
+        wire_fill(&uplink->wire, &parcel, true);
+        uplink->push =
+            rpc_call(uplink->channel, PUSH_METHOD, &parcel, 2 * wait_ms, on_pushed, uplink);
+    }
+    if (!uplink->pull && uplink->coordinator) {
+        wire_fill(&uplink->wire, &parcel, false);
+        parcel.wait_ms = wait_ms;
+        uplink->pull =
+            rpc_call(uplink->channel, PULL_METHOD, &parcel, 2 * wait_ms, on_pulled, uplink);
+    }
+}
+
+static void note_failure(struct uplink *uplink, const struct error *err) {
+    uplink->trouble = *err;
+    if (err->code == -ECONNREFUSED)
+        patience_closed(&uplink->patience, now_ms());
+    else if (err->code == -ENOENT && !uplink->coordinator)
+        patience_heard(&uplink->patience, now_ms()); /* Rank 0 has yet to arrive there. */
+    else if (err->code != -ETIMEDOUT)
+        uplink->fatal = *err;
+}
+
+static void on_reply(struct uplink *uplink, struct span reply, const struct error *err) {
+    if (err) {
+        note_failure(uplink, err);
+        return;
+    }
+    Dcpd__Parcel *parcel = message_unpack(&dcpd__parcel__descriptor, reply);
+    int r = parcel ? wire_take(&uplink->wire, parcel) : -EBADMSG;
+    if (r == 0 && !uplink->coordinator) {
+        uplink->coordinator = parcel->coordinator;
+        uplink->node = show_text(from_binary(parcel->node));
+    }
+    message_free(parcel);
+    patience_heard(&uplink->patience, now_ms());
+    void *order;
+    while (r >= 0 && (r = frame_next(&uplink->wire.in, &pb__order__descriptor, &order)) > 0) {
+        job_obey(uplink->job, order);
+        message_free(order);
+    }
+    if (r < 0)
+        error_format(&uplink->fatal, r, 1, "reading its orders");
+    call(uplink);
+}
+
+static void on_pushed(void *context, struct span reply, const struct error *err) {
+    struct uplink *uplink = context;
+    uplink->push = NULL;
+    on_reply(uplink, reply, err);
+}
+
+static void on_pulled(void *context, struct span reply, const struct error *err) {
+    struct uplink *uplink = context;
+    uplink->pull = NULL;
+    on_reply(uplink, reply, err);
+}
+
+int uplink_open(struct job *job, const char *address, const struct credentials *credentials,
+                struct error *err) {
+    struct uplink *uplink = job->uplink = calloc(1, sizeof *uplink);
+    if (!uplink)
+        return error_memory(err);
+    uplink->job = job;
+    uplink->member = random_u64();
+    uplink->address = strdup(address);
+    uplink->needed_since_ms = now_ms();
+    patience_heard(&uplink->patience, now_ms());
+    struct rpc *rpc = peers_rpc(job->daemon);
+    uplink->channel = rpc ? rpc_dial(rpc, address, credentials) : NULL;
+    return uplink->address && uplink->channel ? 0 : error_memory(err);
+}
+
+void uplink_send(struct uplink *uplink, const Pb__Report *report) {
+    if (!uplink->fatal.code && wire_put(&uplink->wire, report, &uplink->fatal) == 0)
+        call(uplink);
+}
+
+static void give_up(struct uplink *uplink) {
+    struct job *job = uplink->job;
+    struct error cause = uplink->fatal;
+    error_prefix(&cause, "node %s has lost the coordinator%s%s at %s", job->daemon->node,
+                 uplink->coordinator ? " on node " : "", uplink->node.text, uplink->address);
+    rpc_cancel(uplink->push);
+    rpc_cancel(uplink->pull);
+    uplink->push = uplink->pull = NULL;
+    job_abandon(job, &cause);
+}
+
+void uplink_tick(struct uplink *uplink) {
+    struct job *job = uplink->job;
+    if (job->abandoned)
+        return;
+    uint64_t now = now_ms();
+    bool needed = job_in_flight(job) || steering_busy(job) ||
+                  (TAILQ_EMPTY(&job->trainers) && wire_has_unsent(&uplink->wire));
+    if (!needed || uplink->coordinator)
+        uplink->needed_since_ms = now;
+    if (uplink->fatal.code) {
+        /* Nothing to add. */
+    } else if (now - uplink->needed_since_ms >= job->timeout_ms) {
+        error_format(&uplink->fatal, -ETIMEDOUT, 0, "rank 0 did not connect there within %s",
+                     show_duration(job->timeout_ms).text);
+    } else if (patience_over(&uplink->patience, needed, job->silence_ms, now)) {
+        if (uplink->patience.closed_ms)
+            error_format(&uplink->fatal, -ECONNRESET, 0,
+                         "it has exited, or refuses this node's certificate (%s)",
+                         uplink->trouble.message);
+        else
+            error_format(&uplink->fatal, -ETIMEDOUT, 0, "it has been silent for %s (DCPD_SILENCE)",
+                         show_duration(job->silence_ms).text);
+    }
+    if (uplink->fatal.code)
+        give_up(uplink);
+    call(uplink);
+}
+
+bool uplink_busy(const struct uplink *uplink) {
+    const struct job *job = uplink->job;
+    return !job->abandoned && wire_has_unsent(&uplink->wire) &&
+           (uplink->coordinator || !job->daemon->stopping);
+}
+
+const char *uplink_address(const struct uplink *uplink) {
+    return uplink->address;
+}
+
+void uplink_close(struct uplink *uplink) {
+    if (!uplink)
+        return;
+    rpc_cancel(uplink->push);
+    rpc_cancel(uplink->pull);
+    rpc_channel_close(uplink->channel);
+    wire_free(&uplink->wire);
+    free(uplink->address);
+    free(uplink);
+}

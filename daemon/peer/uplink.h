@@ -1,0 +1,19 @@
+/* A member's link to a coordinator in another daemon. */
+#pragma once
+
+#include "daemon/member/job.h"
+#include "daemon/peer/rpc.h"
+
+int uplink_open(struct job *job, const char *address, const struct credentials *credentials,
+                struct error *err);
+
+/* Never calls back. */
+void uplink_send(struct uplink *uplink, const Pb__Report *report);
+
+/* Calls again after a failure, and abandons the job when that is of no use. */
+void uplink_tick(struct uplink *uplink);
+
+/* Whether a report is still on its way. */
+bool uplink_busy(const struct uplink *uplink);
+const char *uplink_address(const struct uplink *uplink);
+void uplink_close(struct uplink *uplink);

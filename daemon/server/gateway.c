@@ -1,0 +1,205 @@
+#include "daemon/server/gateway.h"
+
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "common/bridge/bridge.h"
+#include "common/copy/mapping.h"
+#include "daemon/log.h"
+#include "daemon/server/roots.h"
+#include "daemon/server/session.h"
+#include "proto/address.h"
+
+enum {
+    MAX_CONNECTIONS = 4096,
+    HANDSHAKE_MS = 10000
+};
+
+struct gateway {
+    struct tls_context *tls;
+    unsigned connections;
+};
+
+struct connection {
+    struct bridge bridge;
+    struct daemon *daemon; /* only its options and its TLS context are the thread's to use */
+    struct mappings mappings;
+    pthread_t thread;
+    struct work ended;
+};
+
+static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
+    struct connection *connection = CONTAINER_OF(bridge, struct connection, bridge);
+    Pb__FromDaemon *message = any;
+    struct mirror *mirror = &bridge->mirror;
+    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
+        const Pb__Transfer *transfer = message->transfer;
+        struct mapping *mapping;
+        int descriptor =
+            transfer->has_descriptor ? frame_take_descriptor(&bridge->local_reader) : -1;
+        int r = mappings_get(&connection->mappings, transfer, descriptor, &mapping, err);
+        if (r == 0)
+            r = bridge_mirror(bridge, message->request, transfer, mapping->data,
+                              !transfer->to_image, err);
+        if (r < 0 || transfer->to_image)
+            return r < 0 ? r : bridge_forward(bridge, message, 0, err);
+        /* The other end needs the transfer before the bytes, and its limit after them. */
+        Pb__Window window = PB__WINDOW__INIT;
+        window.limit = transfer->limit;
+        message->transfer->limit = 0;
+        r = bridge_answer(bridge, message, err);
+        return r < 0
+                   ? r
+                   : bridge_forward(bridge, FROM_DAEMON(message->request, WINDOW, window, &window),
+                                    window.limit, err);
+    }
+    bridge_note(bridge, &connection->mappings, message);
+    bool window =
+        message->request == mirror->request && message->body_case == PB__FROM_DAEMON__BODY_WINDOW;
+    return bridge_forward(bridge, message, window ? message->window->limit : 0, err);
+}
+
+static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message,
+                            struct error *err) {
+    struct bridge *bridge = &connection->bridge;
+    Pb__Call *call = message->body_case == PB__TO_DAEMON__BODY_CALL ? message->call : NULL;
+    Pb__Folder *folder = call ? call->folder : message->describe->folder;
+    struct error refusal;
+    int descriptor =
+        !folder || (call && call->gpu)
+            ? error_set(&refusal, -EINVAL, "over TCP, a call has a folder and no GPU handles")
+            : roots_open(&connection->daemon->options, folder,
+                         call && call->kind == PB__CALL__KIND__SAVE, &refusal);
+    if (descriptor >= 0) {
+        int r = frame_send(bridge->local, message, descriptor, err);
+        close(descriptor);
+        return r;
+    }
+    Pb__Failure failure = error_to_message(&refusal);
+    Pb__Outcome outcome = PB__OUTCOME__INIT;
+    outcome.failure = &failure;
+    if (!call)
+        return bridge_answer(bridge, FROM_DAEMON(message->request, OUTCOME, outcome, &outcome),
+                             err);
+    Pb__Call refused = *call;
+    refused.kind = PB__CALL__KIND__REFUSE;
+    refused.folder = NULL;
+    refused.failure = &failure;
+    return frame_send(bridge->local, TO_DAEMON(message->request, CALL, call, &refused), -1, err);
+}
+
+static int from_client(struct bridge *bridge, void *any, struct error *err) {
+    struct connection *connection = CONTAINER_OF(bridge, struct connection, bridge);
+    Pb__ToDaemon *message = any;
+    const struct mirror *mirror = &bridge->mirror;
+    Pb__ToDaemon__BodyCase body = message->body_case;
+    if (body == PB__TO_DAEMON__BODY_DATA)
+        return bridge_take_data(bridge, message->request, message->data, err);
+    if (body == PB__TO_DAEMON__BODY_DESCRIBE ||
+        (body == PB__TO_DAEMON__BODY_CALL && message->call->kind != PB__CALL__KIND__REFUSE))
+        return pass_with_folder(connection, message, err);
+    /* An image may hold another job's bytes, which must not be saved as this rank's. */
+    if (body == PB__TO_DAEMON__BODY_PROGRESS && !mirror->sending &&
+        (message->request != mirror->request || message->progress->done > mirror->done))
+        return 0;
+    return frame_send(bridge->local, message, -1, err);
+}
+
+static void on_ended(struct work *work) {
+    struct connection *connection = CONTAINER_OF(work, struct connection, ended);
+    pthread_join(connection->thread, NULL);
+    connection->daemon->gateway->connections--;
+    free(connection);
+}
+
+static void *serve(void *argument) {
+    struct connection *connection = argument;
+    struct bridge *bridge = &connection->bridge;
+    const struct options *options = &connection->daemon->options;
+    struct error err;
+    if (tls_open(connection->daemon->gateway->tls, bridge->remote, true, options->allowed.at,
+                 options->allowed.count, HANDSHAKE_MS, &bridge->tls, &err) < 0)
+        log_line("refused a client over TCP: %s", err.message);
+    else
+        bridge_run(bridge, &err);
+    bridge_close(bridge);
+    mappings_free(&connection->mappings);
+    work_submit(connection->daemon->workers, &connection->ended);
+    return NULL;
+}
+
+/* A client whose node has died must not hold its seat for ever. */
+static void tune(int socket) {
+    static const int settings[][3] = {{IPPROTO_TCP, TCP_NODELAY, 1},
+                                      {SOL_SOCKET, SO_KEEPALIVE, 1},
+                                      {IPPROTO_TCP, TCP_KEEPIDLE, 15},
+                                      {IPPROTO_TCP, TCP_KEEPINTVL, 5},
+                                      {IPPROTO_TCP, TCP_USER_TIMEOUT, 120000}};
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
+        setsockopt(socket, settings[i][0], settings[i][1], &settings[i][2], sizeof(int));
+}
+
+void gateway_accept(struct daemon *daemon, int socket) {
+    static const struct bridge_end end = {&pb__from_daemon__descriptor, &pb__to_daemon__descriptor,
+                                          from_daemon, from_client, NULL};
+    int ends[2];
+    struct connection *connection =
+        daemon->gateway->connections < MAX_CONNECTIONS ? malloc(sizeof *connection) : NULL;
+    if (!connection || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
+        free(connection);
+        close(socket);
+        return;
+    }
+    tune(socket);
+    *connection = (struct connection){.bridge = {.end = &end, .local = ends[1], .remote = socket},
+                                      .daemon = daemon,
+                                      .ended.done = on_ended};
+    session_open(daemon, ends[0]);
+    if (thread_start(&connection->thread, serve, connection) == 0) {
+        daemon->gateway->connections++;
+    } else {
+        bridge_close(&connection->bridge);
+        free(connection);
+    }
+}
+
+static int listen_on(const struct host_port *address, const char *text, struct error *err) {
+    struct addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM}, *found;
+    int r =
+        *address->port ? getaddrinfo(address->host, address->port, &hints, &found) : EAI_SERVICE;
+    if (r != 0)
+        return error_set(err, -EINVAL, "cannot listen on tcp:%s: %s", text,
+                         *address->port ? gai_strerror(r) : "it needs a port");
+    int listening = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (listening < 0 ||
+        setsockopt(listening, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) < 0 ||
+        bind(listening, found->ai_addr, found->ai_addrlen) < 0 || listen(listening, SOMAXCONN) < 0)
+        r = error_system(err, -errno, "listening on tcp:%s", text);
+    freeaddrinfo(found);
+    if (r < 0 && listening >= 0)
+        close(listening);
+    return r < 0 ? r : listening;
+}
+
+int gateway_listen(struct daemon *daemon, const char *text, struct error *err) {
+    if (!daemon->options.roots.count)
+        return error_set(err, -EINVAL, "clients over TCP need a --root to be confined to");
+    if (!daemon->gateway && !(daemon->gateway = calloc(1, sizeof *daemon->gateway)))
+        return error_memory(err);
+    struct host_port address;
+    int r = host_port_parse(text, &address, err);
+    if (r == 0 && !daemon->gateway->tls)
+        r = tls_context_new(&daemon->options.tls, &daemon->gateway->tls, err);
+    return r < 0 ? r : listen_on(&address, text, err);
+}
+
+bool gateway_stop(struct daemon *daemon) {
+    if (daemon->gateway && !daemon->gateway->connections) {
+        tls_context_free(daemon->gateway->tls);
+        free(daemon->gateway);
+        daemon->gateway = NULL;
+    }
+    return !daemon->gateway;
+}
