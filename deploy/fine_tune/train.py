@@ -30,7 +30,7 @@ SENTENCES = [
 
 def say(text: str) -> None:
     if dist.get_rank() == 0:
-        print(f"  {time.strftime('%T')}  {text}", flush=True)
+        print(f"  {text}", flush=True)
 
 
 class Trainer:

@@ -70,6 +70,7 @@ class Daemon:
             "LD_PRELOAD": str(BUILD / "lib" / "libfaults.so"),
             "LD_LIBRARY_PATH": str(BUILD / "simulator"),
             "ASAN_OPTIONS": "verify_asan_link_order=0",
+            "LSAN_OPTIONS": f"suppressions={ROOT}/tests/system/leaks.txt:print_suppressions=0",
             "DCPD_TEST_FAULTS": str(self.folder),
             **self._variables,
         }

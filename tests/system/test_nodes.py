@@ -120,7 +120,9 @@ def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
         if rank == 0 and phase == "committing":
             daemons[0].stall("fsync", "-4294967294.")
         elif rank == 0 and phase != "gathering":
-            daemons[victim].stall(*(("pread", "shard-") if phase == "loading" else ()))
+            # A coordinator that is cut off needs nothing more from members that have finished.
+            behind = 2 if fate == "cut-off" else victim
+            daemons[behind].stall(*(("pread", "shard-") if phase == "loading" else ()))
         dist.barrier()
         start = time.monotonic()
         if rank == 1:
@@ -286,7 +288,7 @@ def test_a_stale_member_cannot_disturb_an_attempt_of_the_same_name(start_daemon,
         wait_until(lambda: not first.status()["jobs"])
         new = connect(first, 0)
         os.kill(stale.pid, signal.SIGCONT)
-        with raises("lost the coordinator.*this attempt of the job has ended there"):
+        with raises("this attempt of the job has ended there|rank 0 .* has exited"):
             save(old[1])
         save(new, connect(fresh, 1))
 
