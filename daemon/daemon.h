@@ -11,6 +11,7 @@ struct daemon {
     struct options options;
     uint64_t id; /* new at each start */
     char node[256];
+    unsigned cpus;
     uv_loop_t loop;
     struct workers *workers;
     struct images images;

@@ -125,6 +125,7 @@ static int start(struct program *program, struct error *err) {
         return r;
     prepare_process();
     daemon->id = random_u64();
+    daemon->cpus = machine_cpus();
     gethostname(daemon->node, sizeof daemon->node - 1);
     if (daemon->options.node)
         snprintf(daemon->node, sizeof daemon->node, "%s", daemon->options.node);

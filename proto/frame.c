@@ -57,6 +57,13 @@ int frame_send_packed(int socket, struct span frame, int descriptor) {
     return 0;
 }
 
+int frame_send_with(int socket, struct span frame, const int *descriptors, size_t count) {
+    int r = 0;
+    for (; r == 0 && count > 1; count--, frame = span_from(frame, 1))
+        r = frame_send_packed(socket, (struct span){frame.data, 1}, *descriptors++);
+    return r < 0 ? r : frame_send_packed(socket, frame, count ? *descriptors : -1);
+}
+
 int frame_send(int socket, const void *message, int descriptor, struct error *err) {
     struct buffer frame = {0};
     int r = frame_pack(message, &frame, err);

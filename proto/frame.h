@@ -30,6 +30,7 @@ ssize_t frame_send_some(int socket, struct span bytes, int descriptor);
 
 /* These send all of a frame on a blocking socket. */
 int frame_send_packed(int socket, struct span frame, int descriptor);
+int frame_send_with(int socket, struct span frame, const int *descriptors, size_t count);
 int frame_send(int socket, const void *message, int descriptor, struct error *err);
 
 /* Sends a copy's Progress, or its Failure if there is a `cause`. */

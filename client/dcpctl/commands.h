@@ -11,6 +11,10 @@ struct arguments {
     const char *folder;
     const char *address, *job;
     bool json, wait, stop;
+
+    /* For an export. */
+    const char *out, *key, *dtype, *max_file_size, *mapping, *copy_from;
+    VEC(char *) renames;
 };
 
 /* On success the caller frees `answer`: a Status if that was asked for, or else a saved Outcome. */
@@ -23,4 +27,6 @@ int command_status(const struct arguments *arguments, struct error *err);
 int command_inspect(const struct arguments *arguments, const struct folder *folder,
                     const struct catalogue *catalogue, struct error *err);
 int command_verify(const struct arguments *arguments, const struct folder *folder,
+                   const struct catalogue *catalogue, struct error *err);
+int command_export(const struct arguments *arguments, const struct folder *folder,
                    const struct catalogue *catalogue, struct error *err);

@@ -17,10 +17,14 @@ static struct shown show_created(const struct catalogue *catalogue) {
     struct shown shown = {""};
     time_t seconds = (time_t)(catalogue->created_ms / 1000);
     struct tm parts;
-    if (gmtime_r(&seconds, &parts))
+    if (seconds && gmtime_r(&seconds, &parts))
         strftime(shown.text, sizeof shown.text, "%FT%TZ", &parts);
     return shown;
 }
+
+static const char *const formats[] = {[SOURCE_NATIVE] = "dcpd",
+                                      [SOURCE_SAFETENSORS] = "safetensors",
+                                      [SOURCE_STOCK] = "torch.distributed.checkpoint"};
 
 static json_t *numbers_json(const uint64_t *numbers, size_t count) {
     json_t *array = json_array();
@@ -34,14 +38,14 @@ static json_t *tensor_json(const struct catalogue *catalogue, uint32_t leaf) {
     json_t *shards = json_array();
     for (uint32_t i = 0; i < shard_count(catalogue, leaf); i++) {
         uint32_t shard = catalogue->index.shards[catalogue->index.starts[leaf] + i];
-        const struct place *place = &catalogue->places[shard];
+        const struct place *place = &catalogue->places.at[shard];
         struct box box = layout_box(layout, shard);
         json_array_append_new(
             shards,
             json_pack("{so so si so sI}", "offset", numbers_json(box.offset, box.dims), "extent",
                       numbers_json(box.extent, box.dims), "rank", layout->shards.at[shard].rank,
-                      "file", json_text(span_of(catalogue->files[place->file].name)), "file_offset",
-                      (json_int_t)place->offset));
+                      "file", json_text(span_of(catalogue->files.at[place->file].name)),
+                      "file_offset", (json_int_t)place->offset));
     }
     return json_pack("{so ss so sI so}", "name", json_text(blobs_get(&catalogue->names, leaf)),
                      "dtype", dtype_name(layout, leaf), "shape",
@@ -51,10 +55,10 @@ static json_t *tensor_json(const struct catalogue *catalogue, uint32_t leaf) {
 
 static json_t *catalogue_json(const struct catalogue *catalogue) {
     json_t *files = json_array(), *tensors = json_array(), *values = json_array();
-    for (size_t i = 0; i < catalogue->file_count; i++)
+    for (size_t i = 0; i < catalogue->files.count; i++)
         json_array_append_new(files, json_pack("{so sI}", "name",
-                                               json_text(span_of(catalogue->files[i].name)),
-                                               "bytes", (json_int_t)catalogue->files[i].size));
+                                               json_text(span_of(catalogue->files.at[i].name)),
+                                               "bytes", (json_int_t)catalogue->files.at[i].size));
     for (uint32_t leaf = 0; leaf < catalogue->layout.leaves.count; leaf++) {
         if (!layout_is_value(&catalogue->layout, leaf)) {
             json_array_append_new(tensors, tensor_json(catalogue, leaf));
@@ -65,9 +69,9 @@ static json_t *catalogue_json(const struct catalogue *catalogue) {
             values, json_pack("{so sI ss}", "name", json_text(blobs_get(&catalogue->names, leaf)),
                               "bytes", (json_int_t)value.size, "shown", show_value(value).text));
     }
-    return json_pack("{si ss si so so so}", "format_version", catalogue->version, "created",
-                     show_created(catalogue).text, "world_size", catalogue->world_size, "files",
-                     files, "tensors", tensors, "values", values);
+    return json_pack("{ss si ss si so so so}", "format", formats[catalogue->kind], "format_version",
+                     catalogue->version, "created", show_created(catalogue).text, "world_size",
+                     catalogue->world_size, "files", files, "tensors", tensors, "values", values);
 }
 
 static void print_tables(const struct folder *folder, const struct catalogue *catalogue) {
@@ -95,10 +99,14 @@ static void print_tables(const struct folder *folder, const struct catalogue *ca
         table_cell(&tensors, "%u", shard_count(catalogue, leaf));
         table_cell(&tensors, "%s", show_size(layout_leaf_bytes(layout, leaf)).text);
     }
-    printf("checkpoint: %s\nsaved:      %s, world size %u, format version %u\n", folder->path,
-           show_created(catalogue).text, catalogue->world_size, catalogue->version);
+    printf("checkpoint: %s\n", folder->path);
+    if (catalogue->kind == SOURCE_NATIVE)
+        printf("saved:      %s, world size %u, format version %u\n", show_created(catalogue).text,
+               catalogue->world_size, catalogue->version);
+    else
+        printf("format:     %s\n", formats[catalogue->kind]);
     printf("contents:   %s; tensors: %zu, values: %zu, shard files: %zu\n", show_size(bytes).text,
-           layout->leaves.count - value_count, value_count, catalogue->file_count);
+           layout->leaves.count - value_count, value_count, catalogue->files.count);
     struct table *tables[] = {&tensors, &values};
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         if (blobs_count(&tables[i]->cells) > tables[i]->columns) {

@@ -1,8 +1,11 @@
 #include <getopt.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "client/dcpctl/commands.h"
 #include "client/lib/folder.h"
+#include "common/source/source.h"
+#include "common/storage/folder.h"
 
 static const char usage[] =
     "Usage: dcpctl status [--json] [--job NAME] [--address unix:PATH]\n"
@@ -10,12 +13,22 @@ static const char usage[] =
     "       dcpctl flush [--json] [--job NAME] [--address unix:PATH]\n"
     "       dcpctl inspect [--json] DIR\n"
     "       dcpctl verify [--json] DIR\n"
+    "       dcpctl export [--json] [OPTIONS] DIR OUT\n"
     "\n"
     "  status    the daemon's memory and jobs\n"
     "  save      makes a running job save; --wait until that is durable, --stop the job there\n"
     "  flush     waits until the job's saves in flight are durable\n"
     "  inspect   a checkpoint's tensors, values and files; needs no daemon\n"
     "  verify    reads a checkpoint and checks every byte; needs no daemon\n"
+    "  export    writes a checkpoint's tensors, whole, as a Hugging Face folder; needs no daemon\n"
+    "      --key NAME            only this sub-tree, such as model\n"
+    "      --dtype DTYPE         cast floating-point tensors, such as to bf16\n"
+    "      --max-file-size SIZE  default 5GB\n"
+    "      --mapping FILE        the files of tensors, from JSON: an index, or {name: number}\n"
+    "      --rename OLD=NEW      a name, or the levels that names start with; may be repeated\n"
+    "      --copy-from DIR       copy config and tokenizer files from there\n"
+    "\n"
+    "DIR is a checkpoint of dcpd's or of PyTorch's, or a safetensors file or folder.\n"
     "\n"
     "Example: dcpctl verify checkpoints/step-1000\n"
     "Exit codes: 0 done, 1 failed or found damage, 2 wrong usage.\n";
@@ -32,7 +45,7 @@ static const struct command {
 } commands[] = {
     {"status", command_status, NULL}, {"save", command_save, NULL},
     {"flush", command_flush, NULL},   {"inspect", NULL, command_inspect},
-    {"verify", NULL, command_verify},
+    {"verify", NULL, command_verify}, {"export", NULL, command_export},
 };
 
 static int run_on_checkpoint(const struct command *command, const struct arguments *arguments,
@@ -40,13 +53,15 @@ static int run_on_checkpoint(const struct command *command, const struct argumen
     struct open_folder opened;
     struct catalogue *catalogue = NULL;
     int r = folder_open(&opened, arguments->folder, false, err);
-    struct shown path = show_text(buffer_span(&opened.path));
-    struct folder folder = {&storage_posix, opened.descriptor, path.text};
+    struct folder folder = {0};
+    if (r == 0)
+        r = folder_from_message(&folder, &opened.message, dup(opened.descriptor), err);
     if (r == 0)
         r = checkpoint_open(&folder, &catalogue, err);
     if (r == 0)
         r = command->on_checkpoint(arguments, &folder, catalogue, err);
     catalogue_unref(catalogue);
+    folder_free(&folder);
     folder_close(&opened);
     return r;
 }
@@ -68,11 +83,18 @@ static int run(int count, char **words, struct arguments *arguments) {
             command = &commands[i];
     if (!command)
         return misuse(words[0], "is not a command");
-    if (count != (command->on_checkpoint ? 2 : 1))
-        return misuse(words[0], command->on_checkpoint ? "takes one folder" : "takes no argument");
+    bool exports = command->on_checkpoint == command_export;
+    if (count != (exports ? 3 : command->on_checkpoint ? 2 : 1))
+        return misuse(words[0], exports                  ? "takes two folders"
+                                : command->on_checkpoint ? "takes one folder"
+                                                         : "takes no argument");
+    if (!exports && (arguments->key || arguments->dtype || arguments->max_file_size ||
+                     arguments->mapping || arguments->copy_from || arguments->renames.count))
+        return misuse(words[0], "takes none of the options of export");
     if ((arguments->wait || arguments->stop) && command->on_daemon != command_save)
         return misuse(words[0], "takes neither --wait nor --stop");
     arguments->folder = words[1];
+    arguments->out = exports ? words[2] : NULL;
 
     struct error err;
     int r = command->on_checkpoint ? run_on_checkpoint(command, arguments, &err)
@@ -84,30 +106,58 @@ static int run(int count, char **words, struct arguments *arguments) {
     return r < 0;
 }
 
-int main(int argc, char **argv) {
+static int parse_and_run(int argc, char **argv, struct arguments *arguments) {
     static const struct option flags[] = {
-        {"json", no_argument, NULL, 'j'},          {"job", required_argument, NULL, 'b'},
-        {"address", required_argument, NULL, 'a'}, {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},       {"wait", no_argument, NULL, 'w'},
-        {"stop", no_argument, NULL, 's'},          {0},
+        {"json", no_argument, NULL, 'j'},
+        {"job", required_argument, NULL, 'b'},
+        {"address", required_argument, NULL, 'a'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},
+        {"wait", no_argument, NULL, 'w'},
+        {"stop", no_argument, NULL, 's'},
+        {"key", required_argument, NULL, 'k'},
+        {"dtype", required_argument, NULL, 'd'},
+        {"max-file-size", required_argument, NULL, 'z'},
+        {"mapping", required_argument, NULL, 'm'},
+        {"rename", required_argument, NULL, 'r'},
+        {"copy-from", required_argument, NULL, 'c'},
+        {0},
     };
-    struct arguments arguments = {0};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         switch (flag) {
         case 'j':
-            arguments.json = true;
+            arguments->json = true;
             break;
         case 'w':
-            arguments.wait = true;
+            arguments->wait = true;
             break;
         case 's':
-            arguments.stop = true;
+            arguments->stop = true;
             break;
         case 'b':
-            arguments.job = optarg;
+            arguments->job = optarg;
             break;
         case 'a':
-            arguments.address = optarg;
+            arguments->address = optarg;
+            break;
+        case 'k':
+            arguments->key = optarg;
+            break;
+        case 'd':
+            arguments->dtype = optarg;
+            break;
+        case 'z':
+            arguments->max_file_size = optarg;
+            break;
+        case 'm':
+            arguments->mapping = optarg;
+            break;
+        case 'c':
+            arguments->copy_from = optarg;
+            break;
+        case 'r':
+            if (!strchr(optarg, '=') || !vec_push(&arguments->renames, optarg))
+                return misuse(optarg, "is not of the form OLD=NEW");
             break;
         case 'h':
             fputs(usage, stdout);
@@ -119,5 +169,12 @@ int main(int argc, char **argv) {
             return misuse(argv[optind - 1], flag == ':' ? "needs a value" : "is not an option");
         }
     }
-    return run(argc - optind, argv + optind, &arguments);
+    return run(argc - optind, argv + optind, arguments);
+}
+
+int main(int argc, char **argv) {
+    struct arguments arguments = {0};
+    int code = parse_and_run(argc, argv, &arguments);
+    vec_free(&arguments.renames);
+    return code;
 }

@@ -24,9 +24,9 @@ static bool claim(struct check *check, uint32_t *file, uint64_t *offset) {
     pthread_mutex_lock(&check->mutex);
     *file = check->file;
     *offset = check->offset;
-    bool any = *file < check->catalogue->file_count;
-    if (any &&
-        (check->faults[*file] || (check->offset += CHUNK) >= check->catalogue->files[*file].size)) {
+    bool any = *file < check->catalogue->files.count;
+    if (any && (check->faults[*file] ||
+                (check->offset += CHUNK) >= check->catalogue->files.at[*file].size)) {
         check->file++;
         check->offset = 0;
     }
@@ -45,7 +45,7 @@ static void *check_chunks(void *argument) {
         int descriptor = checkpoint_open_file(folder, check->catalogue, file, &err), r = descriptor;
         if (descriptor >= 0) {
             r = checkpoint_read(folder, check->catalogue, file, descriptor, offset, data,
-                                MIN(check->catalogue->files[file].size - offset, CHUNK), &err);
+                                MIN(check->catalogue->files.at[file].size - offset, CHUNK), &err);
             folder->storage->close(descriptor);
         }
         pthread_mutex_lock(&check->mutex);
@@ -62,8 +62,8 @@ static int report(const struct arguments *arguments, const struct check *check, 
     json_t *faults = json_array();
     size_t damaged = 0;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < catalogue->file_count; i++) {
-        bytes += catalogue->files[i].size;
+    for (size_t i = 0; i < catalogue->files.count; i++) {
+        bytes += catalogue->files.at[i].size;
         if (!check->faults[i])
             continue;
         damaged++;
@@ -74,7 +74,7 @@ static int report(const struct arguments *arguments, const struct check *check, 
     int r = 0;
     if (arguments->json)
         r = json_print(json_pack("{sb sI sI sO}", "sound", !damaged, "files",
-                                 (json_int_t)catalogue->file_count, "bytes", (json_int_t)bytes,
+                                 (json_int_t)catalogue->files.count, "bytes", (json_int_t)bytes,
                                  "faults", faults),
                        err);
     else if (!damaged)
@@ -83,16 +83,22 @@ static int report(const struct arguments *arguments, const struct check *check, 
     json_decref(faults);
     if (damaged)
         r = error_set(err, -EBADMSG, "%s is damaged: %zu of %zu shard files failed",
-                      check->folder->path, damaged, catalogue->file_count);
+                      check->folder->path, damaged, catalogue->files.count);
     return r;
 }
 
 int command_verify(const struct arguments *arguments, const struct folder *folder,
                    const struct catalogue *catalogue, struct error *err) {
+    if (catalogue->kind != SOURCE_NATIVE)
+        return error_set(
+            err, -ENOTSUP,
+            "%s was not saved by dcpd, and has no checksums to verify; `dcpctl inspect` "
+            "checks its headers",
+            folder->path);
     struct check check = {.folder = folder,
                           .catalogue = catalogue,
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .faults = new_array(catalogue->file_count, sizeof *check.faults)};
+                          .faults = new_array(catalogue->files.count, sizeof *check.faults)};
     if (!check.faults)
         return error_memory(err);
     pthread_t threads[THREADS - 1];
@@ -104,10 +110,10 @@ int command_verify(const struct arguments *arguments, const struct folder *folde
     while (started)
         pthread_join(threads[--started], NULL);
 
-    int r = check.out_of_memory || check.file < catalogue->file_count
+    int r = check.out_of_memory || check.file < catalogue->files.count
                 ? error_memory(err)
                 : report(arguments, &check, err);
-    for (size_t i = 0; i < catalogue->file_count; i++)
+    for (size_t i = 0; i < catalogue->files.count; i++)
         free(check.faults[i]);
     free(check.faults);
     return r;

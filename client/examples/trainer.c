@@ -37,7 +37,7 @@ static int64_t resume(dcp_client *client, dcp_state *state, int step_leaf, const
     dcp_request *request = NULL;
     const char *keys[] = {"step"};
     check(dcp_state_new(&found));
-    int r = dcp_describe(client, found, folder, keys, 1, &request);
+    int r = dcp_describe(client, found, folder, keys, 1, 0, &request);
     if (r == 0)
         r = dcp_wait(request, DCP_DONE, DCP_FOREVER);
     dcp_request_free(request);

@@ -101,7 +101,9 @@ enum dcp_key_kind {
     DCP_KEY_NAME = 1, /* a string key of a mapping, in UTF-8 */
     DCP_KEY_NUMBER,   /* an integer key of a mapping */
     DCP_KEY_LIST,     /* a position in a list */
-    DCP_KEY_TUPLE     /* a position in a tuple */
+    DCP_KEY_TUPLE,    /* a position in a tuple */
+    DCP_KEY_RANK /* this rank's number: what is below differs by rank, as a data loader's state does
+                  */
 };
 
 /* A state is a tree, and an array of keys is the path to one of its leaves. */
@@ -202,6 +204,78 @@ int dcp_state_find(const dcp_state *state, const struct dcp_key *path, size_t de
 /* How many leaves the last load with DCP_ALLOW_MISSING left alone, and their numbers. */
 size_t dcp_state_missing(const dcp_state *state, const uint32_t **leaves);
 
+/* The number of ranks that saved a checkpoint which has been described; 0 for a foreign one. */
+uint32_t dcp_state_saved_world_size(const dcp_state *state);
+
+/* For loads of quantized safetensors: the rows and columns under one scale, and a dtype that scaled
+ * numbers are rounded to before the tensor's own. 0 stands for what config.json says or else 128,
+ * and for no rounding. */
+int dcp_state_set_scaling(dcp_state *state, uint32_t block_size, int through_dtype);
+
+/* ---- Nested state ----
+ *
+ * A tree of mappings, lists and tuples with tensors and values in them. */
+
+typedef struct dcp_tree dcp_tree;
+
+enum dcp_tree_kind {
+    DCP_TREE_VALUE,
+    DCP_TREE_TENSOR,
+    DCP_TREE_MAPPING,
+    DCP_TREE_LIST,
+    DCP_TREE_TUPLE,
+    DCP_TREE_RANKS /* its keys are of DCP_KEY_RANK */
+};
+
+struct dcp_tensor {
+    int dtype;
+    size_t dims;
+    const uint64_t *shape;
+    size_t shard_count;
+    const struct dcp_shard *shards;
+};
+
+/* An empty mapping. */
+int dcp_tree_new(dcp_tree **out);
+void dcp_tree_free(dcp_tree *tree);
+
+/* These replace what is at the path, create the containers on the way to it, and pad a list with
+ * None. A None on the way gives way; another leaf, or a container of another kind, is -ENOTDIR.
+ * Everything but a shard's data is copied. An encoded container becomes containers of the tree. */
+int dcp_tree_set_tensor(dcp_tree *tree, const struct dcp_key *path, size_t depth,
+                        const struct dcp_tensor *tensor);
+int dcp_tree_set_value(dcp_tree *tree, const struct dcp_key *path, size_t depth,
+                       const struct dcp_value *value);
+
+/* The sub-tree, valid until it is replaced; or NULL for a missing key, a position out of range or
+ * a path through a leaf. */
+dcp_tree *dcp_tree_get(dcp_tree *tree, const struct dcp_key *path, size_t depth);
+
+enum dcp_tree_kind dcp_tree_kind(const dcp_tree *tree);
+
+/* NULL unless it is a tensor. */
+const struct dcp_tensor *dcp_tree_tensor(const dcp_tree *tree);
+
+/* For a value, or a container without tensors, which comes as DCP_ENCODED. The data is valid until
+ * the next such call on this sub-tree, or until that is replaced. */
+int dcp_tree_value(dcp_tree *tree, struct dcp_value *out);
+
+enum dcp_traversal {
+    DCP_TO_TENSORS,   /* a container with no tensor in it is one leaf */
+    DCP_INTO_MAPPINGS /* unless it is a mapping with keys, or a list with such a mapping in it */
+};
+
+/* Visits the leaves in the order of their adding. Stops at a result other than 0, and returns it.
+ */
+typedef int dcp_visitor(void *context, const struct dcp_key *path, size_t depth, dcp_tree *leaf);
+int dcp_tree_traverse(dcp_tree *tree, enum dcp_traversal rule, dcp_visitor *visit, void *context);
+
+/* A new state of the leaves by DCP_INTO_MAPPINGS, to save or to load into. */
+int dcp_tree_to_state(dcp_tree *tree, dcp_state **out);
+
+/* Sets every leaf of a state in the tree, as after a load or a description. */
+int dcp_tree_set_state(dcp_tree *tree, const dcp_state *state);
+
 /* ---- Saving and loading ----
  *
  * Every rank of a job makes the same saves and loads in the same order, and all get one outcome,
@@ -214,9 +288,13 @@ int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned 
              dcp_request **out);
 
 #define DCP_ALLOW_MISSING 1u
+#define DCP_ALLOW_RESIZE 2u /* load rank-local leaves that another number of ranks has saved */
+#define DCP_AS_STORED 4u    /* apply no scales to quantized tensors */
 
-/* Fills the state's shards and values, whatever their sharding was at the save. With `described`
- * (see dcp_describe()), fails with -ESTALE unless the folder still holds that very checkpoint. */
+/* Fills the state's shards and values, whatever their sharding and floating-point dtype was at the
+ * save. `folder` holds a checkpoint of dcpd's or of PyTorch's, or safetensors files, or is one such
+ * file. With `described` (see dcp_describe()), fails with -ESTALE unless the folder still holds
+ * that very checkpoint. */
 int dcp_load(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
              const dcp_state *described, dcp_request **out);
 
@@ -225,9 +303,45 @@ int dcp_load(dcp_client *client, dcp_state *state, const char *folder, unsigned 
 int dcp_refuse(dcp_client *client, const char *reason);
 
 /* Adds a checkpoint's tensors, without shards, and its values to an empty state: the sub-trees with
- * the given dotted names, or all if `keys` is NULL. Involves no other rank. */
+ * the given dotted names, or all if `keys` is NULL. Unless `dtype` is 0, floating-point tensors get
+ * that, and quantized ones are described as they are once scaled. Involves no other rank. */
 int dcp_describe(dcp_client *client, dcp_state *state, const char *folder, const char *const *keys,
-                 size_t key_count, dcp_request **out);
+                 size_t key_count, int dtype, dcp_request **out);
+
+struct dcp_rename {
+    const char *from, *to; /* a tensor's name, or levels that names start with; "" for none */
+};
+
+struct dcp_file_index {
+    const char *name;
+    uint32_t index; /* from 1 */
+};
+
+#define DCP_KEEP_WRAPPERS 1u  /* leave levels such as "_orig_mod." in the names */
+#define DCP_DISCARD_SOURCE 2u /* then remove the checkpoint, a folder within `out` */
+
+/* Zero it, and set `size` and `out`. */
+struct dcp_export {
+    size_t size; /* of this struct, so that it can grow */
+    const char *out;
+    const char *key;        /* the dotted name of a sub-tree, which names then leave out */
+    int dtype;              /* for floating-point and quantized tensors */
+    uint64_t max_file_size; /* default: 5 GB */
+    const struct dcp_rename *renames;
+    size_t rename_count;
+    const struct dcp_file_index *indexes; /* in the place of max_file_size */
+    size_t index_count;
+    const char *copy_from; /* a folder with config and tokenizer files */
+    unsigned flags;
+};
+
+/* Writes a checkpoint's tensors, whole, as a Hugging Face folder. Involves no other rank. */
+int dcp_export(dcp_client *client, const char *folder, const struct dcp_export *options,
+               dcp_request **out);
+
+/* A save that is done once it has been exported as well. Only rank 0's options count. */
+int dcp_save_and_export(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
+                        const struct dcp_export *options, dcp_request **out);
 
 enum dcp_milestone {
     DCP_STAGED, /* the daemons hold all ranks' bytes: the data may change, the trainer may die */
@@ -240,6 +354,14 @@ enum dcp_milestone {
 /* Returns 0 at the milestone, DCP_PENDING if `timeout_ms` pass first, or the request's failure.
  * Even DCP_FOREVER ends: the request fails when its own deadlines pass. */
 int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout_ms);
+
+/* How far dcp_export() is, in bytes. Both are 0 at first. */
+void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total);
+
+/* Once it is done: for a load, the saved leaves that no rank has loaded; for rank 0's save, the
+ * values and small host tensors that differed between the ranks which hold them. Gives dotted names
+ * end to end, each with a NUL, that live as long as the request. Returns their size in bytes. */
+size_t dcp_request_names(dcp_request *request, const char **names);
 
 /* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
  * state's data is no longer touched. */
@@ -264,6 +386,9 @@ int dcp_ask_save(dcp_client *client);
 
 /* Reads a time as the settings are written: "250ms", "30s", "10min". */
 int dcp_parse_time(const char *text, uint64_t *ms);
+
+/* And a size: "5GB", "512 MiB". */
+int dcp_parse_size(const char *text, uint64_t *bytes);
 
 #ifdef __cplusplus
 }

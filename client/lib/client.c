@@ -58,9 +58,9 @@ const char *dcp_ticket(const dcp_client *client) {
     return buffer_text(&client->line.ticket);
 }
 
-void client_send(dcp_client *client, struct span frame, int descriptor) {
+void client_send(dcp_client *client, struct span frame, const int *descriptors, size_t count) {
     pthread_mutex_lock(&client->send_mutex);
-    if (frame_send_packed(client->line.socket, frame, descriptor) < 0)
+    if (frame_send_with(client->line.socket, frame, descriptors, count) < 0)
         shutdown(client->line.socket, SHUT_RDWR);
     pthread_mutex_unlock(&client->send_mutex);
 }
@@ -113,6 +113,9 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
         forget(client, message->forget->image);
     } else if (request && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
         transfer_allow(request->transfer, message->window->limit);
+    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_WRITTEN) {
+        request->written = message->written->done;
+        request->to_write = message->written->total;
     } else if (request && message->body_case == PB__FROM_DAEMON__BODY_STAGED) {
         request_release(request);
         request->staged = true;
@@ -252,6 +255,8 @@ int dcp_connect(const struct dcp_options *given, dcp_client **out) {
 
     struct dcp_options options;
     int r = read_options(given, &options, &client->copy_threads, err);
+    client->rank = options.rank;
+    client->world_size = options.world_size;
     if (r == 0 && !(client->pool = pool_new(MOVER_MAX_THREADS)))
         r = error_memory(err);
     if (r == 0)

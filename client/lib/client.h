@@ -9,7 +9,7 @@
 enum request_kind {
     REQUEST_SAVE,
     REQUEST_LOAD,
-    REQUEST_DESCRIBE,
+    REQUEST_QUERY,
     REQUEST_REFUSE,
 };
 
@@ -24,6 +24,8 @@ struct dcp_request {
     bool staged, done, cancelled;
     bool owned; /* by a caller, who will free it */
     struct error error;
+    struct buffer names;
+    uint64_t written, to_write; /* by an export */
     TAILQ_ENTRY(dcp_request) link;
 };
 
@@ -35,6 +37,7 @@ struct dcp_client {
     struct pool *pool;
     struct mappings mappings; /* the listener's */
     unsigned copy_threads;    /* 0 to choose */
+    uint32_t rank, world_size;
 
     /* The stepping thread's. */
     struct beacon *beacon;
@@ -62,7 +65,7 @@ int client_check(const dcp_client *client, struct error *err);
 int client_failure(dcp_client *client, struct error *err);
 
 /* A send that breaks off ends the connection, and so every request. */
-void client_send(dcp_client *client, struct span frame, int descriptor);
+void client_send(dcp_client *client, struct span frame, const int *descriptors, size_t count);
 void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
                           const struct error *cause);
 

@@ -61,6 +61,20 @@ static int open_path(const char *path) {
     return descriptor < 0 ? -errno : descriptor;
 }
 
+/* A file to load stands for its folder. Its name is kept, since it may be a link into a cache. */
+static int open_to_load(struct open_folder *folder, const char *path) {
+    int r = open_path(path);
+    struct stat status;
+    if (r != -ENOTDIR || stat(path, &status) < 0 || !S_ISREG(status.st_mode))
+        return r;
+    const char *slash = strrchr(path, '/');
+    char *parent = slash ? strndup(path, (size_t)(slash + 1 - path)) : strdup(".");
+    r = parent ? open_path(parent) : -ENOMEM;
+    free(parent);
+    folder->message.is_file = true;
+    return r;
+}
+
 static int create_and_open(const char *path, uint32_t *created) {
     int r = open_path(path);
     if (r == -ENOENT) {
@@ -96,7 +110,7 @@ int folder_open(struct open_folder *folder, const char *path, bool for_save, str
     int r = folder_name(folder, path, for_save, err);
     if (r < 0)
         return r;
-    r = for_save ? create_and_open(path, &folder->message.created) : open_path(path);
+    r = for_save ? create_and_open(path, &folder->message.created) : open_to_load(folder, path);
     struct stat status;
     if (r >= 0 && fstat(folder->descriptor = r, &status) < 0)
         r = -errno;

@@ -9,7 +9,8 @@ struct open_folder {
     Pb__Folder message;
 };
 
-/* Needs folder_close() even on failure. For a save, creates the folder and its parents. */
+/* Needs folder_close() even on failure. For a save, creates the folder and its parents. For a load,
+ * the path may be that of a file. */
 int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err);
 /* The same for a daemon that opens the folder itself: there is no descriptor. */
 int folder_name(struct open_folder *folder, const char *path, bool for_save, struct error *err);

@@ -44,3 +44,7 @@ size_t dcp_dtype_size(int dtype) {
     const struct dtype *found = dtype_get((unsigned)dtype);
     return found ? found->size : 0;
 }
+
+int dcp_parse_size(const char *text, uint64_t *bytes) {
+    return parse_size(text, 0, bytes, last_error());
+}

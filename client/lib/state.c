@@ -3,7 +3,7 @@
 
 #include "common/state/value.h"
 
-_Static_assert((int)DCP_KEY_NAME == KEY_NAME && (int)DCP_KEY_TUPLE == KEY_TUPLE &&
+_Static_assert((int)DCP_KEY_NAME == KEY_NAME && (int)DCP_KEY_RANK == KEY_RANK &&
                    DCP_MAX_DEPTH == MAX_DEPTH,
                "dcp.h and the format must agree");
 
@@ -51,8 +51,8 @@ void state_give_back(dcp_state *state) {
     dcp_state_free(state);
 }
 
-static int encode_path(const struct dcp_key *keys, size_t depth, struct buffer *path,
-                       struct error *err) {
+int state_encode_path(const struct dcp_key *keys, size_t depth, struct buffer *path,
+                      struct error *err) {
     for (size_t i = 0; i < depth; i++) {
         struct key key = {(enum key_kind)keys[i].kind, {NULL, 0}, keys[i].number};
         if (key.kind == KEY_NAME) {
@@ -71,7 +71,7 @@ static int add_leaf(dcp_state *state, const struct dcp_key *keys, size_t depth, 
     uint32_t leaf = 0;
     int r = check_idle(state, err);
     if (r == 0)
-        r = encode_path(keys, depth, &path, err);
+        r = state_encode_path(keys, depth, &path, err);
     if (r == 0 && !vec_reserve(&state->values, 1))
         r = error_memory(err);
     if (r == 0)
@@ -147,7 +147,7 @@ int dcp_state_set_data(dcp_state *state, void *const *data, size_t count) {
     return r;
 }
 
-static int encode_value(const struct dcp_value *value, struct buffer *out, struct error *err) {
+int state_encode_value(const struct dcp_value *value, struct buffer *out, struct error *err) {
     struct value_item item = {.tag = VALUE_NONE};
     switch (value ? value->type : DCP_NONE) {
     case DCP_NONE:
@@ -193,7 +193,7 @@ int dcp_state_add_value(dcp_state *state, const struct dcp_key *path, size_t dep
                         const struct dcp_value *value) {
     struct error *err = last_error();
     struct buffer encoded = {0};
-    int r = encode_value(value, &encoded, err);
+    int r = state_encode_value(value, &encoded, err);
     int leaf = r < 0 ? r : add_leaf(state, path, depth, LEAF_VALUE, 0, NULL, err);
     r = leaf < 0 ? leaf : state_add_shard(state, (uint32_t)leaf, &(struct dcp_shard){0}, err);
     if (r < 0) {
@@ -209,7 +209,7 @@ int dcp_state_set_value(dcp_state *state, int leaf, const struct dcp_value *valu
     struct buffer encoded = {0};
     int r = check_leaf(state, leaf, true, err);
     if (r == 0)
-        r = encode_value(value, &encoded, err);
+        r = state_encode_value(value, &encoded, err);
     if (r == 0)
         state_put_value(state, (uint32_t)leaf, encoded);
     else
@@ -226,24 +226,34 @@ int dcp_state_get_encoded(const dcp_state *state, int leaf, struct dcp_value *ou
     return r;
 }
 
-int dcp_state_get_value(const dcp_state *state, int leaf, struct dcp_value *out) {
-    int r = dcp_state_get_encoded(state, leaf, out);
+struct dcp_value state_decode_value(struct span encoded) {
+    struct span rest = encoded;
     struct value_item item;
-    if (r < 0 || !value_next(&(struct span){out->data, out->size}, &item))
-        return r;
-    if (item.tag == VALUE_NONE)
-        *out = (struct dcp_value){.type = DCP_NONE};
-    else if (item.tag == VALUE_FALSE || item.tag == VALUE_TRUE)
-        *out = (struct dcp_value){.type = DCP_BOOLEAN, .integer = item.tag == VALUE_TRUE};
-    else if (item.tag == VALUE_INT)
-        *out = (struct dcp_value){.type = DCP_INTEGER, .integer = item.integer};
-    else if (item.tag == VALUE_FLOAT)
-        *out = (struct dcp_value){.type = DCP_REAL, .real = item.real};
-    else if (item.tag == VALUE_STRING || item.tag == VALUE_BYTES)
-        *out = (struct dcp_value){.type = item.tag == VALUE_STRING ? DCP_STRING : DCP_BYTES,
+    switch (value_next(&rest, &item) ? item.tag : VALUE_NONE) {
+    case VALUE_NONE:
+        return (struct dcp_value){.type = DCP_NONE};
+    case VALUE_FALSE:
+    case VALUE_TRUE:
+        return (struct dcp_value){.type = DCP_BOOLEAN, .integer = item.tag == VALUE_TRUE};
+    case VALUE_INT:
+        return (struct dcp_value){.type = DCP_INTEGER, .integer = item.integer};
+    case VALUE_FLOAT:
+        return (struct dcp_value){.type = DCP_REAL, .real = item.real};
+    case VALUE_STRING:
+    case VALUE_BYTES:
+        return (struct dcp_value){.type = item.tag == VALUE_STRING ? DCP_STRING : DCP_BYTES,
                                   .data = item.bytes.data,
                                   .size = item.bytes.size};
-    return 0;
+    default:
+        return (struct dcp_value){.type = DCP_ENCODED, .data = encoded.data, .size = encoded.size};
+    }
+}
+
+int dcp_state_get_value(const dcp_state *state, int leaf, struct dcp_value *out) {
+    int r = check_leaf(state, leaf, true, last_error());
+    if (r == 0)
+        *out = state_decode_value(buffer_span(&state->values.at[leaf]));
+    return r;
 }
 
 size_t dcp_state_leaf_count(const dcp_state *state) {
@@ -269,7 +279,7 @@ int dcp_state_get_leaf(const dcp_state *state, int leaf, struct dcp_leaf *out) {
 int dcp_state_find(const dcp_state *state, const struct dcp_key *path, size_t depth) {
     struct error *err = last_error();
     struct buffer encoded = {0};
-    int r = encode_path(path, depth, &encoded, err);
+    int r = state_encode_path(path, depth, &encoded, err);
     if (r == 0) {
         uint32_t leaf = intern_find(&state->layout.paths, buffer_span(&encoded));
         r = leaf != NO_INDEX ? (int)leaf
@@ -284,4 +294,19 @@ size_t dcp_state_missing(const dcp_state *state, const uint32_t **leaves) {
     if (leaves)
         *leaves = state->missing.at;
     return state->missing.count;
+}
+
+uint32_t dcp_state_saved_world_size(const dcp_state *state) {
+    return state->saved_world_size;
+}
+
+int dcp_state_set_scaling(dcp_state *state, uint32_t block_size, int through_dtype) {
+    int r = check_idle(state, last_error());
+    if (r == 0 && through_dtype && !dtype_is_float((unsigned)through_dtype))
+        r = error_set(last_error(), -EINVAL, "scaled numbers need a floating-point dtype");
+    if (r == 0) {
+        state->scale_block = block_size;
+        state->through_dtype = (uint32_t)through_dtype;
+    }
+    return r;
 }

@@ -27,6 +27,8 @@ struct dcp_state {
     vec_u32 missing;
     bool described;
     struct checkpoint_id id;
+    uint32_t saved_world_size;
+    uint32_t scale_block, through_dtype;
 };
 
 /* Marks the state as busy and keeps it alive until state_give_back(). */
@@ -37,3 +39,11 @@ void state_give_back(dcp_state *state);
 int state_add_shard(dcp_state *state, uint32_t leaf, const struct dcp_shard *shard,
                     struct error *err);
 void state_put_value(dcp_state *state, uint32_t leaf, struct buffer encoded);
+
+/* Both append, and check what they are given. */
+int state_encode_path(const struct dcp_key *keys, size_t depth, struct buffer *path,
+                      struct error *err);
+int state_encode_value(const struct dcp_value *value, struct buffer *out, struct error *err);
+
+/* Borrows the valid, encoded value. */
+struct dcp_value state_decode_value(struct span encoded);

@@ -98,6 +98,7 @@ int state_take_described(dcp_state *state, const Pb__Outcome *outcome, struct er
             r = state_add_shard(state, leaf, &(struct dcp_shard){0}, err);
     if (r == 0)
         r = take_values(state, outcome->values, err);
+    state->saved_world_size = outcome->world_size;
     state->described =
         r == 0 && checkpoint_id_read(&state->id, from_binary(outcome->checkpoint_id));
     return r;

@@ -12,7 +12,7 @@ static int tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor,
     struct buffer frame = {0};
     int r = client_failure(client, err);
     if (r == 0 && (r = frame_pack(message, &frame, err)) == 0)
-        client_send(client, buffer_span(&frame), descriptor);
+        client_send(client, buffer_span(&frame), &descriptor, 1);
     buffer_free(&frame);
     return r;
 }

@@ -126,6 +126,11 @@ static size_t utf8_length(const uint8_t *text, size_t size) {
 }
 
 bool is_utf8(struct span text) {
+    for (uint64_t word; text.size >= sizeof word; text = span_from(text, sizeof word)) {
+        memcpy(&word, text.data, sizeof word);
+        if (word & 0x8080808080808080)
+            break;
+    }
     for (size_t i = 0, length; i < text.size; i += length) {
         length = utf8_length(text.data + i, text.size - i);
         if (!length)
@@ -169,4 +174,18 @@ struct shown show_text(struct span text) {
     }
     buffer_free(&escaped);
     return shown;
+}
+
+bool text_matches(const char *text, const char *pattern) {
+    for (; *pattern; pattern++) {
+        size_t length = *text == *pattern;
+        if (*pattern == '#')
+            length = strspn(text, "0123456789");
+        else if (*pattern == '%')
+            length = strspn(text, "0123456789abcdef") == 16 ? 16 : 0;
+        if (!length)
+            return false;
+        text += length;
+    }
+    return !*text;
 }

@@ -29,3 +29,6 @@ struct shown show_text(struct span text);
 void buffer_add_escaped(struct buffer *out, struct span text);
 
 bool is_utf8(struct span text);
+
+/* In a pattern, # stands for one or more digits and % for 16 hexadecimal ones. */
+bool text_matches(const char *text, const char *pattern);

@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/param.h> /* MIN, MAX */
 #include <sys/queue.h>
 
@@ -49,6 +50,15 @@ static inline bool span_starts_with(struct span whole, struct span start) {
     return whole.size >= start.size && span_equal((struct span){whole.data, start.size}, start);
 }
 
+static inline struct span span_from(struct span whole, size_t start) {
+    return (struct span){whole.data + start, whole.size - start};
+}
+
+static inline bool span_ends_with(struct span whole, const char *end) {
+    size_t size = strlen(end);
+    return whole.size >= size && span_equal(span_from(whole, whole.size - size), span_of(end));
+}
+
 static inline uint64_t divide_up(uint64_t n, uint64_t unit) {
     return n / unit + (n % unit != 0);
 }
@@ -61,7 +71,15 @@ static inline uint64_t round_down(uint64_t n, uint64_t unit) {
     return n - n % unit;
 }
 
+/* A large job's arrays cost more in page faults and TLB misses than in the work on them. */
+static inline void *prefer_huge_pages(void *memory, size_t size) {
+    if (memory && size >= 4 * MIB)
+        madvise((uint8_t *)memory - (uintptr_t)memory % (4 * KIB),
+                size + (uintptr_t)memory % (4 * KIB), MADV_HUGEPAGE);
+    return memory;
+}
+
 /* A zeroed array. NULL means out of memory, even for a count of 0. */
 static inline void *new_array(size_t count, size_t size) {
-    return calloc(count ? count : 1, size);
+    return prefer_huge_pages(calloc(count ? count : 1, size), count * size);
 }

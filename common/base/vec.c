@@ -10,7 +10,7 @@ bool vec_grow(void *at, size_t *room, size_t count, size_t more, size_t size) {
     wanted = MAX(wanted, MAX(*room + *room / 2, 8));
     void *items;
     memcpy(&items, at, sizeof items);
-    items = reallocarray(items, wanted, size);
+    items = prefer_huge_pages(reallocarray(items, wanted, size), wanted * size);
     if (!items)
         return false;
     memcpy(at, &items, sizeof items);

@@ -1,4 +1,5 @@
 #include "common/copy/region.h"
+#include "common/state/box.h"
 
 /* One dimension of a region. All in bytes but the extent. */
 struct axis {
@@ -63,7 +64,7 @@ static int add_axis(struct regions *regions, struct region *region, struct axis 
 
 static int add_region(struct regions *regions, const uint8_t *piece,
                       const struct shard_memory *memory, uint64_t stream_size) {
-    uint64_t dims = word_at(piece, PIECE_DIMS), size = memory->element_size, dense = 1;
+    uint64_t dims = word_at(piece, PIECE_DIMS), size = memory->element_size;
     if (dims && dims != memory->dims)
         return -EBADMSG;
     struct region region = {.begin = word_at(piece, PIECE_OFFSET),
@@ -72,14 +73,19 @@ static int add_region(struct regions *regions, const uint8_t *piece,
                             .width = size,
                             .lane = memory->lane,
                             .axes = regions->axes.count};
-    for (unsigned d = memory->dims; d--;) {
-        uint64_t start = 0, extent = memory->extent[d], stride = dense;
-        dense *= extent;
+    uint64_t strides[MAX_DIMS];
+    uint8_t order[MAX_DIMS];
+    strides_of(memory->extent, memory->dims, strides);
+    for (unsigned d = 0; d < dims; d++)
+        strides[d] = word_at(piece, PIECE_HEAD_WORDS + (size_t)d * PIECE_AXIS_WORDS + PIECE_STRIDE);
+    order_by_stride(strides, memory->dims, order);
+    for (unsigned level = memory->dims; level--;) {
+        unsigned d = order[level];
+        uint64_t start = 0, extent = memory->extent[d], stride = strides[d];
         if (dims) {
             size_t at = PIECE_HEAD_WORDS + (size_t)d * PIECE_AXIS_WORDS;
             start = word_at(piece, at + PIECE_START);
             extent = word_at(piece, at + PIECE_EXTENT);
-            stride = word_at(piece, at + PIECE_STRIDE);
         }
         if (extent == 0 || extent > memory->extent[d] || start > memory->extent[d] - extent ||
             __builtin_mul_overflow(stride, size, &stride))

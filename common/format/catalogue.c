@@ -22,16 +22,44 @@ void catalogue_unref(struct catalogue *catalogue) {
     if (!catalogue || atomic_fetch_sub(&catalogue->references, 1) > 1)
         return;
     layout_free(&catalogue->layout);
-    free(catalogue->places);
-    for (size_t i = 0; i < catalogue->file_count; i++)
-        free(catalogue->files[i].name);
-    free(catalogue->files);
+    vec_free(&catalogue->places);
+    vec_free(&catalogue->archives);
+    for (size_t i = 0; i < catalogue->files.count; i++)
+        free(catalogue->files.at[i].name);
+    vec_free(&catalogue->files);
     vec_free(&catalogue->checksums);
     blobs_free(&catalogue->values);
     leaf_index_free(&catalogue->index);
     blobs_free(&catalogue->names);
     free(catalogue->by_name);
     free(catalogue);
+}
+
+int catalogue_add_file(struct catalogue *catalogue, struct span name, uint64_t size,
+                       struct error *err) {
+    char *copy = strndup((const char *)name.data, name.size);
+    if (copy && vec_push(&catalogue->files, (struct stored_file){copy, size, NULL}))
+        return 0;
+    free(copy);
+    return error_memory(err);
+}
+
+/* As far as PyTorch's names for files tell. */
+static uint32_t writer_of(const struct catalogue *catalogue, uint32_t file) {
+    const char *name = catalogue->files.at[file].name;
+    unsigned long rank = 0;
+    if (strncmp(name, "__", 2) == 0)
+        rank = strtoul(name + 2, NULL, 10);
+    else if (strncmp(name, "shard-", 6) == 0)
+        rank = strtoul(name + 6, NULL, 10) - 1;
+    return rank < MAX_RANKS ? (uint32_t)rank : 0;
+}
+
+int catalogue_add_shard(struct catalogue *catalogue, uint32_t leaf, struct box box,
+                        struct place place, struct error *err) {
+    int r = layout_add_shard(&catalogue->layout, leaf, writer_of(catalogue, place.file), box.offset,
+                             box.extent, err);
+    return r == 0 && !vec_push(&catalogue->places, place) ? error_memory(err) : r;
 }
 
 static int compare_names(const void *left, const void *right, void *names) {
@@ -56,13 +84,13 @@ static bool index_names(struct catalogue *catalogue) {
 }
 
 static bool place_is_sound(const struct catalogue *catalogue, size_t shard) {
-    const struct place *place = &catalogue->places[shard];
+    const struct place *place = &catalogue->places.at[shard];
     if (layout_is_value(&catalogue->layout, catalogue->layout.shards.at[shard].leaf))
         return place->offset < blobs_count(&catalogue->values) &&
                value_is_valid(blobs_get(&catalogue->values, place->offset));
-    if (place->file >= catalogue->file_count)
+    if (place->file >= catalogue->files.count)
         return false;
-    uint64_t size = catalogue->files[place->file].size;
+    uint64_t size = catalogue->files.at[place->file].size;
     return place->offset <= size &&
            layout_shard_bytes(&catalogue->layout, shard) <= size - place->offset;
 }
@@ -73,6 +101,8 @@ static int check_shards(const struct catalogue *catalogue, struct error *err) {
         if (!place_is_sound(catalogue, shard))
             return error_set(err, -EBADMSG, "'%s' is malformed or lies outside its file",
                              show_name(layout, layout->shards.at[shard].leaf).text);
+    if (catalogue->kind != SOURCE_NATIVE)
+        return 0;
     vec_tiles tiles = {0};
     int r = 0;
     for (uint32_t leaf = 0; r == 0 && leaf < layout->leaves.count; leaf++)
@@ -97,10 +127,9 @@ static struct span name_at(const struct catalogue *catalogue, size_t position) {
     return blobs_get(&catalogue->names, catalogue->by_name[position]);
 }
 
-/* Appends the leaves whose name is `name`, or with `as_prefix` starts with it. */
-static bool add_named(const struct catalogue *catalogue, struct span name, bool as_prefix,
-                      vec_u32 *leaves) {
-    size_t count = catalogue->layout.leaves.count, low = 0, high = count;
+/* The first position whose name is not before `name`. */
+static size_t position_of(const struct catalogue *catalogue, struct span name) {
+    size_t low = 0, high = catalogue->layout.leaves.count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
         if (span_compare(name_at(catalogue, middle), name) < 0)
@@ -108,26 +137,40 @@ static bool add_named(const struct catalogue *catalogue, struct span name, bool 
         else
             high = middle;
     }
-    for (;
-         low < count && (as_prefix ? span_starts_with : span_equal)(name_at(catalogue, low), name);
-         low++)
-        if (!vec_push(leaves, catalogue->by_name[low]))
+    return low;
+}
+
+/* Appends the leaves whose name is `name`, or with `as_prefix` starts with it. */
+static bool add_named(const struct catalogue *catalogue, struct span name, bool as_prefix,
+                      vec_u32 *leaves) {
+    for (size_t at = position_of(catalogue, name); at < catalogue->layout.leaves.count; at++) {
+        if (!(as_prefix ? span_starts_with : span_equal)(name_at(catalogue, at), name))
+            break;
+        if (!vec_push(leaves, catalogue->by_name[at]))
             return false;
+    }
     return true;
+}
+
+uint32_t catalogue_find_name(const struct catalogue *catalogue, struct span name) {
+    size_t at = position_of(catalogue, name), count = catalogue->layout.leaves.count;
+    bool only = at < count && span_equal(name_at(catalogue, at), name) &&
+                (at + 1 == count || !span_equal(name_at(catalogue, at + 1), name));
+    return only ? catalogue->by_name[at] : NO_INDEX;
 }
 
 uint32_t catalogue_find(const struct catalogue *catalogue, struct span path) {
     uint32_t leaf = intern_find(&catalogue->layout.paths, path);
     if (leaf != NO_INDEX)
         return leaf;
-    struct buffer name = {0};
-    vec_u32 leaves = {0};
+    struct buffer name = {0}, unwrapped = {0};
     path_dotted(path, &name);
-    if (!name.failed && add_named(catalogue, buffer_span(&name), false, &leaves) &&
-        leaves.count == 1)
-        leaf = leaves.at[0];
+    name_unwrapped(buffer_span(&name), &unwrapped);
+    if (!name.failed && !unwrapped.failed &&
+        (leaf = catalogue_find_name(catalogue, buffer_span(&name))) == NO_INDEX)
+        leaf = catalogue_find_name(catalogue, buffer_span(&unwrapped));
     buffer_free(&name);
-    vec_free(&leaves);
+    buffer_free(&unwrapped);
     return leaf;
 }
 
@@ -143,7 +186,7 @@ bool catalogue_select(const struct catalogue *catalogue, struct span key, vec_u3
 
 struct span catalogue_value(const struct catalogue *catalogue, uint32_t leaf) {
     uint32_t shard = catalogue->index.shards[catalogue->index.starts[leaf]];
-    return blobs_get(&catalogue->values, catalogue->places[shard].offset);
+    return blobs_get(&catalogue->values, catalogue->places.at[shard].offset);
 }
 
 struct shown catalogue_show_range(const struct catalogue *catalogue, uint32_t file, uint64_t begin,
@@ -152,7 +195,7 @@ struct shown catalogue_show_range(const struct catalogue *catalogue, uint32_t fi
     struct shown names[2], shown = {"its header"};
     size_t count = 0;
     for (size_t shard = 0; shard < layout->shards.count; shard++) {
-        const struct place *place = &catalogue->places[shard];
+        const struct place *place = &catalogue->places.at[shard];
         uint64_t bytes = layout_shard_bytes(layout, shard);
         if (bytes && place->file == file && place->offset < end && place->offset + bytes > begin &&
             count++ < COUNT_OF(names))

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "common/state/layout.h"
+#include "common/storage/storage.h"
 
 /* New for each save. `daemon` is the same for all saves that one run of a daemon coordinates. */
 struct checkpoint_id {
@@ -27,12 +28,25 @@ static inline bool checkpoint_id_equal(struct checkpoint_id a, struct checkpoint
 struct stored_file {
     char *name;
     uint64_t size;
-    const uint32_t *checksums; /* one for each block */
+    const uint32_t *checksums; /* one for each block; NULL in a foreign checkpoint */
 };
 
 struct place {
     uint32_t file;
     uint64_t offset; /* from the start of the file; for a value, its number among the values */
+};
+
+enum source_kind {
+    SOURCE_NATIVE,
+    /* Foreign ones. Whether their shards cover a tensor is checked only when that is wanted. */
+    SOURCE_SAFETENSORS,
+    SOURCE_STOCK,
+};
+
+/* In a stock checkpoint, a shard's place is that of the torch.save() archive that holds it. */
+struct archive {
+    uint64_t size;
+    uint32_t object; /* the tensor's number in the archive's pickle, or 0 for the top one */
 };
 
 /* Immutable once catalogue_finish() has passed, and from then on usable from any thread. */
@@ -43,11 +57,17 @@ struct catalogue {
     uint64_t created_ms;
 
     struct layout layout;
-    struct place *places; /* for each shard */
-    struct stored_file *files;
-    size_t file_count;
+    VEC(struct place) places; /* for each shard */
+    VEC(struct stored_file) files;
     vec_u32 checksums;
     struct blobs values;
+
+    enum source_kind kind;
+    uint64_t scale_block[2];      /* the rows and columns under one scale, if config.json says */
+    VEC(struct archive) archives; /* for each shard */
+    /* If set, finds where a shard's first element is and its strides. Blocks. */
+    int (*locate)(const struct catalogue *catalogue, const struct folder *folder, uint32_t shard,
+                  uint64_t *offset, uint64_t *strides, struct error *err);
 
     /* Derived by catalogue_finish(). */
     struct leaf_index index;
@@ -59,11 +79,21 @@ struct catalogue *catalogue_new(void);
 struct catalogue *catalogue_ref(struct catalogue *catalogue);
 void catalogue_unref(struct catalogue *catalogue);
 
-/* Builds the indexes, and checks that the leaves form a tree and that every element of every
- * tensor is stored once, inside its file. */
+/* For the readers of foreign checkpoints. The first needs a plain name. */
+int catalogue_add_file(struct catalogue *catalogue, struct span name, uint64_t size,
+                       struct error *err);
+int catalogue_add_shard(struct catalogue *catalogue, uint32_t leaf, struct box box,
+                        struct place place, struct error *err);
+
+/* Builds the indexes, and checks that the leaves form a tree and that every shard lies inside its
+ * file. In a native checkpoint, also that every element is stored once. */
 int catalogue_finish(struct catalogue *catalogue, struct error *err);
 
-/* The leaf with this key path, or else the only one with the same dotted name, or NO_INDEX. */
+/* The only leaf with this dotted name, or NO_INDEX. */
+uint32_t catalogue_find_name(const struct catalogue *catalogue, struct span name);
+
+/* The leaf with this key path, or else with the same dotted name, or else with that name less its
+ * wrappers' levels; or NO_INDEX. */
 uint32_t catalogue_find(const struct catalogue *catalogue, struct span path);
 
 /* Appends the leaves whose dotted name is `key` or goes on from it with a dot. */

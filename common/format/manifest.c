@@ -5,6 +5,7 @@
 
 #include "common/format/checksum.h"
 #include "common/state/layout_wire.h"
+#include "common/storage/storage.h"
 
 struct preamble {
     char magic[8];
@@ -17,20 +18,24 @@ enum {
     SECTION_KINDS = PB__SECTION__KIND__VALUES + 1
 };
 
-bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan) {
-    struct layout_message message;
-    bool ok = layout_to_message(&plan->stored, &message);
+bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan,
+                        const struct layout *layout) {
+    struct stored_list list = {0};
+    struct layout_message message = {0};
+    struct error err;
+    bool ok = stored_list_build(&list, plan, layout, &err) == 0 &&
+              layout_to_message(&list.layout, &message);
     if (ok) {
+        Pb__Places places = PB__PLACES__INIT;
+        places.n_files = places.n_offsets = list.files.count;
+        places.files = list.files.at;
+        places.offsets = list.offsets.at;
         message_pack(&message.tree, &sections->tree);
         message_pack(&message.shards, &sections->shards);
+        message_pack(&places, &sections->places);
     }
     layout_message_free(&message);
-
-    Pb__Places places = PB__PLACES__INIT;
-    places.n_files = places.n_offsets = plan->stored_files.count;
-    places.files = plan->stored_files.at;
-    places.offsets = plan->stored_offsets.at;
-    message_pack(&places, &sections->places);
+    stored_list_free(&list);
     return ok && !sections->tree.failed && !sections->shards.failed && !sections->places.failed;
 }
 
@@ -159,20 +164,13 @@ static int read_sections(const Pb__ManifestHead *head, struct span rest, void **
     return rest.size ? damaged(err, "bytes after its end") : 0;
 }
 
-/* A checkpoint cannot name anything outside its folder. */
-static bool is_plain_name(struct span name) {
-    return name.size > 0 && name.size <= NAME_MAX && name.data[0] != '.' &&
-           !memchr(name.data, '/', name.size) && !memchr(name.data, '\0', name.size);
-}
-
 static int read_files(struct catalogue *catalogue, const Pb__Files *files, struct error *err) {
     struct blobs names;
     size_t count = files->n_sizes, blocks = 0;
     if (!blobs_view(files->names, &names) || blobs_count(&names) != count ||
         files->n_data_offsets != count)
         return damaged(err, "malformed list of files");
-    catalogue->files = new_array(count, sizeof *catalogue->files);
-    if (!catalogue->files ||
+    if (!vec_reserve(&catalogue->files, count) ||
         !vec_append(&catalogue->checksums, files->checksums, files->n_checksums))
         return error_memory(err);
     for (size_t i = 0; i < count; i++) {
@@ -182,7 +180,7 @@ static int read_files(struct catalogue *catalogue, const Pb__Files *files, struc
             return damaged(err, "it names a file outside its folder");
         if (own_blocks > files->n_checksums - blocks || files->data_offsets[i] > files->sizes[i])
             return damaged(err, "malformed list of files");
-        struct stored_file *file = &catalogue->files[catalogue->file_count++];
+        struct stored_file *file = &catalogue->files.at[catalogue->files.count++];
         *file = (struct stored_file){strndup((const char *)name.data, name.size), files->sizes[i],
                                      catalogue->checksums.at + blocks};
         if (!file->name)
@@ -198,11 +196,10 @@ static int read_places(struct catalogue *catalogue, const Pb__Places *places,
     size_t count = layout->shards.count, values = 0;
     if (places->n_files != count || places->n_offsets != count)
         return damaged(err, "malformed list of places");
-    catalogue->places = new_array(count, sizeof *catalogue->places);
-    if (!catalogue->places)
+    if (!vec_reserve(&catalogue->places, count))
         return error_memory(err);
     for (size_t i = 0; i < count; i++) {
-        struct place *place = &catalogue->places[i];
+        struct place *place = &catalogue->places.at[catalogue->places.count++];
         place->file = places->files[i];
         if (layout_is_value(layout, layout->shards.at[i].leaf))
             place->offset = values++;

@@ -17,7 +17,9 @@ struct plan_sections {
     struct buffer tree, shards, places;
 };
 
-bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan);
+/* `layout` is the planned one. False if memory runs out. */
+bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan,
+                        const struct layout *layout);
 void plan_sections_free(struct plan_sections *sections);
 
 struct manifest_parts {

@@ -1,42 +1,15 @@
 #include "common/format/shard_file.h"
+#include "common/base/text.h"
+#include "common/format/header.h"
 
 #include <inttypes.h>
 #include <stdio.h>
-
-enum {
-    PAGE = 4096
-};
-
-/* A JSON string. `nested` escapes it once more, for a document that is itself inside a string. */
-static void add_string(struct buffer *out, struct span text, bool nested) {
-    const char *quote = nested ? "\\\"" : "\"";
-    buffer_add(out, quote, strlen(quote));
-    size_t plain = 0;
-    for (size_t i = 0; i < text.size; i++) {
-        uint8_t c = text.data[i];
-        if (c < 0x20 || c == '"' || c == '\\') {
-            buffer_add(out, text.data + plain, i - plain);
-            buffer_print(out, "%s\\u%04x", nested ? "\\" : "", c);
-            plain = i + 1;
-        }
-    }
-    if (plain < text.size)
-        buffer_add(out, text.data + plain, text.size - plain);
-    buffer_add(out, quote, strlen(quote));
-}
-
-static void add_numbers(struct buffer *out, const uint64_t *numbers, size_t count) {
-    buffer_add(out, "[", 1);
-    for (size_t i = 0; i < count; i++)
-        buffer_print(out, i ? ",%" PRIu64 : "%" PRIu64, numbers[i]);
-    buffer_add(out, "]", 1);
-}
 
 static void build_header(struct buffer *out, const struct planned_shards *plan,
                          const uint32_t *shards, size_t count) {
     const struct layout *layout = plan->layout;
     struct buffer entries = {0}, dotted = {0};
-    buffer_extend(out, sizeof(uint64_t));
+    header_begin(out);
     buffer_print(out, SHARD_FILE_MARK "\"1\",\"format\":\"pt\",\"DCP_VERSION\":\"1.0\","
                                       "\"DCP_SHARDING_INFO\":\"{");
     for (size_t i = 0; i < count; i++) {
@@ -48,34 +21,21 @@ static void build_header(struct buffer *out, const struct planned_shards *plan,
             name = buffer_span(&dotted);
         }
         struct box box = layout_box(layout, shards[i]);
-        uint64_t bytes = layout_shard_bytes(layout, shards[i]);
-        uint64_t range[] = {plan->offsets[shards[i]], plan->offsets[shards[i]] + bytes};
-
         buffer_add(out, ",", i > 0);
-        add_string(out, name, true);
+        header_add_string(out, name, true);
         buffer_print(out, ":{\\\"saved_offsets\\\":");
-        add_numbers(out, box.offset, box.dims);
+        header_add_numbers(out, box.offset, box.dims);
         buffer_add(out, "}", 1);
 
-        buffer_add(&entries, ",", 1);
-        add_string(&entries, name, false);
-        buffer_print(&entries, ":{\"dtype\":\"%s\",\"shape\":",
-                     dtype_get(layout->leaves.at[leaf].type)->safetensors);
         /* The one stored shard of an empty tensor stands for all of it. */
-        add_numbers(&entries, bytes ? box.extent : layout_shape(layout, leaf), box.dims);
-        buffer_print(&entries, ",\"data_offsets\":");
-        add_numbers(&entries, range, COUNT_OF(range));
-        buffer_add(&entries, "}", 1);
+        header_add_tensor(&entries, name, layout->leaves.at[leaf].type, box.dims,
+                          box_volume(box) ? box.extent : layout_shape(layout, leaf),
+                          plan->offsets[shards[i]]);
     }
     buffer_print(out, "}\"}");
     buffer_add(out, entries.at, entries.count);
-    buffer_add(out, "}", 1);
-    buffer_print(out, "%*s", (int)(round_up(out->count, PAGE) - out->count), "");
     out->failed |= entries.failed || dotted.failed;
-    if (!out->failed) {
-        uint64_t length = out->count - sizeof length;
-        memcpy(out->at, &length, sizeof length);
-    }
+    header_end(out);
     buffer_free(&entries);
     buffer_free(&dotted);
 }
@@ -112,8 +72,9 @@ static int compare_places(const void *left, const void *right, void *context) {
 
 static bool slot_suits(const struct planned_shards *plan, size_t shard) {
     const struct layout *layout = plan->layout;
-    const struct dtype *dtype = dtype_get(layout->leaves.at[layout->shards.at[shard].leaf].type);
-    return dtype && (dtype->safetensors || !slot_is_safetensors(plan->slots[shard])) &&
+    unsigned type = layout->leaves.at[layout->shards.at[shard].leaf].type;
+    return dtype_get(type) &&
+           (dtype_suits_stock(type) || !slot_is_safetensors(plan->slots[shard])) &&
            plan->offsets[shard] < (uint64_t)1 << 56;
 }
 
@@ -168,28 +129,14 @@ struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32
     return name;
 }
 
-/* In a pattern, # stands for one or more digits and % for 16 hexadecimal ones. */
-static bool matches(const char *name, const char *pattern) {
-    for (; *pattern; pattern++) {
-        size_t length = *name == *pattern;
-        if (*pattern == '#')
-            length = strspn(name, "0123456789");
-        else if (*pattern == '%')
-            length = strspn(name, "0123456789abcdef") == 16 ? 16 : 0;
-        if (!length)
-            return false;
-        name += length;
-    }
-    return !*name;
-}
-
 enum name_kind classify_name(const char *name, uint64_t *daemon) {
-    if (matches(name, ".dcpd-%-%-#-#.unfinished")) {
+    if (text_matches(name, ".dcpd-%-%-#-#.unfinished")) {
         *daemon = strtoull(name + strlen(".dcpd-"), NULL, 16);
         return NAME_UNFINISHED;
     }
-    if (matches(name, "shard-#-model-#-of-#.%.safetensors") ||
-        matches(name, "shard-#-model-#-of-#.%.dcpd") || matches(name, "shard-#-model-#-of-#.dcpd"))
+    if (text_matches(name, "shard-#-model-#-of-#.%.safetensors") ||
+        text_matches(name, "shard-#-model-#-of-#.%.dcpd") ||
+        text_matches(name, "shard-#-model-#-of-#.dcpd"))
         return NAME_OURS;
-    return matches(name, "shard-#-model-#-of-#.safetensors") ? NAME_STOCK : NAME_FOREIGN;
+    return text_matches(name, "shard-#-model-#-of-#.safetensors") ? NAME_STOCK : NAME_FOREIGN;
 }

@@ -1,4 +1,5 @@
 #include "common/plan/load_plan.h"
+#include "common/plan/tiling.h"
 
 /* The bytes of a file that a piece spans. */
 struct need {
@@ -9,8 +10,12 @@ struct need {
 };
 
 struct planner {
+    struct load_plan *plan;
     const struct catalogue *catalogue;
+    const struct folder *folder;
     VEC(struct need) needs;
+    struct intern views;
+    vec_tiles tiles;
 };
 
 /* What a wanted shard takes from a stored one. */
@@ -20,19 +25,20 @@ struct cut {
     unsigned dims, element_size;
     bool whole; /* both shards are the same box */
     uint64_t start[MAX_DIMS], extent[MAX_DIMS], stride[MAX_DIMS];
+    uint8_t order[MAX_DIMS]; /* the dimensions as they are stored, from the outermost */
 };
 
-static uint64_t span_from(const struct cut *cut, unsigned d) {
+static uint64_t reach_from(const struct cut *cut, unsigned level) {
     uint64_t last = 0;
-    for (; d < cut->dims; d++)
-        last += (cut->extent[d] - 1) * cut->stride[d];
+    for (; level < cut->dims; level++)
+        last += (cut->extent[cut->order[level]] - 1) * cut->stride[cut->order[level]];
     return (last + 1) * cut->element_size;
 }
 
 static bool add_piece(struct planner *planner, const struct cut *cut, uint64_t offset) {
     vec_u64 *words = cut->pieces;
     unsigned dims = cut->whole ? 0 : cut->dims;
-    struct need need = {cut->file, offset, offset + span_from(cut, 0), words, words->count};
+    struct need need = {cut->file, offset, offset + reach_from(cut, 0), words, words->count};
     if (!vec_push(&planner->needs, need) ||
         !vec_reserve(words, PIECE_HEAD_WORDS + (size_t)dims * PIECE_AXIS_WORDS))
         return false;
@@ -48,13 +54,14 @@ static bool add_piece(struct planner *planner, const struct cut *cut, uint64_t o
 }
 
 /* A piece's whole span is read, so a cut is split wherever it jumps a block or more. */
-static bool add_pieces(struct planner *planner, struct cut *cut, unsigned d, uint64_t offset) {
-    while (d < cut->dims && cut->extent[d] == 1)
-        d++;
-    if (d == cut->dims)
+static bool add_pieces(struct planner *planner, struct cut *cut, unsigned level, uint64_t offset) {
+    while (level < cut->dims && cut->extent[cut->order[level]] == 1)
+        level++;
+    if (level == cut->dims)
         return add_piece(planner, cut, offset);
+    unsigned d = cut->order[level];
     uint64_t step = cut->stride[d] * cut->element_size;
-    if (step - span_from(cut, d + 1) < planner->catalogue->block_size)
+    if (step - reach_from(cut, level + 1) < planner->catalogue->block_size)
         return add_piece(planner, cut, offset);
 
     uint64_t start = cut->start[d], extent = cut->extent[d];
@@ -62,84 +69,131 @@ static bool add_pieces(struct planner *planner, struct cut *cut, unsigned d, uin
     cut->extent[d] = 1;
     for (uint64_t i = 0; ok && i < extent; i++) {
         cut->start[d] = start + i;
-        ok = add_pieces(planner, cut, d + 1, offset + i * step);
+        ok = add_pieces(planner, cut, level + 1, offset + i * step);
     }
     cut->start[d] = start;
     cut->extent[d] = extent;
     return ok;
 }
 
-static bool plan_shard(struct planner *planner, struct rank_load *rank, uint32_t shard,
-                       uint32_t leaf) {
+/* Ranks that convert alike share a view, and so its blocks. */
+static bool add_view(struct planner *planner, const struct view *view, uint32_t *file) {
+    int added =
+        intern_add(&planner->views, (struct span){(const uint8_t *)view, sizeof *view}, file);
+    if (added < 0 || (added && !vec_push(&planner->plan->views, *view)))
+        return false;
+    *file += (uint32_t)planner->catalogue->files.count;
+    return true;
+}
+
+/* Moves a place into the view of its file that is cast. */
+static bool cast_place(struct planner *planner, struct view view, struct place *place) {
+    uint64_t size = dtype_get(view.from)->size;
+    view.file = place->file;
+    view.offset = place->offset % size;
+    view.count = (planner->catalogue->files.at[place->file].size - view.offset) / size;
+    place->offset = place->offset / size * dtype_get(view.to)->size;
+    return add_view(planner, &view, &place->file);
+}
+
+/* The cut has its strides, and what the two boxes share. */
+static bool add_cut(struct planner *planner, struct cut *cut, struct box wanted, struct box stored,
+                    struct place place) {
+    uint64_t skipped = 0;
+    for (unsigned d = 0; d < cut->dims; d++) {
+        skipped += (cut->start[d] - stored.offset[d]) * cut->stride[d];
+        cut->start[d] -= wanted.offset[d];
+    }
+    order_by_stride(cut->stride, cut->dims, cut->order);
+    cut->whole = !planner->catalogue->locate && box_compare(wanted, stored) == 0;
+    cut->file = place.file;
+    return add_pieces(planner, cut, 0, place.offset + skipped * cut->element_size);
+}
+
+static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t shard,
+                      const struct match *match, struct error *err) {
+    static const uint64_t origin[MAX_DIMS];
     const struct catalogue *catalogue = planner->catalogue;
     struct box wanted = layout_box(rank->wanted, shard);
     struct cut cut;
     cut.pieces = &rank->pieces;
     cut.shard = shard;
     cut.dims = wanted.dims;
-    cut.element_size = layout_element_size(&catalogue->layout, leaf);
-    for (uint32_t i = catalogue->index.starts[leaf]; i < catalogue->index.starts[leaf + 1]; i++) {
+    cut.element_size = dtype_get(match->view.to)->size;
+
+    if (match->scale != NO_INDEX) {
+        struct box whole = {wanted.dims, origin,
+                            layout_shape(rank->wanted, rank->wanted->shards.at[shard].leaf)};
+        struct place place = {0};
+        strides_of(whole.extent, whole.dims, cut.stride);
+        bool ok = !box_intersect(wanted, whole, cut.start, cut.extent) ||
+                  (add_view(planner, &match->view, &place.file) &&
+                   add_cut(planner, &cut, wanted, whole, place));
+        return ok ? 0 : error_memory(err);
+    }
+    const uint32_t *starts = &catalogue->index.starts[match->leaf];
+    for (uint32_t i = starts[0]; i < starts[1]; i++) {
         uint32_t source = catalogue->index.shards[i];
         struct box stored = layout_box(&catalogue->layout, source);
         if (!box_intersect(wanted, stored, cut.start, cut.extent))
             continue;
+        struct place place = catalogue->places.at[source];
         strides_of(stored.extent, stored.dims, cut.stride);
-        uint64_t skipped = 0;
-        for (unsigned d = 0; d < cut.dims; d++) {
-            skipped += (cut.start[d] - stored.offset[d]) * cut.stride[d];
-            cut.start[d] -= wanted.offset[d];
-        }
-        cut.whole = box_compare(wanted, stored) == 0;
-        cut.file = catalogue->places[source].file;
-        if (!add_pieces(planner, &cut, 0,
-                        catalogue->places[source].offset + skipped * cut.element_size))
-            return false;
+        if (catalogue->locate && catalogue->locate(catalogue, planner->folder, source,
+                                                   &place.offset, cut.stride, err) < 0)
+            return error_code(err);
+        if ((match->view.kind == VIEW_CAST && !cast_place(planner, match->view, &place)) ||
+            !add_cut(planner, &cut, wanted, stored, place))
+            return error_memory(err);
     }
-    return true;
+    return 0;
 }
 
-static int match_leaf(const struct catalogue *catalogue, struct rank_load *rank, uint32_t leaf,
-                      uint32_t *match, struct error *err) {
-    const struct layout *wanted = rank->wanted, *stored = &catalogue->layout;
-    *match = catalogue_find(catalogue, layout_path(wanted, leaf));
-    if (*match == NO_INDEX) {
-        if (!rank->allow_missing)
-            return error_set(err, -ENOKEY,
-                             "the checkpoint has no '%s'; `dcpctl inspect` lists its keys, and a "
-                             "load that is not strict skips missing ones",
-                             show_name(wanted, leaf).text);
-        return vec_push(&rank->missing, leaf) ? 0 : error_memory(err);
-    }
-    if (layout_is_value(wanted, leaf) && layout_is_value(stored, *match))
+/* A foreign checkpoint with a gap in one tensor can still give the others. */
+static int use_leaf(struct planner *planner, uint32_t leaf, struct error *err) {
+    const struct catalogue *catalogue = planner->catalogue;
+    if (leaf == NO_INDEX || load_plan_uses(buffer_span(&planner->plan->used), leaf))
         return 0;
-    if (wanted->leaves.at[leaf].type == stored->leaves.at[*match].type &&
-        layout_same_shape(wanted, leaf, stored, *match))
+    planner->plan->used.at[leaf / 8] |= (uint8_t)(1u << leaf % 8);
+    if (catalogue->kind == SOURCE_NATIVE)
         return 0;
-    return error_set(err, -EINVAL, "'%s' was saved as %s and cannot be loaded into %s",
-                     show_name(wanted, leaf).text, show_leaf(stored, *match).text,
-                     show_leaf(wanted, leaf).text);
+    if (!tiles_collect(&planner->tiles, &catalogue->layout, &catalogue->index, leaf))
+        return error_memory(err);
+    int r = tiles_check(&planner->tiles, &catalogue->layout, leaf, err);
+    if (r == -EINVAL)
+        error_prefix(err, "a file is missing, or is of another save");
+    return r;
 }
 
 static int plan_rank(struct planner *planner, struct rank_load *rank, struct error *err) {
     const struct layout *wanted = rank->wanted;
-    uint32_t *matches = new_array(wanted->leaves.count, sizeof *matches);
+    struct match *matches = new_array(wanted->leaves.count, sizeof *matches);
     int r = matches ? 0 : error_memory(err);
-    for (uint32_t leaf = 0; r == 0 && leaf < wanted->leaves.count; leaf++)
-        r = match_leaf(planner->catalogue, rank, leaf, &matches[leaf], err);
+    for (uint32_t leaf = 0; r == 0 && leaf < wanted->leaves.count; leaf++) {
+        struct match *match = &matches[leaf];
+        if ((r = match_leaf(planner->catalogue, wanted, leaf, &rank->options, match, err)) == 0 &&
+            (r = use_leaf(planner, match->leaf, err)) == 0)
+            r = use_leaf(planner, match->scale, err);
+        if (r == 0 && match->leaf == NO_INDEX && !vec_push(&rank->missing, leaf))
+            r = error_memory(err);
+    }
     for (uint32_t shard = 0; r == 0 && shard < wanted->shards.count; shard++) {
-        uint32_t leaf = wanted->shards.at[shard].leaf, match = matches[leaf];
-        bool ok = true;
-        if (layout_is_value(wanted, leaf))
-            ok = blobs_add(&rank->values, match == NO_INDEX
-                                              ? (struct span){0}
-                                              : catalogue_value(planner->catalogue, match));
-        else if (match != NO_INDEX)
-            ok = plan_shard(planner, rank, shard, match);
-        if (!ok)
+        uint32_t leaf = wanted->shards.at[shard].leaf, stored = matches[leaf].leaf;
+        if (!layout_is_value(wanted, leaf))
+            r = stored == NO_INDEX ? 0 : plan_shard(planner, rank, shard, &matches[leaf], err);
+        else if (!blobs_add(&rank->values, stored == NO_INDEX
+                                               ? (struct span){0}
+                                               : catalogue_value(planner->catalogue, stored)))
             r = error_memory(err);
     }
     free(matches);
     return r;
+}
+
+static uint64_t file_size(const struct planner *planner, uint32_t file) {
+    size_t count = planner->catalogue->files.count;
+    return file < count ? planner->catalogue->files.at[file].size
+                        : view_size(&planner->plan->views.at[file - count]);
 }
 
 static int compare_needs(const void *left, const void *right) {
@@ -147,14 +201,15 @@ static int compare_needs(const void *left, const void *right) {
     return a->file != b->file ? COMPARE(a->file, b->file) : COMPARE(a->begin, b->begin);
 }
 
-static bool lay_out_stream(struct planner *planner, struct load_plan *plan) {
+static bool lay_out_stream(struct planner *planner) {
+    struct load_plan *plan = planner->plan;
     uint64_t block = planner->catalogue->block_size;
     if (planner->needs.count)
         qsort(planner->needs.at, planner->needs.count, sizeof(struct need), compare_needs);
     for (size_t i = 0; i < planner->needs.count; i++) {
         const struct need *need = &planner->needs.at[i];
         uint64_t begin = round_down(need->begin, block);
-        uint64_t end = MIN(round_up(need->end, block), planner->catalogue->files[need->file].size);
+        uint64_t end = MIN(round_up(need->end, block), file_size(planner, need->file));
         struct segment *last = plan->segments.count ? vec_last(&plan->segments) : NULL;
         if (!last || last->file != need->file || begin > last->file_offset + last->size) {
             if (!vec_push(&plan->segments,
@@ -171,19 +226,28 @@ static bool lay_out_stream(struct planner *planner, struct load_plan *plan) {
 }
 
 int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue,
-                    struct rank_load *ranks, size_t rank_count, struct error *err) {
-    struct planner planner = {.catalogue = catalogue};
+                    const struct folder *folder, struct rank_load *ranks, size_t rank_count,
+                    struct error *err) {
+    struct planner planner = {.plan = plan, .catalogue = catalogue, .folder = folder};
+    size_t size = divide_up(catalogue->layout.leaves.count, 8);
+    if (!buffer_extend(&plan->used, size))
+        return error_memory(err);
+    memset(plan->used.at, 0, size);
     int r = 0;
     for (size_t i = 0; r == 0 && i < rank_count; i++)
         r = plan_rank(&planner, &ranks[i], err);
-    if (r == 0 && !lay_out_stream(&planner, plan))
+    if (r == 0 && !lay_out_stream(&planner))
         r = error_memory(err);
     vec_free(&planner.needs);
+    vec_free(&planner.tiles);
+    intern_free(&planner.views);
     return r;
 }
 
 void load_plan_free(struct load_plan *plan) {
     vec_free(&plan->segments);
+    vec_free(&plan->views);
+    buffer_free(&plan->used);
 }
 
 void rank_load_free(struct rank_load *rank) {

@@ -1,12 +1,12 @@
 /* Which blocks a node reads, and where each rank finds its boxes in them. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/plan/match.h"
 #include "common/plan/piece.h"
 
 struct rank_load {
-    const struct layout *wanted; /* set by the caller, as is allow_missing */
-    bool allow_missing;
+    const struct layout *wanted; /* set by the caller, as are the options */
+    struct load_options options;
 
     vec_u64 pieces;
     struct blobs values; /* one for each shard of a value; empty if it is missing */
@@ -16,11 +16,18 @@ struct rank_load {
 struct load_plan {
     vec_segments segments; /* each needed block once, ordered by file and offset */
     uint64_t stream_size;
+    vec_views views;    /* numbered as files, after the catalogue's own */
+    struct buffer used; /* a bit for each of the catalogue's leaves that some rank loads */
 };
 
 /* Fills a zeroed plan and the ranks, all of which need freeing even on failure. Fails on the first
- * leaf that is missing or differs from the checkpoint's. */
+ * leaf that is missing or differs from the checkpoint's. May block on the folder. */
 int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue,
-                    struct rank_load *ranks, size_t rank_count, struct error *err);
+                    const struct folder *folder, struct rank_load *ranks, size_t rank_count,
+                    struct error *err);
 void load_plan_free(struct load_plan *plan);
 void rank_load_free(struct rank_load *rank);
+
+static inline bool load_plan_uses(struct span used, uint32_t leaf) {
+    return leaf / 8 < used.size && used.data[leaf / 8] >> leaf % 8 & 1;
+}

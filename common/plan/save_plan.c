@@ -3,10 +3,6 @@
 #include "common/plan/tiling.h"
 #include "common/state/tree_check.h"
 
-/* Tensors up to this size, which often differ by rank in ways that do not matter (step counters,
- * running statistics), come from the lowest rank, so that a checkpoint has one rank's set. */
-#define SMALL_TENSOR (64 * KIB)
-
 enum {
     SIZE_CLASSES = 5
 }; /* element sizes 16, 8, 4, 2 and 1 */
@@ -29,10 +25,11 @@ struct planner {
     const struct layout *layout;
     uint32_t world_size;
     struct leaf_index index;
-    bool *superseded; /* for each leaf */
+
     struct rank_tally *ranks;
     VEC(struct replicas) replicas;
     vec_u32 holders;
+    vec_u32 shared_leaves; /* that have some of those */
 };
 
 static void choose(struct planner *planner, uint32_t shard, uint64_t bytes) {
@@ -63,14 +60,39 @@ static bool choose_tiles(struct planner *planner, const vec_tiles *tiles, uint32
     return true;
 }
 
+/* Once all of the leaf's writers have been chosen. */
+static void assign_slots(struct planner *planner, uint32_t leaf) {
+    const struct layout *layout = planner->layout;
+    bool value = layout_is_value(layout, leaf);
+    bool public = !value && dtype_suits_stock(layout->leaves.at[leaf].type) &&
+                  !path_is_rank_local(layout_path(layout, leaf));
+    for (uint32_t i = planner->index.starts[leaf]; i < planner->index.starts[leaf + 1]; i++) {
+        uint32_t shard = planner->index.shards[i], *slot = &planner->plan->slots[shard];
+        if (*slot == SLOT_UNWRITTEN)
+            continue;
+        if (value) {
+            *slot = SLOT_MANIFEST;
+            continue;
+        }
+        struct rank_tally *rank = &planner->ranks[layout->shards.at[shard].rank];
+        if (rank->leaf != leaf + 1) {
+            rank->leaf = leaf + 1;
+            rank->shards_of_leaf = 0;
+        }
+        *slot = 2 * rank->shards_of_leaf++ + !public;
+        rank->slot_count = MAX(rank->slot_count, *slot + 1);
+    }
+}
+
 static int choose_writers(struct planner *planner, struct error *err) {
     const struct layout *layout = planner->layout;
     const struct leaf_index *index = &planner->index;
     vec_tiles tiles = {0};
     int r = 0;
     for (uint32_t leaf = 0; r == 0 && leaf < layout->leaves.count; leaf++) {
-        if (planner->superseded[leaf])
+        if (planner->plan->superseded[leaf])
             continue;
+        size_t groups = planner->replicas.count;
         r = tiles_collect(&tiles, layout, index, leaf) ? tiles_check(&tiles, layout, leaf, err)
                                                        : error_memory(err);
         if (r == 0 && !choose_tiles(planner, &tiles, leaf))
@@ -78,6 +100,11 @@ static int choose_writers(struct planner *planner, struct error *err) {
         /* A tensor without elements still needs an entry for stock readers to find. */
         if (!tiles.count && index->starts[leaf] < index->starts[leaf + 1])
             choose(planner, index->shards[index->starts[leaf]], 0);
+        /* At once if it can be, while the leaf's shards are in the cache. */
+        if (planner->replicas.count == groups)
+            assign_slots(planner, leaf);
+        else if (!vec_push(&planner->shared_leaves, leaf))
+            r = error_memory(err);
     }
     vec_free(&tiles);
     return r;
@@ -106,32 +133,8 @@ static void balance(struct planner *planner) {
     }
 }
 
-static void assign_slots(struct planner *planner) {
-    const struct layout *layout = planner->layout;
-    uint32_t *slots = planner->plan->slots;
-    for (size_t i = 0; i < layout->shards.count; i++) {
-        uint32_t shard = planner->index.shards[i];
-        if (slots[shard] == SLOT_UNWRITTEN)
-            continue;
-        uint32_t leaf = layout->shards.at[shard].leaf;
-        if (layout_is_value(layout, leaf)) {
-            slots[shard] = SLOT_MANIFEST;
-            continue;
-        }
-        struct rank_tally *rank = &planner->ranks[layout->shards.at[shard].rank];
-        if (rank->leaf != leaf + 1) {
-            rank->leaf = leaf + 1;
-            rank->shards_of_leaf = 0;
-        }
-        slots[shard] =
-            2 * rank->shards_of_leaf++ + !dtype_get(layout->leaves.at[leaf].type)->safetensors;
-        rank->slot_count = MAX(rank->slot_count, slots[shard] + 1);
-    }
-}
-
 struct slot_tally {
     bool used;
-    uint32_t file;
     uint64_t next[SIZE_CLASSES];
 };
 
@@ -145,17 +148,20 @@ static struct slot_tally *tally_of(const struct planner *planner, struct slot_ta
 
 static unsigned size_class(const struct layout *layout, size_t shard) {
     unsigned size = layout_element_size(layout, layout->shards.at[shard].leaf);
-    return (unsigned)__builtin_ctz(DTYPE_MAX_SIZE / size);
+    return SIZE_CLASSES - 1 - (unsigned)__builtin_ctz(size);
 }
 
-/* safetensors allows no padding, so the widest elements go first to keep all of them aligned. */
+/* safetensors allows no padding, so the widest elements go first to keep all of them aligned.
+ * Leaves offsets that count from the start of their size class, and those starts in the tallies. */
 static bool list_files(struct planner *planner, struct slot_tally *tallies) {
     const struct layout *layout = planner->layout;
     for (size_t shard = 0; shard < layout->shards.count; shard++) {
         struct slot_tally *tally = tally_of(planner, tallies, shard);
         if (tally) {
             tally->used = true;
-            tally->next[size_class(layout, shard)] += layout_shard_bytes(layout, shard);
+            uint64_t *next = &tally->next[size_class(layout, shard)];
+            planner->plan->offsets[shard] = *next;
+            *next += layout_shard_bytes(layout, shard);
         }
     }
     for (uint32_t rank = 0; rank < planner->world_size; rank++) {
@@ -167,7 +173,7 @@ static bool list_files(struct planner *planner, struct slot_tally *tallies) {
                 tally->next[i] = size;
                 size += bytes;
             }
-            tally->file = (uint32_t)planner->plan->files.count;
+
             if (tally->used &&
                 !vec_push(&planner->plan->files, (struct planned_file){rank, slot, size}))
                 return false;
@@ -185,32 +191,14 @@ static int place_shards(struct planner *planner, struct error *err) {
         slot_count += planner->ranks[rank].slot_count;
     }
     struct slot_tally *tallies = new_array(slot_count, sizeof *tallies);
-    uint32_t *leaves = new_array(layout->leaves.count, sizeof *leaves);
-    int r = tallies && leaves && list_files(planner, tallies) ? 0 : error_memory(err);
-
-    for (uint32_t leaf = 0; r >= 0 && leaf < layout->leaves.count; leaf++)
-        if (!planner->superseded[leaf])
-            r = layout_copy_leaf(&plan->stored, layout, leaf, &leaves[leaf], err);
-    for (size_t shard = 0; r >= 0 && shard < layout->shards.count; shard++) {
-        if (plan->slots[shard] == SLOT_UNWRITTEN)
-            continue;
+    int r = tallies && list_files(planner, tallies) ? 0 : error_memory(err);
+    for (size_t shard = 0; r == 0 && shard < layout->shards.count; shard++) {
         struct slot_tally *tally = tally_of(planner, tallies, shard);
-        if (tally) {
-            uint64_t *next = &tally->next[size_class(layout, shard)];
-            plan->offsets[shard] = *next;
-            *next += layout_shard_bytes(layout, shard);
-        }
-        const struct shard *at = &layout->shards.at[shard];
-        struct box box = layout_box(layout, shard);
-        r = layout_add_shard(&plan->stored, leaves[at->leaf], at->rank, box.offset, box.extent,
-                             err);
-        if (!vec_push(&plan->stored_files, tally ? tally->file : 0) ||
-            !vec_push(&plan->stored_offsets, plan->offsets[shard]))
-            r = error_memory(err);
+        if (tally)
+            plan->offsets[shard] += tally->next[size_class(layout, shard)];
     }
     free(tallies);
-    free(leaves);
-    return MIN(r, 0);
+    return r;
 }
 
 /* The first tensor with a dotted name keeps it; later ones get "#2", "#3" and so on. */
@@ -252,13 +240,14 @@ static int run(struct planner *planner, struct error *err) {
             return error_set(err, -EBADMSG, "a shard belongs to a rank outside the job");
         planner->plan->slots[shard] = SLOT_UNWRITTEN;
     }
-    int r = tree_check(layout, planner->superseded, err);
+    int r = tree_check(layout, planner->plan->superseded, err);
     if (r == 0)
         r = choose_writers(planner, err);
     if (r < 0)
         return r;
     balance(planner);
-    assign_slots(planner);
+    for (size_t i = 0; i < planner->shared_leaves.count; i++)
+        assign_slots(planner, planner->shared_leaves.at[i]);
     return rename_collisions(planner->plan, layout) ? place_shards(planner, err)
                                                     : error_memory(err);
 }
@@ -269,20 +258,22 @@ int save_plan_build(struct save_plan *plan, const struct layout *layout, uint32_
         .plan = plan,
         .layout = layout,
         .world_size = world_size,
-        .superseded = new_array(layout->leaves.count, sizeof *planner.superseded),
+
         .ranks = new_array(world_size, sizeof *planner.ranks),
     };
     plan->slots = new_array(layout->shards.count, sizeof *plan->slots);
     plan->offsets = new_array(layout->shards.count, sizeof *plan->offsets);
     plan->renamed = new_array(layout->leaves.count, sizeof *plan->renamed);
-    bool allocated = planner.superseded && planner.ranks && plan->slots && plan->offsets &&
+    plan->superseded = new_array(layout->leaves.count, sizeof *plan->superseded);
+    bool allocated = plan->superseded && planner.ranks && plan->slots && plan->offsets &&
                      plan->renamed && leaf_index_build(&planner.index, layout);
     int r = allocated ? run(&planner, err) : error_memory(err);
     leaf_index_free(&planner.index);
-    free(planner.superseded);
+
     free(planner.ranks);
     vec_free(&planner.replicas);
     vec_free(&planner.holders);
+    vec_free(&planner.shared_leaves);
     return r;
 }
 
@@ -292,8 +283,6 @@ void save_plan_free(struct save_plan *plan) {
     free(plan->renamed);
     blobs_free(&plan->names);
     vec_free(&plan->files);
-    layout_free(&plan->stored);
-    vec_free(&plan->stored_files);
-    vec_free(&plan->stored_offsets);
+    free(plan->superseded);
     *plan = (struct save_plan){0};
 }

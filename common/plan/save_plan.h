@@ -4,7 +4,8 @@
 #include "common/state/layout.h"
 
 /* A rank's files are told apart by slot. A file holds at most one shard of a tensor, so a rank's
- * nth shard of one goes to slot 2n, or to slot 2n + 1 if stock readers could not load its dtype. */
+ * nth shard of one goes to slot 2n, or to slot 2n + 1 if it is rank-local or stock readers could
+ * not load its dtype. */
 static inline bool slot_is_safetensors(uint32_t slot) {
     return slot % 2 == 0;
 }
@@ -25,16 +26,27 @@ struct save_plan {
     /* For each leaf: NO_INDEX, or which of `names` stands in for its ambiguous dotted name. */
     uint32_t *renamed;
     struct blobs names;
+    bool *superseded; /* for each leaf: an empty mapping that gives way */
 
     VEC(struct planned_file) files; /* ordered by rank and slot */
-
-    /* What the manifest lists: the written shards in their order, and each one's place. */
-    struct layout stored;
-    vec_u32 stored_files;
-    vec_u64 stored_offsets;
 };
 
 /* Plans a whole job's layout into a zeroed `plan`, which needs save_plan_free() even on failure. */
 int save_plan_build(struct save_plan *plan, const struct layout *layout, uint32_t world_size,
                     struct error *err);
 void save_plan_free(struct save_plan *plan);
+
+/* What the manifest lists: the written shards in their order, and each one's place. */
+struct stored_list {
+    struct layout layout;
+    vec_u32 files;
+    vec_u64 offsets;
+};
+
+/* `layout` is the planned one. The zeroed `list` needs stored_list_free() even on failure. */
+int stored_list_build(struct stored_list *list, const struct save_plan *plan,
+                      const struct layout *layout, struct error *err);
+void stored_list_free(struct stored_list *list);
+
+/* The file's position among the plan's, or NO_INDEX. */
+uint32_t save_plan_file(const struct save_plan *plan, uint32_t rank, uint32_t slot);

@@ -58,7 +58,12 @@ static int sweep_from(struct sweep *sweep, unsigned d, const struct tile **tiles
             memcpy(sweep->overlap, tiles, sizeof sweep->overlap);
         return SWEEP_FAULT;
     }
-    if (d == sweep->dims)
+    /* The common case: one tile, which spans the dimensions that are left. */
+    unsigned spanned = d;
+    while (count == 1 && spanned < sweep->dims &&
+           tiles[0]->box.extent[spanned] == sweep->shape[spanned])
+        spanned++;
+    if (spanned == sweep->dims)
         return 0;
 
     const struct tile *few[8];

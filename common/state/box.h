@@ -57,3 +57,13 @@ static inline void strides_of(const uint64_t *extent, unsigned dims, uint64_t *s
         stride *= extent[d];
     }
 }
+
+/* The dimensions from the largest stride to the smallest. */
+static inline void order_by_stride(const uint64_t *strides, unsigned dims, uint8_t *order) {
+    for (unsigned d = 0; d < dims; d++) {
+        unsigned at = d;
+        for (; at && strides[order[at - 1]] < strides[d]; at--)
+            order[at] = order[at - 1];
+        order[at] = (uint8_t)d;
+    }
+}

@@ -23,11 +23,11 @@ static const struct dtype dtypes[] = {
     {"complex128", NULL, 16},
     {"float8_e4m3fn", "F8_E4M3", 1},
     {"float8_e5m2", "F8_E5M2", 1},
-    {"float8_e4m3fnuz", NULL, 1},
-    {"float8_e5m2fnuz", NULL, 1},
-    {"float8_e8m0fnu", NULL, 1},
+    {"float8_e4m3fnuz", "F8_E4M3FNUZ", 1},
+    {"float8_e5m2fnuz", "F8_E5M2FNUZ", 1},
+    {"float8_e8m0fnu", "F8_E8M0", 1},
     {"float8_e5m3fnu", NULL, 1},
-    {"float4_e2m1fn_x2", NULL, 1},
+    {"float4_e2m1fn_x2", "F4", 1},
     {"bcomplex32", NULL, 4},
     {"bits8", NULL, 1},
     {"bits16", NULL, 2},
@@ -57,6 +57,13 @@ const struct dtype *dtype_get(unsigned number) {
 unsigned dtype_by_name(const char *name) {
     for (unsigned number = 1; number < COUNT_OF(dtypes); number++)
         if (strcmp(name, dtypes[number].name) == 0)
+            return number;
+    return 0;
+}
+
+unsigned dtype_by_safetensors(const char *name) {
+    for (unsigned number = 1; number < COUNT_OF(dtypes); number++)
+        if (dtypes[number].safetensors && strcmp(name, dtypes[number].safetensors) == 0)
             return number;
     return 0;
 }

@@ -1,15 +1,31 @@
 /* Element types. Their numbers are those of enum dcp_dtype in dcp.h and are stored in manifests. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
     DTYPE_MAX_SIZE = 16
 };
 
+/* Those that the code names. */
+enum {
+    DTYPE_UINT8 = 2,
+    DTYPE_FLOAT16 = 10,
+    DTYPE_BFLOAT16,
+    DTYPE_FLOAT32,
+    DTYPE_FLOAT64,
+    DTYPE_E4M3 = 17,
+    DTYPE_E5M2,
+    DTYPE_E4M3_FNUZ,
+    DTYPE_E5M2_FNUZ,
+    DTYPE_E8M0,
+    DTYPE_FLOAT4_PAIR = 23, /* safetensors counts its elements singly */
+};
+
 struct dtype {
     const char *name;        /* as PyTorch spells it */
-    const char *safetensors; /* NULL unless every supported stock reader can load it */
+    const char *safetensors; /* NULL if that format lacks it */
     uint8_t size;
 };
 
@@ -18,3 +34,15 @@ const struct dtype *dtype_get(unsigned number);
 
 /* 0 for a name that is no dtype. */
 unsigned dtype_by_name(const char *name);
+unsigned dtype_by_safetensors(const char *name);
+
+/* Whether every supported stock reader loads a safetensors file that holds it. */
+static inline bool dtype_suits_stock(unsigned number) {
+    return number <= DTYPE_E5M2 && dtype_get(number)->safetensors;
+}
+
+/* Whether it is one of the floating-point types that are converted into each other. */
+static inline bool dtype_is_float(unsigned number) {
+    return (number >= DTYPE_FLOAT16 && number <= DTYPE_FLOAT64) ||
+           (number >= DTYPE_E4M3 && number <= DTYPE_E8M0);
+}

@@ -84,14 +84,23 @@ int layout_add_shard(struct layout *layout, uint32_t leaf, uint32_t rank, const 
     int r = reserve_shards(layout, 1, 2 * (size_t)dims, err);
     if (r < 0)
         return r;
-    layout->shards.at[layout->shards.count++] = (struct shard){leaf, rank, layout->boxes.count};
+
     /* Frameworks put an empty shard anywhere, even past the end, so it is moved inside. */
-    uint64_t *numbers = layout->boxes.at + layout->boxes.count;
+    uint64_t *numbers = layout->boxes.at + layout->boxes.count, hash = 0;
     for (unsigned d = 0; d < dims; d++) {
         numbers[d] = empty ? 0 : offset[d];
         numbers[dims + d] = MIN(extent[d], shape[d]);
+        hash = ((hash ^ numbers[d]) * 31 + numbers[dims + d]) * 0x9e3779b97f4a7c15;
     }
-    layout->boxes.count += 2 * (size_t)dims;
+    size_t count = 2 * (size_t)dims, *box = &layout->recent[hash / (UINT64_MAX / RECENT_BOXES + 1)];
+    bool same = *box + count <= layout->boxes.count;
+    for (size_t i = 0; same && i < count; i++)
+        same = layout->boxes.at[*box + i] == numbers[i];
+    if (!same) {
+        *box = layout->boxes.count;
+        layout->boxes.count += count;
+    }
+    layout->shards.at[layout->shards.count++] = (struct shard){leaf, rank, *box};
     return 0;
 }
 

@@ -12,7 +12,12 @@ enum {
     MAX_RANKS = 1 << 20,
     MAX_LEAVES = 1 << 24,
     MAX_SHARDS = 1 << 30,
+    RECENT_BOXES = 64,
 };
+
+/* Tensors up to this size, which often differ by rank in ways that do not matter (step counters,
+ * running statistics), come from the lowest rank, so that a checkpoint has one rank's set. */
+#define SMALL_TENSOR (64 * KIB)
 
 /* A leaf's type is a dtype or one of these. */
 enum {
@@ -36,6 +41,8 @@ struct layout {
     vec_u64 shapes;
     VEC(struct shard) shards;
     vec_u64 boxes;
+    /* Where recent boxes start, by hash. A model's layers repeat, so most shards can share one. */
+    size_t recent[RECENT_BOXES];
 };
 
 /* Returns 1 if the leaf is new, 0 if its path was there already (whatever its type), or an error.

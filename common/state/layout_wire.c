@@ -12,12 +12,15 @@ bool layout_to_message(const struct layout *layout, struct layout_message *messa
     tree->types.len = tree->dims.len = layout->leaves.count;
     tree->types.data = new_array(layout->leaves.count, 1);
     tree->dims.data = new_array(layout->leaves.count, 1);
-    shards->boxes = layout->boxes.at;
-    shards->n_boxes = layout->boxes.count;
+    size_t numbers = 0;
+    for (size_t i = 0; i < layout->shards.count; i++)
+        numbers += 2 * (size_t)layout_box(layout, i).dims;
+    shards->boxes = new_array(numbers, sizeof *shards->boxes);
     shards->n_leaves = shards->n_ranks = layout->shards.count;
     shards->leaves = new_array(layout->shards.count, sizeof *shards->leaves);
     shards->ranks = new_array(layout->shards.count, sizeof *shards->ranks);
-    if (!tree->types.data || !tree->dims.data || !shards->leaves || !shards->ranks)
+    if (!tree->types.data || !tree->dims.data || !shards->leaves || !shards->ranks ||
+        !shards->boxes)
         return false;
 
     for (size_t i = 0; i < layout->leaves.count; i++) {
@@ -27,6 +30,9 @@ bool layout_to_message(const struct layout *layout, struct layout_message *messa
     for (size_t i = 0; i < layout->shards.count; i++) {
         shards->leaves[i] = layout->shards.at[i].leaf;
         shards->ranks[i] = layout->shards.at[i].rank;
+        struct box box = layout_box(layout, i);
+        memcpy(shards->boxes + shards->n_boxes, box.offset, 2 * sizeof *box.offset * box.dims);
+        shards->n_boxes += 2 * (size_t)box.dims;
     }
     return true;
 }
@@ -36,6 +42,7 @@ void layout_message_free(struct layout_message *message) {
     free(message->tree.dims.data);
     free(message->shards.leaves);
     free(message->shards.ranks);
+    free(message->shards.boxes);
 }
 
 void layout_pack(const struct layout *layout, struct buffer *out) {
@@ -77,8 +84,7 @@ int layout_read_shards(struct layout *layout, const Pb__Shards *shards, struct e
         return 0;
     if (shards->n_ranks != shards->n_leaves)
         return malformed(err);
-    if (!vec_reserve(&layout->shards, shards->n_leaves) ||
-        !vec_reserve(&layout->boxes, shards->n_boxes))
+    if (!vec_reserve(&layout->shards, shards->n_leaves))
         return error_memory(err);
     static const uint64_t none[1];
     const uint64_t *numbers = shards->n_boxes ? shards->boxes : none;

@@ -20,7 +20,7 @@ void path_append(struct buffer *path, const struct key *key) {
 }
 
 bool path_next(struct span *rest, struct key *key) {
-    if (!rest->size || rest->data[0] < KEY_NAME || rest->data[0] > KEY_TUPLE)
+    if (!rest->size || rest->data[0] < KEY_NAME || rest->data[0] > KEY_RANK)
         return false;
     *key = (struct key){.kind = rest->data[0]};
     uint32_t size = 0;
@@ -60,6 +60,29 @@ int path_check(struct span path, struct error *err) {
     return 0;
 }
 
+bool path_is_rank_local(struct span path) {
+    struct key key;
+    while (path_next(&path, &key))
+        if (key.kind == KEY_RANK)
+            return true;
+    return false;
+}
+
+void name_unwrapped(struct span name, struct buffer *out) {
+    static const char *const wrappers[] = {"_orig_mod.", "_checkpoint_wrapped_module.",
+                                           "_fsdp_wrapped_module."};
+    while (name.size) {
+        const uint8_t *dot = memchr(name.data, '.', name.size);
+        struct span level = {name.data, dot ? (size_t)(dot + 1 - name.data) : name.size};
+        bool wrapper = false;
+        for (size_t i = 0; i < COUNT_OF(wrappers); i++)
+            wrapper |= span_equal(level, span_of(wrappers[i]));
+        if (!wrapper)
+            buffer_add(out, level.data, level.size);
+        name = span_from(name, level.size);
+    }
+}
+
 void path_dotted(struct span path, struct buffer *out) {
     struct key key;
     for (bool first = true; path_next(&path, &key); first = false) {
@@ -77,4 +100,13 @@ struct shown show_path(struct span path) {
     struct shown shown = show_text(buffer_span(&name));
     buffer_free(&name);
     return shown;
+}
+
+void path_list(struct span path, struct buffer *out) {
+    struct buffer name = {0};
+    path_dotted(path, &name);
+    buffer_add_escaped(out, buffer_span(&name));
+    buffer_add(out, "", 1);
+    out->failed |= name.failed;
+    buffer_free(&name);
 }

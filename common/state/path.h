@@ -14,6 +14,7 @@ enum key_kind {
     KEY_NUMBER = 2, /* an integer key of a mapping */
     KEY_LIST = 3,   /* a position in a list */
     KEY_TUPLE = 4,  /* a position in a tuple */
+    KEY_RANK = 5,   /* the rank whose own this part of the state is */
 };
 
 struct key {
@@ -29,8 +30,19 @@ bool path_next(struct span *rest, struct key *key);
 
 int path_check(struct span path, struct error *err);
 
+bool path_is_rank_local(struct span path);
+
+/* The top-level key under which the Python package keeps notes of its own. */
+#define NOTES_KEY "__dcpd__"
+
+/* Appends a dotted name without the levels that PyTorch's wrappers add, such as "_orig_mod.". */
+void name_unwrapped(struct span name, struct buffer *out);
+
 /* Appends the keys joined by dots. */
 void path_dotted(struct span path, struct buffer *out);
+
+/* Appends the dotted name, with control characters escaped, and a NUL. */
+void path_list(struct span path, struct buffer *out);
 
 /* The dotted name, fit for a message. */
 struct shown show_path(struct span path);

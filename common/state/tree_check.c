@@ -30,8 +30,8 @@ static int visit(struct containers *containers, const struct layout *layout, uin
         }
         if (containers->kinds.at[index] != kind)
             return error_set(err, -EINVAL,
-                             "'%s' is used as more than one of mapping, list and tuple; ranks must "
-                             "agree on it",
+                             "'%s' is used as more than one of mapping, list, tuple and RankLocal; "
+                             "ranks must agree on it",
                              show_path(above).text);
     }
     return 0;

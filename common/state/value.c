@@ -66,6 +66,13 @@ static bool skip(struct span *rest, unsigned depth) {
     return true;
 }
 
+struct span value_take(struct span *rest) {
+    struct span value = *rest;
+    skip(rest, 0);
+    value.size -= rest->size;
+    return value;
+}
+
 bool value_is_valid(struct span bytes) {
     return skip(&bytes, 0) && !bytes.size;
 }

@@ -33,6 +33,9 @@ void value_append(struct buffer *out, const struct value_item *item);
 /* Takes the first item off `rest`. False if it is malformed. */
 bool value_next(struct span *rest, struct value_item *item);
 
+/* Takes a whole value off `rest`, which is known to start with one. */
+struct span value_take(struct span *rest);
+
 /* Whether `bytes` are exactly one well-formed value. */
 bool value_is_valid(struct span bytes);
 

@@ -1,10 +1,7 @@
 #include "common/storage/commit.h"
 
-#include <unistd.h>
-
-#include "common/base/machine.h"
 #include "common/format/shard_file.h"
-#include "common/storage/reader.h"
+#include "common/source/native.h"
 
 struct work {
     const struct commit *commit;
@@ -56,17 +53,9 @@ static int write_manifest(const struct work *work, const char *name, struct erro
     struct buffer bytes = {0};
     manifest_pack(&parts, &bytes);
 
-    int file = bytes.failed
-                   ? -ENOMEM
-                   : work->storage->open(work->folder, name, OPEN_CREATE, work->commit->file_mode);
-    int r = file;
-    if (file >= 0) {
-        r = storage_write(work->storage, file, buffer_span(&bytes), 0);
-        if (r == 0)
-            r = work->storage->sync(file);
-        int closed = work->storage->close(file);
-        r = r < 0 ? r : closed;
-    }
+    int r = bytes.failed ? -ENOMEM
+                         : folder_write(&work->commit->folder, name, work->commit->file_mode,
+                                        buffer_span(&bytes));
     buffer_free(&bytes);
     return r < 0 ? error_system(err, r, "writing the manifest in %s", work->commit->folder.path)
                  : 0;
@@ -110,8 +99,8 @@ static int swap_manifest(const struct work *work, const char *name, bool *maybe_
     *maybe_done = true;
     if (r == 0)
         return 0;
-    struct manifest_stamp stamp;
-    int found = checkpoint_stamp(&work->commit->folder, &stamp, err);
+    struct checkpoint_stamp stamp;
+    int found = native_stamp(&work->commit->folder, &stamp, err);
     if (found == 0 && checkpoint_id_equal(stamp.id, work->commit->manifest.id))
         return 0;
     *maybe_done = found < 0 && found != -ENOENT;
@@ -128,7 +117,7 @@ static void remove_stale(const struct work *work) {
         /* This daemon's unfinished files belong to saves that are waiting for their turn. */
         if (kind == NAME_OURS ||
             (kind == NAME_UNFINISHED && daemon != work->commit->manifest.id.daemon) ||
-            (kind == NAME_STOCK && checkpoint_has_mark(&work->commit->folder, name)))
+            (kind == NAME_STOCK && native_has_mark(&work->commit->folder, name)))
             work->storage->remove(work->folder, name);
     }
 }
@@ -168,15 +157,9 @@ static int publish(struct work *work, struct error *err) {
 int commit_checkpoint(const struct commit *commit, struct error *err) {
     struct work work = {
         .commit = commit, .storage = commit->folder.storage, .folder = commit->folder.descriptor};
-    uint64_t deadline = now_ms() + commit->lock_wait_ms;
-    int lock;
-    while ((lock = work.storage->lock(work.folder)) == -EAGAIN && now_ms() < deadline)
-        usleep(5000);
-    if (lock == -EAGAIN)
-        return error_set(err, -EBUSY, "another process keeps %s locked; save to another folder",
-                         commit->folder.path);
+    int lock = folder_lock(&commit->folder, commit->lock_wait_ms, err);
     if (lock < 0)
-        return error_system(err, lock, "locking %s", commit->folder.path);
+        return lock;
     int r = publish(&work, err);
     work.storage->close(lock);
     blobs_free(&work.before);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -14,10 +15,32 @@ static long checked(long result) {
     return result < 0 ? -errno : result;
 }
 
+/* Whether most of a few samples are in the page cache. Linux says yes for a file that this user
+ * may not write, which is then read through the cache. */
+static bool is_cached(int file) {
+    enum {
+        SAMPLES = 16
+    };
+    struct stat found;
+    size_t size = fstat(file, &found) == 0 ? (size_t)found.st_size : 0, cached = 0;
+    uint8_t *mapped = mmap(NULL, size, PROT_READ, MAP_SHARED, file, 0);
+    if (mapped == MAP_FAILED)
+        return false;
+    for (size_t i = 0; i < SAMPLES; i++) {
+        uint8_t resident;
+        size_t offset = round_down(size / SAMPLES * i, (uint64_t)getpagesize());
+        cached += mincore(mapped + offset, 1, &resident) == 0 && resident & 1;
+    }
+    munmap(mapped, size);
+    return cached > SAMPLES / 2;
+}
+
 static int open_with(int how, int folder, const char *name, unsigned flags, mode_t mode) {
     /* O_NONBLOCK: a named pipe in a file's place must not hang the daemon. */
     how |= O_CLOEXEC | (flags & OPEN_CREATE ? O_WRONLY | O_CREAT | O_EXCL : O_NONBLOCK);
     int file = (int)CALL(openat(folder, name, how, mode));
+    if (file >= 0 && flags & OPEN_CACHED && is_cached(file))
+        flags = 0;
     /* Set afterwards, since an open that refuses O_DIRECT leaves the new file behind. */
     if (file >= 0 && (!(flags & OPEN_DIRECT) || fcntl(file, F_SETFL, O_DIRECT) < 0))
         fcntl(file, F_SETFL, 0);
@@ -85,6 +108,14 @@ static int posix_remove(int folder, const char *name) {
     return (int)CALL(unlinkat(folder, name, 0));
 }
 
+static int posix_link(int folder, const char *from, const char *to) {
+    return (int)CALL(linkat(folder, from, folder, to, 0));
+}
+
+static int posix_remove_folder(int folder, const char *name) {
+    return (int)CALL(unlinkat(folder, name, AT_REMOVEDIR));
+}
+
 static int open_folder(int folder, const char *path) {
     return (int)CALL(openat(folder, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
 }
@@ -142,7 +173,7 @@ static int posix_lock(int folder) {
     .status = posix_status, .reserve = posix_reserve, .read = posix_read, .write = posix_write,   \
     .truncate = posix_truncate, .sync = posix_sync, .close = posix_close, .rename = posix_rename, \
     .remove = posix_remove, .list = posix_list, .sync_folder = posix_sync_folder,                 \
-    .lock = posix_lock
+    .lock = posix_lock, .link = posix_link, .remove_folder = posix_remove_folder
 
 const struct storage storage_posix = {.open = posix_open, ALL_BUT_OPEN};
 const struct storage storage_confined = {.open = confined_open, ALL_BUT_OPEN};

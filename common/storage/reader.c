@@ -3,91 +3,22 @@
 #include <inttypes.h>
 
 #include "common/format/checksum.h"
-#include "common/format/manifest.h"
-#include "common/format/shard_file.h"
+#include "common/storage/view_fill.h"
 
-#define MANIFEST_MAX (16 * GIB)
-
-/* Reads up to `most` bytes from the start of a file. */
-static int read_start(const struct folder *folder, const char *name, uint64_t most,
-                      struct buffer *out, struct file_status *status) {
-    const struct storage *storage = folder->storage;
-    int file = storage->open(folder->descriptor, name, 0, 0);
-    if (file < 0)
-        return file;
-    int r = storage->status(file, status);
-    if (r == 0) {
-        size_t size = MIN(status->size, most);
-        uint8_t *data = buffer_extend(out, size);
-        r = data ? storage_read(storage, file, data, size, size, 0) : -ENOMEM;
-    }
-    storage->close(file);
-    return r;
-}
-
-bool checkpoint_has_mark(const struct folder *folder, const char *name) {
-    struct span mark = span_of(SHARD_FILE_MARK);
-    struct buffer start = {0};
-    struct file_status status;
-    size_t size = sizeof(uint64_t) + mark.size;
-    bool marked = read_start(folder, name, size, &start, &status) == 0 && start.count == size &&
-                  memcmp(start.at + sizeof(uint64_t), mark.data, mark.size) == 0;
-    buffer_free(&start);
-    return marked;
-}
-
-static int explain_absence(const struct folder *folder, struct error *err) {
-    const char *why = "";
-    struct blobs names = {0};
-    folder->storage->list(folder->descriptor, &names);
-    for (size_t i = 0; i < blobs_count(&names); i++) {
-        const char *name = (const char *)blobs_get(&names, i).data;
-        uint64_t daemon;
-        enum name_kind kind = classify_name(name, &daemon);
-        if (kind != NAME_FOREIGN && (kind != NAME_STOCK || checkpoint_has_mark(folder, name))) {
-            why = ", only files of a save that did not finish; use an earlier checkpoint";
-            break;
-        }
-    }
-    blobs_free(&names);
-    return error_set(err, -ENOENT, "there is no checkpoint in %s: it has no " MANIFEST_NAME "%s",
-                     folder->path, why);
-}
-
-static int read_manifest(const struct folder *folder, uint64_t most, struct buffer *bytes,
-                         struct file_status *status, struct error *err) {
-    int r = read_start(folder, MANIFEST_NAME, most, bytes, status);
-    if (r == -ENOENT)
-        return explain_absence(folder, err);
-    return r < 0 ? error_system(err, r, "reading %s/" MANIFEST_NAME, folder->path) : 0;
-}
-
-int checkpoint_stamp(const struct folder *folder, struct manifest_stamp *stamp, struct error *err) {
-    struct buffer bytes = {0};
-    int r = read_manifest(folder, MANIFEST_HEAD_MAX, &bytes, &stamp->status, err);
-    if (r == 0 && (r = manifest_read_id(buffer_span(&bytes), &stamp->id, err)) < 0)
-        error_prefix(err, "%s/" MANIFEST_NAME, folder->path);
-    buffer_free(&bytes);
-    return r;
-}
-
-int checkpoint_open(const struct folder *folder, struct catalogue **out, struct error *err) {
-    struct buffer bytes = {0};
-    struct file_status status;
-    int r = read_manifest(folder, MANIFEST_MAX, &bytes, &status, err);
-    if (r == 0 && (r = manifest_unpack(buffer_span(&bytes), out, err)) < 0)
-        error_prefix(err, "%s/" MANIFEST_NAME, folder->path);
-    buffer_free(&bytes);
-    return r;
-}
+/* The most stored bytes that are converted at a time. */
+#define STEP_BYTES (2 * MIB)
 
 int checkpoint_open_file(const struct folder *folder, const struct catalogue *catalogue,
                          uint32_t file, struct error *err) {
-    const struct stored_file *stored = &catalogue->files[file];
+    const struct stored_file *stored = &catalogue->files.at[file];
     struct file_status status = {0};
-    int descriptor = folder->storage->open(folder->descriptor, stored->name, OPEN_DIRECT, 0);
+    int descriptor = folder->storage->open(
+        folder->descriptor, stored->name,
+        OPEN_DIRECT | (catalogue->kind == SOURCE_NATIVE ? 0 : OPEN_CACHED), 0);
     int r = descriptor < 0 ? descriptor : folder->storage->status(descriptor, &status);
-    if (r == 0 && status.size == stored->size)
+    /* A stock checkpoint says only how far its files reach at least. */
+    if (r == 0 && (status.size == stored->size ||
+                   (catalogue->kind == SOURCE_STOCK && status.size > stored->size)))
         return descriptor;
     if (descriptor >= 0)
         folder->storage->close(descriptor);
@@ -106,14 +37,14 @@ int checkpoint_open_file(const struct folder *folder, const struct catalogue *ca
 int checkpoint_read(const struct folder *folder, const struct catalogue *catalogue, uint32_t file,
                     int descriptor, uint64_t offset, uint8_t *data, size_t size,
                     struct error *err) {
-    const struct stored_file *stored = &catalogue->files[file];
+    const struct stored_file *stored = &catalogue->files.at[file];
     int r = storage_read(folder->storage, descriptor, data, round_up(size, DIRECT_ALIGNMENT), size,
                          offset);
     if (r < 0)
         return error_system(err, r, "reading %s from %s/%s",
                             catalogue_show_range(catalogue, file, offset, offset + size).text,
                             folder->path, show_text(span_of(stored->name)).text);
-    for (size_t done = 0; done < size; done += catalogue->block_size) {
+    for (size_t done = 0; stored->checksums && done < size; done += catalogue->block_size) {
         struct span block = {data + done, MIN(size - done, catalogue->block_size)};
         uint64_t at = offset + done;
         if (checksum_of(block) != stored->checksums[at / catalogue->block_size])
@@ -125,4 +56,117 @@ int checkpoint_read(const struct folder *folder, const struct catalogue *catalog
                              catalogue_show_range(catalogue, file, at, at + block.size).text);
     }
     return 0;
+}
+
+bool reader_init(struct reader *reader, struct folder folder, const struct catalogue *catalogue,
+                 const vec_views *views) {
+    *reader = (struct reader){.folder = folder,
+                              .catalogue = catalogue,
+                              .views = views,
+                              .descriptors = new_array(catalogue->files.count, sizeof(int)),
+                              .mutex = PTHREAD_MUTEX_INITIALIZER};
+    for (size_t i = 0; reader->descriptors && i < catalogue->files.count; i++)
+        reader->descriptors[i] = -1;
+    return reader->descriptors;
+}
+
+static const struct view *view_of(const struct reader *reader, uint32_t file) {
+    size_t count = reader->catalogue->files.count;
+    return file < count ? NULL : &reader->views->at[file - count];
+}
+
+int reader_open(struct reader *reader, uint32_t file, struct error *err) {
+    const struct view *view = view_of(reader, file);
+    if (view) {
+        int r = reader_open(reader, view->file, err);
+        return r < 0 || view->kind == VIEW_CAST ? r : reader_open(reader, view->scale_file, err);
+    }
+    if (reader->descriptors[file] >= 0)
+        return 0;
+    if (!vec_reserve(&reader->opened, 1))
+        return error_memory(err);
+    int r = checkpoint_open_file(&reader->folder, reader->catalogue, file, err);
+    if (r < 0)
+        return r;
+    reader->descriptors[file] = r;
+    reader->opened.at[reader->opened.count++] = file;
+    return 0;
+}
+
+static struct scratch take_scratch(struct reader *reader) {
+    pthread_mutex_lock(&reader->mutex);
+    struct scratch scratch =
+        reader->spare.count ? reader->spare.at[--reader->spare.count] : (struct scratch){0};
+    pthread_mutex_unlock(&reader->mutex);
+    return scratch;
+}
+
+static void give_scratch(struct reader *reader, struct scratch scratch) {
+    pthread_mutex_lock(&reader->mutex);
+    if (!vec_push(&reader->spare, scratch))
+        free(scratch.data);
+    pthread_mutex_unlock(&reader->mutex);
+}
+
+/* Reads any range of a stored file, and points to it within the scratch memory. */
+static int fetch(struct reader *reader, uint32_t file, struct byte_range range,
+                 struct scratch *scratch, const uint8_t **out, struct error *err) {
+    const struct stored_file *stored = &reader->catalogue->files.at[file];
+    uint64_t unit = stored->checksums ? reader->catalogue->block_size : DIRECT_ALIGNMENT;
+    uint64_t begin = round_down(range.begin, unit), end = round_up(range.end, unit);
+    if (scratch->size < end - begin) {
+        free(scratch->data);
+        scratch->size = MAX(end - begin, STEP_BYTES + 2 * unit);
+        if (!(scratch->data = aligned_alloc(DIRECT_ALIGNMENT, scratch->size))) {
+            scratch->size = 0;
+            return error_memory(err);
+        }
+    }
+    *out = scratch->data + (range.begin - begin);
+    return reader_read(reader, file, begin, scratch->data, MIN(end, stored->size) - begin, err);
+}
+
+static int read_view(struct reader *reader, const struct view *view, uint64_t offset, uint8_t *data,
+                     size_t size, struct error *err) {
+    uint64_t width = dtype_get(view->to)->size, step = STEP_BYTES / dtype_get(view->from)->size;
+    struct scratch for_data = take_scratch(reader), for_scales = take_scratch(reader);
+    int r = 0;
+    for (uint64_t first = offset / width, end = (offset + size) / width; r == 0 && first < end;
+         first += step, data += step * width) {
+        uint64_t count = MIN(step, end - first);
+        const uint8_t *stored = NULL, *scales = NULL;
+        r = fetch(reader, view->file, view_data_range(view, first, count), &for_data, &stored, err);
+        if (r == 0 && view->kind != VIEW_CAST)
+            r = fetch(reader, view->scale_file, view_scale_range(view, first, count), &for_scales,
+                      &scales, err);
+        if (r == 0)
+            view_fill(view, first, count, stored, scales, data);
+    }
+    give_scratch(reader, for_scales);
+    give_scratch(reader, for_data);
+    return r;
+}
+
+int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+                struct error *err) {
+    const struct view *view = view_of(reader, file);
+    return view ? read_view(reader, view, offset, data, size, err)
+                : checkpoint_read(&reader->folder, reader->catalogue, file,
+                                  reader->descriptors[file], offset, data, size, err);
+}
+
+void reader_close(struct reader *reader) {
+    while (reader->opened.count) {
+        int *descriptor = &reader->descriptors[reader->opened.at[--reader->opened.count]];
+        reader->folder.storage->close(*descriptor);
+        *descriptor = -1;
+    }
+}
+
+void reader_free(struct reader *reader) {
+    for (size_t i = 0; i < reader->spare.count; i++)
+        free(reader->spare.at[i].data);
+    vec_free(&reader->spare);
+    vec_free(&reader->opened);
+    free(reader->descriptors);
 }

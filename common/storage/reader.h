@@ -1,29 +1,49 @@
-/* Reading a checkpoint: its manifest, then checked blocks of its files. All of it blocks. */
+/* Reading a checkpoint's files and views of them, checked where there are checksums. All of it
+ * blocks. */
 #pragma once
 
-#include "common/format/catalogue.h"
-#include "common/storage/storage.h"
+#include <pthread.h>
 
-/* Enough to tell that a manifest is one that has been parsed before. */
-struct manifest_stamp {
-    struct checkpoint_id id;
-    struct file_status status;
+#include "common/format/catalogue.h"
+#include "common/plan/view.h"
+
+/* Memory for stored bytes on their way into a view. */
+struct scratch {
+    uint8_t *data;
+    size_t size;
 };
 
-/* -ENOENT if the folder holds no checkpoint. */
-int checkpoint_stamp(const struct folder *folder, struct manifest_stamp *stamp, struct error *err);
+/* Borrows what it is given. Reads may run side by side; the other calls run alone. */
+struct reader {
+    struct folder folder;
+    const struct catalogue *catalogue;
+    const vec_views *views; /* numbered as files, after the catalogue's own */
+    int *descriptors;
+    vec_u32 opened;
 
-/* On success the caller owns a reference to *out. */
-int checkpoint_open(const struct folder *folder, struct catalogue **out, struct error *err);
+    pthread_mutex_t mutex;
+    VEC(struct scratch) spare;
+};
 
-/* Opens one of the catalogue's files and checks its size. Returns the descriptor. */
+/* False if memory runs out. Needs reader_free() even then, which does nothing to a zeroed one. */
+bool reader_init(struct reader *reader, struct folder folder, const struct catalogue *catalogue,
+                 const vec_views *views);
+
+/* Opens a file, or those behind a view, unless that has been done, and checks its size. */
+int reader_open(struct reader *reader, uint32_t file, struct error *err);
+
+/* Reads whole blocks of an open file, its last one aside. `data` is aligned for direct transfers
+ * and has room up to the next multiple of that alignment. */
+int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+                struct error *err);
+
+void reader_close(struct reader *reader);
+
+/* The files are closed. */
+void reader_free(struct reader *reader);
+
+/* For those who keep their own descriptors. The first returns one. */
 int checkpoint_open_file(const struct folder *folder, const struct catalogue *catalogue,
                          uint32_t file, struct error *err);
-
-/* Reads whole blocks, the file's last one aside, and checks them. `data` is aligned for direct
- * transfers and has room up to the next multiple of that alignment. */
 int checkpoint_read(const struct folder *folder, const struct catalogue *catalogue, uint32_t file,
                     int descriptor, uint64_t offset, uint8_t *data, size_t size, struct error *err);
-
-/* Whether dcpd wrote this safetensors file. */
-bool checkpoint_has_mark(const struct folder *folder, const char *name);

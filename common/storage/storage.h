@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include "common/base/error.h"
 #include "common/base/vec.h"
 
 /* Direct transfers need addresses, offsets and sizes that are multiples of this. */
@@ -12,6 +13,7 @@
 enum open_flags {
     OPEN_CREATE = 1, /* a new file for writing; otherwise an existing one for reading */
     OPEN_DIRECT = 2, /* past the page cache, where the file system allows it */
+    OPEN_CACHED = 4, /* but not if the file is in the page cache already */
 };
 
 struct file_status {
@@ -31,7 +33,10 @@ struct storage {
     int (*close)(int file);
 
     int (*rename)(int folder, const char *from, const char *to);
+    /* Gives a file a second name, which must not exist. */
+    int (*link)(int folder, const char *from, const char *to);
     int (*remove)(int folder, const char *name);
+    int (*remove_folder)(int folder, const char *name);
     /* Appends the names, each with its NUL. */
     int (*list)(int folder, struct blobs *names);
     /* Syncs the folder that lies `levels_up` above this one. */
@@ -54,4 +59,18 @@ struct folder {
     const struct storage *storage;
     int descriptor;
     const char *path;
+    const char *file; /* NULL, or the one file in it that is to be loaded */
 };
+
+/* Appends up to `most` bytes from the start of a file. `status` may be NULL. */
+int folder_read(const struct folder *folder, const char *name, uint64_t most, struct buffer *out,
+                struct file_status *status);
+
+/* Creates a file, writes it and syncs it. */
+int folder_write(const struct folder *folder, const char *name, mode_t mode, struct span bytes);
+
+/* As storage.lock, but waits. */
+int folder_lock(const struct folder *folder, uint64_t wait_ms, struct error *err);
+
+/* Whether a name that a checkpoint gives stays within its folder. */
+bool is_plain_name(struct span name);

@@ -30,12 +30,9 @@ bool stream_files_init_write(struct stream_files *files, struct folder folder,
 
 bool stream_files_init_read(struct stream_files *files, struct folder folder,
                             const struct catalogue *catalogue, const struct load_plan *plan) {
-    *files = (struct stream_files){.folder = folder,
-                                   .segments = &plan->segments,
-                                   .stream_size = plan->stream_size,
-                                   .file_count = catalogue->file_count,
-                                   .catalogue = catalogue};
-    return allocate_descriptors(files);
+    *files = (struct stream_files){
+        .folder = folder, .segments = &plan->segments, .stream_size = plan->stream_size};
+    return reader_init(&files->reader, folder, catalogue, &plan->views);
 }
 
 static struct file_name name_of(const struct stream_files *files, size_t file) {
@@ -65,11 +62,7 @@ int stream_files_open(struct stream_files *files, struct error *err) {
     int r = 0;
     for (size_t i = 0; r >= 0 && i < files->segments->count; i++) {
         uint32_t file = files->segments->at[i].file;
-        if (files->writing)
-            r = create(files, file, err);
-        else if (files->descriptors[file] < 0)
-            r = files->descriptors[file] =
-                checkpoint_open_file(&files->folder, files->catalogue, file, err);
+        r = files->writing ? create(files, file, err) : reader_open(&files->reader, file, err);
     }
     return MIN(r, 0);
 }
@@ -77,8 +70,7 @@ int stream_files_open(struct stream_files *files, struct error *err) {
 int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset, uint8_t *data,
                       size_t size, struct error *err) {
     if (!files->writing)
-        return checkpoint_read(&files->folder, files->catalogue, file, files->descriptors[file],
-                               offset, data, size, err);
+        return reader_read(&files->reader, file, offset, data, size, err);
     const struct buffer *header = &files->rank_files->files.at[file].header;
     if (offset < header->count)
         memcpy(data, header->at + offset, MIN(size, header->count - offset));
@@ -93,19 +85,16 @@ int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset
 
 int stream_files_close(struct stream_files *files, struct error *err) {
     const struct storage *storage = files->folder.storage;
+    reader_close(&files->reader);
     for (size_t file = 0; file < files->file_count; file++) {
-        int descriptor = files->descriptors[file], r = 0;
-        if (descriptor < 0)
-            continue;
-        if (files->writing) {
-            /* The last write was rounded up. */
-            uint64_t size = files->rank_files->files.at[file].size;
-            r = size % DIRECT_ALIGNMENT ? storage->truncate(descriptor, size) : 0;
-            r = r < 0 ? r : storage->sync(descriptor);
-        }
+        int descriptor = files->descriptors[file];
+        /* The last write was rounded up. */
+        uint64_t size = files->rank_files->files.at[file].size;
+        int r = size % DIRECT_ALIGNMENT ? storage->truncate(descriptor, size) : 0;
+        r = r < 0 ? r : storage->sync(descriptor);
         int closed = storage->close(descriptor);
         files->descriptors[file] = -1;
-        if (files->writing && (r < 0 || closed < 0))
+        if (r < 0 || closed < 0)
             return write_failed(files, r < 0 ? r : closed, "syncing", err);
     }
     return 0;
@@ -113,16 +102,17 @@ int stream_files_close(struct stream_files *files, struct error *err) {
 
 void stream_files_discard(struct stream_files *files) {
     const struct storage *storage = files->folder.storage;
+    reader_close(&files->reader);
     for (size_t file = 0; file < files->file_count; file++) {
         if (files->descriptors[file] >= 0)
             storage->close(files->descriptors[file]);
         files->descriptors[file] = -1;
-        if (files->writing)
-            storage->remove(files->folder.descriptor, name_of(files, file).text);
+        storage->remove(files->folder.descriptor, name_of(files, file).text);
     }
 }
 
 void stream_files_free(struct stream_files *files) {
     free(files->descriptors);
     free(files->checksums);
+    reader_free(&files->reader);
 }

@@ -4,6 +4,7 @@
 
 #include "common/format/shard_file.h"
 #include "common/plan/load_plan.h"
+#include "common/storage/reader.h"
 #include "common/storage/storage.h"
 
 /* Borrows everything that it is given. */
@@ -12,10 +13,10 @@ struct stream_files {
     bool writing;
     const vec_segments *segments;
     uint64_t stream_size;
-    int *descriptors;
-    size_t file_count;
 
     /* For writing. */
+    int *descriptors;
+    size_t file_count;
     const struct rank_files *rank_files;
     struct checkpoint_id id;
     uint32_t rank;
@@ -23,7 +24,7 @@ struct stream_files {
     uint32_t *checksums; /* of each block of the stream, which is each file's blocks end to end */
 
     /* For reading. */
-    const struct catalogue *catalogue;
+    struct reader reader;
 };
 
 /* These return false if memory runs out, and need stream_files_free() even then. */

@@ -58,6 +58,26 @@ static void announce(const struct agenda *agenda, const struct member *member,
                agenda->round.failed ? &agenda->error : NULL, agenda->missed ? agenda->path : NULL);
 }
 
+static void send_all_ready(const struct agenda *agenda) {
+    Pb__Order order = PB__ORDER__INIT;
+    order.kind = PB__ORDER__KIND__ALL_READY;
+    order.sequence = agenda->sequence;
+    order.used = to_binary(buffer_span(&agenda->used));
+    coordinator_broadcast(agenda->coordinator, &order);
+}
+
+static void send_success(const struct agenda *agenda) {
+    const struct coordinator *coordinator = agenda->coordinator;
+    for (size_t i = 0; i < coordinator->members.count; i++) {
+        Pb__Order order = PB__ORDER__INIT;
+        order.kind = PB__ORDER__KIND__END;
+        order.sequence = agenda->sequence;
+        if (coordinator->members.at[i].position == 0)
+            order.differing = to_binary(buffer_span(&agenda->differing));
+        send_to(coordinator, &coordinator->members.at[i], &order);
+    }
+}
+
 static void send_plan(const struct agenda *agenda) {
     struct coordinator *coordinator = agenda->coordinator;
     for (size_t i = 0; i < coordinator->members.count; i++) {
@@ -86,6 +106,9 @@ static void agenda_free(struct agenda *agenda) {
     free(agenda->finished);
     job_plan_unref(agenda->plan);
     round_free(&agenda->round);
+    buffer_free(&agenda->used);
+    buffer_free(&agenda->differing);
+    export_free(agenda->destination.export);
     free(agenda->path);
     free(agenda);
 }
@@ -123,6 +146,11 @@ static void explain_timeout(struct agenda *agenda) {
     struct shown time = show_duration(agenda->coordinator->timeout_ms);
     if (agenda->round.failed_in == ROUND_GATHERING)
         blame_absent(agenda, NULL, 0, &agenda->error);
+    else if (agenda->destination.export && agenda->destination.export->total)
+        error_format(&agenda->error, -ETIMEDOUT, 0,
+                     "the checkpoint is durable, but its export made no progress for %s; check the "
+                     "storage, or raise DCPD_TIMEOUT",
+                     time.text);
     else if (agenda->round.failed_in == ROUND_COMMITTING)
         error_format(&agenda->error, -ETIMEDOUT, 0,
                      "storage did not finish the commit within %s, so the folder holds either the "
@@ -142,16 +170,20 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
     if (actions & ACTION_SEND_PLAN)
         send_plan(agenda);
     if (actions & ACTION_SEND_ALL_READY)
-        announce(agenda, NULL, PB__ORDER__KIND__ALL_READY);
+        send_all_ready(agenda);
     if (actions & ACTION_SEND_ABORT) {
+        if (agenda->destination.export)
+            agenda->destination.export->cancelled = true;
         if (cause)
             agenda->error = *cause;
         else
             explain_timeout(agenda);
         announce(agenda, NULL, PB__ORDER__KIND__ABORT);
     }
-    if (actions & ACTION_SEND_END)
+    if (actions & ACTION_SEND_END && agenda->round.failed)
         announce(agenda, NULL, PB__ORDER__KIND__END);
+    else if (actions & ACTION_SEND_END)
+        send_success(agenda);
 
     if (actions & ACTION_PLAN)
         agenda_plan(agenda);
@@ -285,6 +317,14 @@ static void keep(const struct agenda *agenda, Pb__Report **kept, uint32_t positi
         message_free(report);
 }
 
+/* Without memory for it, no rank is told of unused keys. */
+static void add_used(struct buffer *all, struct span used) {
+    for (size_t i = 0; i < MIN(all->count, used.size); i++)
+        all->at[i] |= used.data[i];
+    if (used.size > all->count)
+        buffer_add(all, used.data + all->count, used.size - all->count);
+}
+
 static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb__Report *report) {
     struct member *member = &coordinator->members.at[index];
     struct error err = {0};
@@ -314,6 +354,7 @@ static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb_
         }
         kind = report->kind == PB__REPORT__KIND__READY ? EVENT_READY : EVENT_FINISHED;
         kept = kind == EVENT_READY ? agenda->ready : agenda->finished;
+        add_used(&agenda->used, from_binary(report->used));
         break;
     case PB__REPORT__KIND__STOPPED:
         kind = EVENT_STOPPED;
@@ -362,8 +403,12 @@ void coordinator_lose(struct coordinator *coordinator, uint32_t member, const st
 
 void coordinator_tick(struct coordinator *coordinator) {
     struct agenda *agenda, *next;
-    TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
-        agenda_step(agenda, EVENT_TICK, NO_INDEX, NULL);
+    TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next) {
+        uint64_t exported = agenda->destination.export ? agenda->destination.export->done : 0;
+        bool moved = exported != agenda->exported;
+        agenda->exported = exported;
+        agenda_step(agenda, moved ? EVENT_PROGRESS : EVENT_TICK, NO_INDEX, NULL);
+    }
 }
 
 bool coordinator_busy(const struct coordinator *coordinator) {

@@ -2,6 +2,7 @@
  * orders and work come out through its host. */
 #pragma once
 
+#include "common/export/export.h"
 #include "common/storage/storage.h"
 #include "daemon/work.h"
 #include "proto/job.pb-c.h"
@@ -12,6 +13,7 @@ struct destination {
     struct folder folder;
     mode_t file_mode;
     unsigned created_levels;
+    struct export *export; /* NULL, or what is to follow the commit */
 };
 
 /* None of these may call back into the coordinator. */
@@ -19,7 +21,7 @@ struct coordinator_host {
     uint64_t (*now)(void *context);
     void (*send)(void *context, void *peer, const Pb__Order *order);
     void (*submit)(void *context, struct work *work);
-    /* Gives the caller the descriptor and the path, to close through the storage and to free. */
+    /* The caller owns the folder and the export. */
     int (*destination)(void *context, uint64_t sequence, struct destination *out,
                        struct error *err);
 };

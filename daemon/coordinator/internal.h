@@ -26,6 +26,9 @@ struct agenda {
     struct checkpoint_id id;
     struct job_plan *plan;
     Pb__Report **ready, **finished; /* for a save, by position */
+    struct buffer used;      /* for a load: a bit for each stored leaf that some rank wants */
+    struct buffer differing; /* for a save: names, each with a NUL */
+    uint64_t exported;       /* when last looked at */
 
     struct work work;
     bool working;

@@ -6,6 +6,7 @@ struct job_plan *job_plan_new(size_t member_count, uint32_t world_size) {
     struct job_plan *plan = calloc(1, sizeof *plan + member_count * sizeof *plan->members);
     if (plan) {
         plan->references = 1;
+        pthread_mutex_init(&plan->mutex, NULL);
         plan->world_size = world_size;
         plan->member_count = member_count;
     }
@@ -27,6 +28,7 @@ void job_plan_unref(struct job_plan *plan) {
     }
     save_plan_free(&plan->plan);
     plan_sections_free(&plan->sections);
+    pthread_mutex_destroy(&plan->mutex);
     free(plan);
 }
 
@@ -45,31 +47,46 @@ static bool split_off(const struct save_plan *plan, const struct layout *all,
     return true;
 }
 
-int job_plan_build(struct job_plan *plan, struct error *err) {
-    struct layout all = {0};
+static int merge(const struct job_plan *plan, struct layout *all, struct error *err) {
     size_t shards = 0, numbers = 0;
     for (size_t i = 0; i < plan->member_count; i++) {
-        plan->members[i].first_shard = shards;
         shards += plan->members[i].layout->layout.shards.count;
         numbers += plan->members[i].layout->layout.boxes.count;
     }
-    int r = vec_reserve(&all.shards, shards) && vec_reserve(&all.boxes, numbers)
+    int r = vec_reserve(&all->shards, shards) && vec_reserve(&all->boxes, numbers)
                 ? 0
                 : error_memory(err);
     for (size_t i = 0; r == 0 && i < plan->member_count; i++)
-        r = layout_merge(&all, &plan->members[i].layout->layout, NO_INDEX, err);
+        r = layout_merge(all, &plan->members[i].layout->layout, NO_INDEX, err);
+    return r;
+}
+
+int job_plan_build(struct job_plan *plan, struct error *err) {
+    struct layout all = {0};
+    int r = merge(plan, &all, err);
     if (r == 0)
         r = save_plan_build(&plan->plan, &all, plan->world_size, err);
-    for (size_t i = 0; r == 0 && i < plan->member_count; i++)
+    for (size_t i = 0, first = 0; r == 0 && i < plan->member_count; i++) {
+        plan->members[i].first_shard = first;
+        first += plan->members[i].layout->layout.shards.count;
         if (!split_off(&plan->plan, &all, &plan->members[i]))
             r = error_memory(err);
+    }
     layout_free(&all);
-    if (r == 0 && !plan_sections_pack(&plan->sections, &plan->plan))
+    return r;
+}
+
+int job_plan_pack(struct job_plan *plan, struct error *err) {
+    struct layout all = {0};
+    pthread_mutex_lock(&plan->mutex);
+    int r = plan->packed ? 0 : merge(plan, &all, err);
+    if (r == 0 && !plan->packed &&
+        !(plan->packed = plan_sections_pack(&plan->sections, &plan->plan, &all))) {
+        plan_sections_free(&plan->sections);
         r = error_memory(err);
-    /* The packed sections are all that commits need of these. */
-    layout_free(&plan->plan.stored);
-    vec_free(&plan->plan.stored_files);
-    vec_free(&plan->plan.stored_offsets);
+    }
+    pthread_mutex_unlock(&plan->mutex);
+    layout_free(&all);
     return r;
 }
 
@@ -86,11 +103,6 @@ void job_plan_part(const struct job_plan *plan, size_t member, struct part_messa
     message->part.names = &message->names;
 }
 
-static int compare_files(const void *left, const void *right) {
-    const struct planned_file *a = left, *b = right;
-    return a->rank != b->rank ? COMPARE(a->rank, b->rank) : COMPARE(a->slot, b->slot);
-}
-
 /* Notes each file's size and where its checksums are. */
 static bool take_report(const struct save_plan *plan, const Pb__WrittenFiles *report,
                         struct file_list *list, const uint32_t **checksums, size_t *found) {
@@ -99,15 +111,13 @@ static bool take_report(const struct save_plan *plan, const Pb__WrittenFiles *re
         count > plan->files.count)
         return false;
     for (size_t i = 0; i < count; i++) {
-        struct planned_file key = {report->ranks[i], report->slots[i], 0};
-        const struct planned_file *file =
-            bsearch(&key, plan->files.at, plan->files.count, sizeof key, compare_files);
+        uint32_t index = save_plan_file(plan, report->ranks[i], report->slots[i]);
         uint64_t blocks = divide_up(report->sizes[i], BLOCK_SIZE_DEFAULT);
-        if (!file || report->data_offsets[i] > report->sizes[i] ||
-            report->sizes[i] - report->data_offsets[i] != file->data_size ||
+        if (index == NO_INDEX || report->data_offsets[i] > report->sizes[i] ||
+            report->sizes[i] - report->data_offsets[i] != plan->files.at[index].data_size ||
             blocks > report->n_checksums - used)
             return false;
-        size_t index = (size_t)(file - plan->files.at);
+
         static const uint32_t none[1];
         *found += !checksums[index];
         checksums[index] = blocks ? report->checksums + used : none;

@@ -4,6 +4,7 @@
 #include "common/format/manifest.h"
 #include "common/state/shared_layout.h"
 #include "proto/job.pb-c.h"
+#include <pthread.h>
 
 struct plan_member {
     struct shared_layout *layout;
@@ -17,6 +18,8 @@ struct job_plan {
     unsigned references;
     uint32_t world_size;
     struct save_plan plan;
+    pthread_mutex_t mutex; /* for the next two, since commits may run side by side */
+    bool packed;
     struct plan_sections sections;
     size_t member_count;
     struct plan_member members[]; /* ordered by their lowest rank */
@@ -29,6 +32,10 @@ void job_plan_unref(struct job_plan *plan);
 
 /* The slow part; callable from any thread. */
 int job_plan_build(struct job_plan *plan, struct error *err);
+
+/* Fills `sections` unless that has been done. It is left to the first commit, for which no trainer
+ * stalls. Callable from any thread. */
+int job_plan_pack(struct job_plan *plan, struct error *err);
 
 /* A message that borrows from the plan and points into itself. */
 struct part_message {

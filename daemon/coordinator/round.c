@@ -105,6 +105,8 @@ static unsigned advance(struct round *round, const struct round_event *event) {
 
 unsigned round_step(struct round *round, const struct round_event *event) {
     unsigned actions = 0;
+    if (event->kind == EVENT_PROGRESS && round->phase == ROUND_COMMITTING)
+        enter(round, ROUND_COMMITTING, event->now_ms);
     if (is_fatal(round, event)) {
         round->failed = true;
         round->failed_in = round->phase;

@@ -30,6 +30,7 @@ enum round_event_kind {
     EVENT_PLANNED,
     EVENT_COMMITTED,
     EVENT_COMMIT_FAILED,
+    EVENT_PROGRESS, /* of the export that follows a commit */
     EVENT_TICK,
 };
 

@@ -1,9 +1,10 @@
 /* The coordinator's own steps in a round: planning and committing. */
 #include "common/base/machine.h"
 #include "common/plan/piece.h"
+#include "common/source/source.h"
 #include "common/storage/commit.h"
-#include "common/storage/reader.h"
 #include "daemon/coordinator/internal.h"
+#include "daemon/coordinator/replicas.h"
 
 static struct agenda *agenda_of(struct work *work) {
     return CONTAINER_OF(work, struct agenda, work);
@@ -28,19 +29,13 @@ static bool open_destination(struct agenda *agenda) {
     return agenda->work_result == 0;
 }
 
-static void close_destination(struct agenda *agenda) {
-    struct folder *folder = &agenda->destination.folder;
-    folder->storage->close(folder->descriptor);
-    free((char *)folder->path);
-}
-
 static void identify(struct work *work) {
     struct agenda *agenda = agenda_of(work);
-    struct manifest_stamp stamp = {0};
+    struct checkpoint_stamp stamp = {0};
     agenda->work_result =
         checkpoint_stamp(&agenda->destination.folder, &stamp, &agenda->work_error);
     agenda->id = stamp.id;
-    close_destination(agenda);
+    folder_free(&agenda->destination.folder);
 }
 
 static void build(struct work *work) {
@@ -121,12 +116,27 @@ static int collect(const struct agenda *agenda, struct blobs *values, struct fil
     return r;
 }
 
+static int export_committed(const struct agenda *agenda, struct error *err) {
+    const struct destination *destination = &agenda->destination;
+    struct catalogue *catalogue = NULL;
+    int r = checkpoint_open(&destination->folder, &catalogue, err);
+    if (r == 0)
+        r = export_run(destination->export, &destination->folder, catalogue,
+                       agenda->coordinator->timeout_ms / 2, err);
+    if (r < 0)
+        error_prefix(err, "%s is durable, but its export failed", destination->folder.path);
+    catalogue_unref(catalogue);
+    return r;
+}
+
 static void commit(struct work *work) {
     struct agenda *agenda = agenda_of(work);
     const struct job_plan *plan = agenda->plan;
     struct blobs values = {0};
     struct file_list list = {0};
     agenda->work_result = collect(agenda, &values, &list, &agenda->work_error);
+    if (agenda->work_result == 0)
+        agenda->work_result = job_plan_pack(agenda->plan, &agenda->work_error);
     if (agenda->work_result == 0) {
         Pb__Files files = PB__FILES__INIT;
         files.n_sizes = files.n_data_offsets = list.sizes.count;
@@ -148,7 +158,11 @@ static void commit(struct work *work) {
     }
     blobs_free(&values);
     file_list_free(&list);
-    close_destination(agenda);
+    if (agenda->work_result == 0)
+        replicas_compare(plan, agenda->ready, &agenda->differing);
+    if (agenda->work_result == 0 && agenda->destination.export)
+        agenda->work_result = export_committed(agenda, &agenda->work_error);
+    folder_free(&agenda->destination.folder);
 }
 
 static void committed(struct work *work) {

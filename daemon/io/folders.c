@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/source/source.h"
+#include "common/storage/folder.h"
 #include "proto/message.h"
 
 /* Long enough to span the ranks' questions about a checkpoint and the load that follows. */
@@ -19,7 +21,7 @@ struct known_folder {
 
     pthread_mutex_t mutex; /* for the rest */
     struct catalogue *catalogue;
-    struct file_status status;
+    uint64_t changed;
 };
 
 static struct known_folder *find_or_add(struct folders *folders, const Pb__Folder *folder) {
@@ -40,27 +42,22 @@ static struct known_folder *find_or_add(struct folders *folders, const Pb__Folde
 
 int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *folder, int descriptor,
               struct error *err) {
-    if (descriptor < 0 || !folder) {
-        if (descriptor >= 0)
-            close(descriptor);
-        return error_set(err, -EBADMSG, "a request came without its folder");
-    }
-    char *path = strdup(show_text(from_binary(folder->path)).text);
-    struct known_folder *known = path ? find_or_add(folders, folder) : NULL;
-    if (!known) {
-        free(path);
-        close(descriptor);
+    *turn = (struct turn){0};
+    int r = folder_from_message(&turn->folder, folder, descriptor, err);
+    if (r < 0)
+        return r;
+    if (!(turn->known = find_or_add(folders, folder))) {
+        folder_free(&turn->folder);
         return error_memory(err);
     }
-    known->users++;
-    *turn = (struct turn){
-        .folder = {folder->confined ? &storage_confined : &storage_posix, descriptor, path},
-        .known = known};
+    turn->known->users++;
     return 0;
 }
 
 bool turn_is_for(const struct turn *turn, const Pb__Folder *folder) {
-    return folder && turn->known->device == folder->device && turn->known->inode == folder->inode;
+    return folder && turn->known->device == folder->device && turn->known->inode == folder->inode &&
+           span_equal(folder_message_file(folder),
+                      span_of(turn->folder.file ? turn->folder.file : ""));
 }
 
 /* The first in line that may hold the folder and does not yet. */
@@ -102,24 +99,22 @@ void turn_close(struct turn *turn) {
     turn->known->users--;
     turn->known->expires_ms =
         turn->known->users || turn->known->catalogue ? now_ms() + LINGER_MS : 0;
-    close(turn->folder.descriptor);
-    free((char *)turn->folder.path);
+    folder_free(&turn->folder);
     *turn = (struct turn){0};
 }
 
 int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err) {
     struct known_folder *known = turn->known;
-    struct manifest_stamp stamp;
+    struct checkpoint_stamp stamp;
     int r = checkpoint_stamp(&turn->folder, &stamp, err);
     if (r < 0)
         return r;
     pthread_mutex_lock(&known->mutex);
     if (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
-        known->status.size != stamp.status.size ||
-        known->status.modified_ns != stamp.status.modified_ns) {
+        known->changed != stamp.changed) {
         catalogue_unref(known->catalogue);
         known->catalogue = NULL;
-        known->status = stamp.status;
+        known->changed = stamp.changed;
         r = checkpoint_open(&turn->folder, &known->catalogue, err);
     }
     if (r == 0)

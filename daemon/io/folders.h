@@ -2,7 +2,7 @@
  * saves before it, and its manifest is parsed once however many ranks ask. */
 #pragma once
 
-#include "common/storage/reader.h"
+#include "common/format/catalogue.h"
 #include "proto/client.pb-c.h"
 
 struct known_folder;

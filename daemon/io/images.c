@@ -254,6 +254,7 @@ static void drop_surplus(struct images *store, const struct image *like) {
 void image_release(struct image *image, bool tainted) {
     struct images *store = image->store;
     image->busy = false;
+    image->touched = true;
     store->busy -= image->size;
     if (tainted) {
         destroy(image);

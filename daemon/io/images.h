@@ -16,6 +16,7 @@ struct image {
     const void *owner; /* the job that uses it or last did, until that job ends */
     uint32_t rank;
     bool busy, chosen;
+    bool touched; /* it has been used before, so a copy into it takes no page faults */
     uint64_t expires_ms;
     struct work work;
     TAILQ_ENTRY(image) link;

@@ -1,6 +1,7 @@
 /* This daemon as a member of jobs: its ranks, and its part in each of their rounds. */
 #pragma once
 
+#include "common/export/export.h"
 #include "common/state/shared_layout.h"
 #include "daemon/daemon.h"
 #include "daemon/io/copier.h"
@@ -74,6 +75,9 @@ void job_leave(struct trainer *trainer);
  * fails its round for that reason. */
 void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
               struct shared_layout *layout, const struct error *refusal);
+
+/* Takes the export, to follow the save that the trainer has just called. */
+void job_export(struct trainer *trainer, struct export *export);
 
 /* The trainer gives up a request. */
 void job_cancel(struct trainer *trainer, uint64_t request, const struct error *cause);

@@ -47,8 +47,8 @@ static void plan(struct work *work) {
     int r = turn_catalogue(&part->turn, &load->catalogue, err);
     if (r == 0)
         r = check_identity(part, load->catalogue, err);
-    if (r == 0 &&
-        (r = load_plan_build(&load->plan, load->catalogue, load->ranks, load->rank_count, err)) < 0)
+    if (r == 0 && (r = load_plan_build(&load->plan, load->catalogue, &part->turn.folder,
+                                       load->ranks, load->rank_count, err)) < 0)
         error_prefix(err, "%s", part->turn.folder.path);
     load->result = r;
 }
@@ -81,6 +81,17 @@ static void planned(struct work *work) {
     part_advance(part);
 }
 
+static struct load_options options_of(const struct part *part, const Pb__Call *call) {
+    struct load_options options = {.allow_missing = call->allow_missing,
+                                   .world_size = call->allow_resize ? 0 : part->job->world_size};
+    if (call->scaling) {
+        options.as_stored = call->scaling->as_stored;
+        options.scale_block = call->scaling->block_size;
+        options.through = dtype_is_float(call->scaling->through) ? call->scaling->through : 0;
+    }
+    return options;
+}
+
 static void start(struct part *part) {
     struct load *load = calloc(1, sizeof *load + part->calls.count * sizeof *load->ranks);
     if (!load) {
@@ -94,7 +105,7 @@ static void start(struct part *part) {
     load->rank_count = part->calls.count;
     for (size_t i = 0; i < load->rank_count; i++) {
         load->ranks[i].wanted = &part->calls.at[i]->layout->layout;
-        load->ranks[i].allow_missing = part->calls.at[i]->message->call->allow_missing;
+        load->ranks[i].options = options_of(part, part->calls.at[i]->message->call);
     }
     part->load = load;
     part->working = true;
@@ -107,7 +118,9 @@ static void report(struct part *part) {
     if (!part->ready && part->streams->pump.phase > PUMP_OPENING && !part->memory.waiting) {
         part->ready = true;
         report.kind = PB__REPORT__KIND__READY;
+        report.used = to_binary(buffer_span(&part->load->plan.used));
         part_report(part, &report);
+        report.used.len = 0;
     }
     if (part->all_ready && !part->finished && streams_done(part)) {
         part->finished = true;
@@ -116,11 +129,19 @@ static void report(struct part *part) {
     }
 }
 
+static void hear(struct part *part, const Pb__Order *order) {
+    const struct layout *stored = &part->load->catalogue->layout;
+    for (uint32_t leaf = 0; order->used.len && leaf < stored->leaves.count; leaf++)
+        if (!load_plan_uses(from_binary(order->used), leaf))
+            path_list(layout_path(stored, leaf), &part->names);
+}
+
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
                     Pb__Blobs *scratch) {
     const struct rank_load *rank = &part->load->ranks[call];
     *scratch = blobs_to_message(&rank->values);
     outcome->values = scratch;
+    outcome->names = to_binary(buffer_span(&part->names));
     outcome->missing = rank->missing.at;
     outcome->n_missing = rank->missing.count;
 }
@@ -136,4 +157,4 @@ static void release(struct part *part) {
     free(load);
 }
 
-const struct part_kind part_load = {"load", join, start, report, outcome, release};
+const struct part_kind part_load = {"load", join, start, report, hear, outcome, release};

@@ -91,7 +91,7 @@ static void answer(struct part *part, struct trainer *trainer, uint64_t request,
     Pb__Outcome outcome = PB__OUTCOME__INIT;
     Pb__Blobs scratch;
     outcome.sequence = part->sequence;
-    if (!part->failed && part->kind->outcome)
+    if (!part->failed)
         part->kind->outcome(part, call, &outcome, &scratch);
     trainer_answer(trainer, request, &outcome, part->failed ? &part->error : NULL);
 }
@@ -186,6 +186,8 @@ void part_obey(struct part *part, const Pb__Order *order) {
         if (!part->missed_path.count && order->missed_path.len)
             buffer_add(&part->missed_path, order->missed_path.data, order->missed_path.len);
     }
+    if (!order->failure && part->ready)
+        part->kind->hear(part, order);
     if (order->kind == PB__ORDER__KIND__END && (part->aborted || part->finished)) {
         /* A failure here after this node had finished did not stop the commit. */
         part->failed = part->aborted;
@@ -262,6 +264,8 @@ static void retire(struct part *part) {
     }
     vec_free(&part->calls);
     turn_close(&part->turn);
+    export_free(part->export);
+    buffer_free(&part->names);
     part->retired = true;
 }
 

@@ -2,6 +2,7 @@
  * does what has become possible. */
 #pragma once
 
+#include "common/export/export.h"
 #include "daemon/io/pump.h"
 #include "daemon/member/job.h"
 
@@ -53,7 +54,9 @@ struct part {
     bool advancing, again;
 
     struct node_plan *plan; /* of a save */
+    struct export *export;  /* to follow it, until the coordinator takes that */
     struct load *load;
+    struct buffer names; /* for the outcome */
     bool working;
     TAILQ_ENTRY(part) link;
 };
@@ -67,6 +70,8 @@ struct part_kind {
     void (*start)(struct part *part);
     /* Reports READY and FINISHED when they are due. */
     void (*report)(struct part *part);
+    /* Takes what an order that carries no failure says for the outcome. */
+    void (*hear)(struct part *part, const Pb__Order *order);
     /* Adds to a successful call's outcome. What it borrows goes into `scratch`. */
     void (*outcome)(const struct part *part, size_t call, Pb__Outcome *outcome, Pb__Blobs *scratch);
     void (*release)(struct part *part);

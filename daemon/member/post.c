@@ -1,8 +1,7 @@
 #include "daemon/member/post.h"
 
-#include <fcntl.h>
-
 #include "common/base/machine.h"
+#include "common/storage/folder.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/member/part.h"
 #include "daemon/peer/downlink.h"
@@ -80,21 +79,19 @@ static void host_submit(void *context, struct work *work) {
 static int host_destination(void *context, uint64_t sequence, struct destination *out,
                             struct error *err) {
     const struct job *job = context;
-    const struct part *part;
+    struct part *part;
     TAILQ_FOREACH(part, &job->parts, link)
         if (part->sequence == sequence && part->turn.held)
             break;
     if (!part)
         return error_set(err, -ECANCELED, "the coordinator's own node has left the round");
-    char *path = strdup(part->turn.folder.path);
-    int descriptor = path ? fcntl(part->turn.folder.descriptor, F_DUPFD_CLOEXEC, 0) : -1;
-    if (descriptor < 0) {
-        int r = error_system(err, -errno, "opening %s", part->turn.folder.path);
-        free(path);
+    int r = folder_duplicate(&out->folder, &part->turn.folder, err);
+    if (r < 0)
         return r;
-    }
-    *out = (struct destination){
-        {part->turn.folder.storage, descriptor, path}, part->file_mode, part->created_levels};
+    out->file_mode = part->file_mode;
+    out->created_levels = part->created_levels;
+    out->export = part->export;
+    part->export = NULL;
     return 0;
 }
 

@@ -57,9 +57,35 @@ static void start(struct part *part) {
         streams_start(part, BLOCK_SIZE_DEFAULT);
 }
 
+/* For each leaf its first digest, and one other if there is one. */
+static bool merge_digests(const struct part *part, vec_u64 *merged) {
+    const struct node_layout *layout = part->job->layout;
+    struct first {
+        uint32_t digest, count;
+    } *firsts = new_array(layout->merged.leaves.count, sizeof *firsts);
+    bool ok = firsts;
+    for (size_t i = 0, begin = 0; ok && i < layout->rank_count; i++) {
+        const Pb__Call *call = part->calls.at[i]->message->call;
+        size_t count = layout->ranks[i]->layout.shards.count;
+        for (size_t d = 0; ok && d < call->n_digests && call->digests[d] >> 32 < count; d++) {
+            uint32_t leaf = layout->merged.shards.at[begin + (call->digests[d] >> 32)].leaf;
+            uint32_t digest = (uint32_t)call->digests[d];
+            if (firsts[leaf].count == 0 ||
+                (firsts[leaf].count == 1 && firsts[leaf].digest != digest)) {
+                firsts[leaf] = (struct first){digest, firsts[leaf].count + 1};
+                ok = vec_push(merged, (uint64_t)leaf << 32 | digest);
+            }
+        }
+        begin += count;
+    }
+    free(firsts);
+    return ok;
+}
+
 static bool report_values(struct part *part) {
     struct blobs values = {0};
-    bool ok = true;
+    vec_u64 digests = {0};
+    bool ok = merge_digests(part, &digests);
     for (size_t i = 0; i < part->calls.count; i++) {
         const vec_u32 *chosen = &part->plan->ranks[i].values;
         for (size_t v = 0; ok && v < chosen->count; v++)
@@ -69,9 +95,12 @@ static bool report_values(struct part *part) {
     Pb__Report report = PB__REPORT__INIT;
     report.kind = PB__REPORT__KIND__READY;
     report.values = &message;
+    report.digests = digests.at;
+    report.n_digests = digests.count;
     if (ok)
         part_report(part, &report);
     blobs_free(&values);
+    vec_free(&digests);
     return ok;
 }
 
@@ -122,8 +151,20 @@ static void report(struct part *part) {
     }
 }
 
+static void hear(struct part *part, const Pb__Order *order) {
+    if (order->differing.len)
+        buffer_add(&part->names, order->differing.data, order->differing.len);
+}
+
+static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
+                    Pb__Blobs *scratch) {
+    (void)scratch;
+    if (part->calls.at[call]->rank == 0)
+        outcome->names = to_binary(buffer_span(&part->names));
+}
+
 static void release(struct part *part) {
     node_plan_unref(part->plan);
 }
 
-const struct part_kind part_save = {"save", join, start, report, NULL, release};
+const struct part_kind part_save = {"save", join, start, report, hear, outcome, release};

@@ -106,6 +106,14 @@ static void release(struct stream *stream, bool tainted) {
         image_release(image, tainted);
 }
 
+/* A rank with a single core stalls for every moment that checksums and writes take from it, so on
+ * such a node they wait for a copy that is going to be quick. */
+static bool yields_to_copy(const struct part *part, const struct stream *stream) {
+    return stream->files.writing && part->job->daemon->cpus < 2 * part->calls.count &&
+           stream->lease->image->touched && stream->lease->ring_size >= stream->files.stream_size &&
+           !part->calls.at[0]->message->call->gpu && !streams_copied(part);
+}
+
 static void advance(struct part *part, struct stream *stream) {
     /* A load changes no tensor until every node has checked what it can. */
     bool may_copy = stream->files.writing || part->all_ready;
@@ -113,7 +121,7 @@ static void advance(struct part *part, struct stream *stream) {
     for (size_t i = 0; i < part->calls.count; i++)
         if (part->calls.at[i]->stream == stream)
             copied = MIN(copied, copied_by(part->calls.at[i]));
-    pump_feed(&stream->pump, stream->lease, copied);
+    pump_feed(&stream->pump, stream->lease, yields_to_copy(part, stream) ? 0 : copied);
 
     uint64_t limit = pump_limit(&stream->pump, stream->lease);
     for (size_t i = 0; may_copy && !part->failed && i < part->calls.count; i++) {

@@ -61,22 +61,42 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
     return bridge_forward(bridge, message, window ? message->window->limit : 0, err);
 }
 
+/* Returns 1 if the message has been sent on with its folders, or 0 with a refusal. */
+static int open_and_send(struct connection *connection, Pb__ToDaemon *message, Pb__Call *call,
+                         struct error *refusal, struct error *err) {
+    Pb__Export *export = call ? call->export : message->query->export;
+    Pb__Folder *folders[] = {call ? call->folder : message->query->folder,
+                             export ? export->out : NULL, export ? export->copy_from : NULL};
+    bool creates[] = {call && call->kind == PB__CALL__KIND__SAVE, true, false};
+    int descriptors[COUNT_OF(folders)], r = 0;
+    size_t count = 0;
+    if (!folders[0] || (call && call->gpu))
+        r = error_set(refusal, -EINVAL, "over TCP, a call has a folder and no GPU handles");
+    for (size_t i = 0; r >= 0 && i < COUNT_OF(folders); i++)
+        if (folders[i] &&
+            (r = roots_open(&connection->daemon->options, folders[i], creates[i], refusal)) >= 0)
+            descriptors[count++] = r;
+
+    struct buffer frame = {0};
+    int sent = r < 0 ? 0 : frame_pack(message, &frame, err);
+    if (r >= 0 && sent == 0) {
+        sent = frame_send_with(connection->bridge.local, buffer_span(&frame), descriptors, count);
+        sent = sent < 0 ? error_system(err, sent, "sending to dcpd") : 1;
+    }
+    buffer_free(&frame);
+    while (count)
+        close(descriptors[--count]);
+    return sent;
+}
+
 static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message,
                             struct error *err) {
     struct bridge *bridge = &connection->bridge;
     Pb__Call *call = message->body_case == PB__TO_DAEMON__BODY_CALL ? message->call : NULL;
-    Pb__Folder *folder = call ? call->folder : message->describe->folder;
     struct error refusal;
-    int descriptor =
-        !folder || (call && call->gpu)
-            ? error_set(&refusal, -EINVAL, "over TCP, a call has a folder and no GPU handles")
-            : roots_open(&connection->daemon->options, folder,
-                         call && call->kind == PB__CALL__KIND__SAVE, &refusal);
-    if (descriptor >= 0) {
-        int r = frame_send(bridge->local, message, descriptor, err);
-        close(descriptor);
-        return r;
-    }
+    int r = open_and_send(connection, message, call, &refusal, err);
+    if (r != 0)
+        return MIN(r, 0);
     Pb__Failure failure = error_to_message(&refusal);
     Pb__Outcome outcome = PB__OUTCOME__INIT;
     outcome.failure = &failure;
@@ -86,6 +106,7 @@ static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message
     Pb__Call refused = *call;
     refused.kind = PB__CALL__KIND__REFUSE;
     refused.folder = NULL;
+    refused.export = NULL;
     refused.failure = &failure;
     return frame_send(bridge->local, TO_DAEMON(message->request, CALL, call, &refused), -1, err);
 }
@@ -97,7 +118,7 @@ static int from_client(struct bridge *bridge, void *any, struct error *err) {
     Pb__ToDaemon__BodyCase body = message->body_case;
     if (body == PB__TO_DAEMON__BODY_DATA)
         return bridge_take_data(bridge, message->request, message->data, err);
-    if (body == PB__TO_DAEMON__BODY_DESCRIBE ||
+    if (body == PB__TO_DAEMON__BODY_QUERY ||
         (body == PB__TO_DAEMON__BODY_CALL && message->call->kind != PB__CALL__KIND__REFUSE))
         return pass_with_folder(connection, message, err);
     /* An image may hold another job's bytes, which must not be saved as this rank's. */

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/plan/match.h"
 #include "common/state/layout_wire.h"
 
 struct query {
@@ -11,32 +12,37 @@ struct query {
     Pb__ToDaemon *message;
     struct turn turn;
     uint64_t since_ms;
+    uint64_t timeout_ms;
+    struct export *export;
+    uint64_t exported; /* when last looked at */
     bool working;
 
     struct work work;
     int result;
     struct error error;
     struct checkpoint_id id;
+    uint32_t world_size;
     struct layout found;
     struct blobs values; /* of the values among the leaves found */
     TAILQ_ENTRY(query) link;
 };
 
-static int compare_leaves(const void *left, const void *right) {
-    return COMPARE(*(const uint32_t *)left, *(const uint32_t *)right);
-}
-
-/* In the order in which they were saved. A leaf may be there twice. */
-static bool choose(const struct catalogue *catalogue, const Pb__Blobs *message, vec_u32 *leaves) {
+static int describe(struct query *query, const struct catalogue *catalogue, struct error *err) {
+    const Pb__Query *message = query->message->query;
     struct blobs keys;
-    bool ok = blobs_view(message, &keys);
-    for (uint32_t leaf = 0; ok && !message && leaf < catalogue->layout.leaves.count; leaf++)
-        ok = vec_push(leaves, leaf);
-    for (size_t i = 0; ok && i < blobs_count(&keys); i++)
-        ok = catalogue_select(catalogue, blobs_get(&keys, i), leaves);
-    if (message && leaves->count)
-        qsort(leaves->at, leaves->count, sizeof *leaves->at, compare_leaves);
-    return ok;
+    if (!blobs_view(message->keys, &keys))
+        return error_set(err, -EBADMSG, "a list of keys is malformed");
+    query->id = catalogue->id;
+    query->world_size = catalogue->world_size;
+    vec_u32 leaves = {0};
+    int r = match_offer(catalogue, message->keys ? &keys : NULL, message->dtype, &query->found,
+                        &leaves, err);
+    for (uint32_t i = 0; r == 0 && i < leaves.count; i++)
+        if (layout_is_value(&query->found, i) &&
+            !blobs_add(&query->values, catalogue_value(catalogue, leaves.at[i])))
+            r = error_memory(err);
+    vec_free(&leaves);
+    return r;
 }
 
 static void look(struct work *work) {
@@ -46,24 +52,16 @@ static void look(struct work *work) {
     query->result = turn_catalogue(&query->turn, &catalogue, err);
     if (query->result < 0)
         return;
-    query->id = catalogue->id;
-    vec_u32 leaves = {0};
-    int r = choose(catalogue, query->message->describe->keys, &leaves) ? 0 : error_memory(err);
-    for (size_t i = 0; r >= 0 && i < leaves.count; i++) {
-        uint32_t leaf;
-        r = layout_copy_leaf(&query->found, &catalogue->layout, leaves.at[i], &leaf, err);
-        if (r > 0 && layout_is_value(&query->found, leaf) &&
-            !blobs_add(&query->values, catalogue_value(catalogue, leaves.at[i])))
-            r = error_memory(err);
-    }
-    query->result = MIN(r, 0);
-    vec_free(&leaves);
+    query->result = query->export ? export_run(query->export, &query->turn.folder, catalogue,
+                                               query->timeout_ms / 2, err)
+                                  : describe(query, catalogue, err);
     catalogue_unref(catalogue);
 }
 
 static void query_free(struct query *query) {
     TAILQ_REMOVE(&query->daemon->queries, query, link);
     turn_close(&query->turn);
+    export_free(query->export);
     message_free(query->message);
     layout_free(&query->found);
     blobs_free(&query->values);
@@ -75,6 +73,8 @@ static void give_up(struct query *query, const struct error *err) {
     if (query->trainer && err)
         trainer_answer(query->trainer, query->message->request, &outcome, err);
     query->trainer = NULL;
+    if (query->export)
+        query->export->cancelled = true;
     if (query->working)
         turn_leave(&query->turn);
     else
@@ -92,6 +92,7 @@ static void looked(struct work *work) {
         Pb__Outcome outcome = PB__OUTCOME__INIT;
         outcome.tree = &found.tree;
         outcome.values = &values;
+        outcome.world_size = query->world_size;
         outcome.checkpoint_id = to_binary(checkpoint_id_span(&query->id));
         trainer_answer(query->trainer, query->message->request, &outcome, NULL);
         query->trainer = NULL;
@@ -108,14 +109,27 @@ static void granted(struct turn *turn) {
     work_submit(query->daemon->workers, &query->work);
 }
 
+int query_take_export(struct trainer *trainer, const Pb__Export *options, struct export **out,
+                      struct error *err) {
+    int to = options->out ? channel_take_descriptor(trainer->copier.channel) : -1;
+    int from = options->copy_from ? channel_take_descriptor(trainer->copier.channel) : -1;
+    return export_new(options, to, from, out, err);
+}
+
 void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *message) {
     int descriptor = channel_take_descriptor(trainer->copier.channel);
     struct error err;
     trainer->waiting++;
-    struct query *query = calloc(1, sizeof *query);
+    struct export *export = NULL;
+    int r = message->query->export
+                ? query_take_export(trainer, message->query->export, &export, &err)
+                : 0;
+    struct query *query = r < 0 ? NULL : calloc(1, sizeof *query);
     if (!query) {
         Pb__Outcome outcome = PB__OUTCOME__INIT;
-        (void)error_memory(&err);
+        if (r == 0)
+            (void)error_memory(&err);
+        export_free(export);
         trainer_answer(trainer, message->request, &outcome, &err);
         message_free(message);
         if (descriptor >= 0)
@@ -125,16 +139,26 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
     query->daemon = daemon;
     query->trainer = trainer;
     query->message = message;
+    query->export = export;
+    query->timeout_ms = trainer->job->timeout_ms;
     query->since_ms = now_ms();
     TAILQ_INSERT_TAIL(&daemon->queries, query, link);
-    if (turn_open(&query->turn, &daemon->folders, message->describe->folder, descriptor, &err) <
-        0) {
+    if (turn_open(&query->turn, &daemon->folders, message->query->folder, descriptor, &err) < 0) {
         give_up(query, &err);
         return;
     }
     turn_queue(&query->turn, false, granted);
     if (query->turn.held)
         granted(&query->turn);
+}
+
+void queries_cancel(struct daemon *daemon, const struct trainer *trainer, uint64_t request) {
+    struct error err;
+    error_format(&err, -ECANCELED, 0, "the call was interrupted");
+    struct query *query, *next;
+    TAILQ_FOREACH_SAFE(query, &daemon->queries, link, next)
+        if (query->trainer == trainer && query->message->request == request)
+            give_up(query, &err);
 }
 
 void queries_drop(struct daemon *daemon, const struct trainer *trainer) {
@@ -144,18 +168,32 @@ void queries_drop(struct daemon *daemon, const struct trainer *trainer) {
             give_up(query, NULL);
 }
 
+static void note_progress(struct query *query) {
+    Pb__Written written = PB__WRITTEN__INIT;
+    written.done = query->export->done;
+    written.total = query->export->total;
+    if (written.done == query->exported)
+        return;
+    query->exported = written.done;
+    query->since_ms = query->daemon->progress_ms = now_ms();
+    channel_send(query->trainer->copier.channel,
+                 FROM_DAEMON(query->message->request, WRITTEN, written, &written), -1);
+}
+
 void queries_tick(struct daemon *daemon) {
     struct query *query, *next;
     TAILQ_FOREACH_SAFE(query, &daemon->queries, link, next) {
+        if (query->trainer && query->export)
+            note_progress(query);
         uint64_t since =
             query->working ? query->since_ms : MAX(query->since_ms, daemon->progress_ms);
-        if (!query->trainer || now_ms() < since + query->trainer->job->timeout_ms)
+        if (!query->trainer || now_ms() < since + query->timeout_ms)
             continue;
         struct error err;
         error_format(&err, -ETIMEDOUT, 0,
-                     "reading the manifest of %s made no progress for %s; check the storage, or "
-                     "raise DCPD_TIMEOUT",
-                     query->turn.folder.path, show_duration(query->trainer->job->timeout_ms).text);
+                     "%s %s made no progress for %s; check the storage, or raise DCPD_TIMEOUT",
+                     query->export ? "the export of" : "reading the manifest of",
+                     query->turn.folder.path, show_duration(query->timeout_ms).text);
         give_up(query, &err);
     }
 }

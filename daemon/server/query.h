@@ -1,10 +1,16 @@
-/* A single rank's question about what a checkpoint holds. */
+/* A single rank's question about what a checkpoint holds, or its request for an export. */
 #pragma once
 
 #include "daemon/member/job.h"
 
-/* Takes the message, a Describe. The answer waits for the saves to that folder that came before. */
+/* Takes the message, a Query. The answer waits for the saves to that folder that came before. */
 void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *message);
+
+/* Makes an export of the options, with the next descriptors that the trainer has sent. */
+int query_take_export(struct trainer *trainer, const Pb__Export *options, struct export **out,
+                      struct error *err);
+
+void queries_cancel(struct daemon *daemon, const struct trainer *trainer, uint64_t request);
 
 /* The trainer has gone. */
 void queries_drop(struct daemon *daemon, const struct trainer *trainer);

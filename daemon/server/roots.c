@@ -22,6 +22,7 @@ static int descend(const char *root, char *rest, Pb__Folder *folder, bool create
     int at = open(root, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     at = at < 0 ? -errno : at;
     folder->created = 0;
+    folder->is_file = false;
     for (char *name; at >= 0 && (name = strsep(&rest, "/"));) {
         if (!*name)
             continue;
@@ -30,8 +31,13 @@ static int descend(const char *root, char *rest, Pb__Folder *folder, bool create
         int next = openat(at, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
         if (next < 0) {
             next = -errno;
-            if (fstatat(at, name, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISLNK(status.st_mode))
+            mode_t kind = fstatat(at, name, &status, AT_SYMLINK_NOFOLLOW) == 0 ? status.st_mode : 0;
+            if (S_ISLNK(kind))
                 next = -ELOOP;
+            if (S_ISREG(kind) && !create && rest && !*rest) {
+                folder->is_file = true;
+                break;
+            }
         }
         close(at);
         at = next;

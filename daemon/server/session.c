@@ -97,9 +97,12 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
     Pb__Call *call = message->call;
     int descriptor = call->folder ? channel_take_descriptor(session->trainer.copier.channel) : -1;
     struct shared_layout *layout = NULL;
+    struct export *export = NULL;
     struct error err;
     int r;
-    if (call->kind == PB__CALL__KIND__REFUSE)
+    if (call->export && query_take_export(&session->trainer, call->export, &export, &err) < 0)
+        r = error_code(&err);
+    else if (call->kind == PB__CALL__KIND__REFUSE)
         r = error_from_message(call->failure, &err);
     else if (call->kind != PB__CALL__KIND__SAVE && call->kind != PB__CALL__KIND__LOAD)
         r = error_set(&err, -ENOTSUP, "dcpd " DCPD_VERSION " does not know this call; upgrade it");
@@ -109,6 +112,8 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
         r = find_layout(session, call, &layout, &err);
     session->trainer.waiting++;
     job_call(&session->trainer, message, descriptor, layout, r < 0 ? &err : NULL);
+    if (export)
+        job_export(&session->trainer, export);
 }
 
 static void answer_saved(void *trainer, uint64_t request, const Dcpd__SaveReply *reply,
@@ -168,7 +173,7 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
     case PB__TO_DAEMON__BODY_CALL:
         take_call(session, message);
         return 1;
-    case PB__TO_DAEMON__BODY_DESCRIBE:
+    case PB__TO_DAEMON__BODY_QUERY:
         query_start(session->daemon, trainer, message);
         return 1;
     case PB__TO_DAEMON__BODY_STEPS:
@@ -183,6 +188,7 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
         if (!copier_receive(&trainer->copier, message)) {
             error_from_message(message->failure, err);
             job_cancel(trainer, message->request, err);
+            queries_cancel(session->daemon, trainer, message->request);
         }
         return 0;
     default:

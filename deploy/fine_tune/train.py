@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import dcpd
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -18,8 +19,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-
-import dcpd
 
 SENTENCES = [
     "A checkpoint is whole or absent, so a crash leaves the old state or the new one, never a mix.",

@@ -12,14 +12,13 @@ import time
 import warnings
 from array import array
 
+import dcpd
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import workloads
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-
-import dcpd
 
 # At import, so that it holds in the process that PyTorch starts too.
 logging.disable(logging.INFO)

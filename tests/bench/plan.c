@@ -1,7 +1,6 @@
 /* plan-bench RANKS TENSORS: the real coordinator, from the members' encoded layouts to their
  * encoded plans. There are 8 ranks a node, and each holds some rows of every tensor. */
 #include <stdio.h>
-#include <sys/resource.h>
 #include <time.h>
 
 #include "common/state/layout_wire.h"
@@ -10,7 +9,7 @@
 enum {
     NODE_RANKS = 8,
     ROWS = 4,
-    COLUMNS = 1024,
+    LAYER = 10, /* tensors */
     CACHED_ROUNDS = 21
 };
 
@@ -51,20 +50,31 @@ static double seconds(void) {
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
+/* getrusage() would count the parent's peak too. */
 static long peak_bytes(void) {
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
-    return usage.ru_maxrss * 1024;
+    FILE *status = fopen("/proc/self/status", "r");
+    long kilobytes = 0;
+    for (char line[256]; status && fgets(line, sizeof line, status);)
+        if (strncmp(line, "VmHWM:", 6) == 0)
+            kilobytes = strtol(line + 6, NULL, 10);
+    require(kilobytes && fclose(status) == 0);
+    return kilobytes * 1024;
+}
+
+/* Each tensor of a layer has a shape of its own. */
+static uint64_t columns_of(uint32_t tensor) {
+    return 1024 * (uint64_t)(1 + tensor % LAYER);
 }
 
 static void encode_layout(uint32_t node, uint32_t ranks, uint32_t tensors, struct buffer *out) {
     struct layout layout = {0};
     struct error err;
-    uint64_t shape[] = {(uint64_t)ROWS * ranks, COLUMNS}, extent[] = {ROWS, COLUMNS};
+
     for (uint32_t t = 0, leaf; t < tensors; t++) {
         char name[64];
         struct buffer path = {0};
-        snprintf(name, sizeof name, "layers.%u.feed_forward.w%u.weight", t / 10, t % 10);
+        snprintf(name, sizeof name, "layers.%u.feed_forward.w%u.weight", t / LAYER, t % LAYER);
+        uint64_t shape[] = {(uint64_t)ROWS * ranks, columns_of(t)};
         path_append(&path, &(struct key){KEY_NAME, span_of("model"), 0});
         path_append(&path, &(struct key){KEY_NAME, span_of(name), 0});
         require(layout_add_leaf(&layout, buffer_span(&path), dtype_by_name("float32"), 2, shape,
@@ -74,7 +84,7 @@ static void encode_layout(uint32_t node, uint32_t ranks, uint32_t tensors, struc
     for (uint32_t rank = node * NODE_RANKS; rank < (node + 1) * NODE_RANKS; rank++)
         for (uint32_t t = 0; t < tensors; t++)
             require(layout_add_shard(&layout, t, rank, (uint64_t[]){(uint64_t)ROWS * rank, 0},
-                                     extent, &err) == 0);
+                                     (uint64_t[]){ROWS, columns_of(t)}, &err) == 0);
     layout_pack(&layout, out);
     layout_free(&layout);
 }

@@ -9,6 +9,7 @@ import tempfile
 import time
 import warnings
 
+import dcpd
 import torch
 from bench import ROOT, Daemon, print_ratios
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
@@ -18,8 +19,6 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
-import dcpd
 
 RANKS, TENSORS, REPEATS = 1024, 1000, 5
 
@@ -38,14 +37,23 @@ def time_coordinator(sizes):
 
 
 def time_pytorch():
-    properties, shape = TensorProperties(dtype=torch.float32), torch.Size([4 * RANKS, 1024])
+    properties = TensorProperties(dtype=torch.float32)
     names = [f"model.layers.{t // 10}.feed_forward.w{t % 10}.weight" for t in range(TENSORS)]
     plans = []
     for rank in range(RANKS):
-        chunk = ChunkStorageMetadata(torch.Size([4 * rank, 0]), torch.Size([4, 1024]))
-        data = TensorWriteData(chunk, properties, shape)
-        indexes = (MetadataIndex(name, chunk.offsets) for name in names)
-        items = [WriteItem(index, WriteItemType.SHARD, tensor_data=data) for index in indexes]
+        offsets = torch.Size([4 * rank, 0])
+        layer = [
+            TensorWriteData(
+                ChunkStorageMetadata(offsets, torch.Size([4, columns])),
+                properties,
+                torch.Size([4 * RANKS, columns]),
+            )
+            for columns in range(1024, 11 * 1024, 1024)
+        ]
+        items = [
+            WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=layer[t % 10])
+            for t, name in enumerate(names)
+        ]
         plans.append(SavePlan(items, planner_data={}))
     planner = DefaultSavePlanner()
     planner.set_up_planner({}, is_coordinator=True)

@@ -12,13 +12,13 @@ import tempfile
 import time
 import traceback
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-
-import dcpd
 
 ROOT = pathlib.Path(__file__).parents[2]
 # The build with sanitizers.
@@ -211,3 +211,33 @@ def assert_same(actual, expected):
 def started_in(runtime):
     lines = [line for log in runtime.rglob("*.log") for line in log.read_text().splitlines()]
     return [int(line.split("(pid ")[1].split(")")[0]) for line in lines if "listening" in line]
+
+
+def assert_same_numbers(actual, expected, what=""):
+    """Bit for bit, except that a NaN is any NaN."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    nan = expected.double().isnan()
+    assert torch.equal(actual.double().isnan(), nan), what
+    actual, expected = (t.double()[~nan].view(torch.int64) for t in (actual, expected))
+    assert torch.equal(actual, expected), what
+
+
+def write_hub(folder, *files, index=True, config=None):
+    """Writes each dict of tensors as a file of a Hugging Face folder."""
+    folder.mkdir(exist_ok=True)
+    names = [f"model-{n + 1:05}-of-{len(files):05}.safetensors" for n in range(len(files))]
+    for name, tensors in zip(names, files, strict=True):
+        save_file(tensors, folder / name, {"format": "pt"})
+    if index:
+        places = {key: name for name, file in zip(names, files, strict=True) for key in file}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+    return [folder / name for name in names]
+
+
+def respellings(text):
+    """A JSON file as other editors and systems would have saved it."""
+    spaced = json.dumps(json.loads(text), indent="\t", separators=(" ,", " : "))
+    windows = f"\n{spaced}\n\n".replace("\n", "\r\n")
+    return [text.encode("utf-8-sig"), windows.encode(), windows.encode("utf-16")]

@@ -10,12 +10,11 @@ import sys
 import threading
 import time
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
 from harness import FORK, Ranks, assert_same, die, numbered, on_ranks, raises, sharded, wait_until
-
-import dcpd
 
 
 def test_new_storage_under_the_same_name_is_saved_with_the_cached_plan(daemon, tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import dcpd
 import pytest
 import torch
 from cluster import free_port, spread_over
@@ -26,8 +27,6 @@ from harness import (
     wait_until,
 )
 from test_training import build, train
-
-import dcpd
 
 pytestmark = pytest.mark.filterwarnings("ignore:steps .* were not saved")
 
@@ -198,6 +197,7 @@ def test_a_stock_grpc_client_drives_the_c_example(start_daemon, authority, tmp_p
         sys.path.insert(0, str(tmp_path))
         import grpc
         from grpc_health.v1 import health_pb2, health_pb2_grpc
+
         from proto import control_pb2, control_pb2_grpc
 
         ca, certificate, key = (pathlib.Path(file).read_bytes() for file in files.values())

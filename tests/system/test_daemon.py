@@ -8,8 +8,8 @@ import signal
 import socket
 import struct
 import subprocess
-import tempfile
 
+import dcpd
 import pytest
 from harness import (
     BUILD,
@@ -26,8 +26,6 @@ from harness import (
     started_in,
     wait_until,
 )
-
-import dcpd
 
 
 def test_eight_ranks_race_and_one_detached_daemon_starts(runtime, tmp_path):

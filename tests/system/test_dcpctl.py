@@ -1,10 +1,9 @@
 import json
 import re
 
+import dcpd
 import torch.distributed as dist
 from harness import dcpctl, inspect, numbered, on_ranks, raises, sharded
-
-import dcpd
 
 
 def test_status_shows_memory_and_jobs(daemon, tmp_path, monkeypatch):

@@ -7,12 +7,11 @@ import signal
 import subprocess
 import time
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
 from harness import FORK, assert_same, dcpctl, die, numbered, on_ranks, raises, sharded, wait_until
-
-import dcpd
 
 SECOND = "shard-00002-model-00001-of-00001.safetensors"
 

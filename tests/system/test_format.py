@@ -2,10 +2,9 @@
 
 import collections
 
+import dcpd
 import torch
 from harness import ROOT, assert_same, dcpctl, numbered, on_ranks
-
-import dcpd
 
 # Saved by 2 ranks, with "rows" sharded.
 VERSION_1 = {

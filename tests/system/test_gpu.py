@@ -6,12 +6,11 @@ import os
 import signal
 import threading
 
+import dcpd
 import pytest
 import torch
-from harness import BUILD, assert_same, die, is_running, numbered, on_ranks, raises, wait_until
-
-import dcpd
 from dcpd import _native
+from harness import BUILD, assert_same, die, is_running, numbered, on_ranks, raises, wait_until
 
 INT32 = _native.dtype_number("int32")
 

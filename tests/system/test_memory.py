@@ -4,10 +4,9 @@ import os
 import pathlib
 import threading
 
+import dcpd
 import pytest
 from harness import Ranks, assert_same, numbered, on_ranks, raises, sharded, wait_until
-
-import dcpd
 
 
 def image_bytes(daemon):

@@ -8,15 +8,14 @@ import sys
 import threading
 import time
 
+import dcpd
 import pytest
 import torch.distributed as dist
 from cluster import Authority, free_port, spread_over
-from harness import BUILD, assert_same, numbered, on_ranks, raises, sharded, started_in, wait_until
-from test_c_trainer import run_trainers
-
-import dcpd
 from dcpd import _native
 from dcpd._job import find_job
+from harness import BUILD, assert_same, numbered, on_ranks, raises, sharded, started_in, wait_until
+from test_c_trainer import run_trainers
 
 
 def state(dim, scale=1):

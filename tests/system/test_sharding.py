@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,8 +12,6 @@ from harness import assert_same, inspect, numbered, on_ranks, raises, sharded
 from safetensors import safe_open
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-
-import dcpd
 
 pytestmark = pytest.mark.usefixtures("daemon")
 

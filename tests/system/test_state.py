@@ -6,12 +6,11 @@ import pathlib
 import random
 import warnings
 
+import dcpd
 import numpy
 import pytest
 import torch
 from harness import assert_same, numbered, on_ranks, raises
-
-import dcpd
 
 pytestmark = pytest.mark.usefixtures("daemon")
 

@@ -3,11 +3,10 @@
 import os
 import subprocess
 
+import dcpd
 import pytest
 from cluster import Authority, free_port
 from harness import BUILD, assert_same, dcpctl, numbered, on_ranks, raises, sharded
-
-import dcpd
 
 
 @pytest.fixture

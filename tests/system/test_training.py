@@ -1,5 +1,6 @@
 """Real modules, optimizers and schedulers."""
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,8 +9,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-
-import dcpd
 
 pytestmark = pytest.mark.usefixtures("daemon")
 

@@ -6,8 +6,8 @@
 
 #include "common/base/machine.h"
 #include "common/copy/host.h"
+#include "common/source/source.h"
 #include "common/state/value.h"
-#include "common/storage/reader.h"
 #include "common/storage/stream_files.h"
 #include "daemon/coordinator/job_plan.h"
 #include "dcp.h"
@@ -59,7 +59,7 @@ void draw_sharding(struct test_state *state, bool partial) {
 struct folder temporary_folder(void) {
     char *path = strdup("/tmp/dcpd-unit-XXXXXX");
     ck_assert(path && mkdtemp(path));
-    return (struct folder){&storage_posix, open(path, O_RDONLY | O_DIRECTORY), path};
+    return (struct folder){&storage_posix, open(path, O_RDONLY | O_DIRECTORY), path, NULL};
 }
 
 void remove_folder(struct folder folder) {
@@ -211,12 +211,13 @@ static int write_rank(const struct layout *layout, struct stream_files *files, u
     return r;
 }
 
-static int commit_files(struct folder folder, const struct save_plan *plan, struct checkpoint_id id,
+static int commit_files(struct folder folder, const struct save_plan *plan,
+                        const struct layout *layout, struct checkpoint_id id,
                         const struct file_list *list, uint8_t salt) {
     struct plan_sections sections = {0};
     struct blobs values = {0};
     value_append(&values.bytes, &(struct value_item){.tag = VALUE_INT, .integer = salt});
-    ck_assert(plan_sections_pack(&sections, plan) && blobs_add(&values, (struct span){0}));
+    ck_assert(plan_sections_pack(&sections, plan, layout) && blobs_add(&values, (struct span){0}));
     Pb__Files files = {PROTOBUF_C_MESSAGE_INIT(&pb__files__descriptor),
                        NULL,
                        list->sizes.count,
@@ -260,7 +261,7 @@ int save_state(const struct test_state *state, struct folder folder, uint8_t sal
         r = r < 0 ? r : write_rank(&state->ranks[rank], &files[rank], salt, &list);
         begin = end;
     }
-    r = r < 0 ? r : commit_files(folder, &plan, id, &list, salt);
+    r = r < 0 ? r : commit_files(folder, &plan, &all, id, &list, salt);
     for (uint32_t rank = 0; rank < state->world_size; rank++) {
         if (r < 0)
             stream_files_discard(&files[rank]);
@@ -298,7 +299,7 @@ int load_state(const struct test_state *state, struct folder folder) {
     struct load_plan plan = {0};
     for (uint32_t rank = 0; rank < state->world_size; rank++)
         ranks[rank].wanted = &state->ranks[rank];
-    MUST(load_plan_build(&plan, catalogue, ranks, state->world_size, &err));
+    MUST(load_plan_build(&plan, catalogue, &folder, ranks, state->world_size, &err));
     for (size_t i = 1; i < plan.segments.count; i++) {
         const struct segment *a = &plan.segments.at[i - 1], *b = &plan.segments.at[i];
         ck_assert_msg(a->file < b->file || a->file_offset + a->size < b->file_offset,

@@ -68,7 +68,8 @@ START_TEST(an_overwrite_that_fails_anywhere_leaves_the_old_or_the_new) {
     struct test_state state = {0};
     draw_tensors(&state, 2000);
     draw_sharding(&state, false);
-    struct folder folder = temporary_folder(), troubled = {&faulty, folder.descriptor, folder.path};
+    struct folder folder = temporary_folder(),
+                  troubled = {&faulty, folder.descriptor, folder.path, NULL};
     MUST(save_state(&state, folder, 1));
     size_t files = count_files(folder);
     unsigned outcomes[3] = {0};

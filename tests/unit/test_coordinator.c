@@ -99,7 +99,7 @@ static int host_destination(void *context, uint64_t sequence, struct destination
                                            .lock = on_descriptor};
     (void)context;
     (void)error;
-    *out = (struct destination){{&storage, (int)sequence, strdup("folder")}, 0600, 0};
+    *out = (struct destination){{&storage, (int)sequence, strdup("folder"), NULL}, 0600, 0, NULL};
     return 0;
 }
 

@@ -14,7 +14,7 @@ static void build(struct buffer *out, const char *file_name, uint64_t file_size)
     struct plan_sections sections = {0};
     struct blobs values = {0}, names = {0};
     MUST(save_plan_build(&plan, &layout, 1, &err));
-    ck_assert(plan_sections_pack(&sections, &plan) && blobs_add(&values, span_of("T")) &&
+    ck_assert(plan_sections_pack(&sections, &plan, &layout) && blobs_add(&values, span_of("T")) &&
               blobs_add(&names, span_of(file_name)));
     Pb__Blobs names_message = blobs_to_message(&names);
     Pb__Files files = {PROTOBUF_C_MESSAGE_INIT(&pb__files__descriptor),

@@ -32,7 +32,10 @@ START_TEST(replicas_are_written_once_and_spread_evenly) {
     hold_whole(&layout, "own", DCP_UINT8, 10 * MIB, 2);
     struct save_plan plan = {0};
     MUST(save_plan_build(&plan, &layout, RANKS, &err));
-    ck_assert_uint_eq(plan.stored.shards.count, TENSORS + 1);
+    struct stored_list stored = {0};
+    MUST(stored_list_build(&stored, &plan, &layout, &err));
+    ck_assert_uint_eq(stored.layout.shards.count, TENSORS + 1);
+    stored_list_free(&stored);
     for (size_t i = 0; i < plan.files.count; i++)
         written[plan.files.at[i].rank] += plan.files.at[i].data_size;
     ck_assert_uint_eq(written[0] + written[1] + written[2] + written[3], total + 10 * MIB);
@@ -53,9 +56,12 @@ START_TEST(values_and_small_tensors_come_from_the_lowest_rank) {
     }
     struct save_plan plan = {0};
     MUST(save_plan_build(&plan, &layout, 4, &err));
-    ck_assert_uint_eq(plan.stored.shards.count, 3);
-    for (size_t i = 0; i < plan.stored.shards.count; i++)
-        ck_assert_uint_eq(plan.stored.shards.at[i].rank, 1);
+    struct stored_list stored = {0};
+    MUST(stored_list_build(&stored, &plan, &layout, &err));
+    ck_assert_uint_eq(stored.layout.shards.count, 3);
+    for (size_t i = 0; i < stored.layout.shards.count; i++)
+        ck_assert_uint_eq(stored.layout.shards.at[i].rank, 1);
+    stored_list_free(&stored);
     save_plan_free(&plan);
     layout_free(&layout);
 }
@@ -85,8 +91,11 @@ START_TEST(only_an_empty_mapping_gives_way_to_keys_under_it) {
         MUST_FAIL(save_plan_build(&plan, &layout, 2, &err), "'loader' is a value, and also");
     } else {
         MUST(save_plan_build(&plan, &layout, 2, &err));
-        ck_assert_uint_eq(plan.stored.leaves.count, 1);
-        ck_assert_str_eq(show_name(&plan.stored, 0).text, "loader.rank1");
+        struct stored_list stored = {0};
+        MUST(stored_list_build(&stored, &plan, &layout, &err));
+        ck_assert_uint_eq(stored.layout.leaves.count, 1);
+        ck_assert_str_eq(show_name(&stored.layout, 0).text, "loader.rank1");
+        stored_list_free(&stored);
     }
     save_plan_free(&plan);
     layout_free(&layout);

@@ -8,11 +8,11 @@ import torch
 from . import _native
 from ._errors import CheckpointError
 from ._paths import Path, dotted
-from ._shards import Held, ShardFinder
+from ._shards import Held, Pieces, ShardFinder
 from ._values import dtype_name
 
 # A tensor, or an encoded value.
-Leaf = tuple[Path, torch.Tensor | bytes]
+Leaf = tuple[Path, torch.Tensor | Pieces | bytes]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -38,7 +38,7 @@ class Binder:
         self._state = _native.State()
 
     def bind(self, leaves: Sequence[Leaf]) -> Bound:
-        bound, finder = Bound(), ShardFinder()
+        bound, finder = Bound(), ShardFinder(self._for_load)
         layout: list[Any] = []
         addresses: list[int] = []
         values: list[tuple[int, bytes]] = []
@@ -49,11 +49,10 @@ class Binder:
                 layout.append((path, None, None, None))
                 continue
             try:
-                held: Held = (
-                    (leaf.shape, ((leaf, None),))
-                    if type(leaf) in _PLAIN
-                    else finder.find(path, leaf)
-                )
+                if type(leaf) in _PLAIN and not leaf.__dict__:
+                    held: Held = leaf.shape, ((leaf, None),)  # type: ignore[assignment]
+                else:
+                    held = finder.find(path, leaf)
                 shards = []
                 for local, offset in held[1]:
                     if not (local.is_cpu or local.is_cuda) or local.is_conj() or local.is_neg():
@@ -63,11 +62,15 @@ class Binder:
                     addresses.append(local.data_ptr())
                     bound.tensors.append(local)
             except RuntimeError as error:
+                if not isinstance(leaf, torch.Tensor):
+                    raise
                 kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
                 raise CheckpointError(
                     f"'{dotted(path)}' is a {kind} tensor without plain memory ({error}); save its "
                     "parts as dense tensors"
                 ) from error
+            if len(shards) > 1 and len({local.dtype for local, _ in held[1]}) > 1:
+                raise CheckpointError(f"the shards of '{dotted(path)}' differ in their dtype")
             layout.append((path, (local if shards else leaf).dtype, held[0], shards))
 
         if layout != self._layout:
@@ -113,5 +116,9 @@ def _build(layout: list[Any]) -> _native.State:
             )
         leaf = state.add_tensor(path, numbers[dtype], shape)
         for shard in shards:
+            if len(shard[1]) != len(shape) or len(shard[0] or shape) != len(shape):
+                raise CheckpointError(
+                    f"a shard of '{dotted(path)}' lacks the dimensions of its shape {list(shape)}"
+                )
             state.add_shard(leaf, *shard)
     return state

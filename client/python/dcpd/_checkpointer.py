@@ -14,6 +14,7 @@ from ._job import find_job
 from ._load import load
 from ._pending import PendingSave, finish_saves
 from ._save import async_save
+from ._stock import holds_checkpoint
 from ._tree import check_top, is_stateful
 
 
@@ -35,13 +36,9 @@ def _folder(root: bytes, step: int) -> bytes:
 
 
 def steps(root: _native.Folder) -> list[int]:
-    """The steps that are committed under `root`, in order. Involves no other rank."""
+    """The steps that are committed under `root`, by dcpd or by PyTorch, in order. Involves no other rank."""
     encoded = _native.encode_folder(root)
-    return [
-        step
-        for step in _step_folders(encoded)
-        if os.path.exists(os.path.join(_folder(encoded, step), b"manifest.dcpd"))
-    ]
+    return [step for step in _step_folders(encoded) if holds_checkpoint(_folder(encoded, step))]
 
 
 def _refuse_stale(node: Any, name: str) -> None:

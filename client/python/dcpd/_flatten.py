@@ -6,67 +6,93 @@ from typing import Any
 import torch
 
 from ._binding import Leaf
-from ._optimizer import NamedOptimizer
-from ._paths import Path
-from ._tree import as_key, check_depth, check_top, children, holds_tensors, is_stateful
+from ._optimizer import named_optimizer
+from ._paths import MAPPING_TYPES, NOTES, RANK, Path, Position, dotted
+from ._rank_local import RankLocal
+from ._tree import as_key, check_depth, check_top, children, holds_tensors, is_stateful, is_tensor
 from ._values import encode
 
 
-def flatten(state: Any, allow_pickle: bool, copy_buffers: bool) -> list[Leaf]:
+def _has_keys(node: Any, path: Path, depth: int = 0) -> bool:
+    """Whether it is a mapping with keys that a path can name, or a list with one in it."""
+    if isinstance(node, Mapping):
+        return bool(node) and all(as_key(key) is not None for key in node)
+    if not isinstance(node, list):
+        return False
+    check_depth(path, depth)
+    return any(_has_keys(item, path, depth + 1) for item in node)
+
+
+class Flattener:
     """With `copy_buffers`, the leaves stay as they are through a forward pass."""
-    flattener = _Flattener(allow_pickle, copy_buffers)
-    flattener.scopes.append(state)
-    flattener.visit(state, ())
-    return flattener.leaves
 
-
-class _Flattener:
-    def __init__(self, allow_pickle: bool, copy_buffers: bool) -> None:
-        self.allow_pickle, self.copy_buffers = allow_pickle, copy_buffers
+    def __init__(self, rank: int, world_size: int, allow_pickle: bool, copy_buffers: bool) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._allow_pickle, self._copy_buffers = allow_pickle, copy_buffers
+        self._scopes: list[Any] = []
+        self._notes: list[tuple[Path, Any]] = []
         self.leaves: list[Leaf] = []
-        self.scopes: list[Any] = []
+        self.may_differ = [NOTES]
+        """The dotted names of sub-trees that need not be the same on all ranks."""
 
-    def visit(self, node: Any, path: Path) -> None:
+    def add(self, node: Any, path: Path = ()) -> None:
+        self._scopes = [node]
+        self._visit(node, path)
+        while self._notes:
+            below, note = self._notes.pop(0)
+            self._visit(note, (NOTES, *below))
+
+    def _visit(self, node: Any, path: Path, of_object: bool = False) -> None:
         if type(node) is not dict and is_stateful(node):
-            self.visit_object(node, path)
+            self._visit_object(node, path)
             return
         if not path:
             check_top(node)
-        if isinstance(node, torch.Tensor):
+        if is_tensor(node):
             self.leaves.append((path, node))
-        elif not path or self.is_branch(node, path):
+        elif isinstance(node, RankLocal):
+            check_depth(path, 1)
+            self._visit(node.value, (*path, Position(RANK, self._rank)))
+        # Ranks may hold different keys of one mapping, so its entries are leaves of their own.
+        elif not path or _has_keys(node, path) or holds_tensors(node, path):
+            if path and not of_object and type(node) in MAPPING_TYPES.values():
+                self._notes.append((("types", dotted(path)), type(node).__name__))
             for _, below, item in children(node, path):
                 if isinstance(item, torch.Tensor):
                     self.leaves.append((below, item))
                 else:
-                    self.visit(item, below)
+                    self._visit(item, below)
         else:
             plain = {} if isinstance(node, Mapping) and not node else node
-            self.leaves.append((path, encode(plain, path, self.allow_pickle)))
+            self.leaves.append((path, encode(plain, path, self._allow_pickle)))
 
-    def is_branch(self, node: Any, path: Path) -> bool:
-        # Ranks may hold different keys of one mapping, so its entries are leaves of their own.
-        if isinstance(node, Mapping) and node and all(as_key(key) is not None for key in node):
-            return True
-        return holds_tensors(node, path)
-
-    def visit_object(self, node: Any, path: Path) -> None:
-        check_depth(path, len(self.scopes) // 2)
+    def _visit_object(self, node: Any, path: Path) -> None:
+        check_depth(path, len(self._scopes) // 2)
         state = node.state_dict()
-        if optimizer := NamedOptimizer.of(node, state, self.scopes):
+        if optimizer := named_optimizer(node, state, self._scopes, path):
             state = optimizer.named()
+            self._note_groups(state["param_groups"], path)
         first = len(self.leaves)
-        self.scopes.append(state)
-        self.visit(state, path)
-        self.scopes.pop()
-        if self.copy_buffers and isinstance(node, torch.nn.Module):
-            self.copy_all_but_parameters(node, first)
+        self._scopes.append(state)
+        self._visit(state, path, of_object=True)
+        self._scopes.pop()
+        if self._copy_buffers and isinstance(node, torch.nn.Module):
+            self._copy_all_but_parameters(node, first)
 
-    def copy_all_but_parameters(self, module: torch.nn.Module, first: int) -> None:
+    def _note_groups(self, groups: list[dict[str, Any]], path: Path) -> None:
+        """The stages of a pipeline have different groups under one key."""
+        self.may_differ.append(dotted((*path, "param_groups")))
+        for group in groups:
+            if self._world_size > 1 and group["params"] and isinstance(group["params"][0], str):
+                self._notes.append((("groups", dotted(path), group["params"][0]), group))
+
+    def _copy_all_but_parameters(self, module: torch.nn.Module, first: int) -> None:
         def address(tensor: torch.Tensor) -> int:
             return int(getattr(tensor, "_local_tensor", tensor).data_ptr())
 
         parameters = set(map(address, module.parameters()))
         for number, (path, leaf) in enumerate(self.leaves[first:], first):
-            if isinstance(leaf, torch.Tensor) and address(leaf) not in parameters:
+            # FSDP1 makes its sharded tensors anew for each state_dict().
+            sharded = hasattr(leaf, "local_shards")
+            if isinstance(leaf, torch.Tensor) and not sharded and address(leaf) not in parameters:
                 self.leaves[number] = (path, leaf.detach().clone())

@@ -17,11 +17,20 @@ from ._pending import forget_failures_told_in, raise_unseen_failure
 
 
 class Job:
-    def __init__(self, client: _native.Client, rank: int) -> None:
-        self.client, self.rank = client, rank
+    def __init__(self, client: _native.Client, rank: int, world_size: int) -> None:
+        self.client, self.rank, self.world_size = client, rank, world_size
+        self.warned: set[str] = set()  # of leaves that differ by rank
+        self.exports: dict[bytes, _native.Request] = {}  # the saves that export, by where to
         self.saves, self.loads = Binder(for_load=False), Binder(for_load=True)
         self._lock = threading.RLock()
         self.unstaged: _native.Request | None = None  # of a lazy save
+
+    def await_exports(self, folder: bytes) -> None:
+        """The daemons order a folder's saves and loads, but not the exports into it."""
+        if request := self.exports.pop(os.path.abspath(folder), None):
+            with contextlib.suppress(CheckpointError):
+                request.wait(_native.DONE)
+            raise_unseen_failure()
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -51,9 +60,9 @@ class Job:
 
 
 class _Group:
-    def __init__(self, group: Any) -> None:
-        self.group = weakref.ref(group)
-        self.meeting = Meeting()
+    def __init__(self, group: Any, line: str) -> None:
+        self.group, self.line = weakref.ref(group), line
+        self.meeting = Meeting(line)
         self.job: Job | None = None
 
 
@@ -71,11 +80,12 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-def find_job(process_group: Any, no_dist: bool) -> Job:
+def find_job(process_group: Any, no_dist: bool, line: str = "calls") -> Job:
+    """A group has a job for each `line`, so that threads need not agree on an order of calls."""
     global _alone
     with _lock:
         if no_dist or not (dist.is_available() and dist.is_initialized()):
-            _alone = _alone or Job(_native.Client(job_name(), None, 0, 1), 0)
+            _alone = _alone or Job(_native.Client(job_name(), None, 0, 1), 0, 1)
             return _alone
         group = dist.group.WORLD if process_group is None else process_group
         rank = dist.get_rank(group)
@@ -85,9 +95,10 @@ def find_job(process_group: Any, no_dist: bool) -> Job:
             _groups.remove(gone)
             if gone.job:
                 gone.job.client.close()
-        known = next((known for known in _groups if known.group() is group), None)
+        known = next((g for g in _groups if g.group() is group and g.line == line), None)
         if not known:
-            _groups.append(known := _Group(group))
+            _groups.append(known := _Group(group, line))
         if not known.job:
-            known.job = Job(known.meeting.connect(group, rank, dist.get_world_size(group)), rank)
+            size = dist.get_world_size(group)
+            known.job = Job(known.meeting.connect(group, rank, size), rank, size)
         return known.job

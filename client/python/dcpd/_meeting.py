@@ -30,7 +30,8 @@ class Meeting:
     Keys outlive an attempt when the launcher restarts its workers, so the last reader removes the
     notice, and the count of restarts guards against an attempt that died before that."""
 
-    def __init__(self) -> None:
+    def __init__(self, line: str) -> None:
+        self._line = line
         self._failures = 0  # of rank 0's, after each of which all ranks start anew
         self._notice: dict[str, Any] | None = None
 
@@ -38,7 +39,8 @@ class Meeting:
         if world_size == 1:
             return _native.Client(job_name(), None, 0, 1)
         store = dist.distributed_c10d._get_process_group_store(group)
-        key = f"dcpd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{self._failures}"
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        key = f"dcpd/{self._line}/{restarts}/{self._failures}"
         if rank == 0:
             return self._host(store, key, world_size)
         notice = self._notice or _read(store, key, world_size)

@@ -1,125 +1,29 @@
-"""libdcp, through ctypes, which releases the GIL in every call."""
+"""libdcp's states, clients and requests as Python objects."""
 
 import ctypes
 import os
 from array import array
-from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint32, c_void_p
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, byref, c_char_p, c_uint32, c_void_p
+from typing import NamedTuple
+
+import torch
 
 from ._errors import CheckpointError
-from ._paths import MAX_DEPTH, NAME, NUMBER, Key, Path, Position, dotted
+from ._library import CExport, CFileIndex, CKey, CKeyRead, CLeaf, COptions, CRename, CShard, CValue
+from ._library import lib as _lib
+from ._paths import NAME, NUMBER, Key, Path, Position, dotted
 
 STAGED, DONE = 0, 1
 STEP_STOP = 2
 _PENDING, _FOREVER = 1, -1
 _ENCODED = 6
-_ALLOW_MISSING = 1
+_ALLOW_MISSING, _ALLOW_RESIZE, _AS_STORED = 1, 2, 4
+KEEP_WRAPPERS, DISCARD_SOURCE = 1, 2
 # How soon a wait notices Ctrl-C.
 _SLICE_MS = 50
 
 Folder = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("rank", c_uint32),
-        ("world_size", c_uint32),
-        ("attempt", c_char_p),
-        ("job", c_char_p),
-        ("address", c_char_p),
-        ("timeout_ms", ctypes.c_uint64),
-        ("coordinator", c_char_p),
-        ("many_nodes", c_int),
-    )
-
-
-class _Key(ctypes.Structure):
-    _fields_ = (("kind", c_int), ("name", c_char_p), ("number", c_int64))
-
-
-class _KeyRead(ctypes.Structure):
-    _fields_ = (("kind", c_int), ("name", c_void_p), ("number", c_int64))
-
-
-class _Shard(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("offset", c_void_p),
-        ("extent", c_void_p),
-        ("strides", c_void_p),
-        ("memory", c_int),
-        ("stream", c_void_p),
-    )
-
-
-class _Value(ctypes.Structure):
-    _fields_ = (
-        ("type", c_int),
-        ("integer", c_int64),
-        ("real", ctypes.c_double),
-        ("data", c_void_p),
-        ("size", c_size_t),
-    )
-
-
-class _Leaf(ctypes.Structure):
-    _fields_ = (
-        ("dtype", c_int),
-        ("dims", c_size_t),
-        ("shape", POINTER(ctypes.c_uint64)),
-        ("depth", c_size_t),
-        ("path", _KeyRead * MAX_DEPTH),
-    )
-
-
-def _open_library() -> ctypes.CDLL:
-    beside = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib", "libdcp.so")
-    path = os.environ.get("DCPD_LIBRARY") or beside
-    try:
-        library = ctypes.CDLL(path)
-    except OSError as error:
-        raise ImportError(f"dcpd cannot load libdcp ({error}); install it with pip") from error
-    p = c_void_p
-    signatures: dict[str, tuple[Any, ...]] = {
-        "version": (c_char_p,),
-        "last_error": (c_char_p,),
-        "connect": (c_int, p, p),
-        "disconnect": (c_int, p),
-        "ticket": (c_char_p, p),
-        "parse_time": (c_int, c_char_p, p),
-        "steps_begin": (c_int, p),
-        "steps_end": (None, p),
-        "step": (c_int, p, c_int64),
-        "ask_save": (c_int, p),
-        "dtype_by_name": (c_int, c_char_p),
-        "dtype_name": (c_char_p, c_int),
-        "state_new": (c_int, p),
-        "state_free": (None, p),
-        "state_add_tensor": (c_int, p, p, c_size_t, c_int, c_size_t, p),
-        "state_add_value": (c_int, p, p, c_size_t, p),
-        "state_add_shard": (c_int, p, c_int, p),
-        "state_set_data": (c_int, p, p, c_size_t),
-        "state_set_value": (c_int, p, c_int, p),
-        "state_get_encoded": (c_int, p, c_int, p),
-        "state_leaf_count": (c_size_t, p),
-        "state_get_leaf": (c_int, p, c_int, p),
-        "state_missing": (c_size_t, p, p),
-        "save": (c_int, p, p, c_char_p, c_uint, p),
-        "load": (c_int, p, p, c_char_p, c_uint, p, p),
-        "refuse": (c_int, p, c_char_p),
-        "describe": (c_int, p, p, c_char_p, p, c_size_t, p),
-        "wait": (c_int, p, c_int, c_int64),
-        "request_free": (None, p),
-    }
-    for name, (result, *arguments) in signatures.items():
-        function = getattr(library, f"dcp_{name}")
-        function.restype, function.argtypes = result, arguments
-    return library
-
-
-_lib = _open_library()
 
 
 def _check(result: int) -> int:
@@ -145,6 +49,72 @@ def parse_time(text: str, setting: str) -> float:
     return milliseconds.value / 1000
 
 
+def parse_size(text: str, setting: str) -> int:
+    size = ctypes.c_uint64()
+    if _lib.dcp_parse_size(text.encode(errors="replace"), byref(size)) < 0:
+        raise CheckpointError(f"{setting}: {_lib.dcp_last_error().decode()}")
+    return size.value
+
+
+def float_dtype(dtype: torch.dtype | None) -> int:
+    """The number of a dtype to cast to, or 0 for None."""
+    if dtype is None:
+        return 0
+    number = dtype_number(str(dtype).removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or not number:
+        raise CheckpointError(f"cannot cast to {dtype!r}; give a floating-point torch.dtype")
+    return number
+
+
+ExportOptions = CExport
+
+
+def _text(name: str) -> bytes:
+    if not isinstance(name, str) or "\0" in name:
+        raise CheckpointError(f"{name!r} is no name of a tensor; give a string without NUL")
+    return name.encode(errors="surrogatepass")
+
+
+def export_options(
+    out: bytes,
+    key: str | None,
+    dtype: int,
+    max_file_size: int,
+    renames: Mapping[str, str],
+    indexes: Mapping[str, int],
+    copy_from: bytes | None,
+    flags: int,
+) -> ExportOptions:
+    for name, index in indexes.items():
+        if not isinstance(index, int) or not 0 < index < 2**32:
+            raise CheckpointError(f"'{name}' is mapped to file {index!r}, but files count from 1")
+    pairs = [(_text(old), _text(new)) for old, new in renames.items()]
+    return CExport(
+        ctypes.sizeof(CExport),
+        out,
+        None if key is None else _text(key),
+        dtype,
+        max_file_size,
+        (CRename * len(pairs))(*pairs),
+        len(pairs),
+        (CFileIndex * len(indexes))(*((_text(name), index) for name, index in indexes.items())),
+        len(indexes),
+        copy_from,
+        flags,
+    )
+
+
+class Source(NamedTuple):
+    """What to load, and how."""
+
+    folder: bytes
+    strict: bool = True
+    dequantize: bool = True
+    block_size: int = 0
+    through_dtype: int = 0
+    allow_pickle: bool = False
+
+
 def encode_folder(folder: Folder) -> bytes:
     try:
         encoded = os.fsencode(folder)
@@ -161,7 +131,7 @@ def _address(numbers: "array[int]") -> int:
     return numbers.buffer_info()[0]
 
 
-def _keys(path: Path) -> "ctypes.Array[_Key]":
+def _keys(path: Path) -> "ctypes.Array[CKey]":
     keys: list[tuple[int, bytes | None, int]] = []
     for key in path:
         if isinstance(key, str):
@@ -173,10 +143,10 @@ def _keys(path: Path) -> "ctypes.Array[_Key]":
             keys.append((NUMBER, None, key))
         else:
             raise CheckpointError(f"the key of '{dotted(path)}' does not fit in 64 bits")
-    return (_Key * len(keys))(*keys)
+    return (CKey * len(keys))(*keys)
 
 
-def _key(key: _KeyRead) -> Key:
+def _key(key: CKeyRead) -> Key:
     if key.kind == NAME:
         return ctypes.string_at(key.name, key.number).decode()
     return int(key.number) if key.kind == NUMBER else Position(key.kind, key.number)
@@ -215,7 +185,7 @@ class State:
         """`stream` is None for host memory. The address comes later, through set_data()."""
         numbers = array("q", (*extent, *strides, *(offset or ())))
         start, step = _address(numbers), 8 * len(extent)
-        shard = _Shard(
+        shard = CShard(
             None,
             start + 2 * step if offset else None,
             start,
@@ -233,13 +203,13 @@ class State:
         _check(_lib.dcp_state_set_data(self.handle, _address(numbers), len(numbers)))
 
     def set_value(self, leaf: int, encoded: bytes) -> None:
-        value = _Value(_ENCODED, 0, 0, ctypes.cast(c_char_p(encoded), c_void_p), len(encoded))
+        value = CValue(_ENCODED, 0, 0, ctypes.cast(c_char_p(encoded), c_void_p), len(encoded))
         _check(_lib.dcp_state_set_value(self.handle, leaf, byref(value)))
 
     def leaves(self) -> list[tuple[Path, SavedTensor | bytes]]:
         """Each leaf's path, with its description or its encoded value."""
         leaves: list[tuple[Path, SavedTensor | bytes]] = []
-        leaf, value = _Leaf(), _Value()
+        leaf, value = CLeaf(), CValue()
         for number in range(_lib.dcp_state_leaf_count(self.handle)):
             _check(_lib.dcp_state_get_leaf(self.handle, number, byref(leaf)))
             path = tuple(map(_key, leaf.path[: leaf.depth]))
@@ -250,6 +220,9 @@ class State:
                 _check(_lib.dcp_state_get_encoded(self.handle, number, byref(value)))
                 leaves.append((path, ctypes.string_at(value.data, value.size)))
         return leaves
+
+    def saved_world_size(self) -> int:
+        return int(_lib.dcp_state_saved_world_size(self.handle))
 
     def missing(self) -> list[int]:
         leaves = POINTER(c_uint32)()
@@ -271,6 +244,17 @@ class Request:
 
     def poll(self, milestone: int, timeout_ms: int = 0) -> bool:
         return _check(_lib.dcp_wait(self.handle, milestone, timeout_ms)) != _PENDING
+
+    def progress(self) -> tuple[int, int]:
+        done, total = ctypes.c_uint64(), ctypes.c_uint64()
+        _lib.dcp_request_progress(self.handle, byref(done), byref(total))
+        return done.value, total.value
+
+    def names(self) -> list[str]:
+        """What a load has left unused, or what differed by rank at a save."""
+        names = c_void_p()
+        size = _lib.dcp_request_names(self.handle, byref(names))
+        return ctypes.string_at(names, size).decode().split("\0")[:-1]
 
     def block(self, milestone: int) -> None:
         """For background threads, which should not take the GIL until there is news."""
@@ -298,7 +282,7 @@ class Client:
         coordinator: str | None = None,
         many_nodes: bool = False,
     ) -> None:
-        options = _Options(ctypes.sizeof(_Options), rank, world_size)
+        options = COptions(ctypes.sizeof(COptions), rank, world_size)
         options.job = os.fsencode(job)
         options.attempt = attempt.encode() if attempt else None
         options.coordinator = coordinator.encode() if coordinator else None
@@ -328,24 +312,39 @@ class Client:
     def ask_save(self) -> None:
         _check(_lib.dcp_ask_save(self.handle))
 
-    def save(self, state: State, folder: bytes) -> Request:
+    def save(self, state: State, folder: bytes, export: ExportOptions | None = None) -> Request:
         request = Request()
-        _check(_lib.dcp_save(self.handle, state.handle, folder, 0, byref(request.handle)))
+        options = byref(export) if export else None
+        _check(
+            _lib.dcp_save_and_export(
+                self.handle, state.handle, folder, 0, options, byref(request.handle)
+            )
+        )
         return request
 
-    def load(self, state: State, folder: bytes, strict: bool, described: State | None) -> Request:
+    def load(self, state: State, source: Source, described: State | None) -> Request:
+        """The caller sees to the world size of rank-local leaves."""
         request = Request()
-        flags = 0 if strict else _ALLOW_MISSING
+        flags = _ALLOW_RESIZE
+        flags |= (0 if source.strict else _ALLOW_MISSING) | (0 if source.dequantize else _AS_STORED)
         pinned = described.handle if described else None
+        _check(_lib.dcp_state_set_scaling(state.handle, source.block_size, source.through_dtype))
         _check(
-            _lib.dcp_load(self.handle, state.handle, folder, flags, pinned, byref(request.handle))
+            _lib.dcp_load(
+                self.handle, state.handle, source.folder, flags, pinned, byref(request.handle)
+            )
         )
+        return request
+
+    def export(self, folder: bytes, options: ExportOptions) -> Request:
+        request = Request()
+        _check(_lib.dcp_export(self.handle, folder, byref(options), byref(request.handle)))
         return request
 
     def refuse(self, reason: str) -> None:
         _lib.dcp_refuse(self.handle, reason.encode(errors="backslashreplace"))
 
-    def describe(self, folder: bytes, keys: Sequence[str] | None) -> State:
+    def describe(self, folder: bytes, keys: Sequence[str] | None, dtype: int = 0) -> State:
         """The sub-trees with these dotted names, and perhaps more; or everything."""
         names = None
         if keys is not None and not any("\0" in key for key in keys):
@@ -353,7 +352,13 @@ class Client:
         state, request = State(), Request()
         _check(
             _lib.dcp_describe(
-                self.handle, state.handle, folder, names, len(keys or ()), byref(request.handle)
+                self.handle,
+                state.handle,
+                folder,
+                names,
+                len(keys or ()),
+                dtype,
+                byref(request.handle),
             )
         )
         request.wait_or_cancel(DONE)

@@ -4,6 +4,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from . import _native
@@ -15,11 +16,24 @@ class PendingSave(Future[None]):
 
     __module__ = "dcpd"
 
-    def __init__(self, request: _native.Request, folder: bytes, borrowed: object) -> None:
+    def __init__(
+        self,
+        request: _native.Request,
+        folder: bytes,
+        borrowed: object,
+        when_durable: Callable[[], None],
+    ) -> None:
         super().__init__()
+        self._when_durable = when_durable
+        self.staging_completion: Future[None] = Future()
+        """With `upload_completion`, as in PyTorch's AsyncSaveResponse."""
         self.set_running_or_notify_cancel()
         self._request, self._folder, self._borrowed = request, os.fsdecode(folder), borrowed
         _watch(self)
+
+    @property
+    def upload_completion(self) -> "PendingSave":
+        return self
 
     def wait_staged(self) -> None:
         """Returns once the daemons hold every rank's bytes, so that the tensors may change."""
@@ -44,11 +58,16 @@ class PendingSave(Future[None]):
                 self._request.block(_native.STAGED)
             finally:
                 self._borrowed = None
+            self.staging_completion.set_result(None)
             self._request.block(_native.DONE)
-        except CheckpointError as error:
+            _unseen.pop(self, None)
+            self._when_durable()
+        # A warning is raised where the user has made errors of warnings.
+        except (CheckpointError, Warning) as error:
+            if not self.staging_completion.done():
+                self.staging_completion.set_exception(error)
             self.set_exception(error)
         else:
-            _unseen.pop(self, None)
             self.set_result(None)
 
     def _failure(self, wait: bool) -> CheckpointError | None:

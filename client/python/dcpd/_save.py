@@ -1,55 +1,126 @@
-from typing import Any
+import errno
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from . import _native
-from ._binding import Bound
-from ._flatten import flatten
-from ._job import find_job
+from ._binding import Bound, Leaf
+from ._errors import CheckpointError
+from ._export import Export
+from ._flatten import Flattener
+from ._job import Job, find_job
+from ._paths import NOTES, RANK, Position, dotted, listed
 from ._pending import PendingSave
+from ._stock import destination_of
+from ._values import encode
+
+
+class _Started(NamedTuple):
+    request: _native.Request
+    folder: bytes
+    borrowed: Bound | None
+    when_durable: Callable[[], None]
+
+
+def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
+    empty = encode({}, (), False)
+    for path, leaf in leaves:
+        local = any(isinstance(key, Position) and key.kind == RANK for key in path)
+        if local or (isinstance(leaf, bytes) and leaf != empty and path[0] != NOTES):
+            raise CheckpointError(
+                f"'{dotted(path)}' would be lost: a HuggingFaceStorageWriter's files hold only "
+                "tensors that all ranks share; save a checkpoint, with export=",
+                errno.ENOTSUP,
+            )
+
+
+def _warn_of_differences(job: Job, request: _native.Request, may_differ: list[str]) -> None:
+    exempt = tuple(f"{name}." for name in may_differ)
+    names = [n for n in request.names() if n not in job.warned and not f"{n}.".startswith(exempt)]
+    if names:
+        job.warned.update(names)
+        warnings.warn(
+            f"the ranks hold different contents under {listed(names)}, and the lowest rank's was "
+            "saved; mark what is each rank's own with dcpd.RankLocal",
+            stacklevel=3,
+        )
 
 
 def _start(
-    state: Any, folder: _native.Folder, group: Any, no_dist: bool, allow_pickle: bool, lazy: bool
-) -> tuple[_native.Request, bytes, Bound | None]:
+    job: Job,
+    state: Any,
+    checkpoint_id: _native.Folder | None,
+    writer: Any,
+    planner: Any,
+    export: Any,
+    allow_pickle: bool,
+    lazy: bool,
+) -> _Started:
     """Returns once the save is staged, or if `lazy` once it is sent."""
-    job = find_job(group, no_dist)
     with job.calling():
         with job.preparing():
-            encoded = _native.encode_folder(folder)
-            bound = job.saves.bind(flatten(state, allow_pickle, copy_buffers=lazy))
-        request = job.client.save(bound.state, encoded)
+            folder, options = destination_of(checkpoint_id, writer, planner, export)
+            allow_pickle = allow_pickle or getattr(writer, "allow_pickle", False)
+            flattener = Flattener(job.rank, job.world_size, allow_pickle, copy_buffers=lazy)
+            flattener.add(state)
+            if options and options.flags & _native.DISCARD_SOURCE:
+                _check_only_tensors(flattener.leaves)
+                job.await_exports(options.out)
+            bound = job.saves.bind(flattener.leaves)
+        request = job.client.save(bound.state, folder, options)
         if lazy:
             job.unstaged = request
-            return request, encoded, bound
-        request.wait_or_cancel(_native.STAGED)
-        return request, encoded, None
+        else:
+            request.wait_or_cancel(_native.STAGED)
+        if options:
+            job.exports[os.path.abspath(options.out)] = request
+    warn = functools.partial(_warn_of_differences, job, request, flattener.may_differ)
+    return _Started(request, folder, bound if lazy else None, warn)
 
 
 def save(
     state_dict: Any,
-    checkpoint_id: _native.Folder,
+    checkpoint_id: _native.Folder | None = None,
     *,
     process_group: Any = None,
     no_dist: bool = False,
     allow_pickle: bool = False,
+    export: _native.Folder | Export | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    use_collectives: bool = True,
 ) -> None:
     """Saves a state to the folder `checkpoint_id`, and returns once it is durable.
 
     Every rank of `process_group` (by default, all) must call, unless `no_dist` is set. A checkpoint
     that is already there is replaced atomically. Objects other than tensors, plain values and those
-    with a `state_dict()` need `allow_pickle`.
+    with a `state_dict()` need `allow_pickle`. With `export`, the save is done once the daemons have
+    exported it too. `use_collectives` is PyTorch's, and changes nothing.
     """
-    request, _, _ = _start(state_dict, checkpoint_id, process_group, no_dist, allow_pickle, False)
-    request.wait(_native.DONE)
+    job = find_job(process_group, no_dist)
+    started = _start(
+        job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, False
+    )
+    started.request.wait(_native.DONE)
+    started.when_durable()
 
 
 def async_save(
     state_dict: Any,
-    checkpoint_id: _native.Folder,
+    checkpoint_id: _native.Folder | None = None,
     *,
     lazy: bool = False,
     process_group: Any = None,
     no_dist: bool = False,
     allow_pickle: bool = False,
+    export: _native.Folder | Export | None = None,
+    storage_writer: Any = None,
+    planner: Any = None,
+    use_collectives: bool = True,
+    async_checkpointer_type: Any = None,
+    async_stager: Any = None,
 ) -> PendingSave:
     """Like `save`, but returns once the save is staged: the state may then change, and the save
     completes even if this process dies.
@@ -57,8 +128,10 @@ def async_save(
     With `lazy` it returns before the copy. Values and the buffers of modules are captured at the
     call; no other tensor may change until `wait_staged()` has returned.
 
-    A failure that nobody asks the result for is raised by the next call, or printed at exit.
+    A failure that nobody asks the result for is raised by the next call, or printed at exit. The
+    last three arguments are PyTorch's, and change nothing.
     """
+    job = find_job(process_group, no_dist)
     return PendingSave(
-        *_start(state_dict, checkpoint_id, process_group, no_dist, allow_pickle, lazy)
+        *_start(job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, lazy)
     )

@@ -1,103 +1,161 @@
 """Which boxes of a tensor this rank holds."""
 
+import copy
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ._errors import CheckpointError
 from ._paths import Path, dotted
+from ._placements import Numbers, Placed, place
 
-Offset = tuple[int, ...]
-# A global shape, and local tensors with their offsets; None is the origin.
-Held = tuple[Sequence[int], Sequence[tuple[torch.Tensor, Offset | None]]]
+# Local tensors with their offsets; None is the origin.
+Shards = Sequence[tuple[torch.Tensor, Numbers | None]]
+# A global shape, and what this rank holds of it.
+Held = tuple[Sequence[int], Shards]
 
 
-def _loaded_class(module: str, name: str) -> Any:
+class Pieces(NamedTuple):
+    """A tensor as its shards, in the place of an object that has them."""
+
+    dtype: torch.dtype
+    shape: Sequence[int]
+    shards: Shards
+
+
+def loaded_class(module: str, name: str) -> Any:
     """A class whose module is slow to import, if that has happened. Otherwise it has no objects."""
     return getattr(sys.modules.get(module), name, None)
+
+
+def _is_sharded_tensor(tensor: Any) -> bool:
+    kind = loaded_class("torch.distributed._shard.sharded_tensor.api", "ShardedTensor")
+    return bool(kind) and isinstance(tensor, kind)
+
+
+def _narrow(tensor: torch.Tensor, offset: Sequence[int], extent: Sequence[int]) -> torch.Tensor:
+    tensor = tensor.detach()
+    for dim, (start, length) in enumerate(zip(offset, extent, strict=True)):
+        tensor = tensor.narrow(dim, start, length)
+    return tensor
 
 
 class ShardFinder:
     """Serves one save or load, in which many tensors are sharded alike."""
 
-    def __init__(self) -> None:
-        self._dtensor = _loaded_class("torch.distributed.tensor", "DTensor")
-        self._boxes: dict[Any, tuple[Offset, Offset] | None] = {}
+    def __init__(self, for_load: bool) -> None:
+        self._for_load = for_load
+        self._dtensor = loaded_class("torch.distributed.tensor", "DTensor")
+        self._placed: dict[Any, Placed | None] = {}
 
     def find(self, path: Path, tensor: Any) -> Held:
-        """For a subclass of Tensor."""
+        if type(tensor) is self._dtensor and type(tensor._local_tensor) is torch.Tensor:
+            return self._find_distributed(path, tensor, tensor._local_tensor)
+        if isinstance(tensor, Pieces):
+            return tensor.shape, tensor.shards
         if self._dtensor and isinstance(tensor, self._dtensor):
-            return self._find_distributed(path, tensor)
-        plain = _plain(path, tensor)
-        return plain.shape, ((plain, None),)
+            if not hasattr(tensor._local_tensor, "__create_write_items__"):
+                return self._find_distributed(path, tensor, _plain(path, tensor._local_tensor))
+            return self._find_by_hooks(path, tensor)
+        if hasattr(tensor, "__create_write_items__"):
+            return self._find_by_hooks(path, tensor)
+        if _is_sharded_tensor(tensor):
+            return tensor.size(), [
+                (local, _moved(offset, shard.metadata.shard_offsets))
+                for shard in tensor.local_shards()
+                for local, offset in self.find(path, shard.tensor)[1]
+            ]
+        plain: Any = _plain(path, tensor)
+        if not (hasattr(plain, "global_shape") and hasattr(plain, "local_sizes")):
+            return plain.shape, ((plain, None),)
+        # PyTorch's CheckpointableTensor.
+        boxes = zip(plain.global_offsets, plain.local_offsets, plain.local_sizes, strict=True)
+        return tuple(plain.global_shape), [
+            (_narrow(plain, start, extent), tuple(offset)) for offset, start, extent in boxes
+        ]
 
-    def _find_distributed(self, path: Path, tensor: Any) -> Held:
+    def _find_distributed(self, path: Path, tensor: Any, local: torch.Tensor) -> Held:
         # Attributes rather than methods: to_local() alone would cost more than the rest of a save.
         spec = tensor._spec
         shape = spec.tensor_meta.shape
         key = (id(spec.mesh), spec.placements, shape, getattr(spec, "shard_order", None))
         try:
-            box = self._boxes[key]
+            placed = self._placed[key]
         except KeyError:
-            box = self._boxes[key] = _local_box(path, spec)
-        if box is None:
+            placed = self._placed[key] = place(path, spec)
+        if placed is None:
             return shape, ()
-        local = tensor._local_tensor
-        if type(local) is not torch.Tensor:
-            local = _plain(path, local)
-        if local.shape != box[1]:
-            if 0 in box[1] and not local.numel():
+        local_shape, boxes = placed
+        if local.shape != local_shape:
+            if 0 in local_shape and not local.numel():
                 return shape, ()
             raise CheckpointError(
                 f"'{dotted(path)}' has a local shard of shape {list(local.shape)}, but its shape "
-                f"{list(shape)} and placements {spec.placements} call for {list(box[1])}"
+                f"{list(shape)} and placements {spec.placements} call for {list(local_shape)}"
             )
-        return shape, ((local, box[0]),)
+        if len(boxes) == 1:
+            return shape, ((local, boxes[0].offset),)
+        if not boxes:
+            return shape, ((local, None),)
+        return shape, [(_narrow(local, box.local_offset, box.extent), box.offset) for box in boxes]
+
+    def _find_by_hooks(self, path: Path, tensor: Any) -> Held:
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+
+        name = dotted(path)
+        if self._for_load:
+            shape = tensor.size()
+            boxes = [
+                (MetadataIndex(name, chunk.offsets), chunk)
+                for chunk in tensor.__create_chunk_list__()
+            ]
+        else:
+            items = tensor.__create_write_items__(name, tensor)
+            shape = items[0].tensor_data.size if items else tensor.size()
+            boxes = [(item.index, item.tensor_data.chunk) for item in items]
+        shards = []
+        for index, chunk in boxes:
+            if 0 not in chunk.sizes:
+                local = _plain(path, tensor.__get_tensor_shard__(index))
+                origin = [0] * len(chunk.sizes)
+                shards.append((_narrow(local, origin, chunk.sizes), tuple(chunk.offsets)))
+        return tuple(shape), shards
 
 
-def _local_box(path: Path, spec: Any) -> tuple[Offset, Offset] | None:
-    """The offset and extent, or None on a rank outside the mesh."""
-    from torch.distributed.tensor import Replicate, Shard
-
-    for placement in spec.placements:
-        if type(placement) not in (Shard, Replicate):
-            raise CheckpointError(
-                f"'{dotted(path)}' has the placement {placement!r}, and dcpd takes Shard and "
-                "Replicate; redistribute() it first"
-            )
-    for entry in getattr(spec, "shard_order", None) or ():
-        if list(entry.mesh_dims) != sorted(entry.mesh_dims):
-            raise CheckpointError(
-                f"'{dotted(path)}' is sharded out of its mesh's order; redistribute() it first"
-            )
-    coordinate = spec.mesh.get_coordinate()
-    if coordinate is None:
-        return None
-    extent = list(spec.tensor_meta.shape)
-    offset = [0] * len(extent)
-    for mesh_dim, placement in enumerate(spec.placements):
-        if type(placement) is Shard:
-            whole = extent[placement.dim]
-            chunk = -(-whole // spec.mesh.size(mesh_dim))
-            start = min(chunk * coordinate[mesh_dim], whole)
-            offset[placement.dim] += start
-            extent[placement.dim] = min(chunk, whole - start)
-    return tuple(offset), tuple(extent)
+def _moved(offset: Numbers | None, by: Sequence[int]) -> Numbers:
+    return tuple(by) if offset is None else tuple(map(sum, zip(offset, by, strict=True)))
 
 
 def _plain(path: Path, tensor: Any) -> torch.Tensor:
     """The tensor, if its own memory holds its elements."""
     kind = type(tensor)
-    if kind is _loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if kind is loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return _plain(path, tensor.wait())
     if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
         raise CheckpointError(f"'{dotted(path)}' is not initialized; run the lazy module once")
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise CheckpointError(
             f"'{dotted(path)}' is a {kind.__name__}, a tensor subclass that dcpd cannot look into; "
-            "save its inner tensors"
+            "save its inner tensors, or give it PyTorch's __create_write_items__, "
+            "__create_chunk_list__ and __get_tensor_shard__"
         )
     plain: torch.Tensor = tensor
     return plain
+
+
+def sharded_like(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A new tensor with the same shape and sharding."""
+    if not _is_sharded_tensor(tensor):
+        return torch.empty_like(tensor, dtype=dtype, requires_grad=False)
+    metadata = copy.deepcopy(tensor.metadata())
+    metadata.tensor_properties.dtype, metadata.tensor_properties.requires_grad = dtype, False
+    shards = [
+        type(shard)(sharded_like(shard.tensor, dtype), copy.deepcopy(shard.metadata))
+        for shard in tensor.local_shards()
+    ]
+    like: torch.Tensor = type(tensor)._init_from_local_shards_and_global_metadata(
+        shards, metadata, process_group=tensor._process_group
+    )
+    return like

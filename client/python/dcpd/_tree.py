@@ -8,12 +8,18 @@ import torch
 
 from ._errors import CheckpointError
 from ._paths import LIST, MAX_DEPTH, TUPLE, Key, Path, Position, dotted
+from ._rank_local import RankLocal
 
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
 def is_stateful(node: Any) -> bool:
     return callable(getattr(node, "state_dict", None)) and not isinstance(node, type)
+
+
+def is_tensor(node: Any) -> bool:
+    """Also for any other object with PyTorch's checkpointing hooks."""
+    return isinstance(node, torch.Tensor) or hasattr(type(node), "__create_write_items__")
 
 
 def check_depth(path: Path, extra: int = 0) -> None:
@@ -24,10 +30,10 @@ def check_depth(path: Path, extra: int = 0) -> None:
 
 
 def holds_tensors(node: Any, path: Path, depth: int = 0) -> bool:
-    """Whether there is a tensor, or an object with a state_dict(), in or under this node."""
+    """Whether there is a tensor, a RankLocal or an object with a state_dict() in or under it."""
     if type(node) in _SCALARS:
         return False
-    if isinstance(node, torch.Tensor) or is_stateful(node):
+    if is_tensor(node) or isinstance(node, RankLocal) or is_stateful(node):
         return True
     if not isinstance(node, Mapping | list | tuple):
         return False

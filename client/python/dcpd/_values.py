@@ -1,8 +1,11 @@
 """Values to and from their encoding, which docs/format.md describes."""
 
 import collections
+import contextlib
+import io
 import pathlib
 import pickle
+import re
 import struct
 import sys
 from collections.abc import Callable, Mapping
@@ -51,6 +54,7 @@ _TYPED = (
         lambda queue: (list(queue), queue.maxlen),
         lambda parts: collections.deque(*parts),
     ),
+    _Typed("BytesIO", io.BytesIO, io.BytesIO.getvalue, io.BytesIO),
     _Typed("path", pathlib.PosixPath, str, pathlib.Path),
     _Typed("torch.Size", torch.Size, list, torch.Size),
     _Typed("torch.device", torch.device, str, torch.device),
@@ -77,6 +81,30 @@ def _rebuild_numpy(name: str, parts: Any) -> Any:
     # frombuffer() refuses dtypes that hold objects.
     found = numpy.frombuffer(data, dtype).reshape(shape).copy()
     return found if name == "numpy.ndarray" else found[()]
+
+
+def _unpickle_archive(archive: bytes, allow_pickle: bool) -> Any:
+    """What a stock checkpoint holds where that is more than plain containers."""
+    if allow_pickle:
+        return torch.load(io.BytesIO(archive), weights_only=False)
+    allowed: list[Any] = [io.BytesIO, range, frozenset, collections.deque, pathlib.PosixPath]
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        makers = (numpy.zeros(1).__reduce__()[0], numpy.float64().__reduce__()[0])
+        allowed += (*makers, numpy.ndarray, numpy.dtype)
+        allowed += {type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}
+    # The context takes its list away again, and must not take the user's with it.
+    theirs = torch.serialization.get_safe_globals()
+    try:
+        with torch.serialization.safe_globals([kind for kind in allowed if kind not in theirs]):
+            return torch.load(io.BytesIO(archive), weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        raise ValueError(
+            f"it is pickled with {named[1] if named else 'something that is not allowed'}, and "
+            "unpickling can run any code; pass allow_pickle=True if you trust this checkpoint"
+        ) from None
 
 
 class _Encoder:
@@ -175,6 +203,8 @@ class _Decoder:
             return _BY_NAME[name].rebuild(plain)
         if name in ("numpy.ndarray", "numpy.scalar"):
             return _rebuild_numpy(name, plain)
+        if name == "torch.save":
+            return _unpickle_archive(plain, self.allow_pickle)
         if name != "pickle":
             raise ValueError(f"it has the unknown type {name!r}; upgrade dcpd")
         if not self.allow_pickle:

@@ -1,0 +1,157 @@
+#include "common/export/export.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "client/dcpctl/commands.h"
+#include "client/dcpctl/output.h"
+#include "client/lib/export_order.h"
+#include "common/base/machine.h"
+#include "common/source/json.h"
+
+enum {
+    LOCK_WAIT_MS = 60000,
+    REDRAW_MS = 100,
+    BAR_WIDTH = 30,
+};
+
+/* The options, and what they point to. */
+struct wishes {
+    struct dcp_export options;
+    VEC(struct dcp_rename) renames;
+    VEC(struct dcp_file_index) indexes;
+    json_t *mapping;
+};
+
+static int read_dtype(const char *text, int *dtype, struct error *err) {
+    static const char *const aliases[][2] = {
+        {"fp16", "float16"}, {"half", "float16"},   {"fp32", "float32"},      {"float", "float32"},
+        {"fp64", "float64"}, {"double", "float64"}, {"fp8", "float8_e4m3fn"},
+    };
+    const char *name = text + (strncmp(text, "torch.", 6) == 0 ? 6 : 0);
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
+        if (strcasecmp(name, aliases[i][0]) == 0)
+            name = aliases[i][1];
+    for (*dtype = 1; dtype_get((unsigned)*dtype); ++*dtype) {
+        const struct dtype *known = dtype_get((unsigned)*dtype);
+        if (dtype_is_float((unsigned)*dtype) &&
+            (strcasecmp(name, known->name) == 0 || strcasecmp(name, known->safetensors) == 0))
+            return 0;
+    }
+    return error_set(err, -EINVAL,
+                     "--dtype %s is no floating-point dtype; give bf16, fp16 or fp32, say",
+                     show_text(span_of(text)).text);
+}
+
+/* A number, or the one before "-of-" in a file's name. */
+static uint32_t index_of(const json_t *file) {
+    double number = json_number_value(file);
+    const char *name = json_string_value(file), *end = name ? strstr(name, "-of-") : NULL;
+    if (!end)
+        return name ? 1 : number >= 1 && number <= UINT32_MAX ? (uint32_t)number : 0;
+    while (end > name && end[-1] >= '0' && end[-1] <= '9')
+        end--;
+    return (uint32_t)strtoul(end, NULL, 10);
+}
+
+static int read_mapping(struct wishes *wishes, const char *path, struct error *err) {
+    struct folder here = {&storage_posix, AT_FDCWD, *path == '/' ? "" : ".", NULL};
+    int r = json_read_file(&here, path, &wishes->mapping, err);
+    json_t *names = json_object_get(wishes->mapping, "weight_map"), *file;
+    const char *name;
+    json_object_foreach(names ? names : wishes->mapping, name, file) {
+        if (!vec_push(&wishes->indexes, (struct dcp_file_index){name, index_of(file)}))
+            return error_memory(err);
+    }
+    wishes->options.indexes = wishes->indexes.at;
+    wishes->options.index_count = wishes->indexes.count;
+    return r;
+}
+
+static int read_wishes(struct wishes *wishes, const struct arguments *arguments,
+                       struct error *err) {
+    struct dcp_export *options = &wishes->options;
+    *options = (struct dcp_export){sizeof *options, arguments->out, arguments->key,
+                                   .copy_from = arguments->copy_from};
+    for (size_t i = 0; i < arguments->renames.count; i++) {
+        char *to = arguments->renames.at[i], *from = strsep(&to, "=");
+        if (!vec_push(&wishes->renames, (struct dcp_rename){from, to}))
+            return error_memory(err);
+    }
+    options->renames = wishes->renames.at;
+    options->rename_count = wishes->renames.count;
+    if (arguments->max_file_size &&
+        parse_size(arguments->max_file_size, 0, &options->max_file_size, err) < 0) {
+        error_prefix(err, "--max-file-size");
+        return error_code(err);
+    }
+    int r = arguments->dtype ? read_dtype(arguments->dtype, &options->dtype, err) : 0;
+    return r == 0 && arguments->mapping ? read_mapping(wishes, arguments->mapping, err) : r;
+}
+
+static struct export *running;
+static atomic_bool ended;
+
+/* The export then removes its unfinished files. A second signal ends the program at once. */
+static void interrupt(int signal) {
+    (void)signal;
+    running->cancelled = true;
+}
+
+static void *draw_progress(void *unused) {
+    for (; !ended; usleep(REDRAW_MS * 1000)) {
+        uint64_t total = running->total, done = running->done;
+        if (!done)
+            continue;
+        char bar[BAR_WIDTH + 1] = "";
+        memset(bar, '#', MIN(done * BAR_WIDTH / total, BAR_WIDTH));
+        fprintf(stderr, "\rexporting [%-*s] %s of %s\033[K", BAR_WIDTH, bar, show_size(done).text,
+                show_size(total).text);
+    }
+    fputs("\r\033[K", stderr);
+    return unused;
+}
+
+static int run(const struct folder *folder, const struct catalogue *catalogue, struct error *err) {
+    struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESETHAND};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    pthread_t thread;
+    bool drawing = isatty(STDERR_FILENO) && thread_start(&thread, draw_progress, NULL) == 0;
+    int r = export_run(running, folder, catalogue, LOCK_WAIT_MS, err);
+    ended = true;
+    if (drawing)
+        pthread_join(thread, NULL);
+    signal(SIGINT, SIG_DFL);
+    signal(SIGTERM, SIG_DFL);
+    return r;
+}
+
+int command_export(const struct arguments *arguments, const struct folder *folder,
+                   const struct catalogue *catalogue, struct error *err) {
+    struct wishes wishes = {0};
+    struct export_order order = {.out.descriptor = -1, .copy_from.descriptor = -1};
+    int r = read_wishes(&wishes, arguments, err);
+    if (r == 0 && (r = export_order_make(&order, &wishes.options, false, err)) == 0) {
+        r = export_new(&order.message, order.out.descriptor, order.copy_from.descriptor, &running,
+                       err);
+        order.out.descriptor = order.copy_from.descriptor = -1;
+    }
+    if (r == 0)
+        r = run(folder, catalogue, err);
+    if (r == 0 && arguments->json)
+        r = json_print(json_pack("{so sI}", "folder", json_text(buffer_span(&order.out.path)),
+                                 "bytes", (json_int_t)running->total),
+                       err);
+    else if (r == 0)
+        printf("exported %s to %s\n", show_size(running->total).text, running->out.path);
+    export_free(running);
+    export_order_free(&order);
+    json_decref(wishes.mapping);
+    vec_free(&wishes.renames);
+    vec_free(&wishes.indexes);
+    return r;
+}

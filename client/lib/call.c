@@ -1,0 +1,275 @@
+/* The functions of dcp.h that start requests. */
+#include "client/lib/client.h"
+#include "client/lib/digests.h"
+#include "client/lib/export_order.h"
+#include "client/lib/folder.h"
+#include "client/lib/gpu.h"
+#include "client/lib/transfer.h"
+#include "common/base/machine.h"
+#include "proto/beacon.h"
+
+/* A call's sequence, and whether its state is free, depend on how the one before it went. */
+static void await_earlier_calls(dcp_client *client) {
+    pthread_mutex_lock(&client->mutex);
+    for (const dcp_request *request = TAILQ_FIRST(&client->requests); request;) {
+        if (request->kind == REQUEST_QUERY || request->staged) {
+            request = TAILQ_NEXT(request, link);
+        } else {
+            pthread_cond_wait(&client->changed, &client->mutex);
+            request = TAILQ_FIRST(&client->requests);
+        }
+    }
+    pthread_mutex_unlock(&client->mutex);
+}
+
+/* The folders that go with a request. */
+struct enclosures {
+    Pb__Folder *folder;
+    Pb__Export *export;
+    int descriptors[3];
+    size_t count;
+};
+
+/* Numbers the message and sends it, with the layout unless the daemon has that. The call mutex is
+ * held. On success the listener will finish the request, even if the connection has broken. */
+static int send_request(dcp_request *request, Pb__ToDaemon *message,
+                        const struct enclosures *enclosures, struct error *err) {
+    dcp_client *client = request->client;
+    Pb__Call *call = message->body_case == PB__TO_DAEMON__BODY_CALL ? message->call : NULL;
+    struct hash *sent =
+        call && request->state ? &client->sent_layouts[request->kind == REQUEST_LOAD] : NULL;
+    struct buffer frame = {0};
+    pthread_mutex_lock(&client->mutex);
+    message->request = request->id = ++client->next_id;
+    if (call)
+        call->sequence = client->next_sequence;
+    if (sent && hash_equal(*sent, request->state->hash))
+        call->layout.len = 0;
+    int r =
+        client->broken.code ? error_copy(err, &client->broken) : frame_pack(message, &frame, err);
+    if (r == 0) {
+        if (sent)
+            *sent = request->state->hash;
+        TAILQ_INSERT_TAIL(&client->requests, request, link);
+    }
+    pthread_mutex_unlock(&client->mutex);
+    if (r == 0)
+        client_send(client, buffer_span(&frame), enclosures->descriptors, enclosures->count);
+    buffer_free(&frame);
+    return r;
+}
+
+static int send_call(dcp_request *request, Pb__Call *call, const struct enclosures *enclosures,
+                     struct error *err) {
+    dcp_client *client = request->client;
+    call->requested = client->requested;
+    call->step = client->requested ? client->beacon->step : 0;
+    int r = send_request(request, TO_DAEMON(0, CALL, call, call), enclosures, err);
+    client->requested &= r < 0;
+    return r;
+}
+
+/* The call mutex is held. */
+static int refuse(dcp_client *client, const struct error *reason, struct error *err) {
+    dcp_request *request = calloc(1, sizeof *request);
+    if (!request)
+        return error_memory(err);
+    request->client = client;
+    request->kind = REQUEST_REFUSE;
+    Pb__Failure failure = error_to_message(reason);
+    Pb__Call call = PB__CALL__INIT;
+    call.kind = PB__CALL__KIND__REFUSE;
+    call.failure = &failure;
+    int r = send_call(request, &call, &(struct enclosures){0}, err);
+    if (r < 0)
+        free(request);
+    return r;
+}
+
+int dcp_refuse(dcp_client *client, const char *reason) {
+    struct error cause, *err = last_error();
+    error_format(&cause, -ECANCELED, 0, "%s", reason);
+    int r = client_check(client, err);
+    if (r < 0)
+        return r;
+    pthread_mutex_lock(&client->call_mutex);
+    await_earlier_calls(client);
+    r = refuse(client, &cause, err);
+    pthread_mutex_unlock(&client->call_mutex);
+    return r;
+}
+
+/* What a caller asks for. */
+struct order {
+    enum request_kind kind;
+    dcp_state *state;
+    const char *folder;
+    unsigned flags;
+    const dcp_state *described;
+    const char *const *keys;
+    size_t key_count;
+    int dtype;
+    const struct dcp_export *export;
+};
+
+static int send_save_or_load(dcp_request *request, const struct order *order,
+                             const struct enclosures *enclosures, struct error *err) {
+    dcp_state *state = order->state;
+    bool load = order->kind == REQUEST_LOAD;
+    struct blobs values = {0};
+    vec_u64 digests = {0};
+    int r = state_pack(state, err);
+    if (r == 0 && !load && !state_collect_values(state, &values))
+        r = error_memory(err);
+    if (r == 0 && !load && request->client->world_size > 1 && !digests_collect(state, &digests))
+        r = error_memory(err);
+    if (r == 0 && state->gpu_shards)
+        r = gpu_shards_prepare(state, !request->client->line.remote, &request->gpu, err);
+    if (r == 0) {
+        Pb__Blobs values_message = blobs_to_message(&values);
+        Pb__Scaling scaling = PB__SCALING__INIT;
+        scaling.as_stored = order->flags & DCP_AS_STORED;
+        scaling.block_size = state->scale_block;
+        scaling.through = state->through_dtype;
+        Pb__Call call = PB__CALL__INIT;
+        call.kind = load ? PB__CALL__KIND__LOAD : PB__CALL__KIND__SAVE;
+        call.folder = enclosures->folder;
+        call.export = enclosures->export;
+        call.digests = digests.at;
+        call.n_digests = digests.count;
+        call.scaling = load ? &scaling : NULL;
+        call.layout_hash = (ProtobufCBinaryData){sizeof state->hash, state->hash.bytes};
+        call.layout = to_binary(buffer_span(&state->packed));
+        call.values = &values_message;
+        call.gpu = gpu_shards_message(request->gpu);
+        call.allow_missing = order->flags & DCP_ALLOW_MISSING;
+        call.allow_resize = order->flags & DCP_ALLOW_RESIZE;
+        if (order->described)
+            call.checkpoint_id = to_binary(checkpoint_id_span(&order->described->id));
+        r = send_call(request, &call, enclosures, err);
+    }
+    blobs_free(&values);
+    vec_free(&digests);
+    return r;
+}
+
+static int send_query(dcp_request *request, const struct order *order,
+                      const struct enclosures *enclosures, struct error *err) {
+    struct blobs keys = {0};
+    int r = 0;
+    for (size_t i = 0; r == 0 && order->keys && i < order->key_count; i++)
+        r = blobs_add(&keys, span_of(order->keys[i])) ? 0 : error_memory(err);
+    Pb__Blobs keys_message = blobs_to_message(&keys);
+    Pb__Query query = PB__QUERY__INIT;
+    query.folder = enclosures->folder;
+    query.export = enclosures->export;
+    query.keys = order->keys ? &keys_message : NULL;
+    query.dtype = (uint32_t)order->dtype;
+    if (r == 0)
+        r = send_request(request, TO_DAEMON(0, QUERY, query, &query), enclosures, err);
+    blobs_free(&keys);
+    return r;
+}
+
+static int check_order(const struct order *order, struct error *err) {
+    if (order->flags &
+        ~(order->kind == REQUEST_LOAD ? DCP_ALLOW_MISSING | DCP_ALLOW_RESIZE | DCP_AS_STORED : 0))
+        return error_set(err, -EINVAL, "libdcp " DCPD_VERSION " does not know the flags %#x",
+                         order->flags);
+    if (order->described && !order->described->described)
+        return error_set(err, -EINVAL, "`described` must have been filled by dcp_describe()");
+    if (order->kind != REQUEST_QUERY)
+        return state_check_memory(order->state, order->kind == REQUEST_LOAD, err);
+    if (order->state && order->state->layout.leaves.count)
+        return error_set(err, -EINVAL, "dcp_describe() needs an empty state");
+    return 0;
+}
+
+static int send_order(dcp_request *request, const struct order *order, struct open_folder *folder,
+                      struct export_order *export, struct error *err) {
+    struct enclosures enclosures = {&folder->message, NULL, {folder->descriptor}, 1};
+    if (export) {
+        enclosures.export = &export->message;
+        enclosures.descriptors[enclosures.count++] = export->out.descriptor;
+        if (export->message.copy_from)
+            enclosures.descriptors[enclosures.count++] = export->copy_from.descriptor;
+    }
+    return (order->kind == REQUEST_QUERY ? send_query : send_save_or_load)(request, order,
+                                                                           &enclosures, err);
+}
+
+static int prepare_and_send(dcp_request *request, const struct order *order, struct error *err) {
+    int r = order->state ? state_borrow(order->state, err) : 0;
+    if (r < 0)
+        return r;
+    request->state = order->state;
+    if ((r = check_order(order, err)) < 0)
+        return r;
+    bool remote = request->client->line.remote, save = order->kind == REQUEST_SAVE;
+    struct open_folder folder;
+    r = (remote ? folder_name : folder_open)(&folder, order->folder, save, err);
+    if (r == 0 && order->export && (!save || request->client->rank == 0)) {
+        struct export_order export;
+        if ((r = export_order_make(&export, order->export, remote, err)) == 0)
+            r = send_order(request, order, &folder, &export, err);
+        export_order_free(&export);
+    } else if (r == 0) {
+        r = send_order(request, order, &folder, NULL, err);
+    }
+    folder_close(&folder);
+    return r;
+}
+
+static int start(dcp_client *client, const struct order *order, dcp_request **out) {
+    struct error *err = last_error(), ignored;
+    int r = client_check(client, err);
+    if (r < 0)
+        return r;
+    dcp_request *request = malloc(sizeof *request);
+    if (!request)
+        return error_memory(err);
+    *request = (struct dcp_request){.client = client, .kind = order->kind, .owned = true};
+    pthread_mutex_lock(&client->call_mutex);
+    await_earlier_calls(client);
+    r = prepare_and_send(request, order, err);
+    if (r < 0) {
+        request_release(request);
+        free(request);
+        if (order->kind != REQUEST_QUERY)
+            refuse(client, err, &ignored);
+    } else {
+        atomic_fetch_add(&client->references, 1);
+        *out = request;
+    }
+    pthread_mutex_unlock(&client->call_mutex);
+    return r;
+}
+
+int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
+             dcp_request **out) {
+    return dcp_save_and_export(client, state, folder, flags, NULL, out);
+}
+
+int dcp_save_and_export(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
+                        const struct dcp_export *options, dcp_request **out) {
+    return start(client, &(struct order){REQUEST_SAVE, state, folder, flags, .export = options},
+                 out);
+}
+
+int dcp_load(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
+             const dcp_state *described, dcp_request **out) {
+    return start(client,
+                 &(struct order){REQUEST_LOAD, state, folder, flags, .described = described}, out);
+}
+
+int dcp_describe(dcp_client *client, dcp_state *state, const char *folder, const char *const *keys,
+                 size_t key_count, int dtype, dcp_request **out) {
+    struct order order = {REQUEST_QUERY,          state,         folder, .keys = keys,
+                          .key_count = key_count, .dtype = dtype};
+    return start(client, &order, out);
+}
+
+int dcp_export(dcp_client *client, const char *folder, const struct dcp_export *options,
+               dcp_request **out) {
+    return start(client, &(struct order){REQUEST_QUERY, .folder = folder, .export = options}, out);
+}

@@ -1,0 +1,96 @@
+"""A checkpoint's tensors, whole, as a Hugging Face folder."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+from . import _native
+from ._errors import CheckpointError
+from ._job import find_job
+
+_BAR_WIDTH = 30
+
+
+@dataclass(frozen=True)
+class Export:
+    """The arguments of `export`, for the `export=` of a save."""
+
+    __module__ = "dcpd"
+
+    out: _native.Folder
+    _: KW_ONLY
+    key: str | None = None
+    dtype: torch.dtype | None = None
+    max_file_size: int | str = "5GB"
+    fqn_to_index_mapping: Mapping[str, int] | None = None
+    rename: Mapping[str, str] | None = None
+    copy_from: _native.Folder | None = None
+
+    def native(self, flags: int = 0) -> _native.ExportOptions:
+        size = self.max_file_size
+        size = _native.parse_size(size, "max_file_size") if isinstance(size, str) else int(size)
+        if not 0 < size < 2**64:
+            raise CheckpointError(f"max_file_size is {self.max_file_size!r}, but must be positive")
+        return _native.export_options(
+            _native.encode_folder(self.out),
+            self.key,
+            _native.float_dtype(self.dtype),
+            size,
+            self.rename or {},
+            self.fqn_to_index_mapping or {},
+            None if self.copy_from is None else _native.encode_folder(self.copy_from),
+            flags,
+        )
+
+
+def _draw(done: int, total: int) -> None:
+    if total:
+        bar = "#" * (done * _BAR_WIDTH // total)
+        line = f"exporting [{bar:{_BAR_WIDTH}}] {done / 1e9:.2f} of {total / 1e9:.2f} GB"
+        print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)
+
+
+def export(
+    checkpoint_id: _native.Folder,
+    out: _native.Folder,
+    *,
+    key: str | None = None,
+    dtype: torch.dtype | None = None,
+    max_file_size: int | str = "5GB",
+    fqn_to_index_mapping: Mapping[str, int] | None = None,
+    rename: Mapping[str, str] | None = None,
+    copy_from: _native.Folder | None = None,
+    progress: bool | None = None,
+) -> None:
+    """Writes a checkpoint's tensors, whole, to safetensors files with an index, and atomically
+    replaces a model that is in `out`. Involves no other rank.
+
+    `key` selects a sub-tree, and is left out of the names, as are the levels that wrappers add.
+    `rename` then maps names, or levels that they start with. Floating-point and quantized tensors
+    become `dtype`. Files are split by `fqn_to_index_mapping` if that is given, or else by size.
+    Config and tokenizer files come from the folder `copy_from`. A terminal shows the `progress`.
+    """
+    options = Export(
+        out,
+        key=key,
+        dtype=dtype,
+        max_file_size=max_file_size,
+        fqn_to_index_mapping=fqn_to_index_mapping,
+        rename=rename,
+        copy_from=copy_from,
+    ).native()
+    if progress is None:
+        progress = sys.stderr is not None and sys.stderr.isatty()
+    request = find_job(None, no_dist=True).client.export(
+        _native.encode_folder(checkpoint_id), options
+    )
+    try:
+        while not request.poll(_native.DONE, 100):
+            if progress:
+                _draw(*request.progress())
+    finally:
+        request.close()
+        if progress:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,111 @@
+"""PyTorch's writers, readers and planners, read as descriptions of a path and options."""
+
+import errno
+import os
+from typing import Any, NamedTuple
+
+from . import _native
+from ._errors import CheckpointError
+from ._export import Export
+from ._native import Source
+
+__all__ = ["Destination", "Source", "destination_of", "holds_checkpoint", "source_of"]
+
+# Where the shards wait while a plain HuggingFaceStorageWriter's files are made of them.
+STAGING = b".dcpd-staging"
+
+
+class Destination(NamedTuple):
+    folder: bytes
+    export: _native.ExportOptions | None = None
+
+
+def holds_checkpoint(folder: bytes) -> bool:
+    return any(os.path.exists(os.path.join(folder, n)) for n in (b"manifest.dcpd", b".metadata"))
+
+
+def _kind_of(given: Any, argument: str, *known: str) -> str | None:
+    """Only the very classes will do: a subclass may do anything."""
+    if given is None:
+        return None
+    kind = type(given)
+    ours = kind.__module__ == "dcpd" or kind.__module__.startswith("torch.distributed.checkpoint.")
+    if not ours or kind.__name__ not in known:
+        raise CheckpointError(
+            f"{argument} is a {kind.__module__}.{kind.__qualname__}, and dcpd takes only "
+            f"{', '.join(known)}; to keep your own class, call PyTorch's function",
+            errno.ENOTSUP,
+        )
+    return kind.__name__
+
+
+def _folder_of(checkpoint_id: _native.Folder | None, storage: Any, argument: str) -> bytes:
+    if checkpoint_id is None and storage is None:
+        raise CheckpointError(f"give a checkpoint_id or a {argument}")
+    folder = _native.encode_folder(storage.path if checkpoint_id is None else checkpoint_id)
+    # pathlib has made "s3:/bucket" of a URL.
+    scheme, separator, rest = folder.partition(b":/")
+    if checkpoint_id is None and separator and scheme.isalnum() and not rest.startswith(b"/"):
+        return scheme + b"://" + rest
+    return folder
+
+
+def destination_of(
+    checkpoint_id: _native.Folder | None, writer: Any, planner: Any, export: Any
+) -> Destination:
+    _kind_of(planner, "planner", "DefaultSavePlanner")
+    kind = _kind_of(
+        writer, "storage_writer", "FileSystemWriter", "HuggingFaceStorageWriter", "StorageWriter"
+    )
+    folder = _folder_of(checkpoint_id, writer, "storage_writer")
+    if extensions := getattr(getattr(writer, "transforms", None), "extensions", None):
+        raise CheckpointError(f"dcpd does not apply the extension {type(extensions[0]).__name__}")
+    if not getattr(writer, "overwrite", True) and holds_checkpoint(folder):
+        raise CheckpointError(
+            f"{os.fsdecode(folder)} holds a checkpoint, and the storage_writer has overwrite=False",
+            errno.EEXIST,
+        )
+
+    if kind != "HuggingFaceStorageWriter" or (
+        writer.save_distributed and not writer.enable_consolidation
+    ):
+        if export is not None and not isinstance(export, Export):
+            export = Export(export)
+        return Destination(folder, export and export.native())
+    if export is not None:
+        raise CheckpointError("export cannot be given with a storage_writer that exports already")
+    out = writer.consolidated_output_path if writer.enable_consolidation else folder
+    whole = Export(out, max_file_size=2**62, fqn_to_index_mapping=writer.fqn_to_index_mapping)
+    if writer.enable_consolidation:
+        return Destination(folder, whole.native(_native.KEEP_WRAPPERS))
+    flags = _native.KEEP_WRAPPERS | _native.DISCARD_SOURCE
+    return Destination(os.path.join(folder, STAGING), whole.native(flags))
+
+
+def source_of(
+    checkpoint_id: _native.Folder | None,
+    reader: Any,
+    planner: Any,
+    strict: bool,
+    dequantize: bool,
+    block_size: int | None,
+) -> Source:
+    if _kind_of(planner, "planner", "DefaultLoadPlanner"):
+        strict = strict and not planner.allow_partial_load
+    quantized, plain = "QuantizedHuggingFaceStorageReader", "HuggingFaceStorageReader"
+    kind = _kind_of(reader, "storage_reader", "FileSystemReader", plain, quantized, "StorageReader")
+    through = 0
+    if kind == quantized:
+        through = _native.float_dtype(reader.target_dtype)
+        # Its default cannot be told from a choice, and config.json knows better.
+        block_size = block_size or (None if reader.block_size == 128 else reader.block_size)
+    if block_size is not None and not (isinstance(block_size, int) and 0 < block_size < 2**32):
+        raise CheckpointError(f"block_size is {block_size!r}, but must be a positive integer")
+    return Source(
+        _folder_of(checkpoint_id, reader, "storage_reader"),
+        strict,
+        dequantize and kind != plain,
+        block_size or 0,
+        through,
+        getattr(reader, "allow_pickle", False),
+    )

@@ -1,0 +1,215 @@
+"""dcpd as the storage of torch.distributed.checkpoint's own save and load."""
+
+import dataclasses
+import io
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from . import _native
+from ._binding import Leaf
+from ._errors import CheckpointError
+from ._flatten import Flattener
+from ._job import Job, find_job
+from ._load import fill
+from ._paths import LIST, NOTES, TUPLE, Path, Position, assemble, dotted
+from ._shards import Pieces
+from ._slot import new_tensor
+from ._values import decode, torch_dtype
+
+# By their number, the ranks of the last save: a cached plan comes without them.
+_last_ranks: dict[int, list[int]] = {}
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
+def _job_of(ranks: list[int] | None) -> Job:
+    """PyTorch does not tell a writer its process group, so any one of the same ranks will do."""
+    if not ranks:
+        raise CheckpointError("dcpd.StorageWriter needs use_collectives=True; or call dcpd.save")
+    if len(ranks) == 1:
+        return find_job(None, no_dist=True)
+    groups = dist.distributed_c10d._world.pg_group_ranks
+    group = next(group for group, members in groups.items() if sorted(members) == sorted(ranks))
+    return find_job(group, no_dist=False, line="writer")
+
+
+class _Storage:
+    def __init__(self, path: _native.Folder, *, allow_pickle: bool = False) -> None:
+        self.path, self.allow_pickle = path, allow_pickle
+
+    def reset(self, checkpoint_id: str | os.PathLike[Any] | None = None) -> None:
+        if checkpoint_id:
+            self.path = checkpoint_id
+
+    @property
+    def checkpoint_id(self) -> _native.Folder:
+        return self.path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[Any]) -> bool:
+        return "://" not in os.fsdecode(checkpoint_id)
+
+
+class StorageWriter(_Storage, dcp.StorageWriter):
+    """Has PyTorch's `save` and `async_save` write a checkpoint of dcpd's, through the daemons."""
+
+    __module__ = "dcpd"
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self._collective = kwargs.get("use_collectives", True)
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return dataclasses.replace(
+            plan, storage_data=dist.get_rank() if dist.is_initialized() else 0
+        )
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        ranks = [plan.storage_data for plan in plans]
+        if all(isinstance(rank, int) for rank in ranks):
+            _last_ranks[len(plans)] = ranks
+        ranks = _last_ranks.get(len(plans), list(range(len(plans))))
+        return [dataclasses.replace(plan, storage_data=ranks) for plan in plans]
+
+    def _leaves(self, job: Job, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> list[Leaf]:
+        flattener = Flattener(job.rank, job.world_size, self.allow_pickle, copy_buffers=False)
+        tensors: dict[Path, Any] = {}
+        for item in plan.items:
+            keys = getattr(planner, "mappings", {}).get(item.index.fqn, (item.index.fqn,))
+            path = tuple(Position(LIST, key) if isinstance(key, int) else key for key in keys)
+            data = planner.resolve_data(item)
+            if isinstance(data, io.BytesIO) or item.tensor_data is None:
+                # The planner has pickled it a moment ago, in this process.
+                flattener.add(torch.load(io.BytesIO(data.getvalue()), weights_only=False), path)  # type: ignore[union-attr]
+            else:
+                described = item.tensor_data
+                pieces = tensors.setdefault(path, Pieces(data.dtype, tuple(described.size), []))
+                if data.numel():
+                    pieces.shards.append((data, tuple(described.chunk.offsets)))
+        return [*tensors.items(), *flattener.leaves]
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        job = _job_of(plan.storage_data if self._collective else None)
+        with job.calling():
+            with job.preparing():
+                folder = _native.encode_folder(self.path)
+                bound = job.saves.bind(self._leaves(job, plan, planner))
+            request = job.client.save(bound.state, folder)
+            request.wait_or_cancel(_native.STAGED)
+        request.wait(_native.DONE)
+        return _done([WriteResult(i.index, i.tensor_storage_size() or 0, None) for i in plan.items])
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """The daemons have committed already."""
+
+
+class StorageReader(_Storage, dcp.StorageReader):
+    """Has PyTorch's `load` read whatever `dcpd.load` can, through the node's daemon. Quantized
+    tensors come as they are stored."""
+
+    __module__ = "dcpd"
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        self._source = _native.Source(_native.encode_folder(self.path), dequantize=False)
+        self._described = find_job(None, True).client.describe(self._source.folder, None)
+        # By PyTorch's names: it takes a tuple, and all in it, for one value.
+        self._leaves: dict[str, list[tuple[Path, int, _native.SavedTensor | bytes]]] = {}
+        entries: dict[str, Any] = {}
+        paths = {}
+        for path, leaf in self._described.leaves():
+            if path[0] == NOTES:
+                continue
+            tuples = (
+                n for n, key in enumerate(path) if isinstance(key, Position) and key[0] == TUPLE
+            )
+            depth = next(tuples, len(path))
+            name = dotted(path[:depth])
+            self._leaves.setdefault(name, []).append((path, depth, leaf))
+            paths[name] = tuple(
+                key.number if isinstance(key, Position) else str(key) for key in path[:depth]
+            )
+            if isinstance(leaf, bytes) or depth < len(path):
+                entries[name] = BytesStorageMetadata()
+                continue
+            shape = torch.Size(leaf.shape)
+            whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
+            entries[name] = TensorStorageMetadata(
+                TensorProperties(torch_dtype(leaf.dtype)), shape, [whole]
+            )
+        return Metadata(entries, planner_data=paths)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        """read_metadata() has done it all."""
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    def _value_of(self, name: str, tensors: dict[Path, Any]) -> Any:
+        parts = []
+        for path, depth, leaf in self._leaves[name]:
+            if isinstance(leaf, bytes):
+                parts.append((path[depth:], decode(leaf, path, self.allow_pickle)))
+            else:
+                parts.append((path[depth:], tensors.setdefault(path, new_tensor(leaf))))
+        return assemble(parts)
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        tensors: dict[Path, Any] = {}
+        values, targets = [], []
+        for item in plan.items:
+            if item.type == LoadItemType.BYTE_IO:
+                values.append((item, self._value_of(item.storage_index.fqn, tensors)))
+                continue
+            path, _, saved = self._leaves[item.storage_index.fqn][0]
+            assert not isinstance(saved, bytes)
+            target = planner.resolve_tensor(item).detach()
+            floats = target.is_floating_point() and torch_dtype(saved.dtype).is_floating_point
+            dtype = target.dtype if floats else torch_dtype(saved.dtype)
+            pieces = tensors.setdefault(path, Pieces(dtype, saved.shape, []))
+            # A planner may hand out one buffer again and again, or one of another kind.
+            direct = (
+                type(planner).resolve_tensor is dcp.DefaultLoadPlanner.resolve_tensor
+                and type(planner).commit_tensor is dcp.DefaultLoadPlanner.commit_tensor
+                and (type(target), target.dtype) == (torch.Tensor, pieces.dtype)
+            )
+            buffer = (
+                target if direct else torch.empty(item.lengths, dtype=pieces.dtype, device="cpu")
+            )
+            pieces.shards.append((buffer, tuple(item.storage_offsets)))
+            targets.append((item, target, buffer))
+
+        job = find_job(None, no_dist=True)
+        with job.calling():
+            with job.preparing():
+                bound = job.loads.bind(list(tensors.items()))
+            fill(job, bound, self._source, self._described)
+        for item, target, buffer in targets:
+            planner.commit_tensor(item, target if buffer is target else target.copy_(buffer))
+        for item, value in values:
+            stream = io.BytesIO()
+            torch.save(value, stream)
+            stream.seek(0)
+            planner.load_bytes(item, stream)
+        return _done(None)

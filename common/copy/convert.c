@@ -1,0 +1,203 @@
+#include "common/copy/convert.h"
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "common/state/dtype.h"
+
+/* The loops below have no branch, so that the compiler turns them into vector code. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+#define INLINE static inline __attribute__((always_inline))
+
+#define FLOAT_INFINITY 0x7f800000
+#define FLOAT_NAN 0x7fc00000
+
+/* A float of fewer bits. The last three are codes without a sign. */
+struct small_float {
+    int32_t bits, mantissa_bits, bias;
+    int32_t largest, overflow, nan;
+};
+
+static const struct small_float float16 = {16, 10, 15, 0x7bff, 0x7c00, 0x7e00};
+static const struct small_float e5m2 = {8, 2, 15, 0x7b, 0x7c, 0x7f};
+static const struct small_float e4m3 = {8, 3, 7, 0x7e, 0x7e, 0x7f};
+/* These two have neither infinity nor a negative zero, whose code is their NaN. */
+static const struct small_float e4m3_fnuz = {8, 3, 8, 0x7f, 0x80, 0x80};
+static const struct small_float e5m2_fnuz = {8, 2, 16, 0x7f, 0x80, 0x80};
+static const struct small_float e2m1 = {4, 1, 1, 7, 7, 7};
+
+INLINE float float_of(uint32_t bits) {
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
+}
+
+INLINE uint32_t bits_of(float number) {
+    uint32_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    return bits;
+}
+
+INLINE float power_of_two(int32_t exponent) {
+    return float_of((uint32_t)(exponent + 127) << 23);
+}
+
+INLINE uint32_t load(const uint8_t *from, size_t index, int32_t bits) {
+    uint16_t code;
+    if (bits == 8)
+        return from[index];
+    memcpy(&code, from + index * sizeof code, sizeof code);
+    return code;
+}
+
+INLINE void store(uint8_t *to, size_t index, int32_t bits, uint32_t code) {
+    uint16_t wide = (uint16_t)code;
+    if (bits == 8)
+        to[index] = (uint8_t)code;
+    else
+        memcpy(to + index * sizeof wide, &wide, sizeof wide);
+}
+
+INLINE float widen_one(struct small_float type, uint32_t code) {
+    int32_t sign = 1 << (type.bits - 1), size = (int32_t)code & (sign - 1);
+    uint32_t shifted = (uint32_t)size << (23 - type.mantissa_bits);
+    /* Arithmetic on float32's own subnormals would be slow. */
+    uint32_t tiny = bits_of((float)size * power_of_two(1 - type.bias - type.mantissa_bits));
+    uint32_t bits =
+        size < 1 << type.mantissa_bits ? tiny : shifted + ((uint32_t)(127 - type.bias) << 23);
+    bits = size > type.largest ? shifted | FLOAT_INFINITY : bits;
+    bits |= (code & (uint32_t)sign) << (32 - type.bits);
+    return float_of(type.nan == sign && code == (uint32_t)sign ? FLOAT_NAN : bits);
+}
+
+INLINE uint32_t narrow_one(struct small_float type, float number) {
+    int32_t dropped = 23 - type.mantissa_bits, size = (int32_t)(bits_of(number) & 0x7fffffff);
+    uint32_t to_even = (1u << (dropped - 1)) - 1 + (uint32_t)(size >> dropped & 1);
+    uint32_t normal = ((uint32_t)size - ((uint32_t)(127 - type.bias) << 23) + to_even) >> dropped;
+    /* Adding this leaves the rounded subnormal in the lowest bits. */
+    float anchor = power_of_two(dropped + 1 - type.bias);
+    uint32_t tiny = bits_of(float_of((uint32_t)size) + anchor) - bits_of(anchor);
+
+    int32_t code = (int32_t)(size < (128 - type.bias) << 23 ? tiny : normal);
+    code = code > type.largest ? type.overflow : code;
+    code = size > FLOAT_INFINITY ? type.nan : code;
+    uint32_t sign = bits_of(number) >> 31 << (type.bits - 1);
+    return type.nan == 1 << (type.bits - 1) && code == 0 ? 0 : (uint32_t)code | sign;
+}
+
+INLINE void widen_all(struct small_float type, const uint8_t *restrict from, float *restrict to,
+                      size_t count) {
+    for (size_t i = 0; i < count; i++)
+        to[i] = widen_one(type, load(from, i, type.bits));
+}
+
+INLINE void narrow_all(struct small_float type, const float *restrict from, uint8_t *restrict to,
+                       size_t count) {
+    for (size_t i = 0; i < count; i++)
+        store(to, i, type.bits, narrow_one(type, from[i]));
+}
+
+INLINE uint32_t narrow_bfloat16(uint32_t bits) {
+    uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (int32_t)(bits & 0x7fffffff) > FLOAT_INFINITY ? FLOAT_NAN >> 16 : rounded;
+}
+
+/* An exponent alone. Ties round up, except among subnormals. */
+INLINE uint32_t narrow_e8m0(uint32_t bits) {
+    uint32_t exponent = bits >> 23 & 0xff;
+    bool up = (bits & 0x7fffff) + (exponent != 0) > 0x400000;
+    return exponent + (up & (exponent != 0xff));
+}
+
+VECTORIZED void convert_widen(unsigned dtype, const uint8_t *restrict from, float *restrict to,
+                              size_t count) {
+    switch (dtype) {
+    case DTYPE_FLOAT16:
+        widen_all(float16, from, to, count);
+        break;
+    case DTYPE_E4M3:
+        widen_all(e4m3, from, to, count);
+        break;
+    case DTYPE_E5M2:
+        widen_all(e5m2, from, to, count);
+        break;
+    case DTYPE_E4M3_FNUZ:
+        widen_all(e4m3_fnuz, from, to, count);
+        break;
+    case DTYPE_E5M2_FNUZ:
+        widen_all(e5m2_fnuz, from, to, count);
+        break;
+    case DTYPE_E8M0:
+        for (size_t i = 0; i < count; i++)
+            to[i] = float_of((uint32_t)from[i] << 23 |
+                             (uint32_t)((from[i] == 0) | (from[i] == 0xff)) << 22);
+        break;
+    case DTYPE_BFLOAT16:
+        for (size_t i = 0; i < count; i++)
+            to[i] = float_of(load(from, i, 16) << 16);
+        break;
+    case DTYPE_FLOAT64:
+        for (size_t i = 0; i < count; i++) {
+            double number;
+            memcpy(&number, from + i * sizeof number, sizeof number);
+            to[i] = (float)number;
+        }
+        break;
+    default:
+        memcpy(to, from, count * sizeof *to);
+    }
+}
+
+VECTORIZED void convert_narrow(unsigned dtype, const float *restrict from, uint8_t *restrict to,
+                               size_t count) {
+    switch (dtype) {
+    case DTYPE_FLOAT16:
+        narrow_all(float16, from, to, count);
+        break;
+    case DTYPE_E4M3:
+        narrow_all(e4m3, from, to, count);
+        break;
+    case DTYPE_E5M2:
+        narrow_all(e5m2, from, to, count);
+        break;
+    case DTYPE_E4M3_FNUZ:
+        narrow_all(e4m3_fnuz, from, to, count);
+        break;
+    case DTYPE_E5M2_FNUZ:
+        narrow_all(e5m2_fnuz, from, to, count);
+        break;
+    case DTYPE_E8M0:
+        for (size_t i = 0; i < count; i++)
+            store(to, i, 8, narrow_e8m0(bits_of(from[i])));
+        break;
+    case DTYPE_BFLOAT16:
+        for (size_t i = 0; i < count; i++)
+            store(to, i, 16, narrow_bfloat16(bits_of(from[i])));
+        break;
+    case DTYPE_FLOAT64:
+        for (size_t i = 0; i < count; i++) {
+            double number = from[i];
+            memcpy(to + i * sizeof number, &number, sizeof number);
+        }
+        break;
+    default:
+        memcpy(to, from, count * sizeof *from);
+    }
+}
+
+VECTORIZED void convert_widen_pairs(const uint8_t *restrict from, float *restrict to,
+                                    size_t bytes) {
+    for (size_t i = 0; i < bytes; i++) {
+        to[2 * i] = widen_one(e2m1, from[i] & 0xfu);
+        to[2 * i + 1] = widen_one(e2m1, from[i] >> 4u);
+    }
+}
+
+VECTORIZED void convert_scale(float *numbers, size_t count, float factor) {
+    for (size_t i = 0; i < count; i++)
+        numbers[i] *= factor;
+}

@@ -1,0 +1,133 @@
+/* Writing an export's files, a window at a time on each of a few threads. */
+#include "common/base/machine.h"
+#include "common/export/window.h"
+
+#define WINDOW_LEAST (8 * MIB)
+#define WINDOW_MOST (96 * MIB)
+#define ALL_WINDOWS (384 * MIB)
+
+enum {
+    THREADS = 8
+};
+
+struct target_file {
+    int descriptor;
+    uint64_t unwritten;
+};
+
+struct writer {
+    const struct output *output;
+    uint64_t window_size;
+    struct target_file *files;
+
+    pthread_mutex_t mutex; /* for `files` and the rest */
+    size_t file;           /* with `offset`, the next window */
+    uint64_t offset;
+    struct error error;
+};
+
+static int failed(const struct writer *writer, int code, struct error *err) {
+    return error_system(err, code, "writing a file in %s", writer->output->export->out.path);
+}
+
+static int create(struct writer *writer, size_t file, struct error *err) {
+    const struct output *output = writer->output;
+    const struct folder *out = &output->export->out;
+    int r = out->storage->open(out->descriptor, output_unfinished(output, file).text,
+                               OPEN_CREATE | OPEN_DIRECT, output->mode);
+    if (r >= 0) {
+        writer->files[file] = (struct target_file){r, output->files.at[file].size};
+        r = out->storage->reserve(r, round_up(output->files.at[file].size, DIRECT_ALIGNMENT));
+    }
+    return r < 0 ? failed(writer, r, err) : 0;
+}
+
+/* Returns 1 if there is a window left. */
+static int claim(struct writer *writer, size_t *file, uint64_t *begin, struct error *err) {
+    const struct output *output = writer->output;
+    pthread_mutex_lock(&writer->mutex);
+    *file = writer->file;
+    *begin = writer->offset;
+    int r = !writer->error.code && *file < output->files.count;
+    if (r && output->export->cancelled)
+        r = error_set(err, -ECANCELED, "the export was interrupted");
+    else if (r && *begin == 0 && create(writer, *file, err) < 0)
+        r = error_code(err);
+    else if (r && (writer->offset += writer->window_size) >= output->files.at[*file].size) {
+        writer->file++;
+        writer->offset = 0;
+    }
+    if (r < 0)
+        writer->error = *err;
+    pthread_mutex_unlock(&writer->mutex);
+    return r;
+}
+
+static int write_window(struct writer *writer, struct window *window, size_t file, uint64_t begin,
+                        struct error *err) {
+    const struct storage *storage = writer->output->export->out.storage;
+    const struct output_file *planned = &writer->output->files.at[file];
+    struct target_file *target = &writer->files[file];
+    uint64_t size = MIN(planned->size - begin, writer->window_size);
+    int r = window_fill(window, planned, begin, begin + size, err);
+    if (r < 0)
+        return r;
+    r = storage_write(storage, target->descriptor,
+                      (struct span){window->data, round_up(size, DIRECT_ALIGNMENT)}, begin);
+    if (r < 0)
+        return failed(writer, r, err);
+    writer->output->export->done += size;
+
+    pthread_mutex_lock(&writer->mutex);
+    bool last = (target->unwritten -= size) == 0;
+    pthread_mutex_unlock(&writer->mutex);
+    if (!last)
+        return 0;
+    r = storage->truncate(target->descriptor, planned->size);
+    r = r < 0 ? r : storage->sync(target->descriptor);
+    int closed = storage->close(target->descriptor);
+    return r < 0 || closed < 0 ? failed(writer, r < 0 ? r : closed, err) : 0;
+}
+
+static void *write_windows(void *argument) {
+    struct writer *writer = argument;
+    struct window window;
+    struct error err;
+    int r = window_init(&window, writer->output, writer->window_size) ? 0 : error_memory(&err);
+    size_t file;
+    uint64_t begin;
+    while (r == 0 && (r = claim(writer, &file, &begin, &err)) > 0)
+        r = write_window(writer, &window, file, begin, &err);
+    window_free(&window);
+    pthread_mutex_lock(&writer->mutex);
+    if (r < 0 && !writer->error.code)
+        writer->error = err;
+    pthread_mutex_unlock(&writer->mutex);
+    return NULL;
+}
+
+int output_write(const struct output *output, struct error *err) {
+    /* A window may take a little from every stored file, and each read is of whole blocks. */
+    uint64_t wanted = 4 * output->catalogue->files.count * output->catalogue->block_size;
+    struct writer writer = {.output = output,
+                            .window_size = MIN(MAX(wanted, WINDOW_LEAST), WINDOW_MOST),
+                            .files = new_array(output->files.count, sizeof *writer.files),
+                            .mutex = PTHREAD_MUTEX_INITIALIZER};
+    if (!writer.files)
+        return error_memory(err);
+    size_t count = MIN(MIN(ALL_WINDOWS / writer.window_size, THREADS),
+                       divide_up(output->export->total, writer.window_size));
+    pthread_t threads[THREADS];
+    size_t started = 0;
+    while (started + 1 < count && thread_start(&threads[started], write_windows, &writer) == 0)
+        started++;
+    write_windows(&writer);
+    while (started)
+        pthread_join(threads[--started], NULL);
+
+    for (size_t i = 0; i < output->files.count; i++)
+        if (writer.files[i].unwritten)
+            output->export->out.storage->close(writer.files[i].descriptor);
+    free(writer.files);
+    return writer.error.code ? error_copy(err, &writer.error) : 0;
+}

@@ -1,0 +1,175 @@
+#include "common/plan/match.h"
+
+#include "common/plan/quantized.h"
+
+static uint32_t find(const struct catalogue *catalogue, struct span path, bool scaled) {
+    uint32_t leaf = catalogue_find(catalogue, path);
+    if (leaf != NO_INDEX || !scaled)
+        return leaf;
+    struct buffer name = {0}, unwrapped = {0};
+    path_dotted(path, &name);
+    name_unwrapped(buffer_span(&name), &unwrapped);
+    leaf = quantized_find(catalogue, buffer_span(&unwrapped));
+    buffer_free(&name);
+    buffer_free(&unwrapped);
+    return leaf;
+}
+
+/* The scale's path is the tensor's with the end of its last key changed. */
+static bool wants_scale(const struct layout *wanted, uint32_t leaf, const struct scheme *scheme) {
+    struct span path = layout_path(wanted, leaf), rest = path, above = path;
+    struct key key = {0};
+    for (size_t left = rest.size; path_next(&rest, &key); left = rest.size)
+        above.size = path.size - left;
+    if (key.kind != KEY_NAME || !span_ends_with(key.name, scheme->data))
+        return false;
+    struct buffer name = {0}, other = {0};
+    buffer_add(&name, key.name.data, key.name.size - strlen(scheme->data));
+    buffer_print(&name, "%s", scheme->scale);
+    buffer_add(&other, above.data, above.size);
+    path_append(&other, &(struct key){KEY_NAME, buffer_span(&name), 0});
+    bool wanted_too = intern_find(&wanted->paths, buffer_span(&other)) != NO_INDEX;
+    buffer_free(&name);
+    buffer_free(&other);
+    return wanted_too;
+}
+
+/* NULL unless a load into `dtype` applies a scale. One into a tensor's own 8 bits does not. */
+static const struct scheme *scheme_for(const struct catalogue *catalogue, uint32_t leaf,
+                                       unsigned dtype, uint32_t *scale) {
+    if (!dtype_is_float(dtype) ||
+        (dtype == catalogue->layout.leaves.at[leaf].type && dtype_get(dtype)->size == 1))
+        return NULL;
+    return quantized_scheme(catalogue, leaf, scale);
+}
+
+static int match_tensor(const struct catalogue *catalogue, const struct layout *wanted,
+                        uint32_t leaf, const struct load_options *options, struct match *match,
+                        struct error *err) {
+    const struct layout *stored = &catalogue->layout;
+    uint8_t from = stored->leaves.at[match->leaf].type, to = wanted->leaves.at[leaf].type;
+    match->view = (struct view){.kind = from == to ? VIEW_NONE : VIEW_CAST, .from = from, .to = to};
+
+    uint32_t scale;
+    const struct scheme *scheme =
+        options->as_stored ? NULL : scheme_for(catalogue, match->leaf, to, &scale);
+    if (scheme && !wants_scale(wanted, leaf, scheme)) {
+        uint64_t shape[MAX_DIMS];
+        unsigned dims = quantized_shape(catalogue, scheme, match->leaf, shape);
+        match->scale = scale;
+        if (dims == wanted->leaves.at[leaf].dims &&
+            memcmp(shape, layout_shape(wanted, leaf), dims * sizeof *shape) == 0)
+            return quantized_view(catalogue, scheme, options, match, err);
+        return error_set(err, -EINVAL,
+                         "'%s' was saved quantized with the shape %s and cannot be loaded into %s",
+                         show_name(wanted, leaf).text, show_numbers(shape, dims).text,
+                         show_leaf(wanted, leaf).text);
+    }
+    if ((from == to || (dtype_is_float(from) && dtype_is_float(to))) &&
+        layout_same_shape(wanted, leaf, stored, match->leaf))
+        return 0;
+    return error_set(err, -EINVAL, "'%s' was saved as %s and cannot be loaded into %s",
+                     show_name(wanted, leaf).text, show_leaf(stored, match->leaf).text,
+                     show_leaf(wanted, leaf).text);
+}
+
+int match_leaf(const struct catalogue *catalogue, const struct layout *wanted, uint32_t leaf,
+               const struct load_options *options, struct match *match, struct error *err) {
+    struct span path = layout_path(wanted, leaf);
+    if (options->world_size && catalogue->world_size &&
+        options->world_size != catalogue->world_size && path_is_rank_local(path))
+        return error_set(err, -ERANGE,
+                         "'%s' is rank-local and was saved by %u ranks, but the job has %u; leave "
+                         "it out, or load with DCP_ALLOW_RESIZE",
+                         show_path(path).text, catalogue->world_size, options->world_size);
+
+    bool scaled = !options->as_stored && dtype_is_float(wanted->leaves.at[leaf].type);
+    *match = (struct match){.leaf = find(catalogue, path, scaled), .scale = NO_INDEX};
+    if (match->leaf == NO_INDEX && !options->allow_missing)
+        return error_set(err, -ENOKEY,
+                         "the checkpoint has no '%s'; `dcpctl inspect` lists its keys, and a "
+                         "load that is not strict skips missing ones",
+                         show_path(path).text);
+    if (match->leaf == NO_INDEX ||
+        (layout_is_value(wanted, leaf) && layout_is_value(&catalogue->layout, match->leaf)))
+        return 0;
+    return match_tensor(catalogue, wanted, leaf, options, match, err);
+}
+
+static int compare_leaves(const void *left, const void *right) {
+    return COMPARE(*(const uint32_t *)left, *(const uint32_t *)right);
+}
+
+/* In the order in which they were saved. A leaf may be there twice. */
+static bool choose(const struct catalogue *catalogue, const struct blobs *keys, bool scaled,
+                   vec_u32 *leaves) {
+    bool ok = true;
+    for (uint32_t leaf = 0; ok && !keys && leaf < catalogue->layout.leaves.count; leaf++)
+        ok = vec_push(leaves, leaf);
+    for (size_t i = 0; ok && keys && i < blobs_count(keys); i++) {
+        uint32_t packed = scaled ? quantized_find(catalogue, blobs_get(keys, i)) : NO_INDEX;
+        ok = catalogue_select(catalogue, blobs_get(keys, i), leaves) &&
+             (packed == NO_INDEX || vec_push(leaves, packed));
+    }
+    if (keys && leaves->count)
+        qsort(leaves->at, leaves->count, sizeof *leaves->at, compare_leaves);
+    return ok;
+}
+
+static int offer_scaled(const struct catalogue *catalogue, const struct scheme *scheme,
+                        uint32_t leaf, unsigned dtype, struct layout *offer, struct error *err) {
+    uint64_t shape[MAX_DIMS];
+    unsigned dims = quantized_shape(catalogue, scheme, leaf, shape);
+    struct span stored = blobs_get(&catalogue->names, leaf);
+    struct buffer name = {0}, path = {0};
+    buffer_add(&name, stored.data, stored.size - strlen(scheme->data));
+    buffer_print(&name, "%s", scheme->scaled);
+    bool taken = catalogue_find_name(catalogue, buffer_span(&name)) != NO_INDEX;
+    path_append(&path, &(struct key){KEY_NAME, taken ? stored : buffer_span(&name), 0});
+    uint32_t added;
+    int r = name.failed || path.failed
+                ? error_memory(err)
+                : layout_add_leaf(offer, buffer_span(&path), dtype, dims, shape, &added, err);
+    buffer_free(&name);
+    buffer_free(&path);
+    return r;
+}
+
+enum role {
+    ROLE_PLAIN,
+    ROLE_SCALE_APPLIED,
+    ROLE_SCALE_KEPT,
+};
+
+int match_offer(const struct catalogue *catalogue, const struct blobs *keys, unsigned dtype,
+                struct layout *offer, vec_u32 *leaves, struct error *err) {
+    const struct layout *stored = &catalogue->layout;
+    if (dtype && !dtype_is_float(dtype))
+        return error_set(err, -EINVAL, "tensors cannot be cast to %s; give a floating-point dtype",
+                         dtype_get(dtype) ? dtype_get(dtype)->name : "that");
+    vec_u32 chosen = {0};
+    uint8_t *roles = new_array(stored->leaves.count, sizeof *roles);
+    int r = roles && choose(catalogue, keys, dtype, &chosen) ? 0 : error_memory(err);
+    uint32_t scale, added;
+    for (size_t i = 0; r == 0 && dtype && i < chosen.count; i++)
+        if (quantized_scheme(catalogue, chosen.at[i], &scale) && scale != NO_INDEX)
+            roles[scale] = scheme_for(catalogue, chosen.at[i], dtype, &scale) ? ROLE_SCALE_APPLIED
+                                                                              : ROLE_SCALE_KEPT;
+
+    for (size_t i = 0; r >= 0 && i < chosen.count; i++) {
+        uint32_t leaf = chosen.at[i];
+        if (roles[leaf] == ROLE_SCALE_APPLIED)
+            continue;
+        const struct scheme *scheme = scheme_for(catalogue, leaf, dtype, &scale);
+        if (scheme && scale != NO_INDEX)
+            r = offer_scaled(catalogue, scheme, leaf, dtype, offer, err);
+        else if ((r = layout_copy_leaf(offer, stored, leaf, &added, err)) > 0 && dtype &&
+                 roles[leaf] == ROLE_PLAIN && dtype_is_float(stored->leaves.at[leaf].type))
+            offer->leaves.at[added].type = (uint8_t)dtype;
+        if (r > 0 && !vec_push(leaves, leaf))
+            r = error_memory(err);
+    }
+    vec_free(&chosen);
+    free(roles);
+    return MIN(r, 0);
+}

@@ -1,0 +1,202 @@
+#include "common/source/hub.h"
+
+#include "common/base/hash.h"
+#include "common/source/hub_files.h"
+#include "common/source/safetensors.h"
+
+#define CONFIG "config.json"
+
+/* A tensor's shape is known only when every file has been read. */
+struct found_tensor {
+    unsigned dtype, dims;
+    uint32_t file; /* the first that has it */
+    bool sharded;
+    size_t shape;
+};
+
+struct found_shard {
+    uint32_t tensor;
+    struct place place;
+};
+
+struct gathering {
+    struct hub_files files;
+    uint32_t file; /* the one being read */
+    struct intern names;
+    VEC(struct found_tensor) tensors;
+    vec_u64 shapes;
+    struct intern boxes; /* of each shard: its tensor, offset and extent */
+    VEC(struct found_shard) shards;
+    bool scaled;
+};
+
+static int add_to_stamp(const struct folder *folder, const char *name, struct buffer *identity,
+                        uint64_t *changed, struct error *err) {
+    struct buffer start = {0};
+    struct file_status status = {0};
+    int r = source_read(folder, name, 4 * KIB, &start, &status, err);
+    buffer_add(identity, name, strlen(name));
+    buffer_add(identity, &status.size, sizeof status.size);
+    buffer_add(identity, start.at, start.count);
+    *changed += hash_short((struct span){(const uint8_t *)&status, sizeof status});
+    buffer_free(&start);
+    return r;
+}
+
+int hub_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err) {
+    struct hub_files files = {0};
+    struct buffer identity = {0};
+    struct error no_config;
+    stamp->changed = 0;
+    int r = hub_files_choose(&files, folder, err);
+    for (size_t i = 0; r == 0 && i < hub_file_count(&files); i++)
+        r = add_to_stamp(folder, hub_file_name(&files, i), &identity, &stamp->changed, err);
+    if (r == 0 && files.index_name)
+        r = add_to_stamp(folder, files.index_name, &identity, &stamp->changed, err);
+    add_to_stamp(folder, CONFIG, &identity, &stamp->changed, &no_config);
+    stamp->id = checkpoint_id_from(buffer_span(&identity));
+    if (r == 0 && identity.failed)
+        r = error_memory(err);
+    buffer_free(&identity);
+    hub_files_free(&files);
+    return r;
+}
+
+static int note_tensor(struct gathering *gathering, const struct safetensor *tensor,
+                       uint32_t *number, struct error *err) {
+    struct box box = tensor->box;
+    int added = intern_add(&gathering->names, tensor->name, number);
+    struct found_tensor first = {tensor->dtype, box.dims, gathering->file, tensor->sharded,
+                                 gathering->shapes.count};
+    if (added < 0 || (added && (!vec_push(&gathering->tensors, first) ||
+                                !vec_append(&gathering->shapes, box.extent, (size_t)box.dims))))
+        return error_memory(err);
+    const struct found_tensor *known = &gathering->tensors.at[*number];
+    if (!added && (!known->sharded || !tensor->sharded || known->dtype != tensor->dtype ||
+                   known->dims != box.dims))
+        return error_set(err, -EEXIST,
+                         "'%s' is also in %s, and they are no shards of one tensor; remove the "
+                         "stale file, or give the path of the file or index to load",
+                         show_text(tensor->name).text,
+                         show_text(span_of(hub_file_name(&gathering->files, known->file))).text);
+    uint64_t *shape = gathering->shapes.at + known->shape;
+    for (unsigned d = 0; d < box.dims; d++)
+        shape[d] = MAX(shape[d], box.offset[d] + box.extent[d]);
+    return 0;
+}
+
+static int note(void *context, const struct safetensor *tensor, struct error *err) {
+    struct gathering *gathering = context;
+    const char *listed = json_string_value(
+        json_object_get(gathering->files.weight_map, (const char *)tensor->name.data));
+    /* An index has room for only one of a sharded tensor's files. */
+    if (listed && !tensor->sharded &&
+        strcmp(listed, hub_file_name(&gathering->files, gathering->file)) != 0)
+        return 0;
+    gathering->scaled |= span_ends_with(tensor->name, "_scale_inv");
+
+    uint32_t number;
+    int r = note_tensor(gathering, tensor, &number, err);
+    if (r < 0)
+        return r;
+    size_t dims = tensor->box.dims;
+    uint64_t key[1 + 2 * MAX_DIMS] = {number};
+    memcpy(key + 1, tensor->box.offset, dims * sizeof *key);
+    memcpy(key + 1 + dims, tensor->box.extent, dims * sizeof *key);
+    /* Replicas are dropped. */
+    r = intern_add(&gathering->boxes,
+                   (struct span){(const uint8_t *)key, (1 + 2 * dims) * sizeof *key}, NULL);
+    struct found_shard shard = {number, {gathering->file, tensor->offset}};
+    return r < 0 || (r && !vec_push(&gathering->shards, shard)) ? error_memory(err) : 0;
+}
+
+static int check_index(const struct gathering *gathering, const struct folder *folder,
+                       struct error *err) {
+    const char *tensor;
+    json_t *file;
+    json_object_foreach(gathering->files.weight_map, tensor, file) {
+        if (intern_find(&gathering->names, span_of(tensor)) != NO_INDEX)
+            continue;
+        error_format(err, -EBADMSG, 0,
+                     "it puts '%s' in %s, but that tensor is missing there; the files are of "
+                     "different versions, so download or copy them again",
+                     show_text(span_of(tensor)).text,
+                     show_text(span_of(json_string_value(file))).text);
+        return source_blame(folder, gathering->files.index_name, err);
+    }
+    return 0;
+}
+
+static int fill(const struct gathering *gathering, struct catalogue *catalogue, struct error *err) {
+    struct buffer path = {0};
+    int r = 0;
+    for (size_t i = 0; r >= 0 && i < gathering->tensors.count; i++) {
+        const struct found_tensor *tensor = &gathering->tensors.at[i];
+        uint32_t leaf;
+        buffer_truncate(&path, 0);
+        path_append(&path, &(struct key){KEY_NAME, blobs_get(&gathering->names.keys, i), 0});
+        r = path.failed
+                ? error_memory(err)
+                : layout_add_leaf(&catalogue->layout, buffer_span(&path), tensor->dtype,
+                                  tensor->dims, gathering->shapes.at + tensor->shape, &leaf, err);
+    }
+    for (size_t i = 0; r >= 0 && i < gathering->shards.count; i++) {
+        const struct found_shard *shard = &gathering->shards.at[i];
+        struct span bytes = blobs_get(&gathering->boxes.keys, i);
+        unsigned dims = gathering->tensors.at[shard->tensor].dims;
+        uint64_t key[1 + 2 * MAX_DIMS];
+        memcpy(key, bytes.data, bytes.size);
+        r = catalogue_add_shard(catalogue, shard->tensor,
+                                (struct box){dims, key + 1, key + 1 + dims}, shard->place, err);
+    }
+    buffer_free(&path);
+    return MIN(r, 0);
+}
+
+static int read_scale_block(const struct folder *folder, uint64_t *block, struct error *err) {
+    json_t *config;
+    int r = json_read_file(folder, CONFIG, &config, err);
+    if (r < 0)
+        return r == -ENOENT ? 0 : r;
+    const json_t *settings = json_object_get(config, "quantization_config");
+    if (!settings)
+        settings = json_object_get(json_object_get(config, "text_config"), "quantization_config");
+    const json_t *sizes = json_object_get(settings, "weight_block_size");
+    for (size_t i = 0; r == 0 && sizes && !json_is_null(sizes) && i < 2; i++) {
+        double size =
+            json_number_value(json_array_size(sizes) == 2 ? json_array_get(sizes, i) : sizes);
+        block[i] = size >= 1 && size <= UINT32_MAX ? (uint64_t)size : 0;
+        if (!block[i] || (double)block[i] != size) {
+            error_format(err, -EBADMSG, 0, "its weight_block_size must be two positive integers");
+            r = source_blame(folder, CONFIG, err);
+        }
+    }
+    json_decref(config);
+    return r;
+}
+
+int hub_read(const struct folder *folder, struct catalogue *catalogue, struct error *err) {
+    struct gathering gathering = {0};
+    int r = hub_files_choose(&gathering.files, folder, err);
+    for (; r == 0 && gathering.file < hub_file_count(&gathering.files); gathering.file++) {
+        const char *name = hub_file_name(&gathering.files, gathering.file);
+        uint64_t size;
+        r = safetensors_read(folder, name, &size, note, &gathering, err);
+        if (r == 0)
+            r = catalogue_add_file(catalogue, span_of(name), size, err);
+    }
+    if (r == 0)
+        r = check_index(&gathering, folder, err);
+    if (r == 0 && (r = fill(&gathering, catalogue, err)) < 0)
+        error_prefix(err, "%s", folder->path);
+    if (r == 0 && gathering.scaled)
+        r = read_scale_block(folder, catalogue->scale_block, err);
+
+    hub_files_free(&gathering.files);
+    intern_free(&gathering.names);
+    intern_free(&gathering.boxes);
+    vec_free(&gathering.tensors);
+    vec_free(&gathering.shapes);
+    vec_free(&gathering.shards);
+    return r;
+}

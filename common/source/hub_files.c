@@ -1,0 +1,197 @@
+#include "common/source/hub_files.h"
+
+#include <limits.h>
+#include <stdio.h>
+
+#include "common/format/manifest.h"
+#include "common/source/hub.h"
+#include "common/source/native.h"
+#include "common/source/stock.h"
+
+/* A folder's names in order. */
+struct listing {
+    struct blobs bytes;
+    VEC(const char *) names;
+};
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+static int list(struct listing *listing, const struct folder *folder, struct error *err) {
+    int r = folder->storage->list(folder->descriptor, &listing->bytes);
+    if (r < 0)
+        return error_system(err, r, "listing %s", folder->path);
+    if (!vec_reserve(&listing->names, blobs_count(&listing->bytes)))
+        return error_memory(err);
+    for (size_t i = 0; i < blobs_count(&listing->bytes); i++)
+        listing->names.at[listing->names.count++] =
+            (const char *)blobs_get(&listing->bytes, i).data;
+    qsort(listing->names.at, listing->names.count, sizeof *listing->names.at, compare_names);
+    return 0;
+}
+
+static bool has(const struct listing *listing, const char *name) {
+    return listing->names.count && bsearch(&name, listing->names.at, listing->names.count,
+                                           sizeof *listing->names.at, compare_names);
+}
+
+/* Hidden files, such as the "._" ones of macOS, are no part of a checkpoint. */
+static bool is_a(const char *name, const char *ending) {
+    return *name != '.' && span_ends_with(span_of(name), ending);
+}
+
+static int add(struct hub_files *files, const char *name, struct error *err) {
+    struct span with_nul = {(const uint8_t *)name, strlen(name) + 1};
+    return intern_add(&files->names, with_nul, NULL) < 0 ? error_memory(err) : 0;
+}
+
+static int check_listed(const struct listing *listing, const char *tensor, const json_t *file,
+                        struct error *err) {
+    struct span name = {(const uint8_t *)json_string_value(file), json_string_length(file)};
+    if (!is_plain_name(name))
+        return error_set(err, -EBADMSG, "it does not put '%s' in a file of its own folder",
+                         show_text(span_of(tensor)).text);
+    if (!has(listing, json_string_value(file)))
+        return error_set(err, -ENODATA,
+                         "it puts '%s' in %s, which is missing; download or copy that file",
+                         show_text(span_of(tensor)).text, show_text(name).text);
+    return 0;
+}
+
+static int follow_index(struct hub_files *files, const struct folder *folder,
+                        const struct listing *listing, const char *index, struct error *err) {
+    json_t *document, *file;
+    int r = json_read_file(folder, index, &document, err);
+    if (r < 0)
+        return r;
+    files->weight_map = json_incref(json_object_get(document, "weight_map"));
+    json_decref(document);
+    if (!(files->index_name = strdup(index)))
+        return error_memory(err);
+    if (!json_is_object(files->weight_map))
+        r = error_set(err, -EBADMSG, "it has no weight_map; restore the file");
+    const char *tensor;
+    json_object_foreach(files->weight_map, tensor, file) {
+        if ((r = check_listed(listing, tensor, file, err)) < 0 ||
+            (r = add(files, json_string_value(file), err)) < 0)
+            break;
+    }
+    return r < 0 ? source_blame(folder, index, err) : 0;
+}
+
+/* Without an index, only names like "model-00002-of-00003.safetensors" tell what is missing. */
+static int check_series(const struct folder *folder, const struct listing *listing,
+                        const char *name, struct error *err) {
+    enum {
+        DIGITS = 5
+    };
+    size_t length = strlen(name), tail = strlen("00002-of-00003.safetensors");
+    /* PyTorch's ranks write only the files that they have tensors for. */
+    if (length < tail || strncmp(name, "shard-", 6) == 0 ||
+        !text_matches(name + length - tail, "#-of-#.safetensors") ||
+        name[length - tail + DIGITS] != '-')
+        return 0;
+    const char *rest = name + length - tail + DIGITS;
+    unsigned long count = strtoul(rest + strlen("-of-"), NULL, 10);
+    unsigned long own = strtoul(name + length - tail, NULL, 10);
+    /* Some series count from 0, and end at the count or before it. */
+    unsigned long neighbours[] = {own > 1 ? own - 1 : own, own + 1 < count ? own + 1 : own, 0,
+                                  count};
+    bool present[COUNT_OF(neighbours)];
+    char other[NAME_MAX + 1];
+    for (size_t i = 0; i < COUNT_OF(neighbours); i++) {
+        snprintf(other, sizeof other, "%.*s%05lu%s", (int)(length - tail), name, neighbours[i],
+                 rest);
+        present[i] = has(listing, other);
+        if (!present[i] && (i < 2 || (i == 3 && !present[2])))
+            return error_set(err, -ENODATA, "%s has %s but lacks %s; download or copy that file",
+                             folder->path, show_text(span_of(name)).text,
+                             show_text(span_of(other)).text);
+    }
+    return 0;
+}
+
+static int explain_absence(const struct folder *folder, const struct listing *listing,
+                           struct error *err) {
+    const char *why = ", no " STOCK_METADATA " and no safetensors file";
+    for (size_t i = 0; i < listing->names.count; i++) {
+        const char *name = listing->names.at[i];
+        if (is_a(name, ".distcp") || native_owns(folder, name)) {
+            why = ", only files of a save that did not finish; use an earlier checkpoint";
+            break;
+        }
+    }
+    return error_set(err, -ENOENT, "there is no checkpoint in %s: it has no " MANIFEST_NAME "%s",
+                     folder->path, why);
+}
+
+static int take_all(struct hub_files *files, const struct folder *folder,
+                    const struct listing *listing, struct error *err) {
+    int r = 0;
+    for (size_t i = 0; r == 0 && i < listing->names.count; i++) {
+        const char *name = listing->names.at[i];
+        if (!is_a(name, ".safetensors"))
+            continue;
+        if (native_owns(folder, name))
+            return explain_absence(folder, listing, err);
+        if ((r = check_series(folder, listing, name, err)) == 0)
+            r = add(files, name, err);
+    }
+    return r == 0 && !hub_file_count(files) ? explain_absence(folder, listing, err) : r;
+}
+
+static int ambiguous(const struct folder *folder, const char *one, const char *other,
+                     struct error *err) {
+    return error_set(err, -EEXIST, "%s holds both %s and %s; give the path of the one to load",
+                     folder->path, show_text(span_of(one)).text, show_text(span_of(other)).text);
+}
+
+static int choose_in_folder(struct hub_files *files, const struct folder *folder,
+                            const struct listing *listing, struct error *err) {
+    const char *index = has(listing, HUB_INDEX) ? HUB_INDEX : NULL;
+    bool usual = index, single = has(listing, HUB_SINGLE);
+    for (size_t i = 0; !usual && !single && i < listing->names.count; i++) {
+        if (!is_a(listing->names.at[i], ".safetensors.index.json"))
+            continue;
+        if (index)
+            return ambiguous(folder, index, listing->names.at[i], err);
+        index = listing->names.at[i];
+    }
+    if (!index)
+        return take_all(files, folder, listing, err);
+
+    int r = follow_index(files, folder, listing, index, err);
+    struct span single_name = {(const uint8_t *)HUB_SINGLE, sizeof HUB_SINGLE};
+    if (!single || intern_find(&files->names, single_name) != NO_INDEX)
+        return r;
+    if (r != -ENODATA || hub_file_count(files))
+        return r < 0 ? r : ambiguous(folder, index, HUB_SINGLE, err);
+    /* transformers leaves the index behind when it replaces several files by one. */
+    hub_files_free(files);
+    return add(files, HUB_SINGLE, err);
+}
+
+int hub_files_choose(struct hub_files *files, const struct folder *folder, struct error *err) {
+    if (folder->file && !span_ends_with(span_of(folder->file), ".json")) {
+        if (!native_has_mark(folder, folder->file))
+            return add(files, folder->file, err);
+        error_format(err, -EINVAL, 0, "it is one rank's part of a checkpoint; give the folder");
+        return source_blame(folder, folder->file, err);
+    }
+    struct listing listing = {0};
+    int r = list(&listing, folder, err);
+    if (r == 0)
+        r = folder->file ? follow_index(files, folder, &listing, folder->file, err)
+                         : choose_in_folder(files, folder, &listing, err);
+    blobs_free(&listing.bytes);
+    vec_free(&listing.names);
+    return r;
+}
+
+void hub_files_free(struct hub_files *files) {
+    intern_free(&files->names);
+    free(files->index_name);
+    json_decref(files->weight_map);
+    *files = (struct hub_files){0};
+}

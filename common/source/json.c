@@ -1,0 +1,79 @@
+#include "common/source/json.h"
+
+#include <iconv.h>
+
+#include "common/source/source.h"
+
+#define JSON_MAX GIB
+
+/* Some Windows tools write UTF-16. Bytes that do not convert are left for the parser to refuse. */
+static void to_utf8(struct buffer *text) {
+    if (text->count < 2 ||
+        (memcmp(text->at, "\xff\xfe", 2) != 0 && memcmp(text->at, "\xfe\xff", 2) != 0))
+        return;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1)
+        return;
+    struct buffer converted = {0};
+    size_t left = text->count, room = 2 * left;
+    char *from = (char *)text->at, *to = (char *)buffer_extend(&converted, room);
+    if (to && iconv(converter, &from, &left, &to, &room) != SIZE_MAX) {
+        buffer_truncate(&converted, converted.count - room);
+        buffer_free(text);
+        *text = converted;
+    } else {
+        buffer_free(&converted);
+    }
+    iconv_close(converter);
+}
+
+static void add_standard(struct span text, struct buffer *out) {
+    static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
+    size_t copied = 0;
+    bool quoted = false;
+    for (size_t at = 0; at < text.size; at++) {
+        quoted ^= text.data[at] == '"';
+        at += quoted && text.data[at] == '\\';
+        for (size_t i = 0; !quoted && i < COUNT_OF(words); i++) {
+            if (at >= copied && span_starts_with(span_from(text, at), span_of(words[i]))) {
+                buffer_add(out, text.data + copied, at - copied);
+                buffer_print(out, "null");
+                copied = at + strlen(words[i]);
+            }
+        }
+    }
+    buffer_add(out, text.data + copied, text.size - copied);
+}
+
+static int parse(struct buffer *bytes, json_t **out, struct error *err) {
+    to_utf8(bytes);
+    struct span text = buffer_span(bytes), mark = span_of("\xef\xbb\xbf");
+    struct buffer standard = {0};
+    add_standard(span_starts_with(text, mark) ? span_from(text, mark.size) : text, &standard);
+    json_error_t fault;
+    json_t *document = json_loadb(buffer_text(&standard), standard.count,
+                                  JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &fault);
+    int r = 0;
+    if (standard.failed)
+        r = error_memory(err);
+    else if (!document)
+        r = error_set(err, -EBADMSG, "it is not valid JSON (line %d: %s); restore the file",
+                      fault.line, show_text(span_of(fault.text)).text);
+    else if (!json_is_object(document))
+        r = error_set(err, -EBADMSG, "it is not a JSON object; restore the file");
+    buffer_free(&standard);
+    if (r < 0)
+        json_decref(document);
+    else
+        *out = document;
+    return r;
+}
+
+int json_read_file(const struct folder *folder, const char *name, json_t **out, struct error *err) {
+    struct buffer bytes = {0};
+    int r = source_read(folder, name, JSON_MAX, &bytes, NULL, err);
+    if (r == 0 && parse(&bytes, out, err) < 0)
+        r = source_blame(folder, name, err);
+    buffer_free(&bytes);
+    return r;
+}

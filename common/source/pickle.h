@@ -1,0 +1,77 @@
+/* Python's pickles, protocols 2 to 5, read as inert data: a call is noted, and never made. */
+#pragma once
+
+#include "common/base/error.h"
+#include "common/base/vec.h"
+#include "common/state/box.h"
+
+enum object_kind {
+    OBJECT_ABSENT, /* object 0, which every lookup gives for what is not there */
+    OBJECT_NONE,
+    OBJECT_BOOL,
+    OBJECT_INT,
+    OBJECT_REAL,
+    OBJECT_TEXT,
+    OBJECT_BYTES,
+    OBJECT_TUPLE,
+    OBJECT_LIST,
+    OBJECT_DICT,       /* its items are keys and values in turn */
+    OBJECT_GLOBAL,     /* its items are a module and a name */
+    OBJECT_CALL,       /* its items are the callee and its arguments, then whatever was put in */
+    OBJECT_PERSISTENT, /* its item is an id */
+    OBJECT_OTHER,
+};
+
+struct object {
+    enum object_kind kind;
+    uint32_t count;       /* of its items or bytes */
+    uint32_t first, last; /* cells */
+    union {
+        int64_t integer;
+        double real;
+        const uint8_t *bytes;
+        uint32_t state; /* of a call */
+    };
+};
+
+struct cell {
+    uint32_t object, next;
+};
+
+/* Objects are named by their numbers, and may contain themselves. */
+struct pickle {
+    VEC(struct object) objects;
+    VEC(struct cell) cells;
+    uint32_t top;
+};
+
+/* Borrows the bytes. The zeroed pickle needs pickle_free() even on failure. */
+int pickle_parse(struct pickle *pickle, struct span bytes, struct error *err);
+void pickle_free(struct pickle *pickle);
+
+static inline const struct object *pickle_get(const struct pickle *pickle, uint32_t object) {
+    return &pickle->objects.at[object];
+}
+
+/* Takes an item off a chain that starts at an object's `first`. Gives 0 at its end. */
+static inline uint32_t pickle_next(const struct pickle *pickle, uint32_t *cell) {
+    struct cell at = pickle->cells.at[*cell];
+    *cell = at.next;
+    return at.object;
+}
+
+/* These take any object, and give nothing, 0 or false if it is not what they expect. */
+uint32_t pickle_item(const struct pickle *pickle, uint32_t object, uint32_t position);
+uint32_t pickle_lookup(const struct pickle *pickle, uint32_t dict, const char *key);
+uint32_t pickle_attribute(const struct pickle *pickle, uint32_t call, const char *name);
+uint32_t pickle_state(const struct pickle *pickle, uint32_t call);
+uint32_t pickle_argument(const struct pickle *pickle, uint32_t call, uint32_t position);
+struct span pickle_text(const struct pickle *pickle, uint32_t object);
+bool pickle_natural(const struct pickle *pickle, uint32_t object, uint64_t *number);
+
+/* A global's name without its module. */
+struct span pickle_name(const struct pickle *pickle, uint32_t global);
+bool pickle_calls(const struct pickle *pickle, uint32_t call, const char *name);
+
+/* A tuple, list or torch.Size of up to MAX_DIMS numbers that are not negative. */
+bool pickle_sizes(const struct pickle *pickle, uint32_t object, uint64_t *sizes, unsigned *count);

@@ -1,0 +1,24 @@
+/* Reading the header of one safetensors file. */
+#pragma once
+
+#include "common/state/box.h"
+#include "common/storage/storage.h"
+
+/* Borrowed for the length of a visit. */
+struct safetensor {
+    struct span name;
+    unsigned dtype;
+    struct box box;
+    bool sharded;    /* the file gives the box's offset, as PyTorch's writer does */
+    uint64_t offset; /* from the start of the file */
+};
+
+typedef int visit_safetensor(void *context, const struct safetensor *tensor, struct error *err);
+
+/* `start` holds the length and the header of a file of `size` bytes. */
+int safetensors_parse(struct span start, uint64_t size, visit_safetensor *visit, void *context,
+                      struct error *err);
+
+/* Blocks. Errors name the file. */
+int safetensors_read(const struct folder *folder, const char *name, uint64_t *size,
+                     visit_safetensor *visit, void *context, struct error *err);

@@ -1,0 +1,309 @@
+#include "common/source/stock.h"
+
+#include "common/source/stock_value.h"
+#include "common/source/torch_file.h"
+
+#define METADATA_MAX (4 * GIB)
+#define ARCHIVE_END_MAX ((uint64_t)1 << 62)
+
+/* One of the metadata's dicts, by a key in bytes. */
+struct table {
+    struct intern keys;
+    vec_u32 objects;
+};
+
+struct importer {
+    const struct folder *folder;
+    struct catalogue *catalogue;
+    struct pickle pickle;
+    struct table stored; /* by name and offset */
+    struct table paths;  /* by name */
+    struct intern files;
+    struct buffer key, path;
+};
+
+int stock_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err) {
+    /* Each save has an id of its own, near the end. */
+    uint8_t tail[4 * KIB];
+    const struct storage *storage = folder->storage;
+    struct file_status status = {0};
+    int file = storage->open(folder->descriptor, STOCK_METADATA, 0, 0);
+    int r = file < 0 ? file : storage->status(file, &status);
+    size_t size = MIN(status.size, sizeof tail);
+    if (r == 0)
+        r = storage_read(storage, file, tail, size, size, status.size - size);
+    if (file >= 0)
+        storage->close(file);
+    if (r < 0)
+        return error_system(err, r, "reading %s/" STOCK_METADATA, folder->path);
+    *stamp = (struct checkpoint_stamp){checkpoint_id_from((struct span){tail, size}),
+                                       status.size + status.modified_ns};
+    return 0;
+}
+
+static int malformed(const struct importer *importer, struct span name, struct error *err) {
+    error_format(err, -EBADMSG, 0, "it is malformed at '%s'; use another checkpoint",
+                 show_text(name).text);
+    return source_blame(importer->folder, STOCK_METADATA, err);
+}
+
+static bool is_allowed(const struct pickle *pickle, uint32_t global) {
+    /* A module that ends in a dot stands for those below it, and no name for all of its names. */
+    static const char *const allowed[][2] = {
+        {"torch.distributed.checkpoint.", NULL},
+        {"torch.distributed._shard.", NULL},
+        {"torch", "Size"},
+        {"torch.serialization", "_get_layout"},
+        {"collections", "OrderedDict"},
+        {"collections", "ChainMap"},
+        {"pathlib", NULL},
+        {"pathlib.", NULL},
+        {"uuid", "UUID"},
+    };
+    struct span module = pickle_text(pickle, pickle_item(pickle, global, 0));
+    for (size_t i = 0; i < COUNT_OF(allowed); i++) {
+        struct span listed = span_of(allowed[i][0]);
+        if ((span_ends_with(listed, ".") ? span_starts_with : span_equal)(module, listed) &&
+            (!allowed[i][1] || span_equal(pickle_name(pickle, global), span_of(allowed[i][1]))))
+            return true;
+    }
+    return span_equal(module, span_of("torch")) && torch_dtype(pickle, global);
+}
+
+static int check_globals(const struct pickle *pickle, struct error *err) {
+    for (uint32_t object = 0; object < pickle->objects.count; object++)
+        if (pickle_get(pickle, object)->kind == OBJECT_GLOBAL && !is_allowed(pickle, object))
+            return error_set(err, -EPERM,
+                             "it refers to %s.%s, which is no part of PyTorch's metadata; if you "
+                             "trust it, load it with PyTorch and save it with dcpd",
+                             show_text(pickle_text(pickle, pickle_item(pickle, object, 0))).text,
+                             show_text(pickle_name(pickle, object)).text);
+    return 0;
+}
+
+/* The first cell of a dict's keys and values. */
+static uint32_t entries_of(const struct pickle *pickle, uint32_t dict) {
+    const struct object *object = pickle_get(pickle, dict);
+    uint32_t cell = object->first;
+    if (!pickle_calls(pickle, dict, "OrderedDict"))
+        return object->kind == OBJECT_DICT ? cell : 0;
+    pickle_next(pickle, &cell);
+    pickle_next(pickle, &cell);
+    return cell;
+}
+
+static struct span key_of(struct importer *importer, struct span name, const uint64_t *offset,
+                          unsigned dims) {
+    buffer_truncate(&importer->key, 0);
+    buffer_add(&importer->key, &dims, sizeof dims);
+    buffer_add(&importer->key, offset, dims * sizeof *offset);
+    buffer_add(&importer->key, name.data, name.size);
+    return buffer_span(&importer->key);
+}
+
+static bool table_add(struct table *table, struct span key, uint32_t object) {
+    int added = intern_add(&table->keys, key, NULL);
+    return added == 0 || (added > 0 && vec_push(&table->objects, object));
+}
+
+static uint32_t table_find(const struct table *table, struct span key) {
+    uint32_t at = intern_find(&table->keys, key);
+    return at == NO_INDEX ? 0 : table->objects.at[at];
+}
+
+static bool build_tables(struct importer *importer) {
+    const struct pickle *pickle = &importer->pickle;
+    bool ok = true;
+    for (uint32_t cell = entries_of(pickle, pickle_attribute(pickle, pickle->top, "storage_data"));
+         ok && cell;) {
+        uint32_t index = pickle_next(pickle, &cell);
+        uint64_t offset[MAX_DIMS];
+        unsigned dims;
+        if (!pickle_sizes(pickle, pickle_attribute(pickle, index, "offset"), offset, &dims))
+            dims = 0;
+        struct span name = pickle_text(pickle, pickle_attribute(pickle, index, "fqn"));
+        ok = table_add(&importer->stored, key_of(importer, name, offset, dims),
+                       pickle_next(pickle, &cell));
+    }
+    for (uint32_t cell = entries_of(pickle, pickle_attribute(pickle, pickle->top, "planner_data"));
+         ok && cell;) {
+        struct span name = pickle_text(pickle, pickle_next(pickle, &cell));
+        ok = table_add(&importer->paths, name, pickle_next(pickle, &cell));
+    }
+    return ok && !importer->key.failed;
+}
+
+/* PyTorch notes each name's keys and list positions, unless it was told not to flatten. */
+static void build_path(struct importer *importer, struct span name) {
+    const struct pickle *pickle = &importer->pickle;
+    const struct object *keys = pickle_get(pickle, table_find(&importer->paths, name));
+    buffer_truncate(&importer->path, 0);
+    bool noted = keys->kind == OBJECT_TUPLE && keys->count <= MAX_DEPTH;
+    for (uint32_t cell = noted ? keys->first : 0; cell;) {
+        uint32_t key = pickle_next(pickle, &cell);
+        const struct object *at = pickle_get(pickle, key);
+        path_append(&importer->path, &(struct key){at->kind == OBJECT_INT ? KEY_LIST : KEY_NAME,
+                                                   pickle_text(pickle, key), at->integer});
+    }
+    if (!importer->path.count)
+        path_append(&importer->path, &(struct key){KEY_NAME, name, 0});
+}
+
+static int find_archive(struct importer *importer, struct span name, const uint64_t *offset,
+                        unsigned dims, struct place *place, uint64_t *size, struct error *err) {
+    const struct pickle *pickle = &importer->pickle;
+    uint32_t info = table_find(&importer->stored, key_of(importer, name, offset, dims));
+    struct span file = pickle_text(pickle, pickle_attribute(pickle, info, "relative_path"));
+    if (!is_plain_name(file) ||
+        !pickle_natural(pickle, pickle_attribute(pickle, info, "offset"), &place->offset) ||
+        !pickle_natural(pickle, pickle_attribute(pickle, info, "length"), size) ||
+        place->offset + *size > ARCHIVE_END_MAX)
+        return malformed(importer, name, err);
+    uint32_t transform =
+        pickle_item(pickle, pickle_attribute(pickle, info, "transform_descriptors"), 0);
+    if (transform || !*size) {
+        error_format(err, -ENOTSUP, 0,
+                     "'%s' was written with %s, which dcpd cannot read; load it with PyTorch and "
+                     "save it with dcpd",
+                     show_text(name).text,
+                     transform ? show_text(pickle_text(pickle, transform)).text
+                               : "another serialization_format");
+        return source_blame(importer->folder, STOCK_METADATA, err);
+    }
+    int r = intern_add(&importer->files, file, &place->file);
+    if (r != 0 &&
+        (r = r < 0 ? error_memory(err) : catalogue_add_file(importer->catalogue, file, 0, err)) < 0)
+        return r;
+    uint64_t *end = &importer->catalogue->files.at[place->file].size;
+    *end = MAX(*end, place->offset + *size);
+    return 0;
+}
+
+static int add_chunk(struct importer *importer, struct span name, uint32_t leaf, uint32_t chunk,
+                     struct error *err) {
+    const struct pickle *pickle = &importer->pickle;
+    struct catalogue *catalogue = importer->catalogue;
+    uint64_t offset[MAX_DIMS], extent[MAX_DIMS];
+    unsigned dims = catalogue->layout.leaves.at[leaf].dims, offsets, extents;
+    if (!pickle_sizes(pickle, pickle_attribute(pickle, chunk, "offsets"), offset, &offsets) ||
+        !pickle_sizes(pickle, pickle_attribute(pickle, chunk, "sizes"), extent, &extents) ||
+        offsets != dims || extents != dims)
+        return malformed(importer, name, err);
+    if (!volume_of(extent, dims))
+        return 0;
+    struct place place;
+    struct archive archive = {0};
+    int r = find_archive(importer, name, offset, dims, &place, &archive.size, err);
+    if (r == 0 && (r = catalogue_add_shard(catalogue, leaf, (struct box){dims, offset, extent},
+                                           place, err)) < 0)
+        source_blame(importer->folder, STOCK_METADATA, err);
+    return r == 0 && !vec_push(&catalogue->archives, archive) ? error_memory(err) : r;
+}
+
+static int add_tensor(struct importer *importer, struct span name, uint32_t entry,
+                      struct error *err) {
+    const struct pickle *pickle = &importer->pickle;
+    uint32_t properties = pickle_state(pickle, pickle_attribute(pickle, entry, "properties"));
+    unsigned dtype = torch_dtype(pickle, pickle_item(pickle, properties, 0)), dims;
+    uint64_t shape[MAX_DIMS];
+    if (!dtype || !pickle_sizes(pickle, pickle_attribute(pickle, entry, "size"), shape, &dims))
+        return malformed(importer, name, err);
+    uint32_t leaf;
+    int r = layout_add_leaf(&importer->catalogue->layout, buffer_span(&importer->path), dtype, dims,
+                            shape, &leaf, err);
+    if (r <= 0)
+        return r < 0 ? source_blame(importer->folder, STOCK_METADATA, err)
+                     : malformed(importer, name, err);
+    uint32_t cell = pickle_get(pickle, pickle_attribute(pickle, entry, "chunks"))->first;
+    for (r = 0; r == 0 && cell;)
+        r = add_chunk(importer, name, leaf, pickle_next(pickle, &cell), err);
+    return r;
+}
+
+static int add_value(struct importer *importer, struct span name, struct error *err) {
+    struct place place;
+    uint64_t size;
+    int r = find_archive(importer, name, NULL, 0, &place, &size, err);
+    if (r == 0 && (r = stock_add_value(importer->catalogue, importer->folder, &importer->path,
+                                       place, size, err)) < 0) {
+        error_prefix(err, "'%s'", show_text(name).text);
+        source_blame(importer->folder, importer->catalogue->files.at[place.file].name, err);
+    }
+    /* The checkpoint is there, even if that file is not. */
+    return r == -ENOENT ? err->code = -ENODATA : r;
+}
+
+static int add_entries(struct importer *importer, struct error *err) {
+    const struct pickle *pickle = &importer->pickle;
+    uint32_t entries = pickle_attribute(pickle, pickle->top, "state_dict_metadata");
+    if (!entries)
+        return malformed(importer, span_of("state_dict_metadata"), err);
+    int r = build_tables(importer) ? 0 : error_memory(err);
+    for (uint32_t cell = entries_of(pickle, entries); r == 0 && cell;) {
+        struct span name = pickle_text(pickle, pickle_next(pickle, &cell));
+        uint32_t entry = pickle_next(pickle, &cell);
+        build_path(importer, name);
+        r = importer->path.failed ? error_memory(err)
+            : pickle_calls(pickle, entry, "BytesStorageMetadata")
+                ? add_value(importer, name, err)
+                : add_tensor(importer, name, entry, err);
+    }
+    return r;
+}
+
+/* The metadata does not say where in its archive a shard's bytes are, or in what order. Looking
+ * only when it is wanted spares each node a read of every other node's shards. */
+static int locate(const struct catalogue *catalogue, const struct folder *folder, uint32_t shard,
+                  uint64_t *offset, uint64_t *strides, struct error *err) {
+    const struct place *place = &catalogue->places.at[shard];
+    const struct archive *archive = &catalogue->archives.at[shard];
+    const char *name = catalogue->files.at[place->file].name;
+    uint32_t leaf = catalogue->layout.shards.at[shard].leaf;
+    struct box box = layout_box(&catalogue->layout, shard);
+
+    struct torch_file file;
+    struct torch_tensor tensor;
+    int r = torch_file_open(&file, folder, name, place->offset, archive->size, err);
+    uint32_t object = archive->object ? archive->object : file.pickle.top;
+    if (r == 0)
+        r = torch_file_tensor(&file, object < file.pickle.objects.count ? object : 0, &tensor, err);
+    torch_file_close(&file);
+    if (r == 0 &&
+        (tensor.dtype != catalogue->layout.leaves.at[leaf].type || tensor.dims != box.dims ||
+         memcmp(tensor.shape, box.extent, box.dims * sizeof *box.extent) != 0))
+        r = error_set(err, -EBADMSG,
+                      "it is not the shard that " STOCK_METADATA
+                      " describes; use another checkpoint");
+    if (r < 0) {
+        error_prefix(err, "%s: '%s'", show_text(span_of(name)).text,
+                     show_name(&catalogue->layout, leaf).text);
+        return r;
+    }
+    *offset = tensor.offset;
+    memcpy(strides, tensor.strides, box.dims * sizeof *strides);
+    return 0;
+}
+
+int stock_read(const struct folder *folder, struct catalogue *catalogue, struct error *err) {
+    struct importer importer = {.folder = folder, .catalogue = catalogue};
+    struct buffer bytes = {0};
+    catalogue->locate = locate;
+    int r = source_read(folder, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
+    if (r == 0 && (pickle_parse(&importer.pickle, buffer_span(&bytes), err) < 0 ||
+                   check_globals(&importer.pickle, err) < 0))
+        r = source_blame(folder, STOCK_METADATA, err);
+    if (r == 0)
+        r = add_entries(&importer, err);
+
+    struct table *tables[] = {&importer.stored, &importer.paths};
+    for (size_t i = 0; i < COUNT_OF(tables); i++) {
+        intern_free(&tables[i]->keys);
+        vec_free(&tables[i]->objects);
+    }
+    intern_free(&importer.files);
+    buffer_free(&importer.key);
+    buffer_free(&importer.path);
+    pickle_free(&importer.pickle);
+    buffer_free(&bytes);
+    return r;
+}
