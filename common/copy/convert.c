@@ -189,6 +189,17 @@ VECTORIZED void convert_narrow(unsigned dtype, const float *restrict from, uint8
     }
 }
 
+VECTORIZED void convert_on_the_way(const uint8_t *restrict from, float *restrict to, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        double number;
+        memcpy(&number, from + i * sizeof number, sizeof number);
+        float nearest = (float)number;
+        uint32_t toward_zero =
+            bits_of(nearest) - (__builtin_fabs(nearest) > __builtin_fabs(number));
+        to[i] = float_of(toward_zero | (nearest != number));
+    }
+}
+
 VECTORIZED void convert_widen_pairs(const uint8_t *restrict from, float *restrict to,
                                     size_t bytes) {
     for (size_t i = 0; i < bytes; i++) {

@@ -8,6 +8,10 @@
 void convert_widen(unsigned dtype, const uint8_t *from, float *to, size_t count);
 void convert_narrow(unsigned dtype, const float *from, uint8_t *to, size_t count);
 
+/* From float64, for numbers that are then narrowed: these are rounded to odd, so that the two steps
+ * together round only once. */
+void convert_on_the_way(const uint8_t *from, float *to, size_t count);
+
 /* Two E2M1 numbers from each of `bytes`, the low half first. */
 void convert_widen_pairs(const uint8_t *from, float *to, size_t bytes);
 

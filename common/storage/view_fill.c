@@ -70,12 +70,17 @@ static void apply_scales(const struct view *view, uint64_t first, float *numbers
 void view_fill(const struct view *view, uint64_t first, uint64_t count, const uint8_t *stored,
                const uint8_t *scales, uint8_t *out) {
     size_t width = dtype_get(view->to)->size;
+    /* As PyTorch 2.16 does. */
+    bool rounds_once = !scales && view->from == DTYPE_FLOAT64 && view->to != DTYPE_FLOAT32 &&
+                       view->to != DTYPE_E8M0;
     uint64_t base = scales ? first_scale(view, first / view->columns) : 0;
     for (uint64_t done = 0; done < count; done += TILE) {
         _Alignas(64) float numbers[TILE];
         size_t part = MIN(count - done, TILE);
         if (view->kind == VIEW_MXFP4)
             convert_widen_pairs(stored + stored_bytes(view, done), numbers, part / 2);
+        else if (rounds_once)
+            convert_on_the_way(stored + stored_bytes(view, done), numbers, part);
         else
             convert_widen(view->from, stored + stored_bytes(view, done), numbers, part);
         if (scales)

@@ -114,7 +114,7 @@ def train_and_die(trainer: Trainer, folder: Path) -> None:
             {"model": model, "optim": optim, "step": trainer.state["step"]},
             checkpoint_id=folder / f"pytorch-{trainer.state['step']}",
             async_stager=stager,
-            process_group=background,
+            process_group=background,  # type: ignore[arg-type]
         )
 
     times: dict[str, list[list[float]]] = {"dcpd": [], "PyTorch": []}

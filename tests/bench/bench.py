@@ -48,7 +48,8 @@ class Daemon:
         self.process.communicate()
 
 
-def run_workload(options, workload):
+def run_ranks(rank_main, options, *arguments):
+    """Returns what rank 0 reports, and the most memory that the daemon used beyond its images."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -57,11 +58,15 @@ def run_workload(options, workload):
         daemon = Daemon(runtime)
         try:
             torch.multiprocessing.spawn(
-                measure.rank_main, (options, workload, port, results), options.ranks
+                rank_main, (options, port, results, *arguments), options.ranks
             )
         finally:
             daemon.stop()
-    size, count, times = results.get()
+    return results.get(), daemon.peak
+
+
+def run_workload(options, workload):
+    (size, count, times), peak = run_ranks(measure.rank_main, options, workload)
     rows = {}
     for (name, what), seconds in times.items():
         steady = seconds[-options.rounds :]
@@ -71,7 +76,7 @@ def run_workload(options, workload):
             "most": max(steady),
             "first": seconds[0],
         }
-    return {"bytes": size, "tensors": count, "daemon_bytes": daemon.peak, "seconds": rows}
+    return {"bytes": size, "tensors": count, "daemon_bytes": peak, "seconds": rows}
 
 
 def print_table(workload, result):

@@ -152,12 +152,16 @@ class Run:
         self.remove(folder)
 
 
-def rank_main(rank, options, workload, port, results):
+def join(rank, options, port):
     warnings.simplefilter("ignore")
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", rank=rank, world_size=options.ranks)
     torch.manual_seed(rank)
+
+
+def rank_main(rank, options, port, results, workload):
+    join(rank, options, port)
     run = Run(options, workload)
     libraries = {"dcpd": Dcpd()}
     kinds = list(AsyncCheckpointerType)

@@ -127,6 +127,8 @@ class Ranks:
 
     def _run(self, rank, count, function, variables, sender):
         os.environ.update(variables)
+        # A forked child has no thread pool, and threads that race to make one crash.
+        torch.set_num_threads(1)
         try:
             if count > 1:
                 store = dist.FileStore(f"{self._temporary.name}/store", count)

@@ -4,6 +4,7 @@ import os
 import pty
 import subprocess
 
+import dcpd
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import (
@@ -19,8 +20,6 @@ from harness import (
     write_hub,
 )
 from safetensors.torch import load_file
-
-import dcpd
 
 INDEX = "model.safetensors.index.json"
 MODEL = {

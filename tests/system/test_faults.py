@@ -168,7 +168,7 @@ def test_paths_that_lead_nowhere(daemon, tmp_path):
         with raises(f"there is no checkpoint at {tmp_path}/nowhere") as caught:
             dcpd.load({"w": numbered(1)}, tmp_path / "nowhere")
         assert caught.value.errno == errno.ENOENT and not (tmp_path / "nowhere").exists()
-        with raises(f"there is no checkpoint in {tmp_path}: it has no manifest.dcpd$"):
+        with raises(f"there is no checkpoint in {tmp_path}: it has no manifest.dcpd, no"):
             dcpd.read(tmp_path)
         with raises("s3://bucket/run is a URL"):
             dcpd.save({}, "s3://bucket/run")

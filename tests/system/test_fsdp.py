@@ -2,6 +2,7 @@
 
 import warnings
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,8 +20,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp import StateDictType, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-import dcpd
 
 
 def build(wrap, seed, steps, width=10):

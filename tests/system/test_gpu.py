@@ -69,7 +69,7 @@ def save(client, state, folder):
 
 
 def load(client, state, folder):
-    client.load(state, bytes(folder), True, None).wait(_native.DONE)
+    client.load(state, _native.Source(bytes(folder)), None).wait(_native.DONE)
 
 
 class Simulator:

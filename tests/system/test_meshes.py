@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import dcpd
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,8 +19,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 from torch.distributed.tensor.placement_types import _StridedShard
-
-import dcpd
 
 WHOLES = [numbered(8, 4), numbered(7, 5), numbered(2, 3), numbered(1, 1)]
 

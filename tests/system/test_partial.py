@@ -3,11 +3,10 @@
 import collections
 import io
 
+import dcpd
 import pytest
 import torch
 from harness import assert_same, assert_same_numbers, numbered, on_ranks, raises, sharded
-
-import dcpd
 
 FLOATS = [
     torch.float16,
@@ -41,8 +40,11 @@ def test_floats_convert_as_copy_does(daemon, tmp_path):
             loaded = dcpd.read(tmp_path, dtype=dtype)
             for name, numbers in saved.items():
                 expected = torch.empty_like(numbers, dtype=dtype).copy_(numbers)
-                # Past its range, older releases of PyTorch give NaN and newer ones the largest.
-                kept = ~(numbers.float().abs() > 448) | (dtype != torch.float8_e4m3fn)
+                kept = torch.ones_like(numbers, dtype=torch.bool)
+                # Older releases round float64 twice, and give NaN past the range of e4m3fn.
+                if torch.__version__ < "2.16":
+                    kept &= ~(numbers.float().abs() > 448) | (dtype != torch.float8_e4m3fn)
+                    kept &= numbers.dtype != torch.float64
                 assert_same_numbers(loaded[name][kept], expected[kept], f"{name} to {dtype}")
 
 

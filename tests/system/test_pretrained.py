@@ -2,6 +2,7 @@
 
 import pathlib
 
+import dcpd
 import huggingface_hub
 import pytest
 import torch
@@ -9,8 +10,6 @@ import transformers
 from harness import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-
-import dcpd
 
 TOKENS = torch.arange(100, 116)[None]
 

@@ -2,6 +2,7 @@
 
 import json
 
+import dcpd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,8 +15,6 @@ from harness import (
     sharded,
     write_hub,
 )
-
-import dcpd
 
 FP8 = torch.float8_e4m3fn
 

@@ -3,13 +3,12 @@
 import random
 import warnings
 
+import dcpd
 import numpy
 import pytest
 import torch
 from harness import assert_same, numbered, on_ranks, raises
 from safetensors.torch import load_file
-
-import dcpd
 
 
 class Loader:

@@ -3,6 +3,7 @@
 import json
 import struct
 
+import dcpd
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import (
@@ -17,8 +18,6 @@ from harness import (
     write_hub,
 )
 from safetensors.torch import save_file
-
-import dcpd
 
 FIRST = {"a.weight": numbered(300, 70), "a.bias": numbered(5).bfloat16(), "e": numbered(0, 2)}
 SECOND = {"b.weight": numbered(7, 3).double(), "é\n": torch.tensor(True)}

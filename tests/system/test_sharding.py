@@ -96,7 +96,7 @@ def test_ranks_that_disagree_all_get_the_cause(tmp_path):
         mesh = init_device_mesh("cpu", (2,))
         with raises(r"'w' is a tensor of int32 with shape \[3\] on rank 0 but .* \[4\] on rank 1"):
             dcpd.save({"w": numbered(3 + rank)}, tmp_path)
-        with raises("'w' has the placement Partial"):
+        with raises("'w' has a Partial placement"):
             dcpd.save({"w": DTensor.from_local(numbered(2), mesh, [Partial()])}, tmp_path)
         with raises(r"'w' leave a gap .* no rank holds element \[2\]"):
             dcpd.save(

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 
+import dcpd
 import numpy
 import pytest
 import torch
@@ -15,8 +16,6 @@ from harness import assert_same, inspect, numbered, on_ranks, raises, sharded
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import _version
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
-
-import dcpd
 
 
 def tensors():
@@ -34,12 +33,12 @@ def tensors():
 
 VALUES = {
     "step": 7,
-    "config": {"name": "é", "rates": [0.1, -(2**40), 2**70], "deep": {"on": True, "off": None}},
+    "config": {"name": "é", "rates": [0.1, -(2**40)], "deep": {"on": True, "off": None}},
     "groups": [{"betas": (0.9, 0.99)}],
     "pair": (numbered(2, 2).T, "x"),
     "mixed": [numbered(1), [33, numbered(2), [44, 55]], [66, 77]],
     "python": random.Random(1).getstate(),
-    "kinds": (b"\xff", {1}, torch.Size([2]), torch.half, collections.OrderedDict(a=1)),
+    "kinds": (b"\xff", 2**70, {1}, torch.Size([2]), torch.half, collections.OrderedDict(a=1)),
 }
 
 
@@ -264,3 +263,27 @@ def test_dcpd_as_the_storage_of_pytorchs_calls(daemon, tmp_path):
             target = state(1, 0)
             dcpd.load(target, tmp_path / str(factor))
             assert_same(target, state(1, factor))
+
+
+def test_random_damage_to_a_stock_checkpoint_harms_no_daemon(daemon, tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        dcp.save({"w": numbered(3, 2).T, "pair": (numbered(1), {"a": 1.5})}, checkpoint_id=tmp_path)
+        draw, refused = random.Random(0), 0
+        for file in (tmp_path / ".metadata", tmp_path / "__0_0.distcp"):
+            good = file.read_bytes()
+            for _ in range(300):
+                damaged = bytearray(good)
+                for _ in range(3):
+                    damaged[draw.randrange(len(good))] = draw.choice((0, 1, 255, draw.choice(good)))
+                file.write_bytes(damaged)
+                os.utime(tmp_path / ".metadata", ns=(0, draw.getrandbits(50)))
+                try:
+                    dcpd.load(
+                        {"w": numbered(2, 3), "pair": (numbered(1), {})}, tmp_path, strict=False
+                    )
+                except dcpd.CheckpointError:
+                    refused += 1
+            file.write_bytes(good)
+        assert 300 < refused < 600
+        assert_same(dcpd.read(tmp_path, "w"), {"w": numbered(3, 2).T})

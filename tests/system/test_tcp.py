@@ -122,3 +122,23 @@ def test_tcp_is_never_opened_unguarded(flags, complaint):
     command = [BUILD / "bin" / "dcpd", "--listen", "tcp:127.0.0.1:0", *flags]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert refused.returncode == 1 and complaint in refused.stderr
+
+
+def test_exports_and_single_files_stay_within_the_roots(start_gateway, tmp_path):
+    start_gateway()
+    root = tmp_path / "root"
+
+    @on_ranks(1)
+    def _(rank):
+        dcpd.save({"w": numbered(3)}, root / "in", export=root / "first")
+        (root / "first" / "config.json").write_text("{}")
+        dcpd.export(root / "in", root / "second", copy_from=root / "first")
+        found = dcpd.read(root / "second" / "model-00001-of-00001.safetensors")
+        assert_same(found, {"w": numbered(3)})
+        with raises("not within the daemon's --root"):
+            dcpd.export(root / "in", root / "third", copy_from=tmp_path)
+        with raises("not within the daemon's --root"):
+            dcpd.save({"w": numbered(3)}, root / "in", export=tmp_path / "out")
+        dcpd.save({"w": numbered(4)}, root / "in")
+
+    assert (root / "second" / "config.json").exists() and not (tmp_path / "out").exists()

@@ -36,7 +36,7 @@ def _folder(root: bytes, step: int) -> bytes:
 
 
 def steps(root: _native.Folder) -> list[int]:
-    """The steps that are committed under `root`, by dcpd or by PyTorch, in order. Involves no other rank."""
+    """The steps that dcpd or PyTorch has committed under `root`, in order. Is not collective."""
     encoded = _native.encode_folder(root)
     return [step for step in _step_folders(encoded) if holds_checkpoint(_folder(encoded, step))]
 
@@ -122,12 +122,13 @@ class Checkpointer:
         # The daemon is asked, since it first finishes a save that the last attempt had staged.
         with self._job.calling(), self._job.preparing():
             for step in reversed(_step_folders(self._root)):
+                folder = _folder(self._root, step)
                 try:
-                    self._job.client.describe(_folder(self._root, step), [])
-                except CheckpointError as error:
-                    if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                    self._job.client.describe(folder, [])
+                except CheckpointError:
+                    if holds_checkpoint(folder):
                         raise
-                else:
+                if holds_checkpoint(folder):
                     return step
         return None
 

@@ -88,7 +88,7 @@ def export_options(
     for name, index in indexes.items():
         if not isinstance(index, int) or not 0 < index < 2**32:
             raise CheckpointError(f"'{name}' is mapped to file {index!r}, but files count from 1")
-    pairs = [(_text(old), _text(new)) for old, new in renames.items()]
+    pairs = [CRename(_text(old), _text(new)) for old, new in renames.items()]
     return CExport(
         ctypes.sizeof(CExport),
         out,
@@ -97,7 +97,9 @@ def export_options(
         max_file_size,
         (CRename * len(pairs))(*pairs),
         len(pairs),
-        (CFileIndex * len(indexes))(*((_text(name), index) for name, index in indexes.items())),
+        (CFileIndex * len(indexes))(
+            *(CFileIndex(_text(name), index) for name, index in indexes.items())
+        ),
         len(indexes),
         copy_from,
         flags,
@@ -143,7 +145,7 @@ def _keys(path: Path) -> "ctypes.Array[CKey]":
             keys.append((NUMBER, None, key))
         else:
             raise CheckpointError(f"the key of '{dotted(path)}' does not fit in 64 bits")
-    return (CKey * len(keys))(*keys)
+    return (CKey * len(keys))(*keys)  # type: ignore[misc]
 
 
 def _key(key: CKeyRead) -> Key:

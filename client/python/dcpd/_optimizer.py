@@ -162,10 +162,11 @@ class FlatOptimizer(OptimizerState):
 
         self._optimizer, self._model = optimizer, model
         self._fsdp = fsdp.FullyShardedDataParallel
-        self._sharded = lambda: self._fsdp.state_dict_type(
-            model, fsdp.StateDictType.SHARDED_STATE_DICT
-        )
+        self._kind = fsdp.StateDictType.SHARDED_STATE_DICT
         super().__init__({})
+
+    def _sharded(self) -> Any:
+        return self._fsdp.state_dict_type(self._model, self._kind)
 
     def named(self) -> dict[str, Any]:
         with self._sharded():

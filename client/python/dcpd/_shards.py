@@ -133,7 +133,7 @@ def _plain(path: Path, tensor: Any) -> torch.Tensor:
     kind = type(tensor)
     if kind is loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return _plain(path, tensor.wait())
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         raise CheckpointError(f"'{dotted(path)}' is not initialized; run the lazy module once")
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise CheckpointError(

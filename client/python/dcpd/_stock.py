@@ -21,7 +21,15 @@ class Destination(NamedTuple):
 
 
 def holds_checkpoint(folder: bytes) -> bool:
-    return any(os.path.exists(os.path.join(folder, n)) for n in (b"manifest.dcpd", b".metadata"))
+    """A folder that cannot be looked into may well."""
+    for name in (b"manifest.dcpd", b".metadata"):
+        try:
+            os.lstat(os.path.join(folder, name))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR):
+                continue
+        return True
+    return False
 
 
 def _kind_of(given: Any, argument: str, *known: str) -> str | None:

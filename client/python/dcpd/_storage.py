@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -15,7 +16,13 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    SavePlan,
+    SavePlanner,
+)
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -68,7 +75,7 @@ class _Storage:
         return "://" not in os.fsdecode(checkpoint_id)
 
 
-class StorageWriter(_Storage, dcp.StorageWriter):
+class StorageWriter(_Storage, storage.StorageWriter):
     """Has PyTorch's `save` and `async_save` write a checkpoint of dcpd's, through the daemons."""
 
     __module__ = "dcpd"
@@ -76,36 +83,37 @@ class StorageWriter(_Storage, dcp.StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._collective = kwargs.get("use_collectives", True)
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return dataclasses.replace(
             plan, storage_data=dist.get_rank() if dist.is_initialized() else 0
         )
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         ranks = [plan.storage_data for plan in plans]
         if all(isinstance(rank, int) for rank in ranks):
             _last_ranks[len(plans)] = ranks
         ranks = _last_ranks.get(len(plans), list(range(len(plans))))
         return [dataclasses.replace(plan, storage_data=ranks) for plan in plans]
 
-    def _leaves(self, job: Job, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> list[Leaf]:
+    def _leaves(self, job: Job, plan: SavePlan, planner: SavePlanner) -> list[Leaf]:
         flattener = Flattener(job.rank, job.world_size, self.allow_pickle, copy_buffers=False)
         tensors: dict[Path, Any] = {}
         for item in plan.items:
             keys = getattr(planner, "mappings", {}).get(item.index.fqn, (item.index.fqn,))
             path = tuple(Position(LIST, key) if isinstance(key, int) else key for key in keys)
             data = planner.resolve_data(item)
-            if isinstance(data, io.BytesIO) or item.tensor_data is None:
+            if isinstance(data, io.BytesIO):
                 # The planner has pickled it a moment ago, in this process.
-                flattener.add(torch.load(io.BytesIO(data.getvalue()), weights_only=False), path)  # type: ignore[union-attr]
+                flattener.add(torch.load(io.BytesIO(data.getvalue()), weights_only=False), path)
             else:
+                assert item.tensor_data
                 described = item.tensor_data
                 pieces = tensors.setdefault(path, Pieces(data.dtype, tuple(described.size), []))
                 if data.numel():
                     pieces.shards.append((data, tuple(described.chunk.offsets)))
         return [*tensors.items(), *flattener.leaves]
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         job = _job_of(plan.storage_data if self._collective else None)
         with job.calling():
             with job.preparing():
@@ -120,7 +128,7 @@ class StorageWriter(_Storage, dcp.StorageWriter):
         """The daemons have committed already."""
 
 
-class StorageReader(_Storage, dcp.StorageReader):
+class StorageReader(_Storage, storage.StorageReader):
     """Has PyTorch's `load` read whatever `dcpd.load` can, through the node's daemon. Quantized
     tensors come as they are stored."""
 
@@ -160,10 +168,10 @@ class StorageReader(_Storage, dcp.StorageReader):
     ) -> None:
         """read_metadata() has done it all."""
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
 
     def _value_of(self, name: str, tensors: dict[Path, Any]) -> Any:
@@ -175,7 +183,7 @@ class StorageReader(_Storage, dcp.StorageReader):
                 parts.append((path[depth:], tensors.setdefault(path, new_tensor(leaf))))
         return assemble(parts)
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         tensors: dict[Path, Any] = {}
         values, targets = [], []
         for item in plan.items:
@@ -190,8 +198,8 @@ class StorageReader(_Storage, dcp.StorageReader):
             pieces = tensors.setdefault(path, Pieces(dtype, saved.shape, []))
             # A planner may hand out one buffer again and again, or one of another kind.
             direct = (
-                type(planner).resolve_tensor is dcp.DefaultLoadPlanner.resolve_tensor
-                and type(planner).commit_tensor is dcp.DefaultLoadPlanner.commit_tensor
+                type(planner).resolve_tensor is DefaultLoadPlanner.resolve_tensor
+                and type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
                 and (type(target), target.dtype) == (torch.Tensor, pieces.dtype)
             )
             buffer = (
