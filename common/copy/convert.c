@@ -3,6 +3,10 @@
 #include <stdbool.h>
 #include <string.h>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "common/state/dtype.h"
 
 /* The loops below have no branch, so that the compiler turns them into vector code. */
@@ -106,15 +110,15 @@ INLINE uint32_t narrow_bfloat16(uint32_t bits) {
     return (int32_t)(bits & 0x7fffffff) > FLOAT_INFINITY ? FLOAT_NAN >> 16 : rounded;
 }
 
-/* An exponent alone. Ties round up, except among subnormals. */
+/* An exponent alone. Ties round up. */
 INLINE uint32_t narrow_e8m0(uint32_t bits) {
     uint32_t exponent = bits >> 23 & 0xff;
-    bool up = (bits & 0x7fffff) + (exponent != 0) > 0x400000;
+    bool up = (bits & 0x7fffff) >= (exponent ? 0x400000u : 0x600000u);
     return exponent + (up & (exponent != 0xff));
 }
 
-VECTORIZED void convert_widen(unsigned dtype, const uint8_t *restrict from, float *restrict to,
-                              size_t count) {
+VECTORIZED static void widen(unsigned dtype, const uint8_t *restrict from, float *restrict to,
+                             size_t count) {
     switch (dtype) {
     case DTYPE_FLOAT16:
         widen_all(float16, from, to, count);
@@ -150,6 +154,37 @@ VECTORIZED void convert_widen(unsigned dtype, const uint8_t *restrict from, floa
     default:
         memcpy(to, from, count * sizeof *to);
     }
+}
+
+#ifdef __x86_64__
+/* An e4m3 number moved into float16's bits is 1/256 of itself, and the processor widens those
+ * several times faster than the loops above. Returns how many it has done. */
+__attribute__((target("avx2,f16c"))) static size_t widen_e4m3_quickly(const uint8_t *from,
+                                                                      float *to, size_t count) {
+    size_t done = 0;
+    for (; count - done >= 16; done += 16) {
+        __m256i codes = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(from + done)));
+        __m256i size = _mm256_set1_epi16(0x3f80), shifted = _mm256_slli_epi16(codes, 7);
+        __m256i nan = _mm256_cmpeq_epi16(_mm256_and_si256(shifted, size), size);
+        __m256i halves =
+            _mm256_or_si256(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted), nan);
+        __m256 low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+        __m256 high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+        _mm256_storeu_ps(to + done, _mm256_mul_ps(low, _mm256_set1_ps(256)));
+        _mm256_storeu_ps(to + done + 8, _mm256_mul_ps(high, _mm256_set1_ps(256)));
+    }
+    return done;
+}
+#endif
+
+void convert_widen(unsigned dtype, const uint8_t *from, float *to, size_t count) {
+    size_t done = 0;
+#ifdef __x86_64__
+    /* Every processor with AVX2 has F16C. */
+    if (dtype == DTYPE_E4M3 && __builtin_cpu_supports("avx2"))
+        done = widen_e4m3_quickly(from, to, count);
+#endif
+    widen(dtype, from + done, to + done, count - done);
 }
 
 VECTORIZED void convert_narrow(unsigned dtype, const float *restrict from, uint8_t *restrict to,

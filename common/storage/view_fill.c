@@ -31,14 +31,19 @@ struct byte_range view_scale_range(const struct view *view, uint64_t first, uint
     return (struct byte_range){view->scale_offset + begin * size, view->scale_offset + end * size};
 }
 
-static void apply_exponent(float *numbers, size_t count, uint8_t biased) {
+static void apply_scale(const struct view *view, const uint8_t *scale, float *numbers,
+                        size_t count) {
     float factor;
-    /* 2^128 is no float, but half of it and half a number are. */
-    if (biased == UINT8_MAX) {
-        convert_scale(numbers, count, 2);
-        biased--;
+    if (view->kind == VIEW_MXFP4) {
+        /* 2^128 is no float, but half of it and twice a number are. */
+        if (*scale == UINT8_MAX)
+            convert_scale(numbers, count, 2);
+        convert_widen(DTYPE_E8M0, &(uint8_t){MIN(*scale, UINT8_MAX - 1)}, &factor, 1);
+    } else if (view->scale_type == DTYPE_FLOAT32) {
+        memcpy(&factor, scale, sizeof factor);
+    } else {
+        convert_widen(view->scale_type, scale, &factor, 1);
     }
-    convert_widen(DTYPE_E8M0, &biased, &factor, 1);
     convert_scale(numbers, count, factor);
 }
 
@@ -56,13 +61,7 @@ static void apply_scales(const struct view *view, uint64_t first, float *numbers
         for (uint64_t run = view->block_columns - column % view->block_columns; in_row;
              in_row -= run, numbers += run, run = view->block_columns, scale += size) {
             run = MIN(run, in_row);
-            if (view->kind == VIEW_MXFP4) {
-                apply_exponent(numbers, run, *scale);
-            } else {
-                float factor;
-                convert_widen(view->scale_type, scale, &factor, 1);
-                convert_scale(numbers, run, factor);
-            }
+            apply_scale(view, scale, numbers, run);
         }
     }
 }
