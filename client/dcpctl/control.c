@@ -32,7 +32,7 @@ static int ask_and_show(const struct arguments *arguments, const Pb__ToDaemon *m
                         struct error *err) {
     Pb__FromDaemon *answer;
     int r = ask_daemon(arguments, message, &answer, err);
-    if (r < 0)
+    if (r != 0)
         return r;
     const Dcpd__SaveReply *reply = answer->outcome->saved;
     bool save = message->body_case == PB__TO_DAEMON__BODY_SAVE;

@@ -81,7 +81,7 @@ static int refuse(dcp_client *client, const struct error *reason, struct error *
     call.kind = PB__CALL__KIND__REFUSE;
     call.failure = &failure;
     int r = send_call(request, &call, &(struct enclosures){0}, err);
-    if (r < 0)
+    if (r != 0)
         free(request);
     return r;
 }
@@ -115,6 +115,8 @@ struct order {
 static int send_save_or_load(dcp_request *request, const struct order *order,
                              const struct enclosures *enclosures, struct error *err) {
     dcp_state *state = order->state;
+    if (!state)
+        return error_set(err, -EINVAL, "a save or load needs a state");
     bool load = order->kind == REQUEST_LOAD;
     struct blobs values = {0};
     vec_u64 digests = {0};
@@ -128,7 +130,7 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
     if (r == 0) {
         Pb__Blobs values_message = blobs_to_message(&values);
         Pb__Scaling scaling = PB__SCALING__INIT;
-        scaling.as_stored = order->flags & DCP_AS_STORED;
+        scaling.as_stored = (order->flags & DCP_AS_STORED) != 0;
         scaling.block_size = state->scale_block;
         scaling.through = state->through_dtype;
         Pb__Call call = PB__CALL__INIT;
@@ -142,8 +144,8 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
         call.layout = to_binary(buffer_span(&state->packed));
         call.values = &values_message;
         call.gpu = gpu_shards_message(request->gpu);
-        call.allow_missing = order->flags & DCP_ALLOW_MISSING;
-        call.allow_resize = order->flags & DCP_ALLOW_RESIZE;
+        call.allow_missing = (order->flags & DCP_ALLOW_MISSING) != 0;
+        call.allow_resize = (order->flags & DCP_ALLOW_RESIZE) != 0;
         if (order->described)
             call.checkpoint_id = to_binary(checkpoint_id_span(&order->described->id));
         r = send_call(request, &call, enclosures, err);
@@ -178,7 +180,7 @@ static int check_order(const struct order *order, struct error *err) {
                          order->flags);
     if (order->described && !order->described->described)
         return error_set(err, -EINVAL, "`described` must have been filled by dcp_describe()");
-    if (order->kind != REQUEST_QUERY)
+    if (order->state && order->kind != REQUEST_QUERY)
         return state_check_memory(order->state, order->kind == REQUEST_LOAD, err);
     if (order->state && order->state->layout.leaves.count)
         return error_set(err, -EINVAL, "dcp_describe() needs an empty state");

@@ -42,8 +42,8 @@ int export_order_make(struct export_order *order, const struct dcp_export *optio
     message->key = to_binary(span_of(options->key ? options->key : ""));
     message->dtype = (uint32_t)options->dtype;
     message->max_file_size = options->max_file_size;
-    message->keep_wrappers = options->flags & DCP_KEEP_WRAPPERS;
-    message->discard_source = options->flags & DCP_DISCARD_SOURCE;
+    message->keep_wrappers = (options->flags & DCP_KEEP_WRAPPERS) != 0;
+    message->discard_source = (options->flags & DCP_DISCARD_SOURCE) != 0;
 
     int (*open)(struct open_folder *, const char *, bool, struct error *) =
         remote ? folder_name : folder_open;

@@ -67,7 +67,7 @@ static int build_target(const struct window *window, const struct output_file *f
         uint64_t from = MAX(start, begin);
         uint64_t to = MIN(start + layout_leaf_bytes(offer, tensors[i].leaf), end);
         uint32_t leaf;
-        if (from < to &&
+        if (size && from < to &&
             (r = layout_copy_leaf(&target->layout, offer, tensors[i].leaf, &leaf, err)) >= 0)
             r = add_elements(target, leaf, (from - start) / size, (to - start) / size,
                              window->data + (from - begin), err);

@@ -66,6 +66,8 @@ unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme 
                          uint32_t leaf, uint64_t *shape) {
     unsigned dims = catalogue->layout.leaves.at[leaf].dims;
     memcpy(shape, layout_shape(&catalogue->layout, leaf), dims * sizeof *shape);
+    if (dims < 2)
+        return dims;
     if (scheme == &schemes[GROUPED]) {
         dims--;
         shape[dims - 1] *= shape[dims];

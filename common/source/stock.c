@@ -191,7 +191,7 @@ static int add_chunk(struct importer *importer, struct span name, uint32_t leaf,
         return malformed(importer, name, err);
     if (!volume_of(extent, dims))
         return 0;
-    struct place place;
+    struct place place = {0};
     struct archive archive = {0};
     int r = find_archive(importer, name, offset, dims, &place, &archive.size, err);
     if (r == 0 && (r = catalogue_add_shard(catalogue, leaf, (struct box){dims, offset, extent},
@@ -221,8 +221,8 @@ static int add_tensor(struct importer *importer, struct span name, uint32_t entr
 }
 
 static int add_value(struct importer *importer, struct span name, struct error *err) {
-    struct place place;
-    uint64_t size;
+    struct place place = {0};
+    uint64_t size = 0;
     int r = find_archive(importer, name, NULL, 0, &place, &size, err);
     if (r == 0 && (r = stock_add_value(importer->catalogue, importer->folder, &importer->path,
                                        place, size, err)) < 0) {
@@ -262,7 +262,7 @@ static int locate(const struct catalogue *catalogue, const struct folder *folder
     struct box box = layout_box(&catalogue->layout, shard);
 
     struct torch_file file;
-    struct torch_tensor tensor;
+    struct torch_tensor tensor = {0};
     int r = torch_file_open(&file, folder, name, place->offset, archive->size, err);
     uint32_t object = archive->object ? archive->object : file.pickle.top;
     if (r == 0)

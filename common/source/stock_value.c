@@ -69,7 +69,7 @@ static int add_leaf(struct splitter *splitter, unsigned type, unsigned dims, con
     static const uint64_t origin[MAX_DIMS];
     struct catalogue *catalogue = splitter->catalogue;
     struct span path = buffer_span(splitter->path);
-    uint32_t leaf;
+    uint32_t leaf = 0;
     int r = splitter->path->failed
                 ? error_memory(err)
                 : layout_add_leaf(&catalogue->layout, path, type, dims, shape, &leaf, err);

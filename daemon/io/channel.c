@@ -47,6 +47,7 @@ static void fail_sending(struct channel *channel, int code) {
 
 static void flush(struct channel *channel) {
     for (struct outgoing *first; (first = TAILQ_FIRST(&channel->queue));) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not follow TAILQ_REMOVE. */
         struct span rest = {first->bytes.at + first->sent, first->bytes.count - first->sent};
         ssize_t sent = frame_send_some(channel->socket, rest, first->sent ? -1 : first->descriptor);
         if (sent == -EAGAIN)

@@ -27,6 +27,7 @@ struct tag {
     bool ok;
 };
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a member's name. */
 #define OWNER(work_pointer, type, tag_field) CONTAINER_OF(work_pointer, type, tag_field.work)
 
 static const struct {

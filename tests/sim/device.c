@@ -48,7 +48,9 @@ static bool is_set(const char *prefix, const char *name) {
 CUresult admit(const char *call, bool needs_context) {
     if (initialised_in != getpid())
         return CUDA_ERROR_NOT_INITIALIZED;
-    if (poisoned || (poisoned = is_set("poison-", call)))
+    if (is_set("poison-", call))
+        poisoned = true;
+    if (poisoned)
         return CUDA_ERROR_ILLEGAL_ADDRESS;
     if (is_set("fail-", call))
         return CUDA_ERROR_UNKNOWN;

@@ -286,7 +286,8 @@ static int check_ranks(const struct test_state *state, const struct rank_load *r
         let_go(&state->ranks[rank], held);
     }
     for (uint64_t block = 0; block < size / BLOCK_SIZE_DEFAULT; block++)
-        ck_assert_msg(image->touched[block], "a block was read that no rank needs");
+        ck_assert_msg(image->touched && image->touched[block],
+                      "a block was read that no rank needs");
     return (int)salt.integer;
 }
 

@@ -20,14 +20,18 @@ class Job:
     def __init__(self, client: _native.Client, rank: int, world_size: int) -> None:
         self.client, self.rank, self.world_size = client, rank, world_size
         self.warned: set[str] = set()  # of leaves that differ by rank
-        self.exports: dict[bytes, _native.Request] = {}  # the saves that export, by where to
+        self._exports: dict[bytes, _native.Request] = {}  # the saves that export, by where to
         self.saves, self.loads = Binder(for_load=False), Binder(for_load=True)
         self._lock = threading.RLock()
         self.unstaged: _native.Request | None = None  # of a lazy save
 
+    def note_export(self, folder: bytes, request: _native.Request) -> None:
+        self._exports = {out: save for out, save in self._exports.items() if not save.is_over()}
+        self._exports[os.path.abspath(folder)] = request
+
     def await_exports(self, folder: bytes) -> None:
         """The daemons order a folder's saves and loads, but not the exports into it."""
-        if request := self.exports.pop(os.path.abspath(folder), None):
+        if request := self._exports.pop(os.path.abspath(folder), None):
             with contextlib.suppress(CheckpointError):
                 request.wait(_native.DONE)
             raise_unseen_failure()

@@ -247,6 +247,9 @@ class Request:
     def poll(self, milestone: int, timeout_ms: int = 0) -> bool:
         return _check(_lib.dcp_wait(self.handle, milestone, timeout_ms)) != _PENDING
 
+    def is_over(self) -> bool:
+        return int(_lib.dcp_wait(self.handle, DONE, 0)) != _PENDING
+
     def progress(self) -> tuple[int, int]:
         done, total = ctypes.c_uint64(), ctypes.c_uint64()
         _lib.dcp_request_progress(self.handle, byref(done), byref(total))

@@ -1,6 +1,5 @@
 import errno
 import functools
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -75,7 +74,7 @@ def _start(
         else:
             request.wait_or_cancel(_native.STAGED)
         if options:
-            job.exports[os.path.abspath(options.out)] = request
+            job.note_export(options.out, request)
     warn = functools.partial(_warn_of_differences, job, request, flattener.may_differ)
     return _Started(request, folder, bound if lazy else None, warn)
 

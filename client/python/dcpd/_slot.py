@@ -10,7 +10,7 @@ from ._native import SavedTensor
 from ._optimizer import OptimizerState
 from ._paths import MAPPING_TYPES, Path
 from ._shards import sharded_like
-from ._tree import children
+from ._tree import children, holds_tensors
 from ._values import torch_dtype
 
 
@@ -21,15 +21,9 @@ def new_tensor(saved: SavedTensor, device: torch.device | str = "cpu") -> torch.
 def _tensors_in(node: Any, path: Path, found: dict[Path, torch.Tensor]) -> None:
     if isinstance(node, torch.Tensor):
         found[path] = node
-    elif isinstance(node, Mapping | list | tuple) and _has_tensor(node):
+    elif isinstance(node, Mapping | list | tuple) and holds_tensors(node, path):
         for _, below, item in children(node, path):
             _tensors_in(item, below, found)
-
-
-def _has_tensor(node: Any) -> bool:
-    if isinstance(node, Mapping | list | tuple):
-        return any(map(_has_tensor, node.values() if isinstance(node, Mapping) else node))
-    return isinstance(node, torch.Tensor)
 
 
 class Slot:
