@@ -1,4 +1,4 @@
-file(GLOB library CONFIGURE_DEPENDS lib/*.c)
+file(GLOB_RECURSE library CONFIGURE_DEPENDS lib/*.c)
 add_library(dcp_objects OBJECT ${library})
 target_include_directories(dcp_objects PUBLIC include)
 target_link_libraries(dcp_objects PUBLIC dcpd_shards)

@@ -47,7 +47,8 @@ if(Python_FOUND)
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(';'.join(sys.path), end='')"
                   OUTPUT_VARIABLE python_path)
   foreach(folder IN LISTS python_path)
-    list(APPEND cuda_hints ${folder}/nvidia/cu13/include ${folder}/nvidia/cuda_runtime/include)
+    list(APPEND cuda_hints ${folder}/nvidia/cu13/include ${folder}/nvidia/cuda_runtime/include
+         ${folder}/nvidia/nccl/include)
   endforeach()
 endif()
 find_path(CUDA_INCLUDE cuda.h HINTS ${cuda_hints})
@@ -58,3 +59,20 @@ endif()
 add_library(dep::cuda INTERFACE IMPORTED)
 target_include_directories(dep::cuda INTERFACE ${CUDA_INCLUDE})
 target_link_libraries(dep::cuda INTERFACE ${CMAKE_DL_LIBS})
+
+find_path(NCCL_INCLUDE nccl.h HINTS ${cuda_hints})
+if(NOT NCCL_INCLUDE)
+  message(FATAL_ERROR "dcpd needs nccl.h, even on a machine without a GPU. Install libnccl-dev, or "
+                      "run `pip install nvidia-nccl-cu13`, or set -DNCCL_INCLUDE=FOLDER.")
+endif()
+# nccl.h includes the CUDA runtime's headers, which need the compiler's, for one type of the driver's.
+set(stand_ins ${PROJECT_BINARY_DIR}/nccl-stand-ins)
+file(CONFIGURE OUTPUT ${stand_ins}/cuda_runtime.h
+     CONTENT "#pragma once\n#include <cuda.h>\ntypedef CUstream cudaStream_t;\n")
+foreach(header cuda_fp16.h cuda_bf16.h cuda_fp8.h)
+  file(CONFIGURE OUTPUT ${stand_ins}/${header} CONTENT "")
+endforeach()
+add_library(dep::nccl INTERFACE IMPORTED)
+target_compile_options(dep::nccl INTERFACE -I${stand_ins})
+target_include_directories(dep::nccl INTERFACE ${NCCL_INCLUDE})
+target_link_libraries(dep::nccl INTERFACE dep::cuda)

@@ -26,6 +26,6 @@ struct daemon {
     TAILQ_HEAD(, job) jobs;
 
     bool stopping; /* it finishes what is in flight and takes nothing new */
-    uint64_t bytes_written, bytes_read;
+    uint64_t bytes_written, bytes_read, bytes_relayed;
     uint64_t progress_ms; /* when any job last moved a byte */
 };

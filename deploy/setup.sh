@@ -60,6 +60,9 @@ print(os.path.dirname(os.path.dirname(found.origin)) if found and found.origin e
     fi
     export PATH=$environment/bin:$PATH
     local wanted=('torch>=2.11' numpy 'scikit-build-core>=0.10' 'nvidia-cuda-runtime>=13.0' "$@")
+    # Another build of NCCL must not be put over the one that a borrowed PyTorch brings.
+    python -c 'import importlib.util as u; u.find_spec("nvidia.nccl").name' 2>/dev/null ||
+        wanted+=(nvidia-nccl-cu13)
     if ! python -m pip install -q --no-index "${wanted[@]}" >/dev/null 2>&1; then
         say "Installing Python packages (PyTorch takes some minutes the first time): ${wanted[*]}"
         python -m pip install -q "${wanted[@]}"

@@ -12,8 +12,12 @@ add_library(simulated-cuda SHARED ${simulator})
 target_link_libraries(simulated-cuda PRIVATE dep::cuda Threads::Threads)
 set_target_properties(simulated-cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator)
+add_library(simulated-nccl SHARED sim/nccl/nccl.c)
+target_link_libraries(simulated-nccl PRIVATE simulated-cuda dep::nccl)
+set_target_properties(simulated-nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator)
 add_library(faults MODULE system/faults.c)
-foreach(helper simulated-cuda faults)
+foreach(helper simulated-cuda simulated-nccl faults)
   target_compile_options(${helper} PRIVATE -fno-sanitize=all)
   target_link_options(${helper} PRIVATE -fno-sanitize=all)
 endforeach()

@@ -3,9 +3,30 @@
 
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
+#include "common/cuda/transport.h"
 
 static json_t *text_or_null(ProtobufCBinaryData text) {
     return text.len ? json_text(from_binary(text)) : json_null();
+}
+
+static json_t *transports_json(const Pb__Status__Job *job) {
+    json_t *bytes = json_object();
+    for (enum transport t = 0; t < MIN(job->n_transport_bytes, TRANSPORTS); t++)
+        json_object_set_new(bytes, transport_name(t),
+                            json_integer((json_int_t)job->transport_bytes[t]));
+    return bytes;
+}
+
+static void print_transports(const Pb__Status__Job *job) {
+    struct buffer text = {0};
+    for (enum transport t = 0; t < MIN(job->n_transport_bytes, TRANSPORTS); t++)
+        if (job->transport_bytes[t])
+            buffer_print(&text, "%s%s by %s", text.count ? ", " : "",
+                         show_size(job->transport_bytes[t]).text, transport_name(t));
+    if (text.count)
+        printf("\nGPU shards of %s: %s\n", show_text(from_binary(job->name)).text,
+               buffer_text(&text));
+    buffer_free(&text);
 }
 
 static json_t *status_json(const Pb__Status *status) {
@@ -13,21 +34,23 @@ static json_t *status_json(const Pb__Status *status) {
     for (size_t i = 0; i < status->n_jobs; i++) {
         const Pb__Status__Job *job = status->jobs[i];
         json_array_append_new(
-            jobs, json_pack("{so si si si sI sI sI sI so so so}", "name", text_or_null(job->name),
-                            "world_size", job->world_size, "connected", job->connected, "in_flight",
-                            job->in_flight, "saves", (json_int_t)job->saves, "loads",
-                            (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
-                            (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable),
-                            "last_error", text_or_null(job->last_error), "coordinator",
-                            text_or_null(job->coordinator)));
+            jobs,
+            json_pack("{so si si si sI sI sI sI so so so so}", "name", text_or_null(job->name),
+                      "world_size", job->world_size, "connected", job->connected, "in_flight",
+                      job->in_flight, "saves", (json_int_t)job->saves, "loads",
+                      (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
+                      (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable),
+                      "last_error", text_or_null(job->last_error), "coordinator",
+                      text_or_null(job->coordinator), "gpu_bytes", transports_json(job)));
     }
-    return json_pack("{so si so s{sI sI sI} sI sI so}", "version", text_or_null(status->version),
+    return json_pack("{so si so s{sI sI sI} sI sI sI so}", "version", text_or_null(status->version),
                      "pid", status->pid, "cuda_worker_pid",
                      status->cuda_worker_pid ? json_integer(status->cuda_worker_pid) : json_null(),
                      "memory", "limit", (json_int_t)status->memory_limit, "held",
                      (json_int_t)status->memory_held, "busy", (json_int_t)status->memory_busy,
                      "bytes_written", (json_int_t)status->bytes_written, "bytes_read",
-                     (json_int_t)status->bytes_read, "jobs", jobs);
+                     (json_int_t)status->bytes_read, "bytes_relayed",
+                     (json_int_t)status->bytes_relayed, "jobs", jobs);
 }
 
 static void print_jobs(const Pb__Status *status) {
@@ -48,6 +71,7 @@ static void print_jobs(const Pb__Status *status) {
     }
     table_print(&table);
     for (size_t i = 0; i < status->n_jobs; i++) {
+        print_transports(status->jobs[i]);
         struct buffer text = {0};
         buffer_add_escaped(&text, from_binary(status->jobs[i]->last_error));
         if (text.count)
@@ -64,8 +88,11 @@ static void print_status(const Pb__Status *status) {
     printf("\nmemory:  %s in images, %s of it in use, of at most %s\n",
            show_size(status->memory_held).text, show_size(status->memory_busy).text,
            show_size(status->memory_limit).text);
-    printf("storage: %s written, %s read\n\n", show_size(status->bytes_written).text,
+    printf("storage: %s written, %s read", show_size(status->bytes_written).text,
            show_size(status->bytes_read).text);
+    if (status->bytes_relayed)
+        printf(", %s had from other nodes through NCCL", show_size(status->bytes_relayed).text);
+    puts("\n");
     if (status->n_jobs)
         print_jobs(status);
     else

@@ -3,10 +3,12 @@
 #include "client/lib/digests.h"
 #include "client/lib/export_order.h"
 #include "client/lib/folder.h"
-#include "client/lib/gpu.h"
+#include "client/lib/gpu/shards.h"
+#include "client/lib/state_wire.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "proto/beacon.h"
+#include <unistd.h>
 
 /* A call's sequence, and whether its state is free, depend on how the one before it went. */
 static void await_earlier_calls(dcp_client *client) {
@@ -26,7 +28,7 @@ static void await_earlier_calls(dcp_client *client) {
 struct enclosures {
     Pb__Folder *folder;
     Pb__Export *export;
-    int descriptors[3];
+    int descriptors[4]; /* with room for the socket of GPU shards */
     size_t count;
 };
 
@@ -126,7 +128,9 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
     if (r == 0 && !load && request->client->world_size > 1 && !digests_collect(state, &digests))
         r = error_memory(err);
     if (r == 0 && state->gpu_shards)
-        r = gpu_shards_prepare(state, !request->client->line.remote, &request->gpu, err);
+        r = gpu_shards_prepare(state,
+                               request->client->line.remote ? NULL : &request->client->gpu_trust,
+                               load, &request->gpu, err);
     if (r == 0) {
         Pb__Blobs values_message = blobs_to_message(&values);
         Pb__Scaling scaling = PB__SCALING__INIT;
@@ -148,7 +152,14 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
         call.allow_resize = (order->flags & DCP_ALLOW_RESIZE) != 0;
         if (order->described)
             call.checkpoint_id = to_binary(checkpoint_id_span(&order->described->id));
-        r = send_call(request, &call, enclosures, err);
+        call.transport_bytes = request->gpu ? gpu_shards_bytes(request->gpu) : NULL;
+        call.n_transport_bytes = request->gpu ? TRANSPORTS : 0;
+        struct enclosures all = *enclosures;
+        int socket = all.descriptors[all.count] = gpu_shards_take_socket(request->gpu);
+        all.count += socket >= 0;
+        r = send_call(request, &call, &all, err);
+        if (socket >= 0)
+            close(socket);
     }
     blobs_free(&values);
     vec_free(&digests);

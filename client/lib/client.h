@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/dial.h"
+#include "client/lib/gpu/shards.h"
 #include "client/lib/state.h"
 #include "common/base/pool.h"
 #include "common/copy/mapping.h"
@@ -51,6 +52,7 @@ struct dcp_client {
     TAILQ_HEAD(, dcp_request) requests; /* those without an outcome */
     uint64_t next_id, next_sequence;
     struct hash sent_layouts[2]; /* that the daemon has, of the last save and the last load */
+    struct gpu_trust gpu_trust;  /* also a call's, since no other is unstaged by then */
     struct error broken;
     struct error unheard; /* the first failure of a save whose request had been freed */
     TAILQ_ENTRY(dcp_client) link;

@@ -1,6 +1,6 @@
 /* A request once it has been sent: its end, and the functions of dcp.h that await and free it. */
 #include "client/lib/client.h"
-#include "client/lib/gpu.h"
+#include "client/lib/gpu/shards.h"
 #include "client/lib/library.h"
 #include "client/lib/state_wire.h"
 #include "client/lib/transfer.h"

@@ -3,7 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client/lib/gpu.h"
+#include "client/lib/gpu/shards.h"
+#include "client/lib/state_wire.h"
 #include "common/base/machine.h"
 #include "common/copy/host.h"
 #include "common/copy/mover.h"
@@ -41,7 +42,7 @@ static int locate_device(void *context, uint64_t shard, struct shard_memory *mem
     int r = locate_host(context, shard, memory);
     if (r != 0)
         return MIN(r, 0);
-    memory->lane = gpu_shards_own_lane(((struct transfer *)context)->gpu, shard);
+    memory->lane = gpu_shards_own_route(((struct transfer *)context)->gpu, shard);
     return memory->lane != NO_INDEX;
 }
 
@@ -104,7 +105,7 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                                   .image = message->image,
                                   .stream_size = message->stream_size,
                                   .ring_size = message->ring_size,
-                                  .populated = mapping->prepared,
+                                  .populated = mapping->populated,
                                   .to_image = message->to_image,
                                   .state = request->state,
                                   .gpu = request->gpu,
@@ -112,7 +113,8 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
     struct span pieces = from_binary(message->pieces);
     int r =
         regions_build(&transfer->host, pieces, message->stream_size, locate_host, transfer, err);
-    if (r == 0 && request->gpu)
+    if (r == 0 && request->gpu &&
+        (r = gpu_shards_settle(request->gpu, message->gpu_refused, err)) == 0)
         r = regions_build(&transfer->device, pieces, message->stream_size, locate_device, transfer,
                           err);
     if (r < 0)
@@ -121,11 +123,14 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
         finished(transfer, NULL);
         return 0;
     }
+    struct error unpinned;
+    if (transfer->device.list.count)
+        gpu_pin(mapping, gpu_shards_lanes(request->gpu), &unpinned);
     r = mover_new(&transfer->mover, message, mapping->data, request->client->pool,
                   thread_count(request->client, message->node_ranks), &calls, transfer, err);
     if (r < 0)
         return r;
-    mapping->prepared = MAX(mapping->prepared, message->ring_size);
+    mapping->populated = MAX(mapping->populated, message->ring_size);
     mover_allow(transfer->mover, message->limit);
     return 0;
 }

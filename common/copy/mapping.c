@@ -46,6 +46,8 @@ void mappings_drop(struct mappings *mappings, uint64_t image) {
     struct mapping *mapping = mappings_find(mappings, image);
     if (!mapping)
         return;
+    if (mapping->unpin)
+        mapping->unpin(mapping);
     munmap(mapping->data, mapping->size);
     *mapping = mappings->list.at[--mappings->list.count];
 }

@@ -9,8 +9,10 @@
 struct mapping {
     uint64_t image, size;
     uint8_t *data;
-    uint64_t prepared; /* how much the owner has populated or pinned */
-    void *pinned_in;   /* a CUDA context */
+    uint64_t populated;
+    bool pin_tried;
+    void *pinned_in; /* a CUDA context */
+    void (*unpin)(struct mapping *mapping);
 };
 
 /* A zeroed one is empty. */

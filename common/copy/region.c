@@ -17,7 +17,7 @@ struct region {
     size_t axes;
 };
 
-bool shard_memory_within(const struct shard_memory *memory, uint64_t base, uint64_t size) {
+bool shard_memory_bounds(const struct shard_memory *memory, uint64_t *begin, uint64_t *end) {
     int64_t low = 0, high = memory->element_size;
     for (unsigned d = 0; d < memory->dims; d++) {
         int64_t reach;
@@ -29,8 +29,13 @@ bool shard_memory_within(const struct shard_memory *memory, uint64_t base, uint6
         if (__builtin_add_overflow(*side, reach, side))
             return false;
     }
-    uint64_t offset = memory->address - base;
-    return offset < size && -(uint64_t)low <= offset && (uint64_t)high <= size - offset;
+    return !__builtin_add_overflow(memory->address, low, begin) &&
+           !__builtin_add_overflow(memory->address, high, end);
+}
+
+bool shard_memory_within(const struct shard_memory *memory, uint64_t base, uint64_t size) {
+    uint64_t low, high;
+    return shard_memory_bounds(memory, &low, &high) && low >= base && high - base <= size;
 }
 
 static uint64_t word_at(const uint8_t *words, size_t index) {

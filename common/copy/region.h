@@ -15,6 +15,10 @@ struct shard_memory {
     const int64_t *strides;
 };
 
+/* The addresses from a shard's lowest byte to past its highest. False if it is empty, or they
+ * overflow. */
+bool shard_memory_bounds(const struct shard_memory *memory, uint64_t *begin, uint64_t *end);
+
 /* Whether a shard that is not empty lies within `size` bytes from `base`. */
 bool shard_memory_within(const struct shard_memory *memory, uint64_t base, uint64_t size);
 

@@ -76,3 +76,15 @@ void cuda_leave(void) {
     CUcontext left;
     cuda.cuCtxPopCurrent(&left);
 }
+
+int cuda_find_device(struct span uuid, CUdevice *device, struct error *err) {
+    int count = 0, r = CUDA_CALL(err, cuDeviceGetCount, &count);
+    for (int ordinal = 0; r == 0 && ordinal < count; ordinal++) {
+        CUuuid found;
+        if ((r = CUDA_CALL(err, cuDeviceGet, device, ordinal)) == 0 &&
+            (r = CUDA_CALL(err, cuDeviceGetUuid_v2, &found, *device)) == 0 &&
+            span_equal(uuid, (struct span){(uint8_t *)&found, sizeof found}))
+            return 0;
+    }
+    return r < 0 ? r : error_set(err, -ENODEV, "dcpd cannot see the trainer's GPU");
+}

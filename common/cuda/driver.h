@@ -4,38 +4,56 @@
 #include <cuda.h>
 
 #include "common/base/error.h"
+#include "common/base/util.h"
 
 /* cuda.h turns several of these names into versioned ones. The table's fields, the calls and the
  * symbols looked up all go through those macros, so they cannot disagree. */
-#define CUDA_FUNCTIONS(X)       \
-    X(cuInit)                   \
-    X(cuGetErrorName)           \
-    X(cuDeviceGet)              \
-    X(cuDeviceGetCount)         \
-    X(cuDeviceGetUuid_v2)       \
-    X(cuDeviceGetAttribute)     \
+/* clang-format off */
+#define CUDA_FUNCTIONS(X) \
+    X(cuInit) \
+    X(cuGetErrorName) \
+    X(cuDeviceGet) \
+    X(cuDeviceGetCount) \
+    X(cuDeviceGetUuid_v2) \
+    X(cuDeviceGetAttribute) \
     X(cuDevicePrimaryCtxRetain) \
-    X(cuCtxPushCurrent)         \
-    X(cuCtxPopCurrent)          \
-    X(cuPointerGetAttributes)   \
-    X(cuMemGetAddressRange)     \
-    X(cuIpcGetMemHandle)        \
-    X(cuIpcOpenMemHandle)       \
-    X(cuIpcCloseMemHandle)      \
-    X(cuIpcGetEventHandle)      \
-    X(cuIpcOpenEventHandle)     \
-    X(cuEventCreate)            \
-    X(cuEventRecord)            \
-    X(cuEventDestroy)           \
-    X(cuStreamCreate)           \
-    X(cuStreamWaitEvent)        \
-    X(cuStreamSynchronize)      \
-    X(cuStreamDestroy)          \
-    X(cuMemHostRegister)        \
-    X(cuMemHostUnregister)      \
-    X(cuMemcpyDtoHAsync)        \
-    X(cuMemcpyHtoDAsync)        \
-    X(cuMemcpy2DAsync)
+    X(cuCtxPushCurrent) \
+    X(cuCtxPopCurrent) \
+    X(cuPointerGetAttributes) \
+    X(cuMemGetAddressRange) \
+    X(cuIpcGetMemHandle) \
+    X(cuIpcOpenMemHandle) \
+    X(cuIpcCloseMemHandle) \
+    X(cuIpcGetEventHandle) \
+    X(cuIpcOpenEventHandle) \
+    X(cuEventCreate) \
+    X(cuEventRecord) \
+    X(cuEventDestroy) \
+    X(cuStreamCreate) \
+    X(cuStreamWaitEvent) \
+    X(cuStreamSynchronize) \
+    X(cuStreamDestroy) \
+    X(cuMemHostRegister) \
+    X(cuMemHostUnregister) \
+    X(cuMemcpyDtoHAsync) \
+    X(cuMemcpyHtoDAsync) \
+    X(cuMemcpy2DAsync) \
+    X(cuStreamQuery) \
+    X(cuPointerGetAttribute) \
+    X(cuMemAlloc) \
+    X(cuMemFree) \
+    X(cuMemCreate) \
+    X(cuMemRelease) \
+    X(cuMemGetAllocationGranularity) \
+    X(cuMemRetainAllocationHandle) \
+    X(cuMemExportToShareableHandle) \
+    X(cuMemImportFromShareableHandle) \
+    X(cuMemAddressReserve) \
+    X(cuMemAddressFree) \
+    X(cuMemMap) \
+    X(cuMemUnmap) \
+    X(cuMemSetAccess)
+/* clang-format on */
 
 struct cuda_driver {
 #define CUDA_FIELD(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
@@ -56,6 +74,9 @@ int cuda_check(CUresult result, const char *call, struct error *err);
 
 /* The device's primary context, retained for the life of the process. */
 int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err);
+
+/* By UUID, since ordinals differ between processes. */
+int cuda_find_device(struct span uuid, CUdevice *device, struct error *err);
 
 /* Makes a context current on this thread until cuda_leave(). */
 int cuda_enter(CUcontext context, struct error *err);

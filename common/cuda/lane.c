@@ -1,5 +1,9 @@
 #include "common/cuda/lane.h"
 
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 int gpu_lane_open(struct gpu_lane *lane, CUevent after, struct error *err) {
     CUstream stream;
     int r = CUDA_CALL(err, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
@@ -18,6 +22,46 @@ bool gpu_lane_close(struct gpu_lane *lane) {
     return healthy;
 }
 
+static void unpin(struct mapping *mapping) {
+    struct error err;
+    if (cuda_enter(mapping->pinned_in, &err) == 0) {
+        cuda.cuMemHostUnregister(mapping->data);
+        cuda_leave();
+    }
+}
+
+/* The policy belongs to the memfd, so it holds whichever process touches a page. */
+static void place_near(const struct mapping *mapping, CUdevice device) {
+    enum {
+        BITS = 64,
+        NODES = 1024
+    };
+    uint64_t nodes[NODES / BITS] = {0};
+    int node;
+    if (cuda.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device) || node < 0 ||
+        node >= NODES)
+        return;
+    nodes[node / BITS] = (uint64_t)1 << node % BITS;
+    syscall(SYS_mbind, mapping->data, mapping->size, MPOL_PREFERRED, nodes, NODES + 1,
+            MPOL_MF_MOVE);
+}
+
+int gpu_pin(struct mapping *mapping, const struct gpu_lane *lane, struct error *err) {
+    int r = mapping->pin_tried ? 1 : cuda_enter(lane->context, err);
+    if (r != 0)
+        return MIN(r, 0);
+    mapping->pin_tried = true;
+    place_near(mapping, lane->device);
+    r = CUDA_CALL(err, cuMemHostRegister, mapping->data, mapping->size,
+                  CU_MEMHOSTREGISTER_PORTABLE);
+    if (r == 0) {
+        mapping->pinned_in = lane->context;
+        mapping->unpin = unpin;
+    }
+    cuda_leave();
+    return r;
+}
+
 struct batch {
     const struct gpu_lane *lanes;
     const struct gpu_lane *current; /* entered, and perhaps with copies in flight */
@@ -25,6 +69,7 @@ struct batch {
     uint8_t *image;
     bool to_image;
     struct error *err;
+    struct rows held; /* not yet queued, in case the next run goes on from it */
 };
 
 static int finish_lane(struct batch *batch, struct error *err) {
@@ -56,9 +101,10 @@ static int queue_pitched(const struct batch *batch, const struct rows *rows, uin
     return CUDA_CALL(batch->err, cuMemcpy2DAsync, &copy, batch->current->stream);
 }
 
-static int queue_rows(void *context, const struct rows *rows) {
-    struct batch *batch = context;
-    const struct gpu_lane *lane = &batch->lanes[rows->lane];
+static int queue_rows(struct batch *batch, const struct rows *rows) {
+    if (!rows->count)
+        return 0;
+    const struct gpu_lane *lane = &batch->lanes[rows->lane % MAX_LANES];
     int r = 0;
     if (batch->current != lane) {
         if ((r = finish_lane(batch, batch->err)) < 0 ||
@@ -80,11 +126,27 @@ static int queue_rows(void *context, const struct rows *rows) {
     return r;
 }
 
+static int merge_rows(void *context, const struct rows *rows) {
+    struct batch *batch = context;
+    struct rows *held = &batch->held;
+    if (held->count == 1 && rows->count == 1 && rows->lane == held->lane &&
+        rows->address == held->address + held->width &&
+        rows->stream == held->stream + held->width) {
+        held->width += rows->width;
+        return 0;
+    }
+    int r = queue_rows(batch, held);
+    *held = *rows;
+    return r;
+}
+
 int gpu_copy(const struct gpu_lane *lanes, const struct regions *regions, uint64_t begin,
              uint64_t end, uint8_t *image, bool to_image, struct error *err) {
-    struct batch batch = {lanes, NULL, begin, image, to_image, err};
+    struct batch batch = {lanes, NULL, begin, image, to_image, err, {0}};
     struct error later;
-    int r = regions_walk(regions, begin, end, queue_rows, &batch);
+    int r = regions_walk(regions, begin, end, merge_rows, &batch);
+    if (r == 0)
+        r = queue_rows(&batch, &batch.held);
     int finished = finish_lane(&batch, r < 0 ? &later : err);
     return r < 0 ? r : finished;
 }

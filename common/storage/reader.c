@@ -34,16 +34,10 @@ int checkpoint_open_file(const struct folder *folder, const struct catalogue *ca
                      folder->path, name.text, holds.text, status.size, stored->size);
 }
 
-int checkpoint_read(const struct folder *folder, const struct catalogue *catalogue, uint32_t file,
-                    int descriptor, uint64_t offset, uint8_t *data, size_t size,
-                    struct error *err) {
+static int check_blocks(const struct folder *folder, const struct catalogue *catalogue,
+                        uint32_t file, uint64_t offset, const uint8_t *data, size_t size,
+                        struct error *err) {
     const struct stored_file *stored = &catalogue->files.at[file];
-    int r = storage_read(folder->storage, descriptor, data, round_up(size, DIRECT_ALIGNMENT), size,
-                         offset);
-    if (r < 0)
-        return error_system(err, r, "reading %s from %s/%s",
-                            catalogue_show_range(catalogue, file, offset, offset + size).text,
-                            folder->path, show_text(span_of(stored->name)).text);
     for (size_t done = 0; stored->checksums && done < size; done += catalogue->block_size) {
         struct span block = {data + done, MIN(size - done, catalogue->block_size)};
         uint64_t at = offset + done;
@@ -56,6 +50,19 @@ int checkpoint_read(const struct folder *folder, const struct catalogue *catalog
                              catalogue_show_range(catalogue, file, at, at + block.size).text);
     }
     return 0;
+}
+
+int checkpoint_read(const struct folder *folder, const struct catalogue *catalogue, uint32_t file,
+                    int descriptor, uint64_t offset, uint8_t *data, size_t size,
+                    struct error *err) {
+    const struct stored_file *stored = &catalogue->files.at[file];
+    int r = storage_read(folder->storage, descriptor, data, round_up(size, DIRECT_ALIGNMENT), size,
+                         offset);
+    if (r < 0)
+        return error_system(err, r, "reading %s from %s/%s",
+                            catalogue_show_range(catalogue, file, offset, offset + size).text,
+                            folder->path, show_text(span_of(stored->name)).text);
+    return check_blocks(folder, catalogue, file, offset, data, size, err);
 }
 
 bool reader_init(struct reader *reader, struct folder folder, const struct catalogue *catalogue,
@@ -153,6 +160,13 @@ int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *
     return view ? read_view(reader, view, offset, data, size, err)
                 : checkpoint_read(&reader->folder, reader->catalogue, file,
                                   reader->descriptors[file], offset, data, size, err);
+}
+
+int reader_check(const struct reader *reader, uint32_t file, uint64_t offset, struct span data,
+                 struct error *err) {
+    return view_of(reader, file) ? 0
+                                 : check_blocks(&reader->folder, reader->catalogue, file, offset,
+                                                data.data, data.size, err);
 }
 
 void reader_close(struct reader *reader) {

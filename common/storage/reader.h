@@ -37,6 +37,10 @@ int reader_open(struct reader *reader, uint32_t file, struct error *err);
 int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
                 struct error *err);
 
+/* Checks such blocks that have come another way, if their file has checksums. */
+int reader_check(const struct reader *reader, uint32_t file, uint64_t offset, struct span data,
+                 struct error *err);
+
 void reader_close(struct reader *reader);
 
 /* The files are closed. */

@@ -69,6 +69,8 @@ int stream_files_open(struct stream_files *files, struct error *err) {
 
 int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset, uint8_t *data,
                       size_t size, struct error *err) {
+    if (files->detour)
+        return files->detour(files->detour_context, file, offset, data, size, err);
     if (!files->writing)
         return reader_read(&files->reader, file, offset, data, size, err);
     const struct buffer *header = &files->rank_files->files.at[file].header;

@@ -25,6 +25,10 @@ struct stream_files {
 
     /* For reading. */
     struct reader reader;
+    /* If set, it takes the place of reader_read(). */
+    int (*detour)(void *context, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+                  struct error *err);
+    void *detour_context;
 };
 
 /* These return false if memory runs out, and need stream_files_free() even then. */

@@ -58,12 +58,59 @@ static void announce(const struct agenda *agenda, const struct member *member,
                agenda->round.failed ? &agenda->error : NULL, agenda->missed ? agenda->path : NULL);
 }
 
-static void send_all_ready(const struct agenda *agenda) {
+static void choose_relays(struct agenda *agenda) {
+    size_t count = agenda->coordinator->members.count;
+    const Pb__Stretches **wanted = new_array(count, sizeof *wanted);
+    for (size_t i = 0; wanted && i < count; i++)
+        wanted[i] = agenda->ready[i] ? agenda->ready[i]->wanted : NULL;
+    if (wanted)
+        relay_groups_choose(&agenda->relays, wanted, count);
+    free(wanted);
+}
+
+/* NULL if it is in no relay. */
+static const struct relay_seat *seat_of(const struct agenda *agenda, const struct member *member) {
+    const struct relay_seat *seats = agenda->relays.seats;
+    return seats && seats[member->position].group != NO_INDEX ? &seats[member->position] : NULL;
+}
+
+static void send_all_ready(struct agenda *agenda) {
+    const struct coordinator *coordinator = agenda->coordinator;
+    if (agenda->round.is_load)
+        choose_relays(agenda);
+    for (size_t i = 0; i < coordinator->members.count; i++) {
+        Pb__Order order = PB__ORDER__INIT;
+        order.kind = PB__ORDER__KIND__ALL_READY;
+        order.sequence = agenda->sequence;
+        order.used = to_binary(buffer_span(&agenda->used));
+        Pb__Stretches shared = PB__STRETCHES__INIT;
+        Pb__RelayPart relay = PB__RELAY_PART__INIT;
+        const struct relay_seat *seat = seat_of(agenda, &coordinator->members.at[i]);
+        if (seat) {
+            shared.words = agenda->relays.lists.at[seat->list].at;
+            shared.n_words = agenda->relays.lists.at[seat->list].count;
+            relay.rank = seat->rank;
+            relay.size = seat->size;
+            relay.shared = &shared;
+            order.relay = &relay;
+        }
+        send_to(coordinator, &coordinator->members.at[i], &order);
+    }
+}
+
+static void pass_invitation(const struct agenda *agenda, const struct member *from,
+                            const Pb__Report *report) {
+    const struct coordinator *coordinator = agenda->coordinator;
+    const struct relay_seat *first = seat_of(agenda, from);
     Pb__Order order = PB__ORDER__INIT;
-    order.kind = PB__ORDER__KIND__ALL_READY;
+    order.kind = PB__ORDER__KIND__INVITE;
     order.sequence = agenda->sequence;
-    order.used = to_binary(buffer_span(&agenda->used));
-    coordinator_broadcast(agenda->coordinator, &order);
+    order.invitation = report->invitation;
+    for (size_t i = 0; first && i < coordinator->members.count; i++) {
+        const struct relay_seat *seat = seat_of(agenda, &coordinator->members.at[i]);
+        if (seat && seat->group == first->group)
+            send_to(coordinator, &coordinator->members.at[i], &order);
+    }
 }
 
 static void send_success(const struct agenda *agenda) {
@@ -106,6 +153,7 @@ static void agenda_free(struct agenda *agenda) {
     free(agenda->finished);
     job_plan_unref(agenda->plan);
     round_free(&agenda->round);
+    relay_groups_free(&agenda->relays);
     buffer_free(&agenda->used);
     buffer_free(&agenda->differing);
     export_free(agenda->destination.export);
@@ -307,7 +355,7 @@ static int check_join(const struct agenda *agenda, const struct member *member,
     return 0;
 }
 
-/* Keeps a save's report for the commit, or else frees it. */
+/* Keeps a report for the round's later steps, or else frees it. */
 static void keep(const struct agenda *agenda, Pb__Report **kept, uint32_t position,
                  Pb__Report *report) {
     bool expected = agenda->round.phase == ROUND_COPYING || agenda->round.phase == ROUND_FINISHING;
@@ -335,7 +383,9 @@ static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb_
         shared_layout_unpack(from_binary(report->layout), &member->layout, &err);
     }
     struct agenda *agenda = find_or_open(coordinator, report);
-    if (!agenda) {
+    if (agenda && report->kind == PB__REPORT__KIND__INVITE)
+        pass_invitation(agenda, member, report);
+    if (!agenda || report->kind == PB__REPORT__KIND__INVITE) {
         message_free(report);
         return;
     }

@@ -4,6 +4,7 @@
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/coordinator/job_plan.h"
 #include "daemon/coordinator/round.h"
+#include "daemon/relay/groups.h"
 
 struct member {
     char *node;
@@ -25,7 +26,8 @@ struct agenda {
 
     struct checkpoint_id id;
     struct job_plan *plan;
-    Pb__Report **ready, **finished; /* for a save, by position */
+    Pb__Report **ready, **finished; /* by position */
+    struct relay_groups relays;     /* by position */
     struct buffer used;      /* for a load: a bit for each stored leaf that some rank wants */
     struct buffer differing; /* for a save: names, each with a NUL */
     uint64_t exported;       /* when last looked at */

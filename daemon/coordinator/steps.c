@@ -70,11 +70,9 @@ static int prepare_save(struct agenda *agenda, struct error *err) {
     size_t count = coordinator->members.count;
     bool cached = plan_still_holds(coordinator);
     agenda->id = (struct checkpoint_id){coordinator->daemon_id, random_u64()};
-    agenda->ready = new_array(count, sizeof *agenda->ready);
-    agenda->finished = new_array(count, sizeof *agenda->finished);
     agenda->plan =
         cached ? job_plan_ref(coordinator->plan) : job_plan_new(count, coordinator->world_size);
-    if (!agenda->ready || !agenda->finished || !agenda->plan)
+    if (!agenda->plan)
         return error_memory(err);
     for (size_t i = 0; !cached && i < count; i++) {
         const struct member *member = &coordinator->members.at[i];
@@ -84,6 +82,13 @@ static int prepare_save(struct agenda *agenda, struct error *err) {
 }
 
 void agenda_plan(struct agenda *agenda) {
+    agenda->ready = new_array(agenda->coordinator->members.count, sizeof *agenda->ready);
+    agenda->finished = new_array(agenda->coordinator->members.count, sizeof *agenda->finished);
+    if (!agenda->ready || !agenda->finished) {
+        agenda->work_result = error_memory(&agenda->work_error);
+        planned(&agenda->work);
+        return;
+    }
     if (agenda->round.is_load) {
         if (open_destination(agenda))
             submit(agenda, identify, planned);

@@ -1,22 +1,18 @@
 #include "daemon/gpu/imports.h"
 
+#include <poll.h>
+#include <unistd.h>
+
+#include "common/cuda/transport.h"
+#include "proto/frame.h"
 #include "proto/message.h"
+
+enum {
+    DESCRIPTOR_MS = 30000
+};
 
 static int malformed(struct error *err) {
     return error_set(err, -EBADMSG, "the description of the GPU shards is malformed");
-}
-
-/* Ordinals differ between processes. */
-static int find_device(ProtobufCBinaryData uuid, CUdevice *device, struct error *err) {
-    int count = 0, r = CUDA_CALL(err, cuDeviceGetCount, &count);
-    for (int ordinal = 0; r == 0 && ordinal < count; ordinal++) {
-        CUuuid found;
-        if ((r = CUDA_CALL(err, cuDeviceGet, device, ordinal)) == 0 &&
-            (r = CUDA_CALL(err, cuDeviceGetUuid_v2, &found, *device)) == 0 &&
-            span_equal(from_binary(uuid), (struct span){(uint8_t *)&found, sizeof found}))
-            return 0;
-    }
-    return r < 0 ? r : error_set(err, -ENODEV, "dcpd cannot see the trainer's GPU");
 }
 
 static int open_device(struct imports *imports, const Pb__GpuShards__Device *message,
@@ -27,11 +23,11 @@ static int open_device(struct imports *imports, const Pb__GpuShards__Device *mes
     memcpy(&handle, message->event.data, sizeof handle);
     CUdevice device = 0;
     CUcontext context;
-    int r = find_device(message->uuid, &device, err);
+    int r = cuda_find_device(from_binary(message->uuid), &device, err);
     if (r < 0 || (r = cuda_primary_context(device, &context, err)) < 0)
         return r;
     if (!vec_push(&imports->events, NULL) ||
-        !vec_push(&imports->lanes, (struct gpu_lane){context, NULL}))
+        !vec_push(&imports->lanes, (struct gpu_lane){context, device, NULL}))
         return error_memory(err);
     if ((r = cuda_enter(context, err)) < 0)
         return r;
@@ -43,28 +39,85 @@ static int open_device(struct imports *imports, const Pb__GpuShards__Device *mes
     return r;
 }
 
-static int open_allocation(struct imports *imports, const Pb__GpuShards__Allocation *message,
-                           struct error *err) {
+static int open_handle(struct imported_allocation *opened, struct span given, struct error *err) {
     CUipcMemHandle handle;
-    if (message->handle.len != sizeof handle || message->device >= imports->lanes.count)
+    if (given.size != sizeof handle)
         return malformed(err);
-    memcpy(&handle, message->handle.data, sizeof handle);
-    if (!vec_reserve(&imports->allocations, 1))
-        return error_memory(err);
-    int r = cuda_enter(imports->lanes.at[message->device].context, err);
+    memcpy(&handle, given.data, sizeof handle);
+    CUdeviceptr base, start;
+    int r = CUDA_CALL(err, cuIpcOpenMemHandle, &base, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     if (r < 0)
         return r;
-    CUdeviceptr base, start;
-    r = CUDA_CALL(err, cuIpcOpenMemHandle, &base, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    if (r == 0) {
-        struct imported_allocation *opened = &imports->allocations.at[imports->allocations.count++];
-        *opened = (struct imported_allocation){message->device, base, 0};
-        r = CUDA_CALL(err, cuMemGetAddressRange, &start, &opened->size, base);
-        if (r == 0)
-            opened->size -= base - start;
-    }
-    cuda_leave();
+    opened->base = base;
+    if ((r = CUDA_CALL(err, cuMemGetAddressRange, &start, &opened->size, base)) == 0)
+        opened->size -= base - start;
     return r;
+}
+
+static int map_chunk(struct vmm_range *range, uint64_t size, int socket,
+                     struct frame_reader *reader, struct error *err) {
+    int descriptor = -1;
+    if (socket >= 0 && frame_send_some(socket, span_of("?"), -1) == 1 &&
+        poll(&(struct pollfd){socket, POLLIN, 0}, 1, DESCRIPTOR_MS) > 0 &&
+        frame_receive(reader, socket) == 0)
+        descriptor = frame_take_descriptor(reader);
+    if (descriptor < 0)
+        return error_set(err, -EIO, "the trainer gave no descriptor for a chunk");
+    CUmemGenericAllocationHandle handle;
+    int r = CUDA_CALL(err, cuMemImportFromShareableHandle, &handle, (void *)(intptr_t)descriptor,
+                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    close(descriptor);
+    return r < 0 ? r : vmm_map_next(range, handle, size, err);
+}
+
+static int open_chunks(struct imported_allocation *opened, const Pb__GpuShards__Allocation *message,
+                       CUdevice device, int socket, struct error *err) {
+    for (size_t i = 0; i < message->n_chunks; i++)
+        if (__builtin_add_overflow(opened->size, message->chunks[i], &opened->size))
+            return malformed(err);
+    struct frame_reader reader = {0};
+    int r = vmm_reserve(&opened->chunks, opened->size, err);
+    opened->base = opened->chunks.base;
+    for (size_t i = 0; r == 0 && i < message->n_chunks; i++)
+        r = map_chunk(&opened->chunks, message->chunks[i], socket, &reader, err);
+    frame_reader_free(&reader);
+    return r < 0 ? r : vmm_grant(&opened->chunks, device, err);
+}
+
+static int check_probe(const struct imported_allocation *opened, uint64_t seed, CUstream stream,
+                       struct error *err) {
+    struct probe_pattern expected, found = {0};
+    probe_pattern_fill(&expected, seed);
+    int r = opened->size < sizeof found
+                ? malformed(err)
+                : CUDA_CALL(err, cuMemcpyDtoHAsync, &found, opened->base, sizeof found, stream);
+    if (r == 0 && (r = CUDA_CALL(err, cuStreamSynchronize, stream)) == 0 &&
+        memcmp(&found, &expected, sizeof found) != 0)
+        r = error_set(err, -EIO, "a known pattern arrived changed");
+    return r;
+}
+
+static int open_allocation(struct imports *imports, const Pb__GpuShards__Allocation *message,
+                           int socket, struct error *err) {
+    if (message->device >= imports->lanes.count)
+        return malformed(err);
+    if (!vec_push(&imports->allocations, (struct imported_allocation){.lane = message->device}))
+        return error_memory(err);
+    struct imported_allocation *opened = vec_last(&imports->allocations);
+    const struct gpu_lane *lane = &imports->lanes.at[message->device];
+    int r = cuda_enter(lane->context, err);
+    if (r < 0)
+        return r;
+    r = message->n_chunks ? open_chunks(opened, message, lane->device, socket, err)
+                          : open_handle(opened, from_binary(message->handle), err);
+    if (r == 0 && message->probe)
+        r = check_probe(opened, message->probe, lane->stream, err);
+    cuda_leave();
+    if (r == 0)
+        return 0;
+    enum transport transport = message->n_chunks ? TRANSPORT_VMM : TRANSPORT_IPC;
+    error_prefix(err, "through %s", transport_name(transport));
+    return err->code = transport_code(transport);
 }
 
 struct gpu_shard {
@@ -88,10 +141,12 @@ static int read_shards(const struct imports *imports, const Pb__GpuShards *messa
             return malformed(err);
         const struct imported_allocation *allocation =
             &imports->allocations.at[words[GPU_SHARD_ALLOCATION]];
-        struct gpu_shard shard = {words[GPU_SHARD_NUMBER],
-                                  {allocation->base + offset, allocation->lane, (unsigned)size,
-                                   (unsigned)dims, words + GPU_SHARD_WORDS,
-                                   (const int64_t *)words + GPU_SHARD_WORDS + dims}};
+        struct gpu_shard shard = {
+            words[GPU_SHARD_NUMBER],
+            {allocation->base + offset,
+             gpu_route(allocation->lane, (uint32_t)words[GPU_SHARD_ALLOCATION]), (unsigned)size,
+             (unsigned)dims, words + GPU_SHARD_WORDS,
+             (const int64_t *)words + GPU_SHARD_WORDS + dims}};
         if (!shard_memory_within(&shard.memory, allocation->base, allocation->size))
             return error_set(err, -EINVAL, "a GPU shard reaches outside its allocation");
         if (!vec_push(shards, shard))
@@ -116,19 +171,20 @@ static int locate(void *context, uint64_t number, struct shard_memory *memory) {
     return shard != NULL;
 }
 
-int imports_open(struct imports *imports, const Pb__Transfer *transfer, struct error *err) {
+int imports_open(struct imports *imports, const Pb__Transfer *transfer, int socket,
+                 struct error *err) {
     const Pb__GpuShards *message = transfer->gpu;
-    if (!message || !message->n_devices)
+    if (!message || !message->n_devices || message->n_devices > MAX_LANES ||
+        message->n_allocations >= NO_INDEX / MAX_LANES)
         return malformed(err);
     int r = cuda_load(err);
     for (size_t i = 0; r == 0 && i < message->n_devices; i++)
         r = open_device(imports, message->devices[i], err);
     for (size_t i = 0; r == 0 && i < message->n_allocations; i++)
-        r = open_allocation(imports, message->allocations[i], err);
-    if (r < 0) {
-        error_prefix(err, "opening the trainer's GPU memory (DCPD_GPU_TRANSPORT=copy avoids that)");
+        r = open_allocation(imports, message->allocations[i], socket, err);
+    if (r < 0)
         return r;
-    }
+
     vec_gpu_shards shards = {0};
     r = read_shards(imports, message, &shards, err);
     if (r == 0)
@@ -149,10 +205,13 @@ bool imports_close(struct imports *imports) {
         healthy &= gpu_lane_close(&imports->lanes.at[lane]);
         if (imports->events.at[lane])
             healthy &= cuda.cuEventDestroy(imports->events.at[lane]) == CUDA_SUCCESS;
-        for (size_t i = 0; i < imports->allocations.count; i++)
-            if (imports->allocations.at[i].lane == lane)
-                healthy &=
-                    cuda.cuIpcCloseMemHandle(imports->allocations.at[i].base) == CUDA_SUCCESS;
+        for (size_t i = 0; i < imports->allocations.count; i++) {
+            struct imported_allocation *opened = &imports->allocations.at[i];
+            if (opened->lane == lane && opened->base)
+                healthy &= opened->chunks.base
+                               ? vmm_free(&opened->chunks)
+                               : cuda.cuIpcCloseMemHandle(opened->base) == CUDA_SUCCESS;
+        }
         cuda_leave();
     }
     vec_free(&imports->lanes);

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "common/cuda/lane.h"
+#include "common/cuda/vmm.h"
 #include "proto/client.pb-c.h"
 
 struct imported_allocation {
     uint32_t lane;
     CUdeviceptr base;
     size_t size;
+    struct vmm_range chunks; /* zeroed for a legacy handle */
 };
 
 struct imports {
@@ -18,8 +20,10 @@ struct imports {
 };
 
 /* Fills a zeroed `imports`, which needs imports_close() even on failure. Every shard is checked
- * against the size of its allocation. */
-int imports_open(struct imports *imports, const Pb__Transfer *transfer, struct error *err);
+ * against the size of its allocation, and every probe for its pattern. `socket` gives the
+ * descriptors of chunks. */
+int imports_open(struct imports *imports, const Pb__Transfer *transfer, int socket,
+                 struct error *err);
 
 /* Afterwards the trainer may free its memory and events. False if a context is no longer usable. */
 bool imports_close(struct imports *imports);

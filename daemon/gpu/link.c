@@ -46,7 +46,7 @@ static void release(uv_handle_t *process) {
 static void on_exit_of(uv_process_t *process, int64_t status, int signal) {
     struct gpu_link *link = CONTAINER_OF(process, struct gpu_link, process);
     struct error cause;
-    error_format(&cause, -EIO, 0,
+    error_format(&cause, -ESRCH, 0,
                  "dcpd's CUDA worker ended (%s %d); the next call starts another, and "
                  "DCPD_GPU_TRANSPORT=copy does without one",
                  signal ? "signal" : "status", signal ? signal : (int)status);
@@ -95,14 +95,29 @@ static int spawn(struct daemon *daemon, struct error *err) {
     return 0;
 }
 
-int gpu_link_open(struct daemon *daemon, struct port *port, const struct lease *lease,
-                  Pb__Transfer *transfer, struct error *err) {
+static int enclose(struct daemon *daemon, int socket, bool for_relay, struct error *err) {
     int r = daemon->gpu ? 0 : spawn(daemon, err);
     if (r < 0)
         return r;
+    Pb__Enclosure enclosure = PB__ENCLOSURE__INIT;
+    enclosure.for_relay = for_relay;
     daemon->gpu->needed_ms = now_ms();
-    copier_open(&daemon->gpu->copier, port, ++daemon->gpu->next_request, lease, transfer);
+    if (socket >= 0)
+        channel_send(daemon->gpu->copier.channel, FROM_DAEMON(0, ENCLOSURE, enclosure, &enclosure),
+                     socket);
     return 0;
+}
+
+int gpu_link_open(struct daemon *daemon, struct port *port, const struct lease *lease,
+                  Pb__Transfer *transfer, int socket, struct error *err) {
+    int r = enclose(daemon, socket, false, err);
+    if (r == 0)
+        copier_open(&daemon->gpu->copier, port, ++daemon->gpu->next_request, lease, transfer);
+    return r;
+}
+
+int gpu_link_relay(struct daemon *daemon, int socket, struct error *err) {
+    return enclose(daemon, socket, true, err);
 }
 
 void gpu_link_cancel(struct daemon *daemon, struct port *port) {

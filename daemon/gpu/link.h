@@ -5,8 +5,12 @@
 #include "daemon/daemon.h"
 #include "daemon/io/copier.h"
 
+/* Borrows the socket of the shards' chunks, which may be -1. */
 int gpu_link_open(struct daemon *daemon, struct port *port, const struct lease *lease,
-                  Pb__Transfer *transfer, struct error *err);
+                  Pb__Transfer *transfer, int socket, struct error *err);
+
+/* Has the worker serve a relay on the borrowed socket. */
+int gpu_link_relay(struct daemon *daemon, int socket, struct error *err);
 
 /* The port closes once the worker has let go of the trainer's memory, or has been killed for not
  * doing so. Repeating the call does no harm. */

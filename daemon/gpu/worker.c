@@ -9,6 +9,7 @@
 #include "common/copy/mover.h"
 #include "daemon/gpu/imports.h"
 #include "daemon/log.h"
+#include "daemon/relay/service.h"
 #include "proto/frame.h"
 
 enum {
@@ -19,28 +20,34 @@ enum {
 
 struct copy {
     struct worker *worker;
-    uint64_t request, stream_size;
-    bool to_image;
+    struct task opening;
+    Pb__FromDaemon *message;
+    int socket;
+    uint8_t *image;
     struct imports imports;
-    struct mover *mover;
-    bool concluded; /* under the worker's mutex */
+
+    /* Under the worker's mutex. */
+    struct mover *mover; /* once it is open */
+    uint64_t limit;
+    bool cancelled, concluded;
     TAILQ_ENTRY(copy) link;
 };
 
 struct worker {
     struct pool *pool;
     struct frame_reader reader;
-    struct mappings mappings;
+    int enclosed; /* the socket for the next transfer, or -1 */
     TAILQ_HEAD(, copy) copies;
-    pthread_mutex_t mutex; /* for sending, too */
+    pthread_mutex_t mutex, send_mutex, mappings_mutex;
+    struct mappings mappings;
 };
 
-static void tell(struct worker *worker, uint64_t request, uint64_t done, const struct error *err) {
-    pthread_mutex_lock(&worker->mutex);
+static void tell(const struct copy *copy, uint64_t done, const struct error *err) {
+    pthread_mutex_lock(&copy->worker->send_mutex);
     struct error lost;
-    if (frame_send_progress(WORKER_SOCKET, request, done, err, &lost) < 0)
+    if (frame_send_progress(WORKER_SOCKET, copy->message->request, done, err, &lost) < 0)
         _exit(0);
-    pthread_mutex_unlock(&worker->mutex);
+    pthread_mutex_unlock(&copy->worker->send_mutex);
 }
 
 /* The trainer may free its memory as soon as it hears the result, so the handles close first. */
@@ -51,103 +58,137 @@ static void conclude(void *context, const struct error *err) {
         log_line("CUDA worker: %s; exiting", err ? err->message : "the driver has failed");
         _exit(1);
     }
-    pthread_mutex_lock(&copy->worker->mutex);
+    struct worker *worker = copy->worker;
+    pthread_mutex_lock(&worker->mutex);
     copy->concluded = true;
-    pthread_mutex_unlock(&copy->worker->mutex);
-    tell(copy->worker, copy->request, copy->stream_size, err);
+    tell(copy, copy->message->transfer->stream_size, err);
+    pthread_mutex_unlock(&worker->mutex);
 }
 
 static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
                       struct error *err) {
     const struct copy *copy = context;
     return gpu_copy(copy->imports.lanes.at, &copy->imports.regions, begin, end, image,
-                    copy->to_image, err);
+                    copy->message->transfer->to_image, err);
 }
 
-static void progress(void *context, uint64_t done) {
-    const struct copy *copy = context;
-    tell(copy->worker, copy->request, done, NULL);
+static void progress(void *copy, uint64_t done) {
+    tell(copy, done, NULL);
 }
 
-/* Pinning can cost more than the copy, so it is done once. An unpinned image works, only slower. */
-static void pin(struct mapping *mapping, CUcontext context) {
+static void pin(const struct copy *copy) {
+    struct worker *worker = copy->worker;
     struct error err;
-    if (mapping->prepared || cuda_enter(context, &err) < 0)
-        return;
-    mapping->prepared = mapping->size;
-    if (CUDA_CALL(&err, cuMemHostRegister, mapping->data, mapping->size,
-                  CU_MEMHOSTREGISTER_PORTABLE) == 0)
-        mapping->pinned_in = context;
-    else
+    pthread_mutex_lock(&worker->mappings_mutex);
+    struct mapping *mapping = mappings_find(&worker->mappings, copy->message->transfer->image);
+    if (mapping && gpu_pin(mapping, copy->imports.lanes.at, &err) < 0)
         log_line("CUDA worker: copying without pinned memory, since %s", err.message);
-    cuda_leave();
+    pthread_mutex_unlock(&worker->mappings_mutex);
 }
 
-static void forget(struct worker *worker, uint64_t image) {
-    struct mapping *mapping = mappings_find(&worker->mappings, image);
-    struct error err;
-    if (mapping && mapping->pinned_in && cuda_enter(mapping->pinned_in, &err) == 0) {
-        cuda.cuMemHostUnregister(mapping->data);
-        cuda_leave();
-    }
-    mappings_drop(&worker->mappings, image);
+static int cancelled(struct error *err) {
+    return error_set(err, -ECANCELED, "the GPU copy was cancelled");
 }
 
-static void start(struct worker *worker, uint64_t request, const Pb__Transfer *transfer) {
+/* On a thread of its own, so that all of a node's GPUs get their contexts and imports at once. */
+static void open_and_start(struct task *task) {
     static const struct mover_calls calls = {copy_chunk, progress, conclude};
+    struct copy *copy = CONTAINER_OF(task, struct copy, opening);
+    struct worker *worker = copy->worker;
+    const Pb__Transfer *transfer = copy->message->transfer;
+    struct error err;
+    int r = imports_open(&copy->imports, transfer, copy->socket, &err);
+    if (r == 0)
+        pin(copy);
+
+    pthread_mutex_lock(&worker->mutex);
+    if (r == 0)
+        r = copy->cancelled ? cancelled(&err)
+                            : mover_new(&copy->mover, transfer, copy->image, worker->pool,
+                                        THREADS_PER_COPY, &calls, copy, &err);
+    if (r == 0) {
+        tell(copy, 0, NULL);
+        mover_allow(copy->mover, copy->limit);
+    }
+    pthread_mutex_unlock(&worker->mutex);
+    if (r < 0)
+        conclude(copy, &err);
+}
+
+/* Takes the message. */
+static void start(struct worker *worker, Pb__FromDaemon *message) {
     struct copy *copy = malloc(sizeof *copy);
     if (!copy)
         _exit(1);
     *copy = (struct copy){.worker = worker,
-                          .request = request,
-                          .stream_size = transfer->stream_size,
-                          .to_image = transfer->to_image};
+                          .opening.run = open_and_start,
+                          .message = message,
+                          .socket = worker->enclosed,
+                          .limit = message->transfer->limit};
+    worker->enclosed = -1;
     TAILQ_INSERT_TAIL(&worker->copies, copy, link);
+
     struct error err;
     struct mapping *mapping;
-    int descriptor = transfer->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
-    if (mappings_get(&worker->mappings, transfer, descriptor, &mapping, &err) < 0 ||
-        imports_open(&copy->imports, transfer, &err) < 0 ||
-        mover_new(&copy->mover, transfer, mapping->data, worker->pool, THREADS_PER_COPY, &calls,
-                  copy, &err) < 0) {
+    int descriptor =
+        message->transfer->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
+    pthread_mutex_lock(&worker->mappings_mutex);
+    if (mappings_get(&worker->mappings, message->transfer, descriptor, &mapping, &err) == 0)
+        copy->image = mapping->data;
+    pthread_mutex_unlock(&worker->mappings_mutex);
+    if (copy->image)
+        pool_submit(worker->pool, &copy->opening);
+    else
         conclude(copy, &err);
+}
+
+/* Obeys the message if it is for this copy, and frees a copy that is over. */
+static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemon *message) {
+    bool own = copy->message->request == message->request;
+    pthread_mutex_lock(&worker->mutex);
+    if (own && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
+        copy->limit = message->window->limit;
+        if (copy->mover)
+            mover_allow(copy->mover, copy->limit);
+    }
+    copy->cancelled |= own && message->body_case == PB__FROM_DAEMON__BODY_CANCEL;
+    bool ending = copy->concluded || (copy->cancelled && copy->mover);
+    pthread_mutex_unlock(&worker->mutex);
+    if (!ending)
+        return;
+
+    mover_free(copy->mover);
+    struct error err;
+    if (!copy->concluded && cancelled(&err))
+        conclude(copy, &err);
+    TAILQ_REMOVE(&worker->copies, copy, link);
+    if (copy->socket >= 0)
+        close(copy->socket);
+    message_free(copy->message);
+    free(copy);
+}
+
+/* Takes the message. */
+static void handle(struct worker *worker, Pb__FromDaemon *message) {
+    struct copy *copy, *next;
+    TAILQ_FOREACH_SAFE(copy, &worker->copies, link, next)
+        attend(worker, copy, message);
+    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
+        start(worker, message);
         return;
     }
-    pin(mapping, copy->imports.lanes.at[0].context);
-    mover_allow(copy->mover, transfer->limit);
-}
-
-static void cancel(struct copy *copy) {
-    mover_free(copy->mover);
-    copy->mover = NULL;
-    struct error err;
-    error_format(&err, -ECANCELED, 0, "the GPU copy was cancelled");
-    if (!copy->concluded)
-        conclude(copy, &err);
-}
-
-static void handle(struct worker *worker, const Pb__FromDaemon *message) {
-    struct copy *copy, *next;
-    TAILQ_FOREACH_SAFE(copy, &worker->copies, link, next) {
-        pthread_mutex_lock(&worker->mutex);
-        bool concluded = copy->concluded;
-        pthread_mutex_unlock(&worker->mutex);
-        if (concluded) {
-            TAILQ_REMOVE(&worker->copies, copy, link);
-            mover_free(copy->mover);
-            free(copy);
-        } else if (copy->request != message->request) {
-            continue;
-        } else if (message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
-            mover_allow(copy->mover, message->window->limit);
-        } else if (message->body_case == PB__FROM_DAEMON__BODY_CANCEL) {
-            cancel(copy);
-        }
+    if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
+        pthread_mutex_lock(&worker->mappings_mutex);
+        mappings_drop(&worker->mappings, message->forget->image);
+        pthread_mutex_unlock(&worker->mappings_mutex);
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_ENCLOSURE) {
+        int socket = frame_take_descriptor(&worker->reader);
+        if (message->enclosure->for_relay)
+            relay_service_start(socket);
+        else
+            worker->enclosed = socket;
     }
-    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER)
-        start(worker, message->request, message->transfer);
-    else if (message->body_case == PB__FROM_DAEMON__BODY_FORGET)
-        forget(worker, message->forget->image);
+    message_free(message);
 }
 
 int gpu_worker_main(void) {
@@ -157,7 +198,12 @@ int gpu_worker_main(void) {
     prctl(PR_SET_NAME, "dcpd-cuda");
     signal(SIGTERM, SIG_IGN);
     signal(SIGINT, SIG_IGN);
-    static struct worker worker = {.mutex = PTHREAD_MUTEX_INITIALIZER};
+    /* It would override the setting on which every deadline for NCCL rests. */
+    unsetenv("NCCL_COMM_BLOCKING");
+    static struct worker worker = {.enclosed = -1,
+                                   .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                   .send_mutex = PTHREAD_MUTEX_INITIALIZER,
+                                   .mappings_mutex = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&worker.copies);
     worker.pool = pool_new(MAX_THREADS);
     for (int r = worker.pool ? 0 : -ENOMEM; r >= 0 || r == -EAGAIN;) {
@@ -165,10 +211,8 @@ int gpu_worker_main(void) {
         r = frame_receive(&worker.reader, WORKER_SOCKET);
         void *message;
         while (r >= 0 &&
-               (r = frame_next(&worker.reader, &pb__from_daemon__descriptor, &message)) > 0) {
+               (r = frame_next(&worker.reader, &pb__from_daemon__descriptor, &message)) > 0)
             handle(&worker, message);
-            message_free(message);
-        }
     }
     _exit(0);
 }

@@ -54,6 +54,7 @@ bool copier_receive(struct copier *copier, const Pb__ToDaemon *message) {
         error_format(&err, -EBADMSG, 0, "a copy went past the end of its stream");
     else
         port->done = MAX(port->done, message->progress->done);
+    port->answered |= !err.code;
     if (err.code || port->done == port->stream_size)
         close_port(port, err.code ? PORT_FAILED : PORT_DONE);
     port->changed(port, err.code ? &err : NULL);

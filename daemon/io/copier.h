@@ -14,6 +14,7 @@ enum port_state {
 
 struct port {
     enum port_state state;
+    bool answered; /* with progress, if only with a 0 */
     uint64_t done, limit, stream_size;
     /* After progress, and when the port stops being open; with `err` if it failed. */
     void (*changed)(struct port *port, const struct error *err);

@@ -170,12 +170,8 @@ void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
         close(descriptor);
 }
 
-void job_export(struct trainer *trainer, struct export *export) {
-    struct part *part = find_part(trainer->job, trainer->next_sequence - 1);
-    if (part && !part->retired && part->kind == &part_save && !part->export)
-        part->export = export;
-    else
-        export_free(export);
+void job_attach(struct trainer *trainer, struct attachments attachments) {
+    part_attach(find_part(trainer->job, trainer->next_sequence - 1), trainer, attachments);
 }
 
 void job_cancel(struct trainer *trainer, uint64_t request, const struct error *cause) {

@@ -1,6 +1,7 @@
 /* This daemon as a member of jobs: its ranks, and its part in each of their rounds. */
 #pragma once
 
+#include "common/cuda/transport.h"
 #include "common/export/export.h"
 #include "common/state/shared_layout.h"
 #include "daemon/daemon.h"
@@ -59,6 +60,7 @@ struct job {
     bool abandoned; /* no order will come any more */
 
     uint64_t saves, loads, failures, plans;
+    uint64_t transport_bytes[TRANSPORTS];
     char *last_durable;
     struct error last_error;
     TAILQ_ENTRY(job) link;
@@ -76,8 +78,14 @@ void job_leave(struct trainer *trainer);
 void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
               struct shared_layout *layout, const struct error *refusal);
 
-/* Takes the export, to follow the save that the trainer has just called. */
-void job_export(struct trainer *trainer, struct export *export);
+/* What may come with a call besides its folder. */
+struct attachments {
+    struct export *export; /* or NULL */
+    int gpu_socket;        /* or -1 */
+};
+
+/* Takes them, for the call that the trainer has just made. */
+void job_attach(struct trainer *trainer, struct attachments attachments);
 
 /* The trainer gives up a request. */
 void job_cancel(struct trainer *trainer, uint64_t request, const struct error *cause);

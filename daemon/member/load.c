@@ -1,4 +1,5 @@
 /* A node's part in a load. */
+#include "daemon/member/relaying.h"
 #include "daemon/member/streams.h"
 
 /* Room for the reads in flight and for each rank to lag a little. A larger ring would only add
@@ -11,6 +12,7 @@ struct load {
     struct part *part;
     struct catalogue *catalogue;
     struct load_plan plan;
+    struct relaying relaying;
     int result;
     struct error error;
     size_t rank_count;
@@ -59,6 +61,7 @@ static int prepare(struct part *part, struct error *err) {
         !stream_files_init_read(&part->streams->files, part->turn.folder, load->catalogue,
                                 &load->plan))
         return error_memory(err);
+    relaying_offer(&part->load->relaying, part, &load->plan);
     part->streams->lease->rank = NO_INDEX;
     part->streams->lease->wanted =
         MIN(load->plan.stream_size, RING_BYTES + RING_BYTES_PER_RANK * load->rank_count);
@@ -119,8 +122,9 @@ static void report(struct part *part) {
         part->ready = true;
         report.kind = PB__REPORT__KIND__READY;
         report.used = to_binary(buffer_span(&part->load->plan.used));
+        report.wanted = part->may_relay ? &part->load->relaying.wanted : NULL;
         part_report(part, &report);
-        report.used.len = 0;
+        report = (Pb__Report)PB__REPORT__INIT;
     }
     if (part->all_ready && !part->finished && streams_done(part)) {
         part->finished = true;
@@ -130,6 +134,7 @@ static void report(struct part *part) {
 }
 
 static void hear(struct part *part, const Pb__Order *order) {
+    relaying_obey(&part->load->relaying, order);
     const struct layout *stored = &part->load->catalogue->layout;
     for (uint32_t leaf = 0; order->used.len && leaf < stored->leaves.count; leaf++)
         if (!load_plan_uses(from_binary(order->used), leaf))
@@ -152,9 +157,14 @@ static void release(struct part *part) {
         return;
     for (size_t i = 0; i < load->rank_count; i++)
         rank_load_free(&load->ranks[i]);
+    relaying_end(&load->relaying);
     load_plan_free(&load->plan);
     catalogue_unref(load->catalogue);
     free(load);
+}
+
+void load_interrupt(struct load *load) {
+    relaying_interrupt(&load->relaying);
 }
 
 const struct part_kind part_load = {"load", join, start, report, hear, outcome, release};

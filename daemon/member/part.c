@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/cuda/transport.h"
 #include "common/state/value.h"
 #include "daemon/log.h"
 #include "daemon/member/post.h"
@@ -116,6 +117,7 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
                           .trainer = trainer,
                           .rank = trainer->rank,
                           .message = message,
+                          .gpu_socket = -1,
                           .layout = layout ? shared_layout_ref(layout) : NULL};
     for (size_t i = part->calls.count - 1; i && part->calls.at[i - 1]->rank > call->rank; i--) {
         part->calls.at[i] = part->calls.at[i - 1];
@@ -139,6 +141,18 @@ static struct call *call_of(const struct part *part, const struct trainer *train
         if (part->calls.at[i]->trainer == trainer)
             return part->calls.at[i];
     return NULL;
+}
+
+void part_attach(struct part *part, const struct trainer *trainer, struct attachments attachments) {
+    struct call *call = part && !part->retired ? call_of(part, trainer) : NULL;
+    if (call && part->kind == &part_save && !part->export)
+        part->export = attachments.export;
+    else
+        export_free(attachments.export);
+    if (call && call->gpu_socket < 0)
+        call->gpu_socket = attachments.gpu_socket;
+    else if (attachments.gpu_socket >= 0)
+        close(attachments.gpu_socket);
 }
 
 /* Whether the round can no longer be harmed by what happens to this rank. */
@@ -237,6 +251,12 @@ static void join(struct part *part) {
 
 static void count_outcome(const struct part *part) {
     struct job *job = part->job;
+    for (size_t i = 0; !part->failed && i < part->calls.count; i++) {
+        const Pb__Call *call = part->calls.at[i]->message->call;
+        for (size_t t = 0; t < MIN(call->n_transport_bytes, TRANSPORTS); t++)
+            job->transport_bytes[part->calls.at[i]->gpu_refusal ? TRANSPORT_COPY : t] +=
+                call->transport_bytes[t];
+    }
     if (part->failed) {
         job->failures++;
         job->last_error = part->error;
@@ -258,6 +278,9 @@ static void retire(struct part *part) {
     if (part->kind)
         part->kind->release(part);
     for (size_t i = 0; i < part->calls.count; i++) {
+        if (part->calls.at[i]->gpu_socket >= 0)
+            close(part->calls.at[i]->gpu_socket);
+        free(part->calls.at[i]->gpu_refusal);
         message_free(part->calls.at[i]->message);
         shared_layout_unref(part->calls.at[i]->layout);
         free(part->calls.at[i]);
@@ -279,6 +302,8 @@ static void advance_once(struct part *part) {
         if (!part->failed)
             part->kind->report(part);
     }
+    if (part->aborted && part->load)
+        load_interrupt(part->load);
     bool quiet = !part->working && (!part->aborted || streams_stop(part));
     if (part->aborted && quiet && !part->stopped) {
         part->stopped = true;

@@ -18,7 +18,9 @@ struct call {
     struct stream *stream; /* NULL if it has nothing to copy */
     struct span pieces;
     struct port host, gpu;
-    bool copy_started;
+    int gpu_socket;            /* or -1 */
+    struct error *gpu_refusal; /* why the CUDA worker could not take the GPU shards */
+    bool gpu_asked, copy_started;
 };
 
 /* An image between storage and the calls that use it: one a rank in a save, one in all in a load.
@@ -58,6 +60,7 @@ struct part {
     struct load *load;
     struct buffer names; /* for the outcome */
     bool working;
+    bool may_relay; /* so it reads nothing until it knows */
     TAILQ_ENTRY(part) link;
 };
 
@@ -79,6 +82,9 @@ struct part_kind {
 
 extern const struct part_kind part_save, part_load;
 
+/* Ends whatever it waits for from other nodes. */
+void load_interrupt(struct load *load);
+
 /* NULL if memory runs out. */
 struct part *part_new(struct job *job, uint64_t sequence);
 void part_free(struct part *part);
@@ -86,6 +92,8 @@ void part_free(struct part *part);
 /* As job_call(). */
 void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *message,
                    int descriptor, struct shared_layout *layout, const struct error *refusal);
+/* As job_attach(). `part` may be NULL. */
+void part_attach(struct part *part, const struct trainer *trainer, struct attachments attachments);
 void part_cancel_call(struct part *part, const struct trainer *trainer, uint64_t request,
                       const struct error *cause);
 void part_drop_trainer(struct part *part, const struct trainer *trainer, const struct error *cause);

@@ -4,6 +4,7 @@
 
 #include "common/base/machine.h"
 #include "daemon/gpu/link.h"
+#include "daemon/log.h"
 
 bool streams_allocate(struct part *part, size_t count) {
     struct stream *streams = new_array(count, sizeof *streams);
@@ -31,10 +32,23 @@ static void on_change(void *context, const struct error *err) {
     part_advance(part);
 }
 
+/* Nothing has been copied yet, so the rank can still do it all by itself. */
+static bool fall_back(struct call *call, const struct error *cause) {
+    if (call->part->failed || !(call->gpu_refusal = malloc(sizeof *cause)))
+        return false;
+    *call->gpu_refusal = *cause;
+    call->gpu.state = PORT_UNUSED;
+    log_line("job %s: rank %u copies its GPU shards itself: %s", call->part->job->name, call->rank,
+             cause->message);
+    return true;
+}
+
 static void on_port(struct port *port, const struct error *cause) {
     struct call *call = port->context;
     struct error err = {0};
-    if (cause)
+    if (cause && port == &call->gpu && !port->answered && fall_back(call, cause))
+        err.code = 0;
+    else if (cause)
         err = *cause;
     /* Nothing is promised about the GPU memory of a process that has died. */
     else if (port == &call->gpu && port->state == PORT_DONE && call->trainer &&
@@ -77,16 +91,32 @@ static void start_copy(struct call *call, uint64_t limit) {
     transfer.limit = limit;
     transfer.pieces = to_binary(call->pieces);
     transfer.node_ranks = (uint32_t)call->part->calls.count;
+
+    struct port fresh = {.changed = on_port, .context = call};
+    Pb__GpuShards *gpu = call->message->call->gpu;
+    if (gpu && !call->gpu_asked) {
+        Pb__Transfer for_worker = transfer;
+        struct error err;
+        for_worker.gpu = gpu;
+        call->gpu_asked = true;
+        call->gpu = fresh;
+        if (gpu_link_open(call->part->job->daemon, &call->gpu, stream->lease, &for_worker,
+                          call->gpu_socket, &err) < 0 &&
+            !fall_back(call, &err))
+            part_fail(call->part, &err);
+    }
+    /* The rank must know whether its GPU shards are its own to copy. */
+    if (gpu && !call->gpu.answered && !call->gpu_refusal)
+        return;
+    Pb__Failure refusal;
+    if (call->gpu_refusal) {
+        refusal = error_to_message(call->gpu_refusal);
+        transfer.gpu_refused = &refusal;
+    }
     call->copy_started = true;
-    call->host = call->gpu = (struct port){.changed = on_port, .context = call};
+    call->host = fresh;
     copier_open(&call->trainer->copier, &call->host, call->message->request, stream->lease,
                 &transfer);
-
-    struct error err;
-    transfer.gpu = call->message->call->gpu;
-    if (transfer.gpu &&
-        gpu_link_open(call->part->job->daemon, &call->gpu, stream->lease, &transfer, &err) < 0)
-        part_fail(call->part, &err);
 }
 
 static uint64_t copied_by(const struct call *call) {
@@ -139,7 +169,7 @@ static void advance(struct part *part, struct stream *stream) {
 
 void streams_advance(struct part *part) {
     for (size_t i = 0; i < part->stream_count; i++)
-        if (part->streams[i].lease->image)
+        if (part->streams[i].lease->image && (!part->may_relay || part->all_ready))
             advance(part, &part->streams[i]);
 }
 
@@ -182,7 +212,8 @@ const char *streams_blame(const struct part *part, struct shown *scratch) {
     for (size_t i = 0; i < part->calls.count; i++) {
         const struct call *call = part->calls.at[i];
         bool host = call->host.state == PORT_OPEN && call->host.done < call->host.limit;
-        if (host || (call->gpu.state == PORT_OPEN && call->gpu.done < call->gpu.limit)) {
+        if (host || (call->gpu.state == PORT_OPEN &&
+                     (!call->gpu.answered || call->gpu.done < call->gpu.limit))) {
             snprintf(scratch->text, sizeof scratch->text, "%srank %u to copy",
                      host ? "" : "the GPU of ", call->rank);
             return scratch->text;

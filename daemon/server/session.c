@@ -97,10 +97,11 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
     Pb__Call *call = message->call;
     int descriptor = call->folder ? channel_take_descriptor(session->trainer.copier.channel) : -1;
     struct shared_layout *layout = NULL;
-    struct export *export = NULL;
+    struct attachments attachments = {NULL, -1};
     struct error err;
     int r;
-    if (call->export && query_take_export(&session->trainer, call->export, &export, &err) < 0)
+    if (call->export &&
+        query_take_export(&session->trainer, call->export, &attachments.export, &err) < 0)
         r = error_code(&err);
     else if (call->kind == PB__CALL__KIND__REFUSE)
         r = error_from_message(call->failure, &err);
@@ -110,10 +111,11 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
         r = error_set(&err, -ESHUTDOWN, "dcpd is shutting down");
     else
         r = find_layout(session, call, &layout, &err);
+    if (call->gpu && call->gpu->has_socket)
+        attachments.gpu_socket = channel_take_descriptor(session->trainer.copier.channel);
     session->trainer.waiting++;
     job_call(&session->trainer, message, descriptor, layout, r < 0 ? &err : NULL);
-    if (export)
-        job_export(&session->trainer, export);
+    job_attach(&session->trainer, attachments);
 }
 
 static void answer_saved(void *trainer, uint64_t request, const Dcpd__SaveReply *reply,

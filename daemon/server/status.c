@@ -17,6 +17,8 @@ static void describe(const struct job *job, Pb__Status__Job *out) {
     out->loads = job->loads;
     out->failures = job->failures;
     out->plans = job->plans;
+    out->transport_bytes = (uint64_t *)job->transport_bytes;
+    out->n_transport_bytes = TRANSPORTS;
     if (!job->coordinator)
         out->coordinator = to_binary(span_of(uplink_address(job->uplink)));
     out->last_durable = to_binary(span_of(job->last_durable ? job->last_durable : ""));
@@ -34,6 +36,7 @@ void status_report(const struct daemon *daemon,
     status.memory_busy = daemon->images.busy;
     status.bytes_written = daemon->bytes_written;
     status.bytes_read = daemon->bytes_read;
+    status.bytes_relayed = daemon->bytes_relayed;
     status.cuda_worker_pid = (uint32_t)gpu_link_pid(daemon);
 
     size_t count = 0;

@@ -108,6 +108,8 @@ def ratios(workload, result):
         targeted = dense and what != "load"
         yield f"{what} / floor", own / rows["floor"][what]["median"], 1.5 if targeted else None
         yield f"{what} / PyTorch's best", own / best, 1 if targeted else None
+    lazy = rows["dcpd, lazy"]["stall"]["median"] / rows["floor"]["stall"]["median"]
+    yield "lazy stall / floor", lazy, 0.05 if dense else None
     yield "daemon's MiB beyond its images", result["daemon_bytes"] / 2**20, 64 if dense else None
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import itertools
 import logging
 import mmap
@@ -85,6 +86,11 @@ class Dcpd:
     save, load = staticmethod(dcpd.async_save), staticmethod(dcpd.load)
 
 
+class LazyDcpd:
+    save = staticmethod(functools.partial(dcpd.async_save, lazy=True))
+    load = staticmethod(dcpd.load)
+
+
 class Run:
     def __init__(self, options, workload):
         self.root = options.folder
@@ -163,7 +169,7 @@ def join(rank, options, port):
 def rank_main(rank, options, port, results, workload):
     join(rank, options, port)
     run = Run(options, workload)
-    libraries = {"dcpd": Dcpd()}
+    libraries = {"dcpd": Dcpd(), "dcpd, lazy": LazyDcpd()}
     kinds = list(AsyncCheckpointerType)
     # PyTorch's process mode holds a few descriptors for each tensor.
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

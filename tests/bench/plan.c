@@ -8,7 +8,7 @@
 
 enum {
     NODE_RANKS = 8,
-    ROWS = 4,
+    ROWS = 16,
     LAYER = 10, /* tensors */
     CACHED_ROUNDS = 21
 };

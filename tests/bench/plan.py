@@ -37,16 +37,17 @@ def time_coordinator(sizes):
 
 
 def time_pytorch():
+    """With more rows than columns: otherwise its check of overlaps is quadratic in the ranks."""
     properties = TensorProperties(dtype=torch.float32)
     names = [f"model.layers.{t // 10}.feed_forward.w{t % 10}.weight" for t in range(TENSORS)]
     plans = []
     for rank in range(RANKS):
-        offsets = torch.Size([4 * rank, 0])
+        offsets = torch.Size([16 * rank, 0])
         layer = [
             TensorWriteData(
-                ChunkStorageMetadata(offsets, torch.Size([4, columns])),
+                ChunkStorageMetadata(offsets, torch.Size([16, columns])),
                 properties,
-                torch.Size([4 * RANKS, columns]),
+                torch.Size([16 * RANKS, columns]),
             )
             for columns in range(1024, 11 * 1024, 1024)
         ]

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -40,9 +41,21 @@ void violation(const char *what) {
     abort();
 }
 
-static bool is_set(const char *prefix, const char *name) {
+bool is_set(const char *prefix, const char *name) {
     char path[PATH_MAX];
     return in_folder(path, prefix, name) && access(path, F_OK) == 0;
+}
+
+static bool counts_down_to_zero(void) {
+    char path[PATH_MAX], text[16] = "";
+    int file = in_folder(path, "", "countdown") ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    if (file < 0)
+        return false;
+    flock(file, LOCK_EX);
+    long left = pread(file, text, sizeof text - 1, 0) > 0 ? strtol(text, NULL, 10) - 1 : -1;
+    dprintf(file, "%-12ld", left);
+    close(file);
+    return left == 0;
 }
 
 CUresult admit(const char *call, bool needs_context) {
@@ -52,7 +65,7 @@ CUresult admit(const char *call, bool needs_context) {
         poisoned = true;
     if (poisoned)
         return CUDA_ERROR_ILLEGAL_ADDRESS;
-    if (is_set("fail-", call))
+    if (is_set("fail-", call) || counts_down_to_zero())
         return CUDA_ERROR_UNKNOWN;
     return needs_context && !depth ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
 }
@@ -131,6 +144,10 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ADMIT(false);
+    if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) {
+        *value = 0;
+        return CUDA_SUCCESS;
+    }
     if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_MODE || device >= device_count)
         return CUDA_ERROR_INVALID_VALUE;
     *value = is_set("", "exclusive") ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT;

@@ -31,7 +31,10 @@ static struct range *range_new(size_t size) {
 static struct range *add_device_range(int descriptor, uint64_t id, size_t size) {
     struct range *range = range_new(size);
     range->address = (uintptr_t)mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    range->bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    range->bytes =
+        descriptor < 0
+            ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+            : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     range->context = current_context();
     range->descriptor = descriptor;
     range->id = id;
@@ -47,17 +50,32 @@ static void drop(struct range *range) {
     if (range->context) {
         munmap((void *)range->address, range->size);
         munmap(range->bytes, range->size);
-        close(range->descriptor);
+        if (range->descriptor >= 0)
+            close(range->descriptor);
     }
     free(range);
 }
 
-static CUresult allocate(CUdeviceptr *address, size_t size, bool managed) {
+struct range *range_reserve(size_t size) {
+    pthread_mutex_lock(&mutex);
+    struct range *range = add_device_range(-1, 0, size);
+    range->kind = RESERVED;
+    pthread_mutex_unlock(&mutex);
+    return range;
+}
+
+void range_release(struct range *range) {
+    pthread_mutex_lock(&mutex);
+    drop(range);
+    pthread_mutex_unlock(&mutex);
+}
+
+static CUresult allocate(CUdeviceptr *address, size_t size, int kind) {
     uint64_t id;
     int descriptor = share_create(size, &id);
     pthread_mutex_lock(&mutex);
     struct range *range = add_device_range(descriptor, id, size);
-    range->managed = managed;
+    range->kind = kind;
     *address = range->address;
     pthread_mutex_unlock(&mutex);
     return CUDA_SUCCESS;
@@ -65,25 +83,29 @@ static CUresult allocate(CUdeviceptr *address, size_t size, bool managed) {
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     ADMIT(true);
-    return allocate(address, size, false);
+    return allocate(address, size, PLAIN);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
+    (void)stream;
+    ADMIT(true);
+    return allocate(address, size, POOLED);
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
     ADMIT(true);
-    return flags ? allocate(address, size, true) : CUDA_ERROR_INVALID_VALUE;
+    return flags ? allocate(address, size, MANAGED) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
     ADMIT(true);
     struct range *range = range_find(address, 1, true);
-    if (!range || range->address != address || range->opens)
+    if (!range || range->address != address || range->opens || range->kind == RESERVED)
         return CUDA_ERROR_INVALID_VALUE;
     /* Importers hold a shared lock, which their death releases. */
     if (flock(range->descriptor, LOCK_EX | LOCK_NB) < 0)
         violation("memory was freed while another process had it open");
-    pthread_mutex_lock(&mutex);
-    drop(range);
-    pthread_mutex_unlock(&mutex);
+    range_release(range);
     return CUDA_SUCCESS;
 }
 
@@ -104,13 +126,17 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
     const struct range *range = range_find(address, 1, true);
     for (unsigned i = 0; i < count; i++) {
         if (names[i] == CU_POINTER_ATTRIBUTE_CONTEXT)
-            *(CUcontext *)answers[i] = range ? range->context : NULL;
+            *(CUcontext *)answers[i] = range && range->kind <= MANAGED ? range->context : NULL;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
+            *(CUdeviceptr *)answers[i] = range ? range->address : 0;
+        else if (names[i] == CU_POINTER_ATTRIBUTE_RANGE_SIZE)
+            *(size_t *)answers[i] = range ? range->size : 0;
         else if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)answers[i] = range ? ordinal_of(range->context) : -2;
         else if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
             *(unsigned *)answers[i] = range ? CU_MEMORYTYPE_DEVICE : 0;
         else if (names[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)
-            *(bool *)answers[i] = range && !range->managed;
+            *(bool *)answers[i] = range && range->kind == PLAIN;
         else
             return CUDA_ERROR_INVALID_VALUE;
     }
@@ -121,7 +147,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
 CUresult cuIpcGetMemHandle(CUipcMemHandle *out, CUdeviceptr address) {
     ADMIT(true);
     const struct range *range = range_find(address, 1, true);
-    if (!range || range->managed || range->opens || range->context != current_context())
+    if (!range || range->kind != PLAIN || range->opens || range->context != current_context())
         return CUDA_ERROR_INVALID_VALUE;
     struct handle handle = {getpid(), range->descriptor, range->context->gpu, range->id,
                             range->size};
@@ -143,7 +169,10 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle given, unsigned
     TAILQ_FOREACH(range, &ranges, link)
         if (range->opens && range->id == handle.id)
             break;
-    int descriptor = range ? -1 : share_open(&handle);
+    uint64_t other;
+    int descriptor = range                  ? -1
+                     : is_set("", "garble") ? share_create(handle.size, &other)
+                                            : share_open(&handle);
     if (descriptor >= 0) {
         flock(descriptor, LOCK_SH);
         range = add_device_range(descriptor, handle.id, handle.size);

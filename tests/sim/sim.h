@@ -5,6 +5,9 @@
  *   DCPD_SIM_DEVICES  this process's GPUs in ordinal order, such as "1,0"
  *   DCPD_SIM_FOLDER   where violations and a trace of calls are appended. While it holds a file
  *                     "fail-NAME" that call fails, and "poison-NAME" also fails every later one.
+ *                     A number in "countdown" fails that call, counting through all processes.
+ *                     "exclusive" is the compute mode; "garble" opens handles to the wrong memory;
+ *                     "no-waits" drops cuStreamWaitEvent, as if the caller had left it out.
  */
 #pragma once
 
@@ -28,7 +31,12 @@ struct range {
     int descriptor;
     uint64_t id;
     unsigned opens; /* of an import */
-    bool managed;
+    enum {
+        PLAIN,
+        MANAGED,
+        POOLED,
+        RESERVED /* addresses for chunks to be mapped to */
+    } kind;
     atomic_uint pending; /* copies that are queued */
     TAILQ_ENTRY(range) link;
 };
@@ -41,6 +49,7 @@ struct handle {
 
 _Noreturn void violation(const char *what);
 void trace(const char *what);
+bool is_set(const char *prefix, const char *name);
 
 /* What a call returns before doing anything: not initialised, no context, or an injected error. */
 CUresult admit(const char *call, bool needs_context);
@@ -60,3 +69,10 @@ int share_open(const struct handle *handle);
 
 /* The range that holds all of these bytes, or NULL. */
 struct range *range_find(uintptr_t address, size_t size, bool device);
+
+/* Addresses that fault, for bytes that are elsewhere. */
+struct range *range_reserve(size_t size);
+void range_release(struct range *range);
+
+/* Whether chunks that this process may access are mapped to all of these bytes. */
+bool chunks_cover(uintptr_t address, size_t size);

@@ -5,7 +5,8 @@
 
 #include "tests/sim/sim.h"
 
-/* Long enough that a caller which does not wait finds the work undone. */
+/* Long enough that a caller which does not wait finds the work undone. It varies, so that streams
+ * finish in any order. */
 enum {
     START_DELAY_US = 300
 };
@@ -90,7 +91,7 @@ static void *serve(void *argument) {
         }
         pthread_mutex_unlock(&stream->mutex);
         if (rested)
-            usleep(START_DELAY_US);
+            usleep(START_DELAY_US + (unsigned)random() % (3 * START_DELAY_US));
         rested = false;
         perform(operation);
         pthread_mutex_lock(&stream->mutex);
@@ -154,9 +155,21 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
+/* When it fails, the stream has stopped for good. */
 CUresult cuStreamSynchronize(CUstream stream) {
+    CUresult admitted = admit(__func__, true);
+    if (admitted != CUDA_ERROR_INVALID_CONTEXT && admitted != CUDA_ERROR_NOT_INITIALIZED)
+        drain(stream);
+    return admitted;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
     ADMIT(true);
-    return drain(stream);
+    stream = resolve(stream);
+    pthread_mutex_lock(&stream->mutex);
+    bool idle = TAILQ_EMPTY(&stream->queue);
+    pthread_mutex_unlock(&stream->mutex);
+    return idle ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {
@@ -233,6 +246,8 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     check_alive(event);
     if (flags)
         return CUDA_ERROR_INVALID_VALUE;
+    if (is_set("", "no-waits"))
+        return CUDA_SUCCESS;
     return enqueue(stream, &(struct operation){
                                .kind = WAIT, .event = *event, .number = event->page->recorded});
 }
@@ -258,6 +273,10 @@ static CUresult copy(struct side device, struct side host, size_t width, size_t 
     struct range *range = range_find(device.address, (height - 1) * device.pitch + width, true);
     if (!range || range->context != current_context())
         violation("copied outside an allocation of the current context");
+    if (range->kind == RESERVED &&
+        !chunks_cover(device.address, (height - 1) * device.pitch + width))
+        violation("copied to or from addresses without an accessible chunk");
+    trace("copy");
     struct range *pinned = range_find(host.address, (height - 1) * host.pitch + width, false);
     uint8_t *on_device = range->bytes + (device.address - range->address);
     uint8_t *on_host = (uint8_t *)host.address;

@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("harness")
 
 from cluster import Authority, Network  # noqa: E402
 from harness import Daemon, is_running, started_in, wait_until  # noqa: E402
+from simulator import Simulator, real_driver_is_loaded  # noqa: E402
 
 # A thread pool would not survive the fork of a rank.
 torch.set_num_threads(1)
@@ -94,3 +95,15 @@ def start_services(network, authority, start_daemon):
 def nodes(start_daemon):
     """Three daemons without settings, which meet on loopback with keys of the job's own."""
     return [start_daemon("--node", f"node{node}") for node in range(3)]
+
+
+@pytest.fixture
+def simulator(tmp_path_factory, monkeypatch):
+    """It must come before the daemons that are to use it."""
+    if real_driver_is_loaded():
+        pytest.skip("the real driver is loaded")
+    simulator = Simulator(tmp_path_factory.mktemp("simulator"))
+    monkeypatch.setenv("DCPD_SIM_FOLDER", str(simulator.folder))
+    monkeypatch.setenv("DCPD_SIM_DEVICES", "0,1,2")
+    yield simulator
+    simulator.check()

@@ -175,6 +175,8 @@ def test_waits_release_the_gil_and_yield_to_ctrl_c(daemon, tmp_path):
     @on_ranks(2)
     def _(rank):
         if rank == 0:
+            # A shell starts a background job with this signal ignored.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 dcpd.save({"w": numbered(4)}, tmp_path)

@@ -174,8 +174,8 @@ def test_paths_that_lead_nowhere(daemon, tmp_path):
             dcpd.save({}, "s3://bucket/run")
         with raises("path is empty"):
             dcpd.save({}, "")
-        with raises("checkpoint_id must be the path of a folder, not NoneType"):
-            dcpd.save({}, None)
+        with raises("checkpoint_id must be the path of a folder, not int"):
+            dcpd.save({}, 5)
 
 
 def test_a_path_means_what_the_trainer_means_and_other_files_stay(daemon, tmp_path):

@@ -1,152 +1,174 @@
 """The GPU path across real processes, on the simulated driver. No test here runs on a GPU."""
 
-import collections
 import ctypes
+import itertools
 import os
+import pathlib
 import signal
+import subprocess
+import sys
 import threading
 
 import dcpd
 import pytest
 import torch
-from dcpd import _native
-from harness import BUILD, assert_same, die, is_running, numbered, on_ranks, raises, wait_until
+from driver import CHUNK, KINDS, connect, load, save, views
+from harness import (
+    ROOT,
+    assert_same,
+    dcpctl,
+    die,
+    is_running,
+    numbered,
+    on_ranks,
+    raises,
+    wait_until,
+)
+from simulator import simulated_gpu
 
-INT32 = _native.dtype_number("int32")
-
-
-class Gpu:
-    """The trainer's side of the simulated driver."""
-
-    def __init__(self, ordinal=0):
-        self.driver = ctypes.CDLL(str(BUILD / "simulator" / "libcuda.so.1"))
-        self.stream, context = ctypes.c_void_p(), ctypes.c_void_p()
-        self.call("cuInit", 0)
-        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal)
-        self.call("cuCtxPushCurrent_v2", context)
-        self.call("cuStreamCreate", ctypes.byref(self.stream), 1)
-
-    def call(self, name, *arguments):
-        words = (ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments)
-        assert getattr(self.driver, name)(*words) == 0, name
-
-    def put(self, tensor, managed=False):
-        address = ctypes.c_uint64()
-        name, flags = ("cuMemAllocManaged", [1]) if managed else ("cuMemAlloc_v2", [])
-        self.call(name, ctypes.byref(address), tensor.nbytes, *flags)
-        self.call("cuMemcpyHtoDAsync_v2", address, tensor.data_ptr(), tensor.nbytes, self.stream)
-        return address.value
-
-    def put_later(self, address, tensor, microseconds):
-        """Like a kernel that is still queued."""
-        self.call("cuMemHostRegister_v2", tensor.data_ptr(), tensor.nbytes, 1)
-        self.call("cuLaunchHostFunc", self.stream, ctypes.CDLL(None).usleep, microseconds)
-        self.call("cuMemcpyHtoDAsync_v2", address, tensor.data_ptr(), tensor.nbytes, self.stream)
-
-    def get(self, address, like):
-        tensor = torch.empty_like(like)
-        self.call("cuMemcpyDtoHAsync_v2", tensor.data_ptr(), address, tensor.nbytes, self.stream)
-        return tensor
-
-    def state(self, address, views, on_host=None, shapes=None, offsets=None):
-        """`views` of a host tensor stand for the same views of the allocation."""
-        state, addresses = _native.State(), []
-        for name, view in (views | (on_host or {})).items():
-            leaf = state.add_tensor((name,), INT32, (shapes or {}).get(name, view.shape))
-            stream = self.stream.value if name in views else None
-            state.add_shard(leaf, (offsets or {}).get(name), view.shape, view.stride(), stream)
-            addresses.append(address + 4 * view.storage_offset() if stream else view.data_ptr())
-        state.set_data(addresses)
-        return state
+pytestmark = pytest.mark.usefixtures("simulator")
 
 
-def connect(rank=0, world_size=1, attempt=None):
-    return _native.Client("gpu-test", attempt, rank, world_size)
+def transports(daemon):
+    jobs = daemon.status()["jobs"]
+    return {name for job in jobs for name, size in job["gpu_bytes"].items() if size}
 
 
-def save(client, state, folder):
-    client.save(state, bytes(folder)).wait(_native.DONE)
+def round_trip(gpu, client, folder, kind="plain"):
+    block = numbered(1100, 2000, start=1)
+    address = gpu.put(block, kind)
+    saved = views(block) | {"expanded": block[0, :3].expand(4, 3)}
+    on_host = {"step": numbered(1, start=9)}
+    save(client, gpu.state(address, saved, on_host), folder)
+    gpu.free(address)
+    assert_same(dcpd.read(folder), saved | on_host)
 
-
-def load(client, state, folder):
-    client.load(state, _native.Source(bytes(folder)), None).wait(_native.DONE)
-
-
-class Simulator:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def calls_of(self, pid):
-        lines = (line.split() for line in (self.folder / "trace").read_text().splitlines())
-        return collections.Counter(call for caller, call in lines if int(caller) == pid)
-
-
-@pytest.fixture(autouse=True)
-def simulator(tmp_path_factory, monkeypatch):
-    if "libcuda.so" in open("/proc/self/maps").read():  # noqa: SIM115
-        pytest.skip("the real driver is loaded")
-    folder = tmp_path_factory.mktemp("simulator")
-    monkeypatch.setenv("DCPD_SIM_FOLDER", str(folder))
-    monkeypatch.setenv("DCPD_SIM_DEVICES", "0,1,2")
-    yield Simulator(folder)
-    violations = folder / "violations"
-    assert not violations.exists(), violations.read_text()
-
-
-def views(block):
-    """Several tensors in one allocation, as PyTorch's allocator packs them."""
-    return {
-        "dense": block[1:900],
-        "columns": block[900:1000, 5:700],
-        "transposed": block[1000:1020, :30].t(),
-        "stepped": block[1020:1040].view(4, 5, -1)[:, 1:, ::100],
-        "scalar": block[1040, 7],
-    }
+    expected, step = torch.zeros_like(block), numbered(1)
+    address = gpu.put(expected, kind)
+    load(client, gpu.state(address, views(block), {"step": step}), folder)
+    for name, view in views(expected).items():
+        view.copy_(saved[name])
+    assert torch.equal(gpu.get(address, block), expected) and step == 9
+    gpu.free(address)
 
 
 @pytest.mark.parametrize("memory", ["1G", "2M"])
-@pytest.mark.parametrize("how", ["shared", "unpinned", "managed", "exclusive", "setting"])
-def test_gpu_and_host_shards_round_trip(start_daemon, simulator, tmp_path, memory, how):
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_memory_takes_its_transport(start_daemon, simulator, tmp_path, memory, kind):
     daemon = start_daemon("--memory", memory)
-    marker = {"unpinned": "fail-cuMemHostRegister_v2", "exclusive": "exclusive"}.get(how, "none")
-    (simulator.folder / marker).touch()
 
-    @on_ranks(1, lambda rank: {"DCPD_GPU_TRANSPORT": "copy" if how == "setting" else "auto"})
+    @on_ranks(1)
     def _(rank):
-        gpu, client, block = Gpu(), connect(), numbered(1100, 2000, start=1)
-        address = gpu.put(block, managed=how == "managed")
-        saved = views(block) | {"expanded": block[0, :3].expand(4, 3)}
-        on_host = {"step": numbered(1, start=9)}
-        save(client, gpu.state(address, saved, on_host), tmp_path)
-        gpu.call("cuMemFree_v2", address)
-        assert_same(dcpd.read(tmp_path), saved | on_host)
+        round_trip(simulated_gpu(), client := connect(), tmp_path, kind)
+        assert transports(daemon) == {KINDS[kind]}
+        assert f" by {KINDS[kind]}" in dcpctl("status").stdout
+        assert bool(simulator.calls_of(os.getpid())["pin"]) == (KINDS[kind] == "copy")
+        client.close()
 
-        expected, step = torch.zeros_like(block), numbered(1)
-        address = gpu.put(expected, managed=how == "managed")
-        load(client, gpu.state(address, views(block), {"step": step}), tmp_path)
-        for name, view in views(expected).items():
-            view.copy_(saved[name])
-        assert torch.equal(gpu.get(address, block), expected) and step == 9
-        gpu.call("cuMemFree_v2", address)
-
-    assert bool(daemon.status()["cuda_worker_pid"]) == (how in ("shared", "unpinned"))
+    worker = daemon.status()["cuda_worker_pid"]
+    assert bool(worker) == (KINDS[kind] != "copy")
+    assert simulator.calls_of(worker)["open"] == simulator.calls_of(worker)["close"]
 
 
-@pytest.mark.parametrize("transport", ["auto", "copy"])
-def test_copies_wait_for_the_work_that_is_queued(daemon, tmp_path, transport):
-    @on_ranks(1, lambda rank: {"DCPD_GPU_TRANSPORT": transport})
+@pytest.mark.parametrize("kind", ["plain", "vmm"])
+@pytest.mark.parametrize(
+    ("marker", "warning"),
+    [
+        ("garble", "a known pattern arrived changed"),
+        ("fail-cuIpcOpenEventHandle", "cuIpcOpenEventHandle failed"),
+        ("another container", "cannot see the trainer's GPU"),
+        ("exclusive", None),
+    ],
+)
+def test_what_cannot_be_shared_is_copied(
+    start_daemon, simulator, tmp_path, capfd, kind, marker, warning
+):
+    daemon = start_daemon(DCPD_SIM_DEVICES="7" if marker == "another container" else "0")
+    simulator.set(marker)
+
+    @on_ranks(1)
     def _(rank):
-        gpu, client = Gpu(), connect()
+        gpu, client = simulated_gpu(), connect()
+        for _ in range(2):
+            round_trip(gpu, client, tmp_path, kind)
+        assert transports(daemon) == {"copy"}
+
+    printed = capfd.readouterr().err
+    assert printed.count("dcpd: warning") == daemon.log.read_text().count("itself") == bool(warning)
+    assert not warning or warning in printed
+
+
+def test_one_save_mixes_the_transports(daemon, simulator, tmp_path):
+    simulator.set("fail-cuMemHostRegister_v2")
+
+    @on_ranks(1)
+    def _(rank):
+        gpu, client = simulated_gpu(1), connect()
+        tensors = {kind: numbered(CHUNK, start=number) for number, kind in enumerate(KINDS)}
+        state = gpu.state(0, tensors)
+        state.set_data([gpu.put(tensor, kind) for kind, tensor in tensors.items()])
+        save(client, state, tmp_path)
+        assert_same(dcpd.read(tmp_path), tensors)
+        assert transports(daemon) == {"ipc", "vmm", "copy"}
+
+
+def test_a_setting_forces_a_transport(daemon, simulator, tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        gpu, client = simulated_gpu(), connect()
+        os.environ["DCPD_GPU_TRANSPORT"] = "COPY"
+        round_trip(gpu, client, tmp_path)
+        assert transports(daemon) == {"copy"} and not daemon.status()["cuda_worker_pid"]
+        simulator.set("garble")
+        for setting, cause in [
+            ("vmm", "cannot be shared as DCPD_GPU_TRANSPORT=vmm demands"),
+            ("ipc", "DCPD_GPU_TRANSPORT=ipc does not work here.*known pattern"),
+            ("fast", "must be auto, ipc, vmm or copy"),
+        ]:
+            os.environ["DCPD_GPU_TRANSPORT"] = setting
+            with raises(cause):
+                round_trip(gpu, client, tmp_path)
+
+
+def test_neighbours_are_merged_and_chunks_take_no_descriptors(start_daemon, simulator, tmp_path):
+    daemon = start_daemon(prefix=["prlimit", "--nofile=100"])
+
+    @on_ranks(1)
+    def _(rank):
+        gpu, client, block = simulated_gpu(), connect(), numbered(60, CHUNK // 4)
+        small = {str(n): block[0, 100 * n : 100 * n + 100] for n in range(500)}
+        address = gpu.put(block, "vmm")
+        save(client, gpu.state(address, small), tmp_path)
+        assert_same(dcpd.read(tmp_path), small)
+        # The probe, and all the rest.
+        assert simulator.calls_of(daemon.status()["cuda_worker_pid"])["copy"] == 2
+        save(client, gpu.state(address, {"w": block}), tmp_path)
+        assert_same(dcpd.read(tmp_path), {"w": block})
+        assert transports(daemon) == {"vmm"}
+
+
+@pytest.mark.parametrize("kind", ["plain", "vmm", "managed"])
+def test_copies_wait_for_the_work_that_is_queued(daemon, simulator, tmp_path, kind):
+    @on_ranks(1)
+    def _(rank):
+        gpu, client = simulated_gpu(), connect()
         old, new, later = (numbered(1000, start=n) for n in range(3))
-        address = gpu.put(old)
-        state = gpu.state(address, {"w": old})
+        address, step = gpu.put(old, kind), numbered(1)
+        state = gpu.state(address, {"w": old}, {"step": step})
         save(client, state, tmp_path)
         gpu.put_later(address, new, 400000)
+        step += 1
         save(client, state, tmp_path)
-        assert_same(dcpd.read(tmp_path), {"w": new})
+        assert_same(dcpd.read(tmp_path), {"w": new, "step": step})
         gpu.put_later(address, later, 400000)
         load(client, state, tmp_path)
         assert_same(gpu.get(address, old), new)
+
+        # Without the wait for the event, this test would fail.
+        simulator.set("no-waits")
+        gpu.put_later(address, later, 999000)
+        save(client, state, tmp_path)
+        assert_same(dcpd.read(tmp_path)["w"], new)
 
 
 def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulator, tmp_path):
@@ -155,7 +177,7 @@ def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulat
 
     @on_ranks(2, lambda rank: {"DCPD_SIM_DEVICES": str(rank)})
     def _(rank):
-        gpu, client = Gpu(), connect(rank, 2, str(tmp_path))
+        gpu, client = simulated_gpu(), connect(str(tmp_path), rank, 2)
         for step in range(3):
             rows = (whole + step)[300 * rank :][:300].clone()
             address = gpu.put(rows)
@@ -164,7 +186,7 @@ def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulat
                 gpu.state(address, {"w": rows}, None, {"w": (600, 800)}, {"w": (300 * rank, 0)}),
                 tmp_path,
             )
-            gpu.call("cuMemFree_v2", address)
+            gpu.free(address)
         columns = torch.zeros(600, 400, dtype=torch.int32)
         address = gpu.put(columns)
         load(
@@ -174,73 +196,129 @@ def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulat
         )
         assert_same(gpu.get(address, columns), (whole + 2)[:, 400 * rank :][:, :400])
 
-    calls = simulator.calls_of(daemon.status()["cuda_worker_pid"])
-    # Two images for the saves, and one for the load.
-    assert calls == {"context-0": 1, "context-1": 1, "pin": 3, "open": 8, "close": 8}
+    worker = daemon.status()["cuda_worker_pid"]
+    calls = simulator.calls_of(worker)
+    del calls["copy"]
+    # Two images for the saves and one for the load; each rank's four allocations and its probe.
+    assert calls == {"context-0": 1, "context-1": 1, "pin": 3, "open": 10, "close": 10}
+    if (policies := pathlib.Path(f"/proc/{worker}/numa_maps")).exists():
+        images = [line for line in policies.read_text().splitlines() if "dcpd-image" in line]
+        assert [line.split()[1] for line in images] == ["prefer:0"] * 3
 
 
-@pytest.mark.parametrize("fate", ["killed", "poisoned", "refused", "blind"])
-def test_a_failed_worker_fails_only_the_save_in_flight(start_daemon, simulator, tmp_path, fate):
-    daemon = start_daemon()
-    marker = {
-        "poisoned": "poison-cuMemcpyDtoHAsync_v2",
-        "refused": "fail-cuIpcOpenMemHandle_v2",
-        "blind": "fail-cuDeviceGetCount",
-    }.get(fate, "none")
+@pytest.mark.parametrize("fate", ["killed", "poisoned"])
+def test_a_failed_worker_fails_only_the_save_in_flight(daemon, simulator, tmp_path, fate):
+    marker = "poison-cuMemcpyDtoHAsync_v2" if fate == "poisoned" else "none"
 
     @on_ranks(1)
     def _(rank):
-        gpu, client, old, new = Gpu(), connect(), numbered(1000), numbered(1000, start=1)
+        gpu, client, old, new = simulated_gpu(), connect(), numbered(1000), numbered(1000, start=1)
         address = gpu.put(old)
         state = gpu.state(address, {"w": old})
         save(client, state, tmp_path)
-        (simulator.folder / marker).touch()
-        gpu.put_later(address, new, 1000000 if fate == "killed" else 0)
+        simulator.set(marker)
+        gpu.put_later(address, new, 999000 if fate == "killed" else 0)
         if fate == "killed":
             threading.Timer(
-                0.1, os.kill, (daemon.status()["cuda_worker_pid"], signal.SIGKILL)
+                0.5, os.kill, (daemon.status()["cuda_worker_pid"], signal.SIGKILL)
             ).start()
-        with raises("DCPD_GPU_TRANSPORT=copy"):
+        with raises("CUDA worker ended"):
             save(client, state, tmp_path)
-        (simulator.folder / marker).unlink()
+        simulator.clear(marker)
         assert_same(dcpd.read(tmp_path), {"w": old})
         save(client, state, tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": new})
-        gpu.call("cuMemFree_v2", address)
+        assert transports(daemon) == {"ipc"}
+        gpu.free(address)
 
 
+@pytest.mark.parametrize("kind", ["plain", "vmm", "managed"])
+def test_an_error_at_each_call_in_turn(daemon, simulator, tmp_path, kind):
+    countdown = simulator.folder / "countdown"
+
+    @on_ranks(1)
+    def outcomes(rank):
+        gpu, outcomes = simulated_gpu(), []
+        for nth in itertools.count(1):
+            old, new = numbered(900, start=nth), numbered(900, start=-nth)
+            client, addresses = connect(), [gpu.put(tensor, kind) for tensor in (new, old)]
+            dcpd.save({"w": old}, tmp_path)
+            countdown.write_text(str(nth))
+            done = 0
+            try:
+                for call, address in zip((save, load), addresses, strict=True):
+                    call(client, gpu.state(address, {"w": old}), tmp_path)
+                    done += 1
+            except dcpd.CheckpointError as error:
+                assert "failed with CUDA_ERROR" in str(error) or "worker ended" in str(error)
+            client.close()
+            left = int(countdown.read_text())
+            countdown.unlink()
+            assert_same(dcpd.read(tmp_path), {"w": new if done else old})
+            assert done < 2 or torch.equal(gpu.get(addresses[1], old), new)
+            for address in addresses:
+                gpu.free(address)
+            outcomes.append(done)
+            if left > 0:
+                return outcomes
+
+    assert set(outcomes[0]) == {0, 1, 2} and outcomes[0][-1] == 2
+
+
+@pytest.mark.parametrize("kind", ["plain", "vmm"])
 @pytest.mark.parametrize("ending", ["cancelled", "killed"])
-def test_imports_are_closed_when_a_trainer_gives_up(start_daemon, simulator, tmp_path, ending):
+def test_imports_are_closed_when_a_trainer_gives_up(
+    start_daemon, simulator, tmp_path, ending, kind
+):
     daemon = start_daemon("--memory", "1M")
     daemon.stall()
 
     def calls():
-        worker = daemon.status()["cuda_worker_pid"]
-        return simulator.calls_of(worker)
+        return simulator.calls_of(daemon.status()["cuda_worker_pid"])
 
     @on_ranks(1)
     def _(rank):
-        gpu, client, block = Gpu(), connect(), numbered(1000, 1000)
-        address = gpu.put(block)
+        gpu, client, block = simulated_gpu(), connect(), numbered(1000, 1000)
+        address = gpu.put(block, kind)
         request = client.save(gpu.state(address, {"w": block}), bytes(tmp_path))
-        wait_until(lambda: calls()["open"])
+        wait_until(lambda: calls()["pin"])
         if ending == "killed":
             die()
         threading.Timer(0.3, daemon.mend).start()
         request.close()
-        gpu.call("cuMemFree_v2", address)
+        gpu.free(address)
 
-    wait_until(lambda: calls()["close"])
+    wait_until(lambda: calls()["close"] == calls()["open"] > 0)
     assert not (tmp_path / "manifest.dcpd").exists()
     worker = daemon.status()["cuda_worker_pid"]
     daemon.process.kill()
     wait_until(lambda: not is_running(worker))
 
 
+def test_the_gpu_check_runs_from_its_bundle(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "DCPD_LIBRARY")}
+    options = {"capture_output": True, "text": True, "env": environment, "cwd": tmp_path}
+    done = subprocess.run([ROOT / "tests/gpu/bundle", "made"], **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    bundle = (tmp_path / "made").rename(tmp_path / "moved")
+    assert sum(file.stat().st_size for file in bundle.rglob("*")) < 60 << 20
+    linked = subprocess.run(["ldd", bundle / "dcpd/bin/dcpd"], **options).stdout
+    assert [str(bundle) in line for line in linked.splitlines() if "libgrpc" in line] == [True]
+
+    done = subprocess.run([sys.executable, bundle / "check", "--simulated"], **options)
+    report = (tmp_path / "dcpd-gpu-report.txt").read_text()
+    assert done.returncode == 0 and report.count("\npassed ") == 6, report + done.stderr
+    assert report.startswith("SIMULATED DRIVER: this is not a GPU run")
+
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    done = subprocess.run([sys.executable, bundle / "check"], **options)
+    assert done.returncode == 1 and "finds no GPU" in done.stdout
+
+
 def test_wrong_addresses_are_refused(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):
-        gpu, client, block = Gpu(), connect(), numbered(10)
+        gpu, client, block = simulated_gpu(), connect(), numbered(10)
         with raises("'w': it reaches outside its allocation"):
             save(client, gpu.state(gpu.put(block) + 4, {"w": block}), tmp_path)
         with raises("'w': its address is not GPU memory"):
@@ -250,7 +328,7 @@ def test_wrong_addresses_are_refused(daemon, tmp_path):
 def test_the_simulator_is_as_strict_as_it_claims(simulator):
     @on_ranks(1)
     def _(rank):
-        gpu, old, new, seen = Gpu(), numbered(9), numbered(9, start=1), numbered(9) * 0
+        gpu, old, new, seen = simulated_gpu(), numbered(9), numbered(9, start=1), numbered(9) * 0
         address = gpu.put(old)
         gpu.put_later(address, new, 300000)
         gpu.call("cuMemcpyDtoHAsync_v2", seen.data_ptr(), address, seen.nbytes, None)

@@ -38,7 +38,7 @@ def test_pip_installs_from_git_without_the_cuda_toolkit(source, tmp_path, monkey
     target = tmp_path / "target"
     toolkits = ["/usr/local/cuda/include", "/usr/include/cuda"]
     toolkits += [f"{os.environ[n]}/include" for n in ("CUDA_HOME", "CUDA_PATH") if n in os.environ]
-    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "CMAKE_IGNORE_PATH=" + "\\;".join(toolkits))
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_IGNORE_PATH=" + ";".join(toolkits))
     monkeypatch.setenv("SKBUILD_BUILD_DIR", str(tmp_path / "build"))
     run(
         sys.executable,

@@ -1,12 +1,13 @@
 """Handing a flat list of leaves to libdcp."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
 from . import _native
 from ._errors import CheckpointError
+from ._fence import memory_of
 from ._paths import Path, dotted
 from ._shards import Held, Pieces, ShardFinder
 from ._values import dtype_name
@@ -37,7 +38,8 @@ class Binder:
         self._layout: list[Any] | None = None
         self._state = _native.State()
 
-    def bind(self, leaves: Sequence[Leaf]) -> Bound:
+    def bind(self, leaves: Sequence[Leaf], guarded: Container[int] | None = None) -> Bound:
+        """With `guarded`, shards in any other memory are captured now."""
         bound, finder = Bound(), ShardFinder(self._for_load)
         layout: list[Any] = []
         addresses: list[int] = []
@@ -57,7 +59,11 @@ class Binder:
                 for local, offset in held[1]:
                     if not (local.is_cpu or local.is_cuda) or local.is_conj() or local.is_neg():
                         local = self._stand_in(path, local, bound)
-                    stream = None if local.is_cpu else _stream_of(local, streams)
+                    elif guarded is not None and memory_of(local) not in guarded:
+                        local = local.detach().clone()
+                    stream = None
+                    if not local.is_cpu:
+                        local, stream = self._in_rows(local, bound), _stream_of(local, streams)
                     shards.append((offset, local.shape, local.stride(), stream))
                     addresses.append(local.data_ptr())
                     bound.tensors.append(local)
@@ -80,6 +86,19 @@ class Binder:
         for number, encoded in values:
             bound.state.set_value(number, encoded)
         return bound
+
+    def _in_rows(self, tensor: torch.Tensor, bound: Bound) -> torch.Tensor:
+        """A GPU's copy engines move rows, and would take a transposed tensor element by element."""
+        steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+        if not steps or steps[-1] == 1 or (self._for_load and 0 in steps):
+            return tensor
+        try:
+            copy = tensor.detach().contiguous()
+        except torch.OutOfMemoryError:
+            return tensor
+        if self._for_load:
+            bound.stand_ins.append((tensor, copy))
+        return copy
 
     def _stand_in(self, path: Path, tensor: torch.Tensor, bound: Bound) -> torch.Tensor:
         if tensor.is_meta:

@@ -10,10 +10,11 @@ from typing import Any
 
 from . import _native
 from ._errors import CheckpointError
+from ._fence import Fence
 from ._job import find_job
 from ._load import load
 from ._pending import PendingSave, finish_saves
-from ._save import async_save
+from ._save import start_save
 from ._stock import holds_checkpoint
 from ._tree import check_top, is_stateful
 
@@ -58,6 +59,9 @@ class Checkpointer:
 
     `every` is a number of steps, a time such as "30min", or None for never. Every rank makes one,
     and calls `step()` with the same rising numbers.
+
+    With `lazy`, the parameters and state of the optimizers in `state` are copied beside the next
+    forward and backward pass, and an optimizer's step waits for that. All else is captured at once.
     """
 
     __module__ = "dcpd"
@@ -68,6 +72,7 @@ class Checkpointer:
         state: Any,
         *,
         every: int | str | None = None,
+        lazy: bool = False,
         process_group: Any = None,
         no_dist: bool = False,
         allow_pickle: bool = False,
@@ -92,6 +97,7 @@ class Checkpointer:
             "allow_pickle": allow_pickle,
         }
         self._job = find_job(process_group, no_dist)
+        self._fence = Fence(self._job.await_staging) if lazy else None
         # One rank's clock decides, and asks for the save as dcpctl would.
         if self._job.rank != 0:
             self._seconds = math.inf
@@ -146,11 +152,23 @@ class Checkpointer:
             self._job.client.ask_save()
 
     def save(self, step: int) -> PendingSave:
-        """Saves `step` now, whatever is due, and returns once it is staged."""
+        """Saves `step` now, whatever is due, and returns once it is staged or, if lazy, sent."""
         self._check_open()
         if (step := operator.index(step)) < 0:
             raise CheckpointError(f"the step is {step}, but steps count from 0")
-        pending = async_save(self._state, _folder(self._root, step), **self._options)
+        pending = PendingSave(
+            *start_save(
+                self._job,
+                self._state,
+                _folder(self._root, step),
+                writer=None,
+                planner=None,
+                export=None,
+                allow_pickle=self._options["allow_pickle"],
+                lazy=self._fence is not None,
+                fence=self._fence,
+            )
+        )
         self._pending = [*(save for save in self._pending if not save.done()), pending]
         self._saved = step
         self._due_at = time.monotonic() + self._seconds
@@ -162,6 +180,9 @@ class Checkpointer:
             return
         self._closed = True
         self._job.client.end_steps()
+        if self._fence:
+            self._job.await_staging()
+            self._fence.remove()
         finish_saves(self._pending)
         if self._reached > self._saved and self._job.rank == 0:
             warnings.warn(

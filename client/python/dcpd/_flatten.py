@@ -32,6 +32,7 @@ class Flattener:
         self._scopes: list[Any] = []
         self._notes: list[tuple[Path, Any]] = []
         self.leaves: list[Leaf] = []
+        self.objects: list[Any] = []
         self.may_differ = [NOTES]
         """The dotted names of sub-trees that need not be the same on all ranks."""
 
@@ -69,6 +70,7 @@ class Flattener:
     def _visit_object(self, node: Any, path: Path) -> None:
         check_depth(path, len(self._scopes) // 2)
         state = node.state_dict()
+        self.objects.append(node)
         if optimizer := named_optimizer(node, state, self._scopes, path):
             state = optimizer.named()
             self._note_groups(state["param_groups"], path)

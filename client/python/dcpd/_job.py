@@ -25,6 +25,13 @@ class Job:
         self._lock = threading.RLock()
         self.unstaged: _native.Request | None = None  # of a lazy save
 
+    def await_staging(self) -> None:
+        """A failure is left for the save's result, or for the next call."""
+        if request := self.unstaged:
+            with contextlib.suppress(CheckpointError):
+                request.wait(_native.STAGED)
+            self.unstaged = None
+
     def note_export(self, folder: bytes, request: _native.Request) -> None:
         self._exports = {out: save for out, save in self._exports.items() if not save.is_over()}
         self._exports[os.path.abspath(folder)] = request
@@ -51,10 +58,7 @@ class Job:
         """Around this rank's share of a call, up to the request. If that fails, the other ranks
         fail too, with its cause, instead of waiting."""
         try:
-            if self.unstaged:
-                with contextlib.suppress(CheckpointError):
-                    self.unstaged.wait(_native.STAGED)
-                self.unstaged = None
+            self.await_staging()
             raise_unseen_failure()
             yield
         except BaseException as error:

@@ -8,6 +8,7 @@ from . import _native
 from ._binding import Bound, Leaf
 from ._errors import CheckpointError
 from ._export import Export
+from ._fence import Fence
 from ._flatten import Flattener
 from ._job import Job, find_job
 from ._paths import NOTES, RANK, Position, dotted, listed
@@ -47,7 +48,7 @@ def _warn_of_differences(job: Job, request: _native.Request, may_differ: list[st
         )
 
 
-def _start(
+def start_save(
     job: Job,
     state: Any,
     checkpoint_id: _native.Folder | None,
@@ -56,18 +57,20 @@ def _start(
     export: Any,
     allow_pickle: bool,
     lazy: bool,
+    fence: Fence | None = None,
 ) -> _Started:
-    """Returns once the save is staged, or if `lazy` once it is sent."""
+    """Returns once the save is staged, or if `lazy` once it is sent. With a `fence`, all that it
+    does not guard has been captured by then."""
     with job.calling():
         with job.preparing():
             folder, options = destination_of(checkpoint_id, writer, planner, export)
             allow_pickle = allow_pickle or getattr(writer, "allow_pickle", False)
-            flattener = Flattener(job.rank, job.world_size, allow_pickle, copy_buffers=lazy)
+            flattener = Flattener(job.rank, job.world_size, allow_pickle, lazy and not fence)
             flattener.add(state)
             if options and options.flags & _native.DISCARD_SOURCE:
                 _check_only_tensors(flattener.leaves)
                 job.await_exports(options.out)
-            bound = job.saves.bind(flattener.leaves)
+            bound = job.saves.bind(flattener.leaves, fence and fence.guard(flattener.objects))
         request = job.client.save(bound.state, folder, options)
         if lazy:
             job.unstaged = request
@@ -99,7 +102,7 @@ def save(
     exported it too. `use_collectives` is PyTorch's, and changes nothing.
     """
     job = find_job(process_group, no_dist)
-    started = _start(
+    started = start_save(
         job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, False
     )
     started.request.wait(_native.DONE)
@@ -132,5 +135,7 @@ def async_save(
     """
     job = find_job(process_group, no_dist)
     return PendingSave(
-        *_start(job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, lazy)
+        *start_save(
+            job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, lazy
+        )
     )

@@ -1,0 +1,44 @@
+/* A request's GPU shards: handed to the daemon's CUDA worker where their memory can be shared, and
+ * otherwise copied by this process. */
+#pragma once
+
+#include "client/lib/state.h"
+#include "common/cuda/lane.h"
+#include "common/cuda/transport.h"
+
+struct gpu_shards;
+
+/* What a connection has learnt of the transports that need sharing, by the GPU's ordinal. A zeroed
+ * one knows nothing. */
+struct gpu_trust {
+    enum {
+        TRUST_UNKNOWN,
+        TRUST_WORKS,
+        TRUST_FAILS
+    } of[MAX_LANES][TRANSPORT_COPY];
+    bool warned;
+};
+
+/* Records an event behind the trainer's work on each stream. On failure *out may still be set, and
+ * needs gpu_shards_free(). `trust` is NULL if the daemon is on another node. */
+int gpu_shards_prepare(const dcp_state *state, struct gpu_trust *trust, bool for_load,
+                       struct gpu_shards **out, struct error *err);
+
+/* What the daemon is to copy, or NULL if that is nothing. */
+Pb__GpuShards *gpu_shards_message(struct gpu_shards *gpu);
+
+/* Takes the socket that is to go with the message, or gives -1. */
+int gpu_shards_take_socket(struct gpu_shards *gpu);
+
+/* By transport. */
+uint64_t *gpu_shards_bytes(struct gpu_shards *gpu);
+
+/* The worker has opened the shards, or with `refusal` could not, and they are this process's. */
+int gpu_shards_settle(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err);
+
+/* The route on which this process copies the shard, or NO_INDEX. */
+uint32_t gpu_shards_own_route(const struct gpu_shards *gpu, size_t shard);
+const struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu);
+
+/* Only once the daemon has let go: using an event after this is undefined. */
+void gpu_shards_free(struct gpu_shards *gpu);

@@ -1,0 +1,33 @@
+/* The ways in which the bytes of a GPU shard reach an image. */
+#pragma once
+
+#include <errno.h>
+
+#include "common/base/hash.h"
+
+/* The numbers are positions in transport_bytes. */
+enum transport {
+    TRANSPORT_IPC,  /* the worker opens a legacy IPC handle */
+    TRANSPORT_VMM,  /* the worker maps the descriptors of cuMemCreate()'s chunks */
+    TRANSPORT_COPY, /* the trainer copies */
+    TRANSPORTS
+};
+
+static inline const char *transport_name(enum transport transport) {
+    return transport == TRANSPORT_IPC ? "ipc" : transport == TRANSPORT_VMM ? "vmm" : "copy";
+}
+
+/* How the worker says which of them it could not use; with any other code, it could use none. */
+static inline int transport_code(enum transport transport) {
+    return transport == TRANSPORT_IPC ? -EXDEV : -EMEDIUMTYPE;
+}
+
+/* What a trainer puts into memory of its own, for the worker to find there. */
+struct probe_pattern {
+    uint64_t words[512];
+};
+
+static inline void probe_pattern_fill(struct probe_pattern *pattern, uint64_t seed) {
+    for (size_t i = 0; i < COUNT_OF(pattern->words); i++)
+        seed = pattern->words[i] = hash_short((struct span){(const uint8_t *)&seed, sizeof seed});
+}

@@ -1,0 +1,42 @@
+/* A node's part in reading stretches together with other nodes. They go through those a parcel at a
+ * time: each reads one slice of it from storage, and their CUDA workers exchange the slices. At the
+ * first fault or silence, a node reads the rest by itself. */
+#pragma once
+
+#include "common/plan/load_plan.h"
+#include "common/storage/reader.h"
+#include "daemon/relay/stretch.h"
+#include "proto/client.pb-c.h"
+
+struct relay;
+
+/* Appends what the plan reads. */
+bool relay_list_wanted(const struct load_plan *plan, const struct catalogue *catalogue,
+                       vec_u64 *words);
+
+/* Borrows the reader. Gives the caller the socket for the CUDA worker. */
+int relay_new(const Pb__RelayPart *part, const Pb__GpuShards *gpu, const struct load_plan *plan,
+              struct reader *reader, uint64_t timeout_ms, struct relay **out, int *socket,
+              struct error *err);
+
+/* For its rank 0: appends an invitation, unless there is none to be had. Blocks. */
+void relay_make_invitation(struct relay *relay, struct buffer *out);
+
+/* An empty invitation ends the relay. */
+void relay_accept(struct relay *relay, struct span invitation);
+
+/* As reader_read(), for all of the plan's blocks, each once. Calls must start in stream order. */
+int relay_read(void *relay, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+               struct error *err);
+
+/* Makes every call return soon. */
+void relay_interrupt(struct relay *relay);
+
+struct relay_totals {
+    uint64_t taken; /* out of parcels */
+    uint64_t read;  /* into them */
+    struct error fault;
+};
+
+/* No call is running. */
+void relay_free(struct relay *relay, struct relay_totals *totals);
