@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 
 import dcpd
 import pytest
@@ -293,6 +294,34 @@ def test_imports_are_closed_when_a_trainer_gives_up(
     worker = daemon.status()["cuda_worker_pid"]
     daemon.process.kill()
     wait_until(lambda: not is_running(worker))
+
+
+def test_python_hands_over_the_address_and_the_current_stream(daemon, tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        gpu, old, new = simulated_gpu(), numbered(30, 20), numbered(30, 20, start=1)
+        address = gpu.put(old)
+
+        class OnGpu(torch.Tensor):
+            """Says what a CUDA tensor would."""
+
+            is_cpu, is_cuda = False, True
+
+            def data_ptr(self):
+                return address + 4 * self.storage_offset()
+
+            def get_device(self):
+                return 0
+
+        torch.cuda.current_stream = lambda device: types.SimpleNamespace(
+            cuda_stream=gpu.stream.value
+        )
+        gpu.put_later(address, new, 300000)
+        dcpd.save({"w": old.as_subclass(OnGpu)[10:, :7], "step": numbered(1)}, tmp_path)
+        assert_same(dcpd.read(tmp_path), {"w": new[10:, :7], "step": numbered(1)})
+        dcpd.load({"w": old.as_subclass(OnGpu)[:20, 3:10]}, tmp_path)
+        assert_same(gpu.get(address, old)[:20, 3:10], new[10:, :7])
+        assert transports(daemon) == {"ipc"}
 
 
 def test_the_gpu_check_runs_from_its_bundle(tmp_path):

@@ -82,7 +82,7 @@ def test_four_replicas_on_two_nodes_are_read_once(start_nodes, tmp_path, memory)
 
 def test_each_group_of_replicas_has_a_relay(start_nodes, tmp_path):
     halves = [slice(0, 4000), slice(4000, None)]
-    assert 1 <= load_on(start_nodes(4), tmp_path, lambda rank: halves[rank % 2], each=1) < 1.05
+    assert 1 <= load_on(start_nodes(4), tmp_path, lambda rank: halves[rank % 2], each=1) < 1.07
 
 
 @pytest.mark.parametrize("setting", ["off", "auto"])

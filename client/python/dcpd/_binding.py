@@ -37,16 +37,18 @@ class Binder:
         self._for_load = for_load
         self._layout: list[Any] | None = None
         self._state = _native.State()
+        self._finder: ShardFinder | None = None
 
     def bind(self, leaves: Sequence[Leaf], guarded: Container[int] | None = None) -> Bound:
         """With `guarded`, shards in any other memory are captured now."""
-        bound, finder = Bound(), ShardFinder(self._for_load)
+        bound = Bound()
+        self._finder = finder = ShardFinder(self._for_load, self._finder)
         layout: list[Any] = []
         addresses: list[int] = []
         values: list[tuple[int, bytes]] = []
         streams: dict[int, int] = {}
         for path, leaf in leaves:
-            if isinstance(leaf, bytes):
+            if type(leaf) is bytes:
                 values.append((len(layout), leaf))
                 layout.append((path, None, None, None))
                 continue
@@ -57,12 +59,13 @@ class Binder:
                     held = finder.find(path, leaf)
                 shards = []
                 for local, offset in held[1]:
-                    if not (local.is_cpu or local.is_cuda) or local.is_conj() or local.is_neg():
-                        local = self._stand_in(path, local, bound)
+                    on_host = local.is_cpu
+                    if not (on_host or local.is_cuda) or local.is_conj() or local.is_neg():
+                        local, on_host = self._stand_in(path, local, bound), True
                     elif guarded is not None and memory_of(local) not in guarded:
                         local = local.detach().clone()
                     stream = None
-                    if not local.is_cpu:
+                    if not on_host:
                         local, stream = self._in_rows(local, bound), _stream_of(local, streams)
                     shards.append((offset, local.shape, local.stride(), stream))
                     addresses.append(local.data_ptr())

@@ -44,7 +44,16 @@ class Flattener:
             self._visit(note, (NOTES, *below))
 
     def _visit(self, node: Any, path: Path, of_object: bool = False) -> None:
-        if type(node) is not dict and is_stateful(node):
+        if type(node) is dict and node and set(map(type, node)) == {str}:
+            # Nearly all of a state is such dicts, so they take the shortest way.
+            check_depth(path, 1)
+            for key, item in node.items():
+                if isinstance(item, torch.Tensor):
+                    self.leaves.append(((*path, key), item))
+                else:
+                    self._visit(item, (*path, key))
+            return
+        if is_stateful(node):
             self._visit_object(node, path)
             return
         if not path:

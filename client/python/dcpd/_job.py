@@ -1,6 +1,7 @@
 """A process group's connection to the daemon."""
 
 import contextlib
+import gc
 import os
 import threading
 import weakref
@@ -57,14 +58,21 @@ class Job:
     def preparing(self) -> Iterator[None]:
         """Around this rank's share of a call, up to the request. If that fails, the other ranks
         fail too, with its cause, instead of waiting."""
+        # A walk makes many objects and no garbage. The full collections that it would set off take
+        # longer than the rest of a save.
+        collecting = gc.isenabled()
         try:
             self.await_staging()
+            gc.disable()
             raise_unseen_failure()
             yield
         except BaseException as error:
             own = isinstance(error, CheckpointError)
             self.client.refuse(str(error) if own else f"{type(error).__name__}: {error}")
             raise
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class _Group:

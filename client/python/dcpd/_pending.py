@@ -2,13 +2,22 @@
 
 import multiprocessing.util
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from . import _native
 from ._errors import CheckpointError
+
+
+class Started(NamedTuple):
+    request: _native.Request
+    folder: bytes
+    borrowed: object  # until the save is staged
+    when_durable: Callable[[], None]
 
 
 class PendingSave(Future[None]):
@@ -16,20 +25,22 @@ class PendingSave(Future[None]):
 
     __module__ = "dcpd"
 
-    def __init__(
-        self,
-        request: _native.Request,
-        folder: bytes,
-        borrowed: object,
-        when_durable: Callable[[], None],
-    ) -> None:
+    def __init__(self, start: Callable[[], Started]) -> None:
         super().__init__()
-        self._when_durable = when_durable
+        self.set_running_or_notify_cancel()
         self.staging_completion: Future[None] = Future()
         """With `upload_completion`, as in PyTorch's AsyncSaveResponse."""
-        self.set_running_or_notify_cancel()
-        self._request, self._folder, self._borrowed = request, os.fsdecode(folder), borrowed
-        _watch(self)
+        # The thread comes first: once the copy has the cores, starting one takes milliseconds.
+        started: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        followed = _start_thread(lambda: started.get() and self._follow())
+        try:
+            self._request, folder, self._borrowed, self._when_durable = start()
+            self._folder = os.fsdecode(folder)
+            _unseen[self] = None
+        finally:
+            started.put(self in _unseen)
+        if not followed:
+            self._follow()
 
     @property
     def upload_completion(self) -> "PendingSave":
@@ -86,19 +97,19 @@ os.register_at_fork(after_in_child=_unseen.clear)
 _exit_hook_pid = 0
 
 
-def _watch(pending: PendingSave) -> None:
+def _start_thread(follow: Callable[[], object]) -> bool:
     global _exit_hook_pid
     if _exit_hook_pid != os.getpid():
         _exit_hook_pid = os.getpid()
         # Unlike atexit, this also runs at the end of a multiprocessing child.
         multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=0)
-    _unseen[pending] = None
     try:
         # No daemon thread: the end of a container would take an embedded dcpd with it.
-        threading.Thread(target=pending._follow, name="dcpd-save", daemon=False).start()
+        threading.Thread(target=follow, name="dcpd-save", daemon=False).start()
     except RuntimeError:
         # The interpreter is shutting down, and starts no more threads.
-        pending._follow()
+        return False
+    return True
 
 
 def _take_failures(wait: bool) -> list[CheckpointError]:

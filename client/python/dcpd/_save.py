@@ -1,27 +1,20 @@
 import errno
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from . import _native
-from ._binding import Bound, Leaf
+from ._binding import Leaf
 from ._errors import CheckpointError
 from ._export import Export
 from ._fence import Fence
 from ._flatten import Flattener
 from ._job import Job, find_job
 from ._paths import NOTES, RANK, Position, dotted, listed
-from ._pending import PendingSave
+from ._pending import PendingSave, Started
 from ._stock import destination_of
 from ._values import encode
-
-
-class _Started(NamedTuple):
-    request: _native.Request
-    folder: bytes
-    borrowed: Bound | None
-    when_durable: Callable[[], None]
 
 
 def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
@@ -58,7 +51,7 @@ def start_save(
     allow_pickle: bool,
     lazy: bool,
     fence: Fence | None = None,
-) -> _Started:
+) -> Started:
     """Returns once the save is staged, or if `lazy` once it is sent. With a `fence`, all that it
     does not guard has been captured by then."""
     with job.calling():
@@ -79,7 +72,7 @@ def start_save(
         if options:
             job.note_export(options.out, request)
     warn = functools.partial(_warn_of_differences, job, request, flattener.may_differ)
-    return _Started(request, folder, bound if lazy else None, warn)
+    return Started(request, folder, bound if lazy else None, warn)
 
 
 def save(
@@ -135,7 +128,7 @@ def async_save(
     """
     job = find_job(process_group, no_dist)
     return PendingSave(
-        *start_save(
+        lambda: start_save(
             job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, lazy
         )
     )

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,12 +44,15 @@ def _narrow(tensor: torch.Tensor, offset: Sequence[int], extent: Sequence[int]) 
 
 
 class ShardFinder:
-    """Serves one save or load, in which many tensors are sharded alike."""
+    """Serves one save or load, in which many tensors are sharded alike, most as in the `last`."""
 
-    def __init__(self, for_load: bool) -> None:
+    def __init__(self, for_load: bool, last: "ShardFinder | None") -> None:
         self._for_load = for_load
         self._dtensor = loaded_class("torch.distributed.tensor", "DTensor")
         self._placed: dict[Any, Placed | None] = {}
+        # By the id of a spec, with the objects that it was made of.
+        self._specs: dict[int, tuple[Any, Any, Any, Placed | None, Any]] = {}
+        self._last_specs = last._specs if last else {}
 
     def find(self, path: Path, tensor: Any) -> Held:
         if type(tensor) is self._dtensor and type(tensor._local_tensor) is torch.Tensor:
@@ -79,12 +83,22 @@ class ShardFinder:
     def _find_distributed(self, path: Path, tensor: Any, local: torch.Tensor) -> Held:
         # Attributes rather than methods: to_local() alone would cost more than the rest of a save.
         spec = tensor._spec
-        shape = spec.tensor_meta.shape
-        key = (id(spec.mesh), spec.placements, shape, getattr(spec, "shard_order", None))
-        try:
-            placed = self._placed[key]
-        except KeyError:
-            placed = self._placed[key] = place(path, spec)
+        meta, placements, mesh = spec.tensor_meta, spec.placements, spec.mesh
+        shape, order = meta.shape, getattr(spec, "shard_order", None)
+        known = self._last_specs.get(id(spec))
+        if (
+            not known
+            or known[0] is not meta
+            or known[1] is not placements
+            or known[2]() is not mesh
+            or known[4] is not order
+        ):
+            key = (id(mesh), placements, shape, order)
+            if key not in self._placed:
+                self._placed[key] = place(path, spec)
+            known = (meta, placements, weakref.ref(mesh), self._placed[key], order)
+        self._specs[id(spec)] = known
+        placed = known[3]
         if placed is None:
             return shape, ()
         local_shape, boxes = placed
