@@ -81,6 +81,8 @@ int export_run(struct export *export, const struct folder *source,
         r = output_copy_extras(&output, err);
     if (r == 0)
         r = output_write(&output, err);
+    if (r == 0 && export->cancelled)
+        r = error_set(err, -ECANCELED, "the export was interrupted");
     if (r == 0)
         r = output_commit(&output, lock_wait_ms, err);
     if (r < 0)

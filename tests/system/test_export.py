@@ -2,9 +2,12 @@ import errno
 import json
 import os
 import pty
+import signal
 import subprocess
+import threading
 
 import dcpd
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import (
@@ -193,3 +196,20 @@ def test_the_daemons_export_a_save_after_the_trainers_are_gone(nodes, tmp_path):
     wait_until((tmp_path / "out" / INDEX).exists)
     assert_same(exported(tmp_path / "out"), {"w": torch.ones(5).half()})
     assert (tmp_path / "out" / "config.json").exists()
+
+
+def test_ctrl_c_ends_an_export_and_leaves_nothing(daemon, tmp_path, capfd):
+    save(tmp_path / "in", 1)
+    daemon.stall("fsync", "/out/")
+
+    @on_ranks(1)
+    def _(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            dcpd.export(tmp_path / "in", tmp_path / "out", progress=True)
+        dcpd.read(tmp_path / "in", "step")
+
+    daemon.mend()
+    assert "exporting [###" in capfd.readouterr().err
+    wait_until(lambda: not names(tmp_path / "out"))

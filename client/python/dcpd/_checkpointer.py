@@ -157,7 +157,7 @@ class Checkpointer:
         if (step := operator.index(step)) < 0:
             raise CheckpointError(f"the step is {step}, but steps count from 0")
         pending = PendingSave(
-            lambda: start_save(
+            start_save(
                 self._job,
                 self._state,
                 _folder(self._root, step),

@@ -5,6 +5,7 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -25,22 +26,14 @@ class PendingSave(Future[None]):
 
     __module__ = "dcpd"
 
-    def __init__(self, start: Callable[[], Started]) -> None:
+    def __init__(self, started: Started) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
         self.staging_completion: Future[None] = Future()
         """With `upload_completion`, as in PyTorch's AsyncSaveResponse."""
-        # The thread comes first: once the copy has the cores, starting one takes milliseconds.
-        started: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        followed = _start_thread(lambda: started.get() and self._follow())
-        try:
-            self._request, folder, self._borrowed, self._when_durable = start()
-            self._folder = os.fsdecode(folder)
-            _unseen[self] = None
-        finally:
-            started.put(self in _unseen)
-        if not followed:
-            self._follow()
+        self._request, folder, self._borrowed, self._when_durable = started
+        self._folder = os.fsdecode(folder)
+        _watch(self)
 
     @property
     def upload_completion(self) -> "PendingSave":
@@ -93,21 +86,50 @@ class PendingSave(Future[None]):
 
 # The saves that are neither durable nor known by the caller to have failed, oldest first.
 _unseen: dict[PendingSave, None] = {}
-os.register_at_fork(after_in_child=_unseen.clear)
+_followed: set[PendingSave] = set()
+# Of threads that have followed a save. Starting one would double a lazy save's stall.
+_idle: list[queue.SimpleQueue[PendingSave]] = []
+for _inherited in (_unseen, _followed, _idle):
+    os.register_at_fork(after_in_child=_inherited.clear)
 _exit_hook_pid = 0
 
 
-def _start_thread(follow: Callable[[], object]) -> bool:
+def _follow_each(inbox: queue.SimpleQueue[PendingSave]) -> None:
+    while True:
+        pending = inbox.get()
+        try:
+            pending._follow()
+        finally:
+            _followed.discard(pending)
+        del pending
+        _idle.append(inbox)
+
+
+def _watch(pending: PendingSave) -> None:
     global _exit_hook_pid
     if _exit_hook_pid != os.getpid():
         _exit_hook_pid = os.getpid()
         # Unlike atexit, this also runs at the end of a multiprocessing child.
         multiprocessing.util.Finalize(None, _finish_at_exit, exitpriority=0)
+    _unseen[pending] = None
     try:
-        # No daemon thread: the end of a container would take an embedded dcpd with it.
-        threading.Thread(target=follow, name="dcpd-save", daemon=False).start()
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        if not _start_thread(inbox):
+            pending._follow()
+            return
+    _followed.add(pending)
+    inbox.put(pending)
+    if multiprocessing.util.is_exiting() and threading.current_thread() is threading.main_thread():
+        _finish_at_exit()
+
+
+def _start_thread(inbox: queue.SimpleQueue[PendingSave]) -> bool:
+    """False if the interpreter is shutting down, and starts no more."""
+    try:
+        threading.Thread(target=_follow_each, args=(inbox,), name="dcpd-save", daemon=True).start()
     except RuntimeError:
-        # The interpreter is shutting down, and starts no more threads.
         return False
     return True
 
@@ -144,5 +166,8 @@ def finish_saves(saves: list[PendingSave]) -> None:
 
 
 def _finish_at_exit() -> None:
+    """The end of a container would take an embedded dcpd with it. Callbacks get to run, too."""
+    while _followed:
+        time.sleep(0.005)
     for failure in _take_failures(wait=True):
         print(f"dcpd: {failure}", file=sys.stderr, flush=True)

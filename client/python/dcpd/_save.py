@@ -128,7 +128,7 @@ def async_save(
     """
     job = find_job(process_group, no_dist)
     return PendingSave(
-        lambda: start_save(
+        start_save(
             job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, lazy
         )
     )
