@@ -132,6 +132,25 @@ def test_fsdp_over_tensor_parallelism_holds_the_rows_that_dcpd_says(daemon, tmp_
         assert_same(dcpd.read(tmp_path)["model"], expected)
 
 
+def flat_over_tensor_parallelism(model):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model[2] = nn.Linear(model[2].in_features, 4)
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    return with_sharded_state(flat(model, device_mesh=mesh["dp"], use_orig_params=True))
+
+
+def test_fsdp1_over_tensor_parallelism_gives_each_slice_its_own_moments(daemon, tmp_path):
+    @on_ranks(4)
+    def _(rank):
+        model, optimizer = build(flat_over_tensor_parallelism, 0, 2, 8)
+        dcpd.save({"model": model, "optim": optimizer}, tmp_path)
+        resumed, fresh = build(flat_over_tensor_parallelism, 1, 0, 8)
+        dcpd.load({"model": resumed, "optim": fresh}, tmp_path)
+        assert_same(fresh.state_dict()["state"], optimizer.state_dict()["state"])
+        for _ in range(2):
+            assert train(resumed, fresh) == train(model, optimizer)
+
+
 def test_an_optimizer_without_a_template(daemon, tmp_path):
     @on_ranks(4)
     def _(rank):

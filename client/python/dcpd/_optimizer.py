@@ -154,6 +154,19 @@ class NamedOptimizer(OptimizerState):
         }
 
 
+def _own_slice(value: Any, mesh: Any) -> Any:
+    """This rank's tensor-parallel slice, sharded over FSDP1's `mesh` alone. Given the whole tensor,
+    optim_state_dict_to_load() would hand the first elements to every slice."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    if not isinstance(value, DTensor) or mesh is None or value.device_mesh.ndim <= mesh.ndim:
+        return value
+    replicas = [Replicate()] * mesh.ndim
+    own = value.redistribute(placements=[*replicas, *value.placements[mesh.ndim :]]).to_local()
+    sharded = [*replicas[1:], Shard(0)]
+    return DTensor.from_local(own, mesh, replicas).redistribute(placements=sharded)
+
+
 class FlatOptimizer(OptimizerState):
     """That of an FSDP1 model, which alone knows what its flat parameters hold. Collective."""
 
@@ -178,7 +191,12 @@ class FlatOptimizer(OptimizerState):
         return {}
 
     def load(self, saved: dict[str, Any]) -> None:
-        saved["state"] = {name: entry for name, entry in saved["state"].items() if entry}
+        mesh = self._fsdp.fsdp_modules(self._model)[0]._device_mesh
+        saved["state"] = {
+            name: {key: _own_slice(value, mesh) for key, value in entry.items()}
+            for name, entry in saved["state"].items()
+            if entry
+        }
         with self._sharded():
             flat = self._fsdp.optim_state_dict_to_load(self._model, self._optimizer, saved)
         self._optimizer.load_state_dict(flat)
