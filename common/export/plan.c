@@ -19,6 +19,7 @@ struct namer {
     struct span key;
     struct given renames, mapped;
     bool *renamed; /* for each of the renames' names */
+    size_t prefix; /* the length of the level that all names lose */
     struct buffer dotted, unwrapped, name;
 };
 
@@ -60,6 +61,33 @@ static bool is_exported(const struct layout *offer, uint32_t leaf) {
            !span_equal(top.name, span_of(NOTES_KEY));
 }
 
+/* The name below the key. It is also left in `unwrapped`, without wrappers. */
+static struct span own_name(struct namer *namer, uint32_t leaf) {
+    buffer_truncate(&namer->dotted, 0);
+    buffer_truncate(&namer->unwrapped, 0);
+    path_dotted(layout_path(&namer->output->offer, leaf), &namer->dotted);
+    struct span own = buffer_span(&namer->dotted);
+    if (namer->key.size && own.size > namer->key.size)
+        own = span_from(own, namer->key.size + 1);
+    name_unwrapped(own, &namer->unwrapped);
+    return own;
+}
+
+/* DistributedDataParallel's level is an ordinary word, so it is a wrapper only if all have it. */
+static size_t parallel_prefix(struct namer *namer) {
+    const struct layout *offer = &namer->output->offer;
+    struct span level = span_of("module.");
+    for (uint32_t leaf = 0; leaf < offer->leaves.count; leaf++) {
+        if (!is_exported(offer, leaf))
+            continue;
+        own_name(namer, leaf);
+        struct span name = buffer_span(&namer->unwrapped);
+        if (name.size <= level.size || !span_equal((struct span){name.data, level.size}, level))
+            return 0;
+    }
+    return level.size;
+}
+
 static int add_tensor(struct namer *namer, uint32_t leaf, struct error *err) {
     struct output *output = namer->output;
     const Pb__Export *options = output->export->options;
@@ -70,15 +98,11 @@ static int add_tensor(struct namer *namer, uint32_t leaf, struct error *err) {
             "'%s' is %s, which safetensors cannot hold; choose a key that leaves it out",
             show_name(&output->offer, leaf).text, show_leaf(&output->offer, leaf).text);
 
-    buffer_truncate(&namer->dotted, 0);
-    buffer_truncate(&namer->unwrapped, 0);
+    struct span own = own_name(namer, leaf);
+    struct span plain = buffer_span(&namer->unwrapped);
+    plain = span_from(plain, MIN(namer->prefix, plain.size));
     buffer_truncate(&namer->name, 0);
-    path_dotted(layout_path(&output->offer, leaf), &namer->dotted);
-    struct span own = buffer_span(&namer->dotted);
-    if (namer->key.size && own.size > namer->key.size)
-        own = span_from(own, namer->key.size + 1);
-    name_unwrapped(own, &namer->unwrapped);
-    add_renamed(namer, options->keep_wrappers ? own : buffer_span(&namer->unwrapped), &namer->name);
+    add_renamed(namer, options->keep_wrappers ? own : plain, &namer->name);
     struct span name = buffer_span(&namer->name);
 
     struct output_tensor tensor = {.leaf = leaf};
@@ -112,6 +136,7 @@ static int check_mapping(const struct namer *namer, const Pb__Export *options, s
 static int name_tensors(struct output *output, struct error *err) {
     const Pb__Export *options = output->export->options;
     struct namer namer = {.output = output, .key = from_binary(options->key)};
+    namer.prefix = parallel_prefix(&namer);
     int r = read_given(&namer.renames, options->renames, 2, err);
     if (r == 0 && (r = read_given(&namer.mapped, options->mapped, 1, err)) == 0)
         r = check_mapping(&namer, options, err);

@@ -61,6 +61,20 @@ def save(folder, ranks=3):
         dcpd.save({"model": wrapped, "other": numbered(2), "step": 3, "own": own}, folder)
 
 
+def test_ddp_s_level_goes_only_if_all_names_have_it(daemon, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        model = torch.nn.Linear(2, 3)
+        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        plain = dict(model.state_dict())
+        mixed = {"module.weight": plain["weight"], "bias": plain["bias"]}
+        for state, expected in ((parallel, plain), (mixed, mixed)):
+            export = dcpd.Export(tmp_path / "out", key="model")
+            dcpd.save({"model": state}, tmp_path / "in", export=export)
+            assert_same(exported(tmp_path / "out"), dict(sorted(expected.items())))
+            torch.distributed.barrier()
+
+
 def test_shards_become_whole_tensors(daemon, tmp_path):
     save(tmp_path / "in")
     out = tmp_path / "new" / "out"
