@@ -48,7 +48,7 @@ class Binder:
         values: list[tuple[int, bytes]] = []
         streams: dict[int, int] = {}
         for path, leaf in leaves:
-            if type(leaf) is bytes:
+            if isinstance(leaf, bytes):
                 values.append((len(layout), leaf))
                 layout.append((path, None, None, None))
                 continue

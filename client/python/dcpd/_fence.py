@@ -9,7 +9,7 @@ import torch
 def memory_of(tensor: torch.Tensor) -> int:
     """The same for all views of one piece of memory."""
     local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    return local.untyped_storage()._cdata
+    return int(local.untyped_storage()._cdata)
 
 
 def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:

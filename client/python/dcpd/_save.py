@@ -63,7 +63,8 @@ def start_save(
             if options and options.flags & _native.DISCARD_SOURCE:
                 _check_only_tensors(flattener.leaves)
                 job.await_exports(options.out)
-            bound = job.saves.bind(flattener.leaves, fence and fence.guard(flattener.objects))
+            guarded = fence.guard(flattener.objects) if fence else None
+            bound = job.saves.bind(flattener.leaves, guarded)
         request = job.client.save(bound.state, folder, options)
         if lazy:
             job.unstaged = request
