@@ -65,10 +65,10 @@ if(NOT NCCL_INCLUDE)
   message(FATAL_ERROR "dcpd needs nccl.h, even on a machine without a GPU. Install libnccl-dev, or "
                       "run `pip install nvidia-nccl-cu13`, or set -DNCCL_INCLUDE=FOLDER.")
 endif()
-# nccl.h includes the CUDA runtime's headers, which need the compiler's, for one type of the driver's.
+# nccl.h includes the CUDA runtime's headers, which need the compiler's, for two of the driver's types.
 set(stand_ins ${PROJECT_BINARY_DIR}/nccl-stand-ins)
 file(CONFIGURE OUTPUT ${stand_ins}/cuda_runtime.h
-     CONTENT "#pragma once\n#include <cuda.h>\ntypedef CUstream cudaStream_t;\n")
+     CONTENT "#pragma once\n#include <cuda.h>\ntypedef CUstream cudaStream_t;\ntypedef CUevent cudaEvent_t;\n")
 foreach(header cuda_fp16.h cuda_bf16.h cuda_fp8.h)
   file(CONFIGURE OUTPUT ${stand_ins}/${header} CONTENT "")
 endforeach()

@@ -70,7 +70,9 @@ def test_pip_installs_from_git_without_the_cuda_toolkit(source, tmp_path, monkey
     assert needed <= {"libc", "libdl", "libpthread", "ld"}
     exported = set(re.findall(r" [TDBR] (\w+)", run("nm", "-D", "--defined-only", library)))
     header = (ROOT / "client/include/dcp.h").read_text()
-    assert exported == set(re.findall(r"^(?!static)\w[\w *]*?\b(dcp_\w+)\(", header, re.MULTILINE))
+    assert exported == set(
+        re.findall(r"^(?!static|typedef)\w[\w *]*?\b(dcp_\w+)\(", header, re.MULTILINE)
+    )
 
 
 @pytest.mark.usefixtures("runtime")
