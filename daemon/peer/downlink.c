@@ -3,16 +3,19 @@
 #include "common/base/machine.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/peer/patience.h"
-#include "daemon/peer/peers.h"
 #include "daemon/peer/wire.h"
+
+struct held_call {
+    struct rpc_incoming *call;
+    uint64_t until_ms;
+};
 
 struct downlink {
     struct job *job;
     uint32_t member;
     struct shown node;
     struct wire wire;
-    struct rpc_incoming *pull; /* that waits for an order */
-    uint64_t pull_until_ms;
+    struct held_call pull, watch;
     struct patience patience;
     struct error fatal;
     bool lost;
@@ -26,21 +29,21 @@ static void answer(struct downlink *downlink, struct rpc_incoming *call, bool wi
     rpc_answer(call, &parcel, downlink->lost ? &downlink->fatal : NULL);
 }
 
-static void answer_pull(struct downlink *downlink) {
-    if (downlink->pull)
-        answer(downlink, downlink->pull, true);
-    downlink->pull = NULL;
+static void release(struct downlink *downlink, struct held_call *held) {
+    if (held->call)
+        answer(downlink, held->call, held == &downlink->pull);
+    held->call = NULL;
 }
 
-static void on_pull_gone(void *context) {
+static void on_watch_gone(void *context) {
     struct downlink *downlink = context;
     patience_closed(&downlink->patience, now_ms());
-    answer_pull(downlink);
+    release(downlink, &downlink->watch);
 }
 
 void downlink_send(struct downlink *downlink, const Pb__Order *order) {
     if (!downlink->fatal.code && wire_put(&downlink->wire, order, &downlink->fatal) == 0)
-        answer_pull(downlink);
+        release(downlink, &downlink->pull);
 }
 
 static int find_job(struct daemon *daemon, const struct job *only, const Dcpd__Parcel *parcel,
@@ -91,7 +94,7 @@ static int find_or_add(struct job *job, const Dcpd__Parcel *parcel, struct downl
 }
 
 static void take(struct downlink *downlink, const Dcpd__Parcel *parcel) {
-    patience_heard(&downlink->patience, now_ms());
+    patience_renew(&downlink->patience, now_ms());
     int r = downlink->fatal.code ? 0 : wire_take(&downlink->wire, parcel);
     void *report;
     while (r >= 0 && !downlink->fatal.code &&
@@ -101,8 +104,15 @@ static void take(struct downlink *downlink, const Dcpd__Parcel *parcel) {
         error_format(&downlink->fatal, r, 1, "reading the reports of node %s", downlink->node.text);
 }
 
-void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call, bool pull,
-                    struct span request) {
+/* Answers the call whose place this one takes. */
+static void hold(struct downlink *downlink, struct held_call *held, struct rpc_incoming *call,
+                 uint64_t wait_ms) {
+    release(downlink, held);
+    *held = (struct held_call){call, now_ms() + MIN(wait_ms, downlink->job->silence_ms / 4)};
+}
+
+void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
+                    enum peer_method method, struct span request) {
     Dcpd__Parcel *parcel = message_unpack(&dcpd__parcel__descriptor, request);
     struct error err;
     struct job *job = NULL;
@@ -115,14 +125,16 @@ void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming
         return;
     }
     take(downlink, parcel);
-    if (pull)
-        answer_pull(downlink);
-    if (pull && !downlink->lost && !wire_has_unsent(&downlink->wire)) {
-        downlink->pull = call;
-        downlink->pull_until_ms = now_ms() + MIN(parcel->wait_ms, job->silence_ms / 4);
-        rpc_watch(call, on_pull_gone, downlink);
+    if (method == PEER_PUSH || downlink->lost) {
+        answer(downlink, call, false);
+    } else if (method == PEER_PULL) {
+        hold(downlink, &downlink->pull, call, parcel->wait_ms);
+        if (wire_has_unsent(&downlink->wire))
+            release(downlink, &downlink->pull);
     } else {
-        answer(downlink, call, pull);
+        hold(downlink, &downlink->watch, call, parcel->wait_ms);
+        patience_heard(&downlink->patience, now_ms());
+        rpc_watch(call, on_watch_gone, downlink);
     }
     message_free(parcel);
 }
@@ -145,8 +157,10 @@ static void check(struct downlink *downlink, bool needed, uint64_t now) {
         coordinator_lose(job->coordinator, downlink->member, &downlink->fatal);
     }
     /* A tick early, so that the answer is never late. */
-    if (downlink->lost || now + HEARTBEAT_MS >= downlink->pull_until_ms)
-        answer_pull(downlink);
+    if (downlink->lost || now + HEARTBEAT_MS >= downlink->pull.until_ms)
+        release(downlink, &downlink->pull);
+    if (downlink->lost || now + HEARTBEAT_MS >= downlink->watch.until_ms)
+        release(downlink, &downlink->watch);
 }
 
 void downlinks_tick(struct job *job) {
@@ -168,9 +182,11 @@ bool downlinks_busy(const struct job *job) {
 
 void downlinks_close(struct job *job) {
     for (size_t i = 0; i < job->downlinks.count; i++) {
-        answer_pull(job->downlinks.at[i]);
-        wire_free(&job->downlinks.at[i]->wire);
-        free(job->downlinks.at[i]);
+        struct downlink *downlink = job->downlinks.at[i];
+        release(downlink, &downlink->pull);
+        release(downlink, &downlink->watch);
+        wire_free(&downlink->wire);
+        free(downlink);
     }
     vec_free(&job->downlinks);
     intern_free(&job->downlink_tokens);

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "daemon/member/job.h"
-#include "daemon/peer/rpc.h"
+#include "daemon/peer/peers.h"
 
-/* Serves a Push or a Pull for `only`, or if that is NULL for any job that is coordinated here. */
-void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call, bool pull,
-                    struct span request);
+/* Serves a member's call for `only`, or if that is NULL for any job that is coordinated here. */
+void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
+                    enum peer_method method, struct span request);
 
 /* Never calls back. */
 void downlink_send(struct downlink *downlink, const Pb__Order *order);
 
-/* Answers the pulls that have waited long enough, and tells the coordinator of lost members. */
+/* Answers the calls that have waited long enough, and tells the coordinator of lost members. */
 void downlinks_tick(struct job *job);
 
 /* Whether an order is still on its way. */

@@ -14,6 +14,11 @@ struct patience {
     uint64_t closed_ms; /* when its connection closed, or 0 */
 };
 
+/* For a message that may be older than the end of its connection. */
+static inline void patience_renew(struct patience *patience, uint64_t now) {
+    patience->since_ms = now;
+}
+
 static inline void patience_heard(struct patience *patience, uint64_t now) {
     *patience = (struct patience){now, 0};
 }
@@ -26,7 +31,7 @@ static inline void patience_closed(struct patience *patience, uint64_t now) {
 static inline bool patience_over(struct patience *patience, bool needed, uint64_t silence_ms,
                                  uint64_t now) {
     if (!needed)
-        patience->since_ms = now;
+        patience_renew(patience, now);
     return now - patience->since_ms >= silence_ms ||
            (patience->closed_ms && now >= MAX(patience->closed_ms, patience->since_ms) + REDIAL_MS);
 }

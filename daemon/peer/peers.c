@@ -11,6 +11,12 @@
 
 #define TICKET_PREFIX "dcpd:"
 
+const char *const peer_methods[PEER_METHODS] = {
+    [PEER_PUSH] = "/dcpd.Peer/Push",
+    [PEER_PULL] = "/dcpd.Peer/Pull",
+    [PEER_WATCH] = "/dcpd.Peer/Watch",
+};
+
 struct peers {
     struct rpc *rpc;
     struct credentials credentials;
@@ -26,10 +32,13 @@ struct rpc *peers_rpc(struct daemon *daemon) {
 
 static bool serve_peer(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
                        const char *method, struct span request) {
-    bool pull = strcmp(method, PULL_METHOD) == 0, known = pull || strcmp(method, PUSH_METHOD) == 0;
-    if (known)
-        downlink_serve(daemon, only, call, pull, request);
-    return known;
+    for (enum peer_method known = 0; known < PEER_METHODS; known++) {
+        if (strcmp(method, peer_methods[known]) == 0) {
+            downlink_serve(daemon, only, call, known, request);
+            return true;
+        }
+    }
+    return false;
 }
 
 static void serve_daemon(void *daemon, struct rpc_incoming *call, const char *method,

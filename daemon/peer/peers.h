@@ -8,8 +8,15 @@ enum {
     PEER_PROTOCOL = 1
 };
 
-#define PUSH_METHOD "/dcpd.Peer/Push"
-#define PULL_METHOD "/dcpd.Peer/Pull"
+/* Of proto/peer.proto. A member has at most one call of each at a time. */
+enum peer_method {
+    PEER_PUSH,
+    PEER_PULL,
+    PEER_WATCH,
+    PEER_METHODS,
+};
+
+extern const char *const peer_methods[PEER_METHODS];
 
 /* Reads the TLS files, and opens --peer-listen. */
 int peers_start(struct daemon *daemon, struct error *err);

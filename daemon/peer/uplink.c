@@ -6,13 +6,19 @@
 #include "daemon/peer/peers.h"
 #include "daemon/peer/wire.h"
 
+/* The call of one method, if one is under way. */
+struct line {
+    struct uplink *uplink;
+    struct rpc_outgoing *call;
+};
+
 struct uplink {
     struct job *job;
     char *address;
     struct shown node; /* the coordinator's, once it has answered */
     uint64_t member, coordinator;
     struct rpc_channel *channel;
-    struct rpc_outgoing *push, *pull;
+    struct line lines[PEER_METHODS];
     struct wire wire;
     struct patience patience;
     uint64_t needed_since_ms;
@@ -20,8 +26,7 @@ struct uplink {
     struct error fatal;
 };
 
-static void on_pushed(void *context, struct span reply, const struct error *err);
-static void on_pulled(void *context, struct span reply, const struct error *err);
+static void on_reply(void *context, struct span reply, const struct error *err);
 
 static void call(struct uplink *uplink) {
     const struct job *job = uplink->job;
@@ -36,17 +41,23 @@ static void call(struct uplink *uplink) {
     parcel.member = uplink->member;
     parcel.coordinator = uplink->coordinator;
     /* Even after a call that is lost, there is time for another before anyone gives up. */
-    uint64_t wait_ms = job->silence_ms / 4;
-    if (!uplink->push && wire_has_unsent(&uplink->wire)) {
-        wire_fill(&uplink->wire, &parcel, true);
-        uplink->push =
-            rpc_call(uplink->channel, PUSH_METHOD, &parcel, 2 * wait_ms, on_pushed, uplink);
+    parcel.wait_ms = job->silence_ms / 4;
+    for (enum peer_method method = 0; method < PEER_METHODS; method++) {
+        struct line *line = &uplink->lines[method];
+        bool due = method == PEER_PUSH ? wire_has_unsent(&uplink->wire) : uplink->coordinator != 0;
+        if (line->call || !due)
+            continue;
+        wire_fill(&uplink->wire, &parcel, method == PEER_PUSH);
+        line->uplink = uplink;
+        line->call = rpc_call(uplink->channel, peer_methods[method], &parcel, 2 * parcel.wait_ms,
+                              on_reply, line);
     }
-    if (!uplink->pull && uplink->coordinator) {
-        wire_fill(&uplink->wire, &parcel, false);
-        parcel.wait_ms = wait_ms;
-        uplink->pull =
-            rpc_call(uplink->channel, PULL_METHOD, &parcel, 2 * wait_ms, on_pulled, uplink);
+}
+
+static void hang_up(struct uplink *uplink) {
+    for (enum peer_method method = 0; method < PEER_METHODS; method++) {
+        rpc_cancel(uplink->lines[method].call);
+        uplink->lines[method].call = NULL;
     }
 }
 
@@ -60,7 +71,10 @@ static void note_failure(struct uplink *uplink, const struct error *err) {
         uplink->fatal = *err;
 }
 
-static void on_reply(struct uplink *uplink, struct span reply, const struct error *err) {
+static void on_reply(void *context, struct span reply, const struct error *err) {
+    struct line *line = context;
+    struct uplink *uplink = line->uplink;
+    line->call = NULL;
     if (err) {
         note_failure(uplink, err);
         return;
@@ -81,18 +95,6 @@ static void on_reply(struct uplink *uplink, struct span reply, const struct erro
     if (r < 0)
         error_format(&uplink->fatal, r, 1, "reading its orders");
     call(uplink);
-}
-
-static void on_pushed(void *context, struct span reply, const struct error *err) {
-    struct uplink *uplink = context;
-    uplink->push = NULL;
-    on_reply(uplink, reply, err);
-}
-
-static void on_pulled(void *context, struct span reply, const struct error *err) {
-    struct uplink *uplink = context;
-    uplink->pull = NULL;
-    on_reply(uplink, reply, err);
 }
 
 int uplink_open(struct job *job, const char *address, const struct credentials *credentials,
@@ -120,9 +122,7 @@ static void give_up(struct uplink *uplink) {
     struct error cause = uplink->fatal;
     error_prefix(&cause, "node %s has lost the coordinator%s%s at %s", job->daemon->node,
                  uplink->coordinator ? " on node " : "", uplink->node.text, uplink->address);
-    rpc_cancel(uplink->push);
-    rpc_cancel(uplink->pull);
-    uplink->push = uplink->pull = NULL;
+    hang_up(uplink);
     job_abandon(job, &cause);
 }
 
@@ -167,8 +167,7 @@ const char *uplink_address(const struct uplink *uplink) {
 void uplink_close(struct uplink *uplink) {
     if (!uplink)
         return;
-    rpc_cancel(uplink->push);
-    rpc_cancel(uplink->pull);
+    hang_up(uplink);
     rpc_channel_close(uplink->channel);
     wire_free(&uplink->wire);
     free(uplink->address);

@@ -171,6 +171,29 @@ def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
         assert_same(dcpd.read(tmp_path), {"w": whole + 2})
 
 
+def test_a_member_that_dies_with_an_order_unread_is_noticed_at_once(start_services, tmp_path):
+    daemons = start_services()
+    daemons[1].stall()
+
+    @on_ranks(3, spread_over(daemons))
+    def _(rank):
+        pending = dcpd.async_save({"w": sharded(numbered(1500, 1000))}, tmp_path)
+        if rank == 2:
+            with raises("node2 has exited"):
+                pending.result()
+            return
+        if rank == 0:
+            # The last node finishes, and stops before it can be told of the commit.
+            time.sleep(2)
+            os.kill(daemons[2].pid, signal.SIGSTOP)
+            daemons[1].mend()
+        pending.result()
+        if rank == 0:
+            os.kill(daemons[2].pid, signal.SIGKILL)
+        with raises("node node2 has exited or closed its connection"):
+            dcpd.save({"n": 1}, tmp_path)
+
+
 def test_a_job_rides_out_a_partition_between_its_saves(start_services, network, tmp_path):
     @on_ranks(3, spread_over(start_services(), DCPD_SILENCE="3s"))
     def _(rank):
