@@ -1,6 +1,6 @@
 file(GLOB base CONFIGURE_DEPENDS base/*.c)
 add_library(dcpd_base STATIC ${base})
-target_link_libraries(dcpd_base PUBLIC Threads::Threads PRIVATE dep::xxhash)
+target_link_libraries(dcpd_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE dep::xxhash)
 
 # What libdcp uses too, and which therefore needs no shared library but libc.
 file(GLOB shards CONFIGURE_DEPENDS state/*.c copy/*.c cuda/*.c bridge/*.c)

@@ -6,6 +6,7 @@
 #include <poll.h>
 
 #include "common/base/machine.h"
+#include "common/base/symbols.h"
 
 /* clang-format off */
 #define SSL_FUNCTIONS(X) \
@@ -17,25 +18,12 @@
     X(ERR_clear_error) X(ERR_reason_error_string)
 /* clang-format on */
 
-static struct table {
-#define FIELD(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
-    SSL_FUNCTIONS(FIELD)
-} ssl;
+static struct { SSL_FUNCTIONS(SYMBOL_FIELD) } ssl;
 static bool loaded;
 
 static void load(void) {
-#define SYMBOL(name) {#name, offsetof(struct table, name)},
-    static const struct {
-        const char *name;
-        size_t offset;
-    } symbols[] = {SSL_FUNCTIONS(SYMBOL)};
     void *library = dlopen("libssl.so.3", RTLD_NOW | RTLD_LOCAL);
-    loaded = library;
-    for (size_t i = 0; loaded && i < COUNT_OF(symbols); i++) {
-        void *function = dlsym(library, symbols[i].name);
-        memcpy((char *)&ssl + symbols[i].offset, &function, sizeof function);
-        loaded = function;
-    }
+    loaded = library && !symbols_find(library, SYMBOL_NAMES(SSL_FUNCTIONS), &ssl);
 }
 
 static const char *reason(const char *fallback) {

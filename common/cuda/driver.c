@@ -8,15 +8,7 @@
 struct cuda_driver cuda;
 static struct error load_error;
 
-#define QUOTED(text) #text
-#define SYMBOL(name) {QUOTED(name), offsetof(struct cuda_driver, name)},
-
 static void load(void) {
-    static const struct {
-        const char *name;
-        size_t offset;
-    } symbols[] = {CUDA_FUNCTIONS(SYMBOL)};
-
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) {
         error_format(&load_error, -ENODEV, 0,
@@ -25,14 +17,11 @@ static void load(void) {
         return;
     }
     struct cuda_driver table;
-    for (size_t i = 0; i < COUNT_OF(symbols); i++) {
-        void *function = dlsym(library, symbols[i].name);
-        if (!function) {
-            error_format(&load_error, -ENODEV, 0,
-                         "libcuda.so.1 lacks %s; upgrade the NVIDIA driver", symbols[i].name);
-            return;
-        }
-        memcpy((char *)&table + symbols[i].offset, &function, sizeof function);
+    const char *missing = symbols_find(library, SYMBOL_NAMES(CUDA_FUNCTIONS), &table);
+    if (missing) {
+        error_format(&load_error, -ENODEV, 0, "libcuda.so.1 lacks %s; upgrade the NVIDIA driver",
+                     missing);
+        return;
     }
     cuda = table;
     CUDA_CALL(&load_error, cuInit, 0);

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "common/base/error.h"
+#include "common/base/symbols.h"
 #include "common/base/util.h"
 
 /* cuda.h turns several of these names into versioned ones. The table's fields, the calls and the
@@ -56,9 +57,7 @@
 /* clang-format on */
 
 struct cuda_driver {
-#define CUDA_FIELD(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
-    CUDA_FUNCTIONS(CUDA_FIELD)
-#undef CUDA_FIELD
+    CUDA_FUNCTIONS(SYMBOL_FIELD)
 };
 
 /* Complete once cuda_load() has succeeded. */

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/base/symbols.h"
 #include "common/cuda/lane.h"
 #include "daemon/relay/commands.h"
 #include "proto/frame.h"
@@ -18,10 +19,7 @@ _Static_assert(sizeof(ncclUniqueId) == INVITATION_BYTES, "an invitation is NCCL'
     X(ncclCommAbort) X(ncclGetErrorString)
 /* clang-format on */
 
-static struct nccl {
-#define NCCL_FIELD(name) __typeof__(name) *name; /* NOLINT(bugprone-macro-parentheses) */
-    NCCL_FUNCTIONS(NCCL_FIELD)
-} nccl;
+static struct { NCCL_FUNCTIONS(SYMBOL_FIELD) } nccl;
 
 struct service {
     int socket;
@@ -36,21 +34,11 @@ struct service {
 };
 
 static int load_nccl(const char *path, struct error *err) {
-#define NCCL_SYMBOL(name) {#name, offsetof(struct nccl, name)},
-    static const struct {
-        const char *name;
-        size_t offset;
-    } symbols[] = {NCCL_FUNCTIONS(NCCL_SYMBOL)};
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     static bool loaded;
     pthread_mutex_lock(&mutex);
     void *library = loaded ? NULL : dlopen(*path ? path : "libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    size_t found = 0;
-    for (void *function;
-         library && found < COUNT_OF(symbols) && (function = dlsym(library, symbols[found].name));
-         found++)
-        memcpy((char *)&nccl + symbols[found].offset, &function, sizeof function);
-    loaded |= found == COUNT_OF(symbols);
+    loaded |= library && !symbols_find(library, SYMBOL_NAMES(NCCL_FUNCTIONS), &nccl);
     int r = loaded ? 0 : error_set(err, -ENODEV, "NCCL 2.14 or newer did not load: %s", dlerror());
     pthread_mutex_unlock(&mutex);
     return r;
