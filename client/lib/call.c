@@ -1,4 +1,6 @@
 /* The functions of dcp.h that start requests. */
+#include <unistd.h>
+
 #include "client/lib/client.h"
 #include "client/lib/digests.h"
 #include "client/lib/export_order.h"
@@ -8,7 +10,6 @@
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "proto/beacon.h"
-#include <unistd.h>
 
 /* A call's sequence, and whether its state is free, depend on how the one before it went. */
 static void await_earlier_calls(dcp_client *client) {

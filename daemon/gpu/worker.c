@@ -159,8 +159,10 @@ static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemo
 
     mover_free(copy->mover);
     struct error err;
-    if (!copy->concluded && cancelled(&err))
+    if (!copy->concluded) {
+        (void)cancelled(&err);
         conclude(copy, &err);
+    }
     TAILQ_REMOVE(&worker->copies, copy, link);
     if (copy->socket >= 0)
         close(copy->socket);

@@ -46,9 +46,11 @@ static bool fall_back(struct call *call, const struct error *cause) {
 static void on_port(struct port *port, const struct error *cause) {
     struct call *call = port->context;
     struct error err = {0};
-    if (cause && port == &call->gpu && !port->answered && fall_back(call, cause))
-        err.code = 0;
-    else if (cause)
+    if (cause && port == &call->gpu && !port->answered && fall_back(call, cause)) {
+        on_change(call->part, NULL);
+        return;
+    }
+    if (cause)
         err = *cause;
     /* Nothing is promised about the GPU memory of a process that has died. */
     else if (port == &call->gpu && port->state == PORT_DONE && call->trainer &&

@@ -43,6 +43,16 @@ def _narrow(tensor: torch.Tensor, offset: Sequence[int], extent: Sequence[int]) 
     return tensor
 
 
+class _Known(NamedTuple):
+    """Where a spec puts this rank's shard, with the objects that the spec was made of."""
+
+    meta: Any
+    placements: Any
+    mesh: weakref.ref[Any]
+    order: Any
+    placed: Placed | None
+
+
 class ShardFinder:
     """Serves one save or load, in which many tensors are sharded alike, most as in the `last`."""
 
@@ -50,8 +60,7 @@ class ShardFinder:
         self._for_load = for_load
         self._dtensor = loaded_class("torch.distributed.tensor", "DTensor")
         self._placed: dict[Any, Placed | None] = {}
-        # By the id of a spec, with the objects that it was made of.
-        self._specs: dict[int, tuple[Any, Any, Any, Placed | None, Any]] = {}
+        self._specs: dict[int, _Known] = {}  # by the id of a spec
         self._last_specs = last._specs if last else {}
 
     def find(self, path: Path, tensor: Any) -> Held:
@@ -88,17 +97,17 @@ class ShardFinder:
         known = self._last_specs.get(id(spec))
         if (
             not known
-            or known[0] is not meta
-            or known[1] is not placements
-            or known[2]() is not mesh
-            or known[4] is not order
+            or known.meta is not meta
+            or known.placements is not placements
+            or known.mesh() is not mesh
+            or known.order is not order
         ):
             key = (id(mesh), placements, shape, order)
             if key not in self._placed:
                 self._placed[key] = place(path, spec)
-            known = (meta, placements, weakref.ref(mesh), self._placed[key], order)
+            known = _Known(meta, placements, weakref.ref(mesh), order, self._placed[key])
         self._specs[id(spec)] = known
-        placed = known[3]
+        placed = known.placed
         if placed is None:
             return shape, ()
         local_shape, boxes = placed
