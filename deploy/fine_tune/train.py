@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from stagers import stagers
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -105,15 +105,14 @@ def timed(start_save: Any) -> list[float]:
 def train_and_die(trainer: Trainer, folder: Path) -> None:
     # PyTorch's background thread needs a group of its own; dcpd needs none.
     background = dist.new_group(backend="gloo")
-    pinned = trainer.device == "cuda"
-    stager = DefaultStager(StagingOptions(pinned, False, False, pinned))
+    staging = stagers(pinned=trainer.device == "cuda")
 
     def save_with_pytorch() -> Any:
         model, optim = get_state_dict(trainer.model, trainer.optimizer)
         return dcp.async_save(  # type: ignore[attr-defined]
             {"model": model, "optim": optim, "step": trainer.state["step"]},
             checkpoint_id=folder / f"pytorch-{trainer.state['step']}",
-            async_stager=stager,
+            async_stager=next(staging),
             process_group=background,  # type: ignore[arg-type]
         )
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import workloads
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from stagers import stagers
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 # At import, so that it holds in the process that PyTorch starts too.
@@ -65,8 +65,7 @@ class PyTorch:
         self.group = dist.new_group(backend="gloo")
         self.planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         self.planner._cached_plans_key += kind.name
-        in_process = kind == AsyncCheckpointerType.PROCESS
-        self.stager = DefaultStager(StagingOptions(False, in_process, False, False))
+        self.stagers = stagers(shared=kind == AsyncCheckpointerType.PROCESS)
 
     def save(self, state, folder):
         return dcp.async_save(
@@ -75,7 +74,7 @@ class PyTorch:
             planner=self.planner,
             process_group=self.group,
             async_checkpointer_type=self.kind,
-            async_stager=self.stager,
+            async_stager=next(self.stagers),
         )
 
     def load(self, state, folder):

@@ -8,7 +8,7 @@ import warnings
 import dcpd
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from stagers import stagers
 from training import Trainer
 
 WARM_UP, ROUNDS = 1, 3
@@ -30,7 +30,7 @@ def run(folder, device):
     size = sum(tensor.nbytes for tensor in flat(state))
     source = torch.zeros(size, dtype=torch.uint8, device=device)
     pinned = torch.empty(size, dtype=torch.uint8, pin_memory=real)
-    stager = DefaultStager(StagingOptions(real, False, False, real))
+    staging = stagers(pinned=real)
     times = {}
 
     def timed(name, function, *arguments, **options):
@@ -53,7 +53,9 @@ def run(folder, device):
             timed("dcpd stall", dcpd.async_save, state, folder / "dcpd").result()
             timed("dcpd restore", dcpd.load, state, folder / "dcpd")
             place = {"checkpoint_id": folder / "pytorch", "no_dist": True}
-            pending = timed("PyTorch stall", dcp.async_save, state, async_stager=stager, **place)
+            pending = timed(
+                "PyTorch stall", dcp.async_save, state, async_stager=next(staging), **place
+            )
             timed("step beside PyTorch's write", trainer.step)
             pending.result()
             timed("PyTorch restore, page cache warm", dcp.load, state, **place)
