@@ -18,8 +18,9 @@ torch.set_num_threads(1)
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
+    kept = ("DCPD_ENVIRONMENT", "DCPD_LIBRARY", "DCPD_TEST_BUILD")
     for name in list(os.environ):
-        if name.startswith("DCPD_") and name not in ("DCPD_LIBRARY", "DCPD_TEST_BUILD"):
+        if name.startswith("DCPD_") and name not in kept:
             monkeypatch.delenv(name)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
