@@ -27,6 +27,7 @@ struct program {
 static void stop(struct daemon *daemon) {
     daemon->stopping = true;
     listeners_close(daemon);
+    jobs_stop(daemon);
 }
 
 static void on_signal(uv_signal_t *handle, int number) {

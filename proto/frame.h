@@ -9,10 +9,15 @@
 
 enum {
     PROTOCOL_OLDEST = 1,
-    PROTOCOL_NEWEST = 1,
+    PROTOCOL_NEWEST = 2,
     FRAME_MAX = 1 << 30,
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */
 };
+
+/* How long a call waits for a daemon that has gone to come back. */
+static inline uint64_t rejoin_patience_ms(uint64_t silence_ms) {
+    return silence_ms / 3;
+}
 
 /* A message with one body: FROM_DAEMON(7, WINDOW, window, &window). */
 #define FROM_DAEMON(id, KIND, field, pointer)                                                  \

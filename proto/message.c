@@ -26,6 +26,16 @@ void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes) 
     return protobuf_c_message_unpack(type, &allocator, bytes.size, bytes.data);
 }
 
+void *message_copy(const void *message) {
+    struct buffer packed = {0};
+    message_pack(message, &packed);
+    void *copy = packed.failed ? NULL
+                               : message_unpack(((const ProtobufCMessage *)message)->descriptor,
+                                                buffer_span(&packed));
+    buffer_free(&packed);
+    return copy;
+}
+
 void message_free(void *message) {
     if (message)
         protobuf_c_message_free_unpacked(message, NULL);

@@ -11,6 +11,8 @@ void message_pack(const void *message, struct buffer *out);
 /* NULL if the bytes are malformed, or would take far more memory than honest ones of that size.
  * The result borrows nothing; release it with message_free(). */
 void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes);
+/* Likewise. NULL if memory runs out. */
+void *message_copy(const void *message);
 void message_free(void *message);
 
 /* Views in both directions; nothing is copied. */

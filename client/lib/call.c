@@ -6,6 +6,7 @@
 #include "client/lib/export_order.h"
 #include "client/lib/folder.h"
 #include "client/lib/gpu/shards.h"
+#include "client/lib/rejoin.h"
 #include "client/lib/state_wire.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
@@ -15,7 +16,7 @@
 static void await_earlier_calls(dcp_client *client) {
     pthread_mutex_lock(&client->mutex);
     for (const dcp_request *request = TAILQ_FIRST(&client->requests); request;) {
-        if (request->kind == REQUEST_QUERY || request->staged) {
+        if (!request_is_call(request) || request->staged) {
             request = TAILQ_NEXT(request, link);
         } else {
             pthread_cond_wait(&client->changed, &client->mutex);
@@ -34,7 +35,7 @@ struct enclosures {
 };
 
 /* Numbers the message and sends it, with the layout unless the daemon has that. The call mutex is
- * held. On success the listener will finish the request, even if the connection has broken. */
+ * held. On success the listener will finish the request, even if there is no connection. */
 static int send_request(dcp_request *request, Pb__ToDaemon *message,
                         const struct enclosures *enclosures, struct error *err) {
     dcp_client *client = request->client;
@@ -45,19 +46,18 @@ static int send_request(dcp_request *request, Pb__ToDaemon *message,
     pthread_mutex_lock(&client->mutex);
     message->request = request->id = ++client->next_id;
     if (call)
-        call->sequence = client->next_sequence;
+        call->sequence = request->sequence = client->next_sequence;
     if (sent && hash_equal(*sent, request->state->hash))
         call->layout.len = 0;
-    int r =
-        client->broken.code ? error_copy(err, &client->broken) : frame_pack(message, &frame, err);
+    int r = frame_pack(message, &frame, err);
     if (r == 0) {
         if (sent)
             *sent = request->state->hash;
         TAILQ_INSERT_TAIL(&client->requests, request, link);
+        client_send(client, buffer_span(&frame), enclosures->descriptors, enclosures->count);
+        repeat_keep(&request->repeat, &frame, enclosures->descriptors, enclosures->count);
     }
     pthread_mutex_unlock(&client->mutex);
-    if (r == 0)
-        client_send(client, buffer_span(&frame), enclosures->descriptors, enclosures->count);
     buffer_free(&frame);
     return r;
 }
@@ -130,7 +130,7 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
         r = error_memory(err);
     if (r == 0 && state->gpu_shards)
         r = gpu_shards_prepare(state,
-                               request->client->line.remote ? NULL : &request->client->gpu_trust,
+                               request->client->line.over_tcp ? NULL : &request->client->gpu_trust,
                                load, &request->gpu, err);
     if (r == 0) {
         Pb__Blobs values_message = blobs_to_message(&values);
@@ -219,7 +219,7 @@ static int prepare_and_send(dcp_request *request, const struct order *order, str
     request->state = order->state;
     if ((r = check_order(order, err)) < 0)
         return r;
-    bool remote = request->client->line.remote, save = order->kind == REQUEST_SAVE;
+    bool remote = request->client->line.over_tcp, save = order->kind == REQUEST_SAVE;
     struct open_folder folder;
     r = (remote ? folder_name : folder_open)(&folder, order->folder, save, err);
     if (r == 0 && order->export && (!save || request->client->rank == 0)) {

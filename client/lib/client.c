@@ -5,7 +5,9 @@
 #include <stdio.h>
 #include <sys/socket.h>
 
+#include "client/lib/forks.h"
 #include "client/lib/launcher.h"
+#include "client/lib/rejoin.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "common/copy/mover.h"
@@ -14,44 +16,10 @@ enum {
     TIMEOUT_MS = 600000
 };
 
-/* A forked child must not keep the trainer's connection or an image alive. The lock is held
- * whenever such a descriptor exists that the child's handler could not find. */
-static pthread_mutex_t fork_mutex = PTHREAD_MUTEX_INITIALIZER;
-static TAILQ_HEAD(, dcp_client) clients = TAILQ_HEAD_INITIALIZER(clients);
-
-static void hold_forks(void) {
-    pthread_mutex_lock(&fork_mutex);
-}
-
-static void allow_forks(void) {
-    pthread_mutex_unlock(&fork_mutex);
-}
-
-static void after_fork_in_child(void) {
-    dcp_client *client;
-    TAILQ_FOREACH(client, &clients, link) {
-        client->forked = true;
-        line_drop_descriptors(&client->line);
-    }
-    TAILQ_INIT(&clients);
-    allow_forks();
-}
-
-static void watch_forks(void) {
-    pthread_atfork(hold_forks, allow_forks, after_fork_in_child);
-}
-
 int client_check(const dcp_client *client, struct error *err) {
     if (!client->forked)
         return 0;
     return error_set(err, -ECHILD, "a forked child cannot use its parent's connection to dcpd");
-}
-
-int client_failure(dcp_client *client, struct error *err) {
-    pthread_mutex_lock(&client->mutex);
-    int r = client->broken.code ? error_copy(err, &client->broken) : 0;
-    pthread_mutex_unlock(&client->mutex);
-    return r;
 }
 
 const char *dcp_ticket(const dcp_client *client) {
@@ -61,6 +29,14 @@ const char *dcp_ticket(const dcp_client *client) {
 void client_send(dcp_client *client, struct span frame, const int *descriptors, size_t count) {
     pthread_mutex_lock(&client->send_mutex);
     if (frame_send_with(client->line.socket, frame, descriptors, count) < 0)
+        shutdown(client->line.socket, SHUT_RDWR);
+    pthread_mutex_unlock(&client->send_mutex);
+}
+
+void client_tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor) {
+    struct error ignored;
+    pthread_mutex_lock(&client->send_mutex);
+    if (frame_send(client->line.socket, message, descriptor, &ignored) < 0)
         shutdown(client->line.socket, SHUT_RDWR);
     pthread_mutex_unlock(&client->send_mutex);
 }
@@ -93,11 +69,11 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
     /* Mapped whatever has become of the request: the daemon sends each image only once. */
     struct mapping *mapping = NULL;
     if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
-        hold_forks();
+        forks_hold();
         int descriptor =
             message->transfer->has_descriptor ? frame_take_descriptor(&client->line.reader) : -1;
         mappings_get(&client->mappings, message->transfer, descriptor, &mapping, err);
-        allow_forks();
+        forks_allow();
     }
     if (message->body_case == PB__FROM_DAEMON__BODY_OUTCOME && message->request == 0)
         return error_from_message(message->outcome->failure, err);
@@ -107,7 +83,15 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
     TAILQ_FOREACH(request, &client->requests, link)
         if (request->id == message->request)
             break;
-    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
+    bool again = message->body_case == PB__FROM_DAEMON__BODY_OUTCOME && message->outcome->again;
+    if (request && !again)
+        repeat_drop(&request->repeat);
+    if (message->body_case == PB__FROM_DAEMON__BODY_WELCOME) {
+        client->lost_ms = 0;
+        line_name_node(&client->line, message->welcome);
+    } else if (request && again && request->repeat.frame.count) {
+        request->repeat.awaited = true;
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
         start_transfer(client, request, message->transfer, mapping, err);
     } else if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
         forget(client, message->forget->image);
@@ -153,9 +137,9 @@ static int listen_once(dcp_client *client, struct error *err) {
         return r;
     }
     if (r == 0 && (r = wait_for_bytes(client)) == 0) {
-        hold_forks();
+        forks_hold();
         r = frame_receive(&line->reader, line->socket);
-        allow_forks();
+        forks_allow();
     }
     return r < 0 && r != -EAGAIN ? line_failure(line, r, err) : 0;
 }
@@ -163,15 +147,11 @@ static int listen_once(dcp_client *client, struct error *err) {
 static void *listen_to_daemon(void *argument) {
     dcp_client *client = argument;
     struct error err;
-    while (listen_once(client, &err) == 0)
-        continue;
-    shutdown(client->line.socket, SHUT_RDWR);
-    pthread_mutex_lock(&client->mutex);
-    client->broken = err;
-    while (!TAILQ_EMPTY(&client->requests))
-        request_finish(TAILQ_FIRST(&client->requests), NULL, &err);
-    pthread_mutex_unlock(&client->mutex);
-    mappings_free(&client->mappings);
+    do {
+        while (listen_once(client, &err) == 0)
+            continue;
+        shutdown(client->line.socket, SHUT_RDWR);
+    } while (rejoin(client, &err));
     return NULL;
 }
 
@@ -179,6 +159,7 @@ void client_unref(dcp_client *client) {
     if (atomic_fetch_sub(&client->references, 1) > 1)
         return;
     pthread_cond_destroy(&client->changed);
+    message_free(client->hello);
     free(client);
 }
 
@@ -227,17 +208,17 @@ static int open_line(dcp_client *client, const struct dcp_options *options, stru
     struct shown host = options->many_nodes ? launcher_own_host() : (struct shown){""};
     hello.ticket_host = to_binary(span_of(host.text));
 
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-    hold_forks();
+    forks_hold();
     int r = dial(&client->line, options->address, true, &hello, err);
-    if (r == 0 && (r = thread_start(&client->listener, listen_to_daemon, client)) < 0) {
-        error_format(err, r, 1, "starting a thread");
-        line_close(&client->line);
-    }
     if (r == 0)
-        TAILQ_INSERT_TAIL(&clients, client, link);
-    allow_forks();
+        r = rejoin_prepare(client, &hello, err);
+    if (r == 0 && (r = thread_start(&client->listener, listen_to_daemon, client)) < 0)
+        error_format(err, r, 1, "starting a thread");
+    if (r == 0)
+        forks_add(client);
+    else
+        line_close(&client->line);
+    forks_allow();
     return r;
 }
 
@@ -277,15 +258,17 @@ int dcp_disconnect(dcp_client *client) {
     pthread_mutex_lock(&client->mutex);
     while (!TAILQ_EMPTY(&client->requests))
         pthread_cond_wait(&client->changed, &client->mutex);
+    client->closing = true;
+    pthread_cond_broadcast(&client->changed);
+    shutdown(client->line.socket, SHUT_RDWR);
     pthread_mutex_unlock(&client->mutex);
 
-    shutdown(client->line.socket, SHUT_RDWR);
     pthread_join(client->listener, NULL);
     pool_free(client->pool);
-    hold_forks();
-    TAILQ_REMOVE(&clients, client, link);
+    forks_hold();
+    forks_remove(client);
     line_close(&client->line);
-    allow_forks();
+    forks_allow();
 
     int r = client->unheard.code;
     if (r < 0)

@@ -14,16 +14,26 @@ enum request_kind {
     REQUEST_REFUSE,
 };
 
+/* A request's message, while it may have to be sent to another daemon. */
+struct repeat {
+    struct buffer frame;
+    int descriptors[4];
+    size_t count;
+    bool awaited; /* the daemon has turned it down, and is about to send this rank away */
+};
+
 /* Under its client's mutex. */
 struct dcp_request {
     dcp_client *client;
-    uint64_t id;
+    uint64_t id, sequence;
     enum request_kind kind;
     dcp_state *state; /* while it is borrowed */
     struct gpu_shards *gpu;
     struct transfer *transfer;
+    struct repeat repeat;
     bool staged, done, cancelled;
-    bool owned; /* by a caller, who will free it */
+    bool interrupted; /* it has failed because a daemon went away */
+    bool owned;       /* by a caller, who will free it */
     struct error error;
     struct buffer names;
     uint64_t written, to_write; /* by an export */
@@ -33,15 +43,17 @@ struct dcp_request {
 struct dcp_client {
     atomic_uint references; /* the caller's, and one for each request that a caller owns */
     bool forked;            /* this is a child's copy, which has no threads and no socket */
-    struct line line;
+    struct line line;       /* changed by the listener, under the mutex */
+    Pb__Hello *hello;
     pthread_t listener;
     struct pool *pool;
     struct mappings mappings; /* the listener's */
     unsigned copy_threads;    /* 0 to choose */
     uint32_t rank, world_size;
 
-    /* The stepping thread's. */
+    /* The stepping thread's, which changes the first two under the mutex. */
     struct beacon *beacon;
+    int beacon_descriptor;
     bool requested;   /* the next call is a save that was asked for */
     atomic_bool held; /* it is waiting for the daemon */
 
@@ -53,7 +65,9 @@ struct dcp_client {
     uint64_t next_id, next_sequence;
     struct hash sent_layouts[2]; /* that the daemon has, of the last save and the last load */
     struct gpu_trust gpu_trust;  /* also a call's, since no other is unstaged by then */
-    struct error broken;
+    struct error broken;         /* while there is no connection */
+    uint64_t lost_ms;            /* when that began, until a daemon has welcomed it again */
+    bool closing;
     struct error unheard; /* the first failure of a save whose request had been freed */
     TAILQ_ENTRY(dcp_client) link;
 };
@@ -63,13 +77,19 @@ void client_unref(dcp_client *client);
 /* Fails in a child after fork(). */
 int client_check(const dcp_client *client, struct error *err);
 
-/* Why the connection has ended, or 0. */
-int client_failure(dcp_client *client, struct error *err);
-
 /* A send that breaks off ends the connection, and so every request. */
 void client_send(dcp_client *client, struct span frame, const int *descriptors, size_t count);
+void client_tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor);
 void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
                           const struct error *cause);
+
+/* In steps.c; the client's mutex is held. Tells the daemon of the beacon, if there is one. */
+void steps_announce(dcp_client *client);
+
+/* Whether all ranks make it, and so it has a sequence. */
+static inline bool request_is_call(const dcp_request *request) {
+    return request->kind != REQUEST_QUERY;
+}
 
 /* In request.c; the client's mutex is held. */
 

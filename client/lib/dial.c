@@ -23,7 +23,7 @@ void line_drop_descriptors(struct line *line) {
         remote_drop_descriptors(line->remote);
 }
 
-void line_close(struct line *line) {
+void line_hang_up(struct line *line) {
     if (line->socket >= 0)
         close(line->socket);
     if (line->remote)
@@ -31,6 +31,11 @@ void line_close(struct line *line) {
     line->socket = -1;
     line->remote = NULL;
     frame_reader_free(&line->reader);
+    line->reader = (struct frame_reader){0};
+}
+
+void line_close(struct line *line) {
+    line_hang_up(line);
     buffer_free(&line->ticket);
 }
 
@@ -59,15 +64,22 @@ int line_receive(struct line *line, Pb__FromDaemon **message, struct error *err)
     return r < 0 ? line_failure(line, r, err) : 0;
 }
 
-static int take_welcome(struct line *line, const Pb__Welcome *welcome, struct error *err) {
+void line_name_node(struct line *line, const Pb__Welcome *welcome) {
     size_t used = strlen(line->daemon.text);
     snprintf(line->daemon.text + used, sizeof line->daemon.text - used, " on node %.100s",
              show_text(from_binary(welcome->node)).text);
+}
+
+static int take_welcome(struct line *line, const Pb__Welcome *welcome, struct error *err) {
+    line_name_node(line, welcome);
+    line->coordinates = welcome->coordinates;
     buffer_add(&line->ticket, welcome->ticket.data, welcome->ticket.len);
     return line->ticket.failed ? error_memory(err) : 0;
 }
 
 static int shake_hands(struct line *line, Pb__Hello *hello, struct error *err) {
+    if (!hello)
+        return 0;
     hello->silence_ms = line->silence_ms;
     hello->oldest_protocol = PROTOCOL_OLDEST;
     hello->newest_protocol = PROTOCOL_NEWEST;
@@ -92,20 +104,20 @@ static int limit_sends(const struct line *line) {
     return setsockopt(line->socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
 }
 
-static int connect_over_tcp(struct line *line, const char *address, Pb__Hello *hello,
-                            struct error *err) {
-    snprintf(line->daemon.text, sizeof line->daemon.text, "dcpd at tcp:%s", address);
+static int connect_over_tcp(struct line *line, Pb__Hello *hello, struct error *err) {
+    const char *address = line->tcp_address.text;
+    snprintf(line->daemon.text, sizeof line->daemon.text, "dcpd at tcp:%.200s", address);
     int r = remote_open(address, line->silence_ms, &line->remote, &line->socket, err);
     if (r < 0)
         return r;
     limit_sends(line);
     if ((r = shake_hands(line, hello, err)) < 0)
-        line_close(line);
+        line_hang_up(line);
     return r;
 }
 
-static int connect_to(struct line *line, const struct sockaddr_un *address, Pb__Hello *hello,
-                      struct error *err) {
+static int connect_to(struct line *line, Pb__Hello *hello, struct error *err) {
+    const struct sockaddr_un *address = &line->address;
     line->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     int r = 0;
     if (line->socket < 0 || limit_sends(line) < 0 ||
@@ -124,7 +136,7 @@ static int connect_to(struct line *line, const struct sockaddr_un *address, Pb__
     if (r == 0)
         r = shake_hands(line, hello, err);
     if (r < 0)
-        line_close(line);
+        line_hang_up(line);
     return r;
 }
 
@@ -133,20 +145,26 @@ static bool nobody_there(int code) {
     return code == -ENOENT || code == -ECONNREFUSED || code == -ECONNRESET;
 }
 
-static int start_and_connect(struct line *line, const struct sockaddr_un *address, Pb__Hello *hello,
-                             struct error *err) {
+static int start_and_connect(struct line *line, Pb__Hello *hello, struct error *err) {
+    const struct sockaddr_un *address = &line->address;
     int lock = embedded_lock(address->sun_path, 2 * line->silence_ms, err);
     if (lock < 0)
         return lock;
     /* Another rank may have started one meanwhile. */
-    int r = connect_to(line, address, hello, err);
+    int r = connect_to(line, hello, err);
     for (int tries = 0; nobody_there(r) && tries < START_TRIES; tries++) {
         if ((r = embedded_start(address->sun_path, line->silence_ms, err)) < 0)
             break;
-        r = connect_to(line, address, hello, err);
+        r = connect_to(line, hello, err);
     }
     embedded_unlock(lock);
     return r;
+}
+
+int line_redial(struct line *line, struct error *err) {
+    if (line->over_tcp)
+        return connect_over_tcp(line, NULL, err);
+    return (line->embedded ? start_and_connect : connect_to)(line, NULL, err);
 }
 
 int dial(struct line *line, const char *given, bool may_start, Pb__Hello *hello,
@@ -155,24 +173,27 @@ int dial(struct line *line, const char *given, bool may_start, Pb__Hello *hello,
     int r = setting_duration("DCPD_SILENCE", SILENCE_MS, &line->silence_ms, err);
     if (r < 0)
         return r;
-    struct sockaddr_un address;
     if (!given || !*given)
         given = getenv("DCPD_ADDRESS");
-    if (given && strncmp(given, "tcp:", 4) == 0)
-        return connect_over_tcp(line, given + 4, hello, err);
+    if (given && strncmp(given, "tcp:", 4) == 0) {
+        line->over_tcp = true;
+        snprintf(line->tcp_address.text, sizeof line->tcp_address.text, "%s", given + 4);
+        return connect_over_tcp(line, hello, err);
+    }
     if (given && *given) {
-        r = address_parse(given, &address, err);
-        return r < 0 ? r : connect_to(line, &address, hello, err);
+        r = address_parse(given, &line->address, err);
+        return r < 0 ? r : connect_to(line, hello, err);
     }
     static const enum daemon_kind kinds[] = {DAEMON_SERVICE, DAEMON_EMBEDDED};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
-        if ((r = address_default(kinds[i], &address, err)) < 0)
+        line->embedded = kinds[i] == DAEMON_EMBEDDED;
+        if ((r = address_default(kinds[i], &line->address, err)) < 0)
             return r;
-        if (!nobody_there(r = connect_to(line, &address, hello, err)))
+        if (!nobody_there(r = connect_to(line, hello, err)))
             return r;
     }
     if (may_start)
-        return start_and_connect(line, &address, hello, err);
+        return start_and_connect(line, hello, err);
     return error_set(err, -ENOENT,
                      "no dcpd is running for this user; a trainer starts one at its first save or "
                      "load, and DCPD_ADDRESS names one elsewhere");

@@ -2,12 +2,14 @@
 #include "client/lib/client.h"
 #include "client/lib/gpu/shards.h"
 #include "client/lib/library.h"
+#include "client/lib/rejoin.h"
 #include "client/lib/state_wire.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "proto/message.h"
 
 void request_release(dcp_request *request) {
+    repeat_drop(&request->repeat);
     transfer_stop(request);
     gpu_shards_free(request->gpu);
     request->gpu = NULL;
@@ -27,11 +29,13 @@ void request_finish(dcp_request *request, const Pb__Outcome *outcome, const stru
         state_take_loaded(request->state, outcome, &request->error);
     else if (request->state && request->kind == REQUEST_QUERY)
         state_take_described(request->state, outcome, &request->error);
+    request->interrupted |= outcome && outcome->interrupted;
     request_release(request);
     if (outcome && outcome->names.len && request->owned)
         buffer_add(&request->names, outcome->names.data, outcome->names.len);
-    if (outcome && request->kind != REQUEST_QUERY)
-        client->next_sequence = MAX(client->next_sequence, outcome->sequence + 1);
+    if (request_is_call(request))
+        client->next_sequence =
+            MAX(client->next_sequence, (outcome ? outcome->sequence : request->sequence) + 1);
     /* The daemon may not have kept the layout of a call that failed. */
     if (request->error.code)
         memset(client->sent_layouts, 0, sizeof client->sent_layouts);
@@ -88,9 +92,13 @@ void dcp_request_free(dcp_request *request) {
         return;
     dcp_client *client = request->client;
     pthread_mutex_lock(&client->mutex);
+    struct error cause;
+    error_format(&cause, -ECANCELED, 0, "the call was interrupted");
+    /* No daemon has one that is waiting to be sent again. */
+    if (!has_reached(request, DCP_STAGED) && (client->broken.code || request->repeat.awaited))
+        request_finish(request, NULL, &cause);
     if (!has_reached(request, DCP_STAGED)) {
-        struct error cause;
-        error_format(&cause, -ECANCELED, 0, "the call was interrupted");
+        repeat_drop(&request->repeat);
         transfer_stop(request);
         request->cancelled = true;
         client_send_progress(client, request->id, 0, &cause);

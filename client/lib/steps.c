@@ -5,16 +5,17 @@
 #include <unistd.h>
 
 #include "client/lib/client.h"
+#include "common/base/machine.h"
 #include "proto/beacon.h"
 
-static int tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor,
-                struct error *err) {
-    struct buffer frame = {0};
-    int r = client_failure(client, err);
-    if (r == 0 && (r = frame_pack(message, &frame, err)) == 0)
-        client_send(client, buffer_span(&frame), &descriptor, 1);
-    buffer_free(&frame);
-    return r;
+void steps_announce(dcp_client *client) {
+    Pb__Steps steps = PB__STEPS__INIT;
+    steps.counting = true;
+    if (!client->beacon || client->line.over_tcp)
+        return;
+    /* A daemon that has died cannot let go. */
+    atomic_store(&client->beacon->held, 0);
+    client_tell(client, TO_DAEMON(0, STEPS, steps, &steps), client->beacon_descriptor);
 }
 
 int dcp_steps_begin(dcp_client *client) {
@@ -31,38 +32,45 @@ int dcp_steps_begin(dcp_client *client) {
         beacon = mmap(NULL, sizeof *beacon, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (beacon == MAP_FAILED) {
         r = error_system(err, -errno, "sharing a page with dcpd");
-    } else {
-        atomic_init(&beacon->step, -1);
-        client->beacon = beacon;
-        Pb__Steps steps = PB__STEPS__INIT;
-        steps.counting = true;
-        if (!client->line.remote)
-            r = tell(client, TO_DAEMON(0, STEPS, steps, &steps), descriptor, err);
+        if (descriptor >= 0)
+            close(descriptor);
+        return r;
     }
-    if (descriptor >= 0)
-        close(descriptor);
-    return r;
+    atomic_init(&beacon->step, -1);
+    pthread_mutex_lock(&client->mutex);
+    client->beacon = beacon;
+    client->beacon_descriptor = descriptor;
+    steps_announce(client);
+    pthread_mutex_unlock(&client->mutex);
+    return 0;
 }
 
 void dcp_steps_end(dcp_client *client) {
     if (client->forked || !client->beacon)
         return;
-    struct error ignored;
     Pb__Steps steps = PB__STEPS__INIT;
-    tell(client, TO_DAEMON(0, STEPS, steps, &steps), -1, &ignored);
+    pthread_mutex_lock(&client->mutex);
+    client_tell(client, TO_DAEMON(0, STEPS, steps, &steps), -1);
     munmap(client->beacon, sizeof *client->beacon);
+    close(client->beacon_descriptor);
     client->beacon = NULL;
+    pthread_mutex_unlock(&client->mutex);
     client->requested = false;
 }
 
+static bool is_connected(dcp_client *client) {
+    pthread_mutex_lock(&client->mutex);
+    bool connected = !client->broken.code;
+    pthread_mutex_unlock(&client->mutex);
+    return connected;
+}
+
 /* The daemon lets go when it has a target, or has lost the coordinator. */
-static int wait_while_held(dcp_client *client, struct error *err) {
+static void wait_while_held(dcp_client *client) {
     atomic_store(&client->held, true);
-    int r = 0;
-    while (atomic_load(&client->beacon->held) && (r = client_failure(client, err)) == 0)
+    while (atomic_load(&client->beacon->held) && is_connected(client))
         usleep(50);
     atomic_store(&client->held, false);
-    return r;
 }
 
 int dcp_step(dcp_client *client, int64_t step) {
@@ -75,8 +83,8 @@ int dcp_step(dcp_client *client, int64_t step) {
                          "steps must count upwards from 0, but %" PRId64 " came after %" PRId64,
                          step, last);
     atomic_store(&beacon->step, step);
-    if (atomic_load(&beacon->held) && wait_while_held(client, last_error()) < 0)
-        return error_code(last_error());
+    if (atomic_load(&beacon->held))
+        wait_while_held(client);
 
     int due = 0;
     for (uint32_t next = beacon->taken; next != beacon->posted; beacon->taken = ++next) {
@@ -91,11 +99,19 @@ int dcp_step(dcp_client *client, int64_t step) {
 
 int dcp_ask_save(dcp_client *client) {
     struct error *err = last_error();
-    if (client->line.remote)
+    if (client->line.over_tcp)
         return error_set(err, -ENOTSUP,
                          "a rank that reaches dcpd over TCP shares no memory with it, so saves "
                          "cannot be asked for or timed; save every so many steps instead");
     Dcpd__SaveRequest request = DCPD__SAVE_REQUEST__INIT;
     int r = client_check(client, err);
-    return r < 0 ? r : tell(client, TO_DAEMON(0, SAVE, save, &request), -1, err);
+    if (r < 0)
+        return r;
+    pthread_mutex_lock(&client->mutex);
+    if (client->broken.code &&
+        now_ms() - client->lost_ms >= rejoin_patience_ms(client->line.silence_ms))
+        r = error_copy(err, &client->broken);
+    client_tell(client, TO_DAEMON(0, SAVE, save, &request), -1);
+    pthread_mutex_unlock(&client->mutex);
+    return r;
 }

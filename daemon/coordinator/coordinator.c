@@ -40,6 +40,7 @@ static void send_order(const struct coordinator *coordinator, const struct membe
     Pb__Failure failure;
     order.kind = kind;
     order.sequence = sequence;
+    order.rejoin = kind == PB__ORDER__KIND__BROKEN && coordinator->rejoin;
     if (cause) {
         failure = error_to_message(cause);
         order.failure = &failure;
@@ -166,7 +167,7 @@ static void agenda_free(struct agenda *agenda) {
 static void blame_absent(struct agenda *agenda, const uint32_t *known, size_t known_count,
                          struct error *err) {
     const struct coordinator *coordinator = agenda->coordinator;
-    bool complete = coordinator->seated == coordinator->world_size;
+    bool complete = coordinator_complete(coordinator);
     vec_u32 absent = {0};
     for (uint32_t rank = 0; !(complete && known_count) && rank < coordinator->world_size; rank++) {
         uint32_t member = coordinator->seats[rank];
@@ -239,15 +240,17 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
         agenda_commit(agenda);
     /* Until every rank is seated, a failed round is kept for the members that are yet to come. */
     else if (agenda->round.phase == ROUND_OVER && !agenda->working &&
-             coordinator->seated == coordinator->world_size)
+             coordinator_complete(coordinator))
         agenda_free(agenda);
 }
 
-static void break_job(struct coordinator *coordinator, uint64_t from, const struct error *cause) {
+static void break_job(struct coordinator *coordinator, uint64_t from, bool rejoin,
+                      const struct error *cause) {
     hold_fail(coordinator, cause);
-    if (from >= coordinator->broken_from)
+    if (from >= coordinator->broken_from && rejoin <= coordinator->rejoin)
         return;
-    coordinator->broken_from = from;
+    coordinator->broken_from = from = MIN(from, coordinator->broken_from);
+    coordinator->rejoin |= rejoin;
     coordinator->broken = *cause;
     send_order(coordinator, NULL, PB__ORDER__KIND__BROKEN, from, cause, NULL);
     struct agenda *agenda, *next;
@@ -258,7 +261,7 @@ static void break_job(struct coordinator *coordinator, uint64_t from, const stru
 
 uint32_t coordinator_add_member(struct coordinator *coordinator, const char *node, void *peer) {
     struct member member = {.node = strdup(node), .peer = peer, .position = NO_INDEX};
-    if (!member.node || coordinator->seated == coordinator->world_size ||
+    if (!member.node || coordinator_complete(coordinator) ||
         !vec_push(&coordinator->members, member)) {
         free(member.node);
         return NO_INDEX;
@@ -281,9 +284,10 @@ static void seat(struct coordinator *coordinator, uint32_t member, const Pb__Rep
             error_format(&err, -EINVAL, 0,
                          "node %s claims rank %u, which is taken or outside the job's %u ranks",
                          coordinator->members.at[member].node, rank, coordinator->world_size);
-            break_job(coordinator, coordinator->next_sequence, &err);
+            break_job(coordinator, coordinator->next_sequence, report->rejoining, &err);
             return;
         }
+        coordinator->first_sequence = MAX(coordinator->first_sequence, report->sequence);
         coordinator->seats[rank] = member;
         coordinator->seated++;
     }
@@ -297,10 +301,12 @@ static void seat(struct coordinator *coordinator, uint32_t member, const Pb__Rep
     }
     if (position < coordinator->members.count) {
         error_format(&err, -EINVAL, 0, "a node joined the job without a rank of its own");
-        break_job(coordinator, coordinator->next_sequence, &err);
+        break_job(coordinator, coordinator->next_sequence, false, &err);
         return;
     }
-    send_order(coordinator, NULL, PB__ORDER__KIND__COMPLETE, 0, NULL, NULL);
+    coordinator->next_sequence = MAX(coordinator->next_sequence, coordinator->first_sequence);
+    send_order(coordinator, NULL, PB__ORDER__KIND__COMPLETE, coordinator->first_sequence, NULL,
+               NULL);
 }
 
 /* A rank calls only once its last call is staged or over, so rounds open in order, and a sequence
@@ -433,7 +439,7 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
         error_from_message(report->failure, &err);
         if (coordinator->members.count > 1)
             error_prefix(&err, "node %s", coordinator->members.at[member].node);
-        break_job(coordinator, report->sequence, &err);
+        break_job(coordinator, report->sequence, report->rejoining, &err);
         message_free(report);
     } else if (report->kind == PB__REPORT__KIND__ASK || report->kind == PB__REPORT__KIND__HELD) {
         hold_report(coordinator, report);
@@ -445,10 +451,15 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
 
 void coordinator_lose(struct coordinator *coordinator, uint32_t member, const struct error *cause) {
     coordinator->members.at[member].lost = true;
+    /* First, so that the members know why their rounds fail. */
+    break_job(coordinator, coordinator->next_sequence, !coordinator->broken.code, cause);
     struct agenda *agenda, *next;
     TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
         agenda_step(agenda, EVENT_LOST, member, cause);
-    break_job(coordinator, coordinator->next_sequence, cause);
+}
+
+bool coordinator_complete(const struct coordinator *coordinator) {
+    return coordinator->seated == coordinator->world_size;
 }
 
 void coordinator_tick(struct coordinator *coordinator) {

@@ -41,6 +41,9 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
 /* The member will not be heard from again, and is sent nothing more. */
 void coordinator_lose(struct coordinator *coordinator, uint32_t member, const struct error *cause);
 
+/* Whether every rank is seated. */
+bool coordinator_complete(const struct coordinator *coordinator);
+
 void coordinator_tick(struct coordinator *coordinator);
 
 /* Whether a round is open, or work is out. Only an idle coordinator may be freed. */

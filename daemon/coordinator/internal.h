@@ -60,6 +60,8 @@ struct coordinator {
     TAILQ_HEAD(, agenda) agendas;
     uint64_t broken_from;
     struct error broken;
+    bool rejoin; /* it is broken by the loss of a daemon, and not of a rank */
+    uint64_t first_sequence;
 
     struct job_plan *plan; /* the last one built */
     uint64_t plan_serial;

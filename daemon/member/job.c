@@ -39,13 +39,61 @@ static void job_free(struct job *job) {
     free(job);
 }
 
+static void report_left(struct job *job, uint64_t sequence, const struct error *cause) {
+    Pb__Failure failure = error_to_message(cause);
+    Pb__Report report = PB__REPORT__INIT;
+    report.kind = PB__REPORT__KIND__LEFT;
+    report.sequence = sequence;
+    report.failure = &failure;
+    report.rejoining = job->interrupted;
+    post_report(job, &report);
+}
+
+static void interrupt(struct job *job, const struct error *cause) {
+    uint64_t from = UINT64_MAX - 1;
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &job->trainers, link)
+        from = MIN(from, trainer->next_sequence);
+    job->interrupted = true;
+    report_left(job, from, cause);
+}
+
+void jobs_stop(struct daemon *daemon) {
+    struct error cause;
+    error_format(&cause, -ESHUTDOWN, 0, "dcpd is shutting down");
+    struct job *job;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        if (job->broken_from == UINT64_MAX && !TAILQ_EMPTY(&job->trainers))
+            interrupt(job, &cause);
+}
+
+bool job_is_named(const struct job *job, struct span name, struct span attempt) {
+    return span_equal(span_of(job->name), name) && span_equal(buffer_span(&job->attempt), attempt);
+}
+
+static bool has_seated(const struct job *job, uint32_t rank) {
+    for (size_t i = 0; i < job->ranks.count; i++)
+        if (job->ranks.at[i] == rank)
+            return true;
+    return false;
+}
+
 static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job **out,
                        struct error *err) {
     struct shown name = show_text(from_binary(hello->job));
-    TAILQ_FOREACH(*out, &daemon->jobs, link)
-        if (strcmp((*out)->name, name.text) == 0 &&
-            span_equal(buffer_span(&(*out)->attempt), from_binary(hello->attempt)))
+    TAILQ_FOREACH(*out, &daemon->jobs, link) {
+        if ((*out)->interrupted ||
+            !job_is_named(*out, span_of(name.text), from_binary(hello->attempt)))
+            continue;
+        /* A launcher may have reused the attempt of a rank that is still trying to rejoin. */
+        bool back = hello->rejoining && has_seated(*out, hello->rank);
+        if (!back && (*out)->rejoined == (hello->rejoining != NULL))
             return 0;
+        if (!back)
+            continue;
+        error_format(err, -ECONNRESET, 0, "rank %u has lost its connection", hello->rank);
+        interrupt(*out, err);
+    }
     struct job *job = malloc(sizeof *job);
     if (!job)
         return error_memory(err);
@@ -54,8 +102,12 @@ static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job
                         .world_size = hello->world_size,
                         .timeout_ms = hello->timeout_ms,
                         .silence_ms = MAX(hello->silence_ms, 4 * (uint64_t)HEARTBEAT_MS),
+                        .rejoined = hello->rejoining != NULL,
+                        .waiting_since_ms = now_ms(),
                         .id = random_u64() | 1,
                         .broken_from = UINT64_MAX};
+    if (job->rejoined)
+        error_from_message(hello->rejoining, &job->interruption);
     buffer_add(&job->attempt, hello->attempt.data, hello->attempt.len);
     TAILQ_INIT(&job->trainers);
     TAILQ_INIT(&job->parts);
@@ -81,24 +133,26 @@ int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *he
     if (job->world_size != hello->world_size)
         return error_set(err, -EINVAL, "rank %u says that job %s has %u ranks, but others say %u",
                          hello->rank, job->name, hello->world_size, job->world_size);
-    for (size_t i = 0; i < job->ranks.count; i++)
-        if (job->ranks.at[i] == hello->rank)
-            return error_set(err, -EEXIST,
-                             "rank %u of job %s has connected before; give each launch a new "
-                             "attempt",
-                             hello->rank, job->name);
+    if (has_seated(job, hello->rank))
+        return error_set(err, -EEXIST,
+                         "rank %u of job %s has connected before; give each launch a new "
+                         "attempt",
+                         hello->rank, job->name);
     if (hello->rank == 0 && (r = post_host(job, hello, ticket, err)) < 0)
         return r;
     if (!vec_push(&job->ranks, hello->rank))
         return error_memory(err);
     trainer->job = job;
     trainer->rank = hello->rank;
+    trainer->next_sequence = hello->first_sequence;
     TAILQ_INSERT_TAIL(&job->trainers, trainer, link);
 
     Pb__Report report = PB__REPORT__INIT;
     report.kind = PB__REPORT__KIND__SEATED;
     report.ranks = &trainer->rank;
     report.n_ranks = 1;
+    report.sequence = hello->first_sequence;
+    report.rejoining = job->rejoined;
     post_report(job, &report);
     return 0;
 }
@@ -116,13 +170,9 @@ void job_leave(struct trainer *trainer) {
         struct part *part;
         TAILQ_FOREACH(part, &job->parts, link)
             part_drop_trainer(part, trainer, &cause);
-
-        Pb__Failure failure = error_to_message(&cause);
-        Pb__Report report = PB__REPORT__INIT;
-        report.kind = PB__REPORT__KIND__LEFT;
-        report.sequence = trainer->next_sequence;
-        report.failure = &failure;
-        post_report(job, &report);
+        /* The others have been told of an interruption, and of its true cause. */
+        if (!job->interrupted)
+            report_left(job, trainer->next_sequence, &cause);
     }
     copier_lose(&trainer->copier, &cause);
 }
@@ -191,7 +241,8 @@ static void job_break(struct job *job, uint64_t from, const struct error *cause)
             part_fail(part, cause);
 }
 
-void job_abandon(struct job *job, const struct error *cause) {
+void job_abandon(struct job *job, bool rejoin, const struct error *cause) {
+    job->interrupted |= rejoin && job->broken_from == UINT64_MAX;
     job->abandoned = true;
     job->broken_from = 0;
     job->broken = *cause;
@@ -225,6 +276,7 @@ void job_obey(struct job *job, const Pb__Order *order) {
         return;
     if (order->kind == PB__ORDER__KIND__COMPLETE) {
         job->complete = true;
+        job->first_sequence = order->sequence;
         TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
             part_advance(part);
         return;
@@ -235,6 +287,7 @@ void job_obey(struct job *job, const Pb__Order *order) {
     }
     if (order->kind == PB__ORDER__KIND__BROKEN) {
         error_from_message(order->failure, &err);
+        job->interrupted |= order->rejoin;
         job_break(job, order->sequence, &err);
         return;
     }
@@ -263,6 +316,20 @@ bool jobs_in_flight(const struct daemon *daemon) {
     return false;
 }
 
+/* A call does not wait for a daemon to come back as long as it would for a slow rank. */
+static void limit_rejoining(struct job *job, uint64_t now) {
+    if (!job->rejoined || job->complete || job->abandoned || !job_in_flight(job))
+        job->waiting_since_ms = now;
+    uint64_t patience_ms = rejoin_patience_ms(job->silence_ms);
+    if (now - job->waiting_since_ms < patience_ms)
+        return;
+    struct error cause;
+    error_format(&cause, job->interruption.code, 0,
+                 "%s; not all ranks were back within %s, so see to their daemon or restart the job",
+                 job->interruption.message, show_duration(patience_ms).text);
+    post_give_up(job, &cause);
+}
+
 void jobs_tick(struct daemon *daemon) {
     uint64_t now = now_ms();
     struct job *job, *next_job;
@@ -270,11 +337,12 @@ void jobs_tick(struct daemon *daemon) {
         struct part *part, *next;
         TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
             part_tick(part, now);
+        limit_rejoining(job, now);
         post_tick(job);
         steering_tick(job, now);
         if (TAILQ_EMPTY(&job->trainers) && !job_in_flight(job) && !post_busy(job) &&
-            (job->complete || job->abandoned || !job->coordinator || daemon->stopping ||
-             now >= job->linger_until_ms))
+            (job->complete || job->abandoned || job->interrupted || !job->coordinator ||
+             daemon->stopping || now >= job->linger_until_ms))
             job_free(job);
     }
 }

@@ -37,6 +37,13 @@ struct job {
     uint64_t broken_from;
     struct error broken;
 
+    /* When a daemon goes away, the job is interrupted: its ranks are sent away, and come back as
+     * another job of the same attempt. */
+    bool interrupted, rejoined;
+    struct error interruption; /* that its ranks have rejoined after */
+    uint64_t first_sequence;   /* lower ones were lost to the interruption */
+    uint64_t waiting_since_ms; /* for the other ranks to rejoin */
+
     TAILQ_HEAD(, part) parts;
     struct node_layout *layout; /* the last that the coordinator was sent */
     struct node_plan *plan;     /* the last that it answered with */
@@ -48,7 +55,7 @@ struct job {
     /* If the coordinator is in this daemon. */
     struct coordinator *coordinator;
     uint64_t id;               /* new for each job, even if a launcher reuses an attempt */
-    struct rpc_server *server; /* unless the daemon's own serves the job */
+    struct job_server *server; /* unless the daemon's own serves the job */
     VEC(struct downlink *) downlinks;
     struct intern downlink_tokens;
 
@@ -92,8 +99,14 @@ void job_cancel(struct trainer *trainer, uint64_t request, const struct error *c
 
 void job_obey(struct job *job, const Pb__Order *order);
 
-/* The coordinator is out of reach for good: fails every round, open or to come. */
-void job_abandon(struct job *job, const struct error *cause);
+/* The coordinator is out of reach for good: fails every round, open or to come. With `rejoin`,
+ * that is an interruption. */
+void job_abandon(struct job *job, bool rejoin, const struct error *cause);
+
+/* The daemon is stopping: the rounds that all of its ranks have called are the last. */
+void jobs_stop(struct daemon *daemon);
+
+bool job_is_named(const struct job *job, struct span name, struct span attempt);
 
 unsigned job_in_flight(const struct job *job);
 bool jobs_in_flight(const struct daemon *daemon);

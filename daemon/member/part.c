@@ -92,6 +92,12 @@ static void answer(struct part *part, struct trainer *trainer, uint64_t request,
     Pb__Outcome outcome = PB__OUTCOME__INIT;
     Pb__Blobs scratch;
     outcome.sequence = part->sequence;
+    const struct job *job = part->job;
+    outcome.interrupted =
+        part->failed && job->complete && (job->interrupted || part->sequence < job->first_sequence);
+    /* A node that is silent has had its time. */
+    outcome.again = outcome.interrupted && job->interrupted && !part->planned &&
+                    part->error.code != -ETIMEDOUT && !job->daemon->stopping;
     if (!part->failed)
         part->kind->outcome(part, call, &outcome, &scratch);
     trainer_answer(trainer, request, &outcome, part->failed ? &part->error : NULL);
@@ -293,6 +299,11 @@ static void retire(struct part *part) {
 }
 
 static void advance_once(struct part *part) {
+    if (part->sequence < part->job->first_sequence && !part->ended) {
+        error_format(&part->error, -ECONNRESET, 0,
+                     "a daemon of the job was restarted during this call; call again");
+        part->failed = part->aborted = part->stopped = part->ended = true;
+    }
     if (part->job->abandoned && part->failed)
         part->aborted = true;
     if (!part->failed && !part->joined)
@@ -393,7 +404,7 @@ void part_tick(struct part *part, uint64_t now) {
         part_free(part);
         return;
     }
-    if (part->failed || part->ended)
+    if (part->failed || part->ended || (part->job->rejoined && !part->job->complete))
         return;
     uint64_t since = part->progress_ms, timeout = part->job->timeout_ms;
     struct shown scratch;

@@ -37,10 +37,7 @@ static void deliver_order(struct work *work) {
 }
 
 static void mail(struct job *job, const ProtobufCMessage *message, void (*deliver)(struct work *)) {
-    struct buffer packed = {0};
-    message_pack(message, &packed);
-    void *copy = packed.failed ? NULL : message_unpack(message->descriptor, buffer_span(&packed));
-    buffer_free(&packed);
+    void *copy = message_copy(message);
     struct letter *letter = copy ? malloc(sizeof *letter) : NULL;
     if (!letter) {
         message_free(copy);
@@ -127,10 +124,21 @@ int post_host(struct job *job, const Pb__Hello *hello, struct buffer *ticket, st
     int r = coordinate(job, err);
     if (r < 0 || !hello->ticket_host.len)
         return r;
-    char *host = text_of(hello->ticket_host);
-    r = host ? peers_invite(job, host, ticket, err) : error_memory(err);
-    free(host);
+    char *text = text_of(hello->rejoining ? hello->ticket : hello->ticket_host);
+    if (!text)
+        return error_memory(err);
+    r = hello->rejoining ? peers_invite_again(job, text, err)
+                         : peers_invite(job, text, ticket, err);
+    free(text);
     return r;
+}
+
+void post_give_up(struct job *job, const struct error *cause) {
+    if (job->uplink)
+        uplink_hang_up(job->uplink);
+    else
+        coordinator_lose(job->coordinator, job->member, cause);
+    job_abandon(job, true, cause);
 }
 
 void post_tick(struct job *job) {
@@ -138,8 +146,7 @@ void post_tick(struct job *job) {
         struct error err;
         error_format(&err, -ENOMEM, 0, "dcpd on node %s ran out of memory", job->daemon->node);
         job->mail_lost = false;
-        coordinator_lose(job->coordinator, job->member, &err);
-        job_abandon(job, &err);
+        post_give_up(job, &err);
     }
     if (job->uplink)
         uplink_tick(job->uplink);
@@ -156,6 +163,6 @@ bool post_busy(const struct job *job) {
 void post_close(struct job *job) {
     uplink_close(job->uplink);
     downlinks_close(job);
-    rpc_server_close(job->server);
+    peers_leave(job);
     coordinator_free(job->coordinator);
 }

@@ -13,6 +13,9 @@ int post_host(struct job *job, const Pb__Hello *hello, struct buffer *ticket, st
 /* Borrows the report, and never calls back. */
 void post_report(struct job *job, const Pb__Report *report);
 
+/* Leaves the job, here and at its coordinator, as if this daemon had been lost. */
+void post_give_up(struct job *job, const struct error *cause);
+
 void post_tick(struct job *job);
 
 /* Whether mail is under way or the coordinator has work. Only an idle post may be closed. */

@@ -46,18 +46,30 @@ void downlink_send(struct downlink *downlink, const Pb__Order *order) {
         release(downlink, &downlink->pull);
 }
 
-static int find_job(struct daemon *daemon, const struct job *only, const Dcpd__Parcel *parcel,
-                    struct job **out, struct error *err) {
+static struct span token_of(const Dcpd__Parcel *parcel) {
+    return (struct span){(const uint8_t *)&parcel->member, sizeof parcel->member};
+}
+
+/* A member whose ranks rejoin may be here before this daemon has noticed the interruption. */
+static bool is_meant(const struct job *job, const Dcpd__Parcel *parcel) {
+    if (parcel->coordinator)
+        return parcel->coordinator == job->id;
+    return intern_find(&job->downlink_tokens, token_of(parcel)) != NO_INDEX ||
+           (!job->interrupted && job->rejoined == (bool)parcel->rejoining &&
+            !(job->rejoined && coordinator_complete(job->coordinator)));
+}
+
+static int find_job(struct daemon *daemon, const struct job_server *only,
+                    const Dcpd__Parcel *parcel, struct job **out, struct error *err) {
     if (parcel->protocol != PEER_PROTOCOL)
         return error_set(err, -EINVAL,
                          "its dcpd " DCPD_VERSION " is of another release; upgrade %s",
                          parcel->protocol > PEER_PROTOCOL ? "it" : "this node's");
     struct job *job;
     TAILQ_FOREACH(job, &daemon->jobs, link)
-        if (job->coordinator && (!only || job == only) &&
-            span_equal(span_of(job->name), from_binary(parcel->job)) &&
-            span_equal(buffer_span(&job->attempt), from_binary(parcel->attempt)) &&
-            (!parcel->coordinator || parcel->coordinator == job->id))
+        if (job->coordinator && (!only || job->server == only) &&
+            job_is_named(job, from_binary(parcel->job), from_binary(parcel->attempt)) &&
+            is_meant(job, parcel))
             break;
     if (!job)
         return error_set(err, -ENOENT, "this attempt of the job has ended there");
@@ -70,7 +82,7 @@ static int find_job(struct daemon *daemon, const struct job *only, const Dcpd__P
 
 static int find_or_add(struct job *job, const Dcpd__Parcel *parcel, struct downlink **out,
                        struct error *err) {
-    struct span token = {(const uint8_t *)&parcel->member, sizeof parcel->member};
+    struct span token = token_of(parcel);
     uint32_t index = intern_find(&job->downlink_tokens, token);
     if (index != NO_INDEX) {
         *out = job->downlinks.at[index];
@@ -111,7 +123,7 @@ static void hold(struct downlink *downlink, struct held_call *held, struct rpc_i
     *held = (struct held_call){call, now_ms() + MIN(wait_ms, downlink->job->silence_ms / 4)};
 }
 
-void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
+void downlink_serve(struct daemon *daemon, const struct job_server *only, struct rpc_incoming *call,
                     enum peer_method method, struct span request) {
     Dcpd__Parcel *parcel = message_unpack(&dcpd__parcel__descriptor, request);
     struct error err;

@@ -4,8 +4,9 @@
 #include "daemon/member/job.h"
 #include "daemon/peer/peers.h"
 
-/* Serves a member's call for `only`, or if that is NULL for any job that is coordinated here. */
-void downlink_serve(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
+/* Serves a member's call for a job that is coordinated here and, unless that is NULL, has the
+ * server `only`. */
+void downlink_serve(struct daemon *daemon, const struct job_server *only, struct rpc_incoming *call,
                     enum peer_method method, struct span request);
 
 /* Never calls back. */

@@ -24,14 +24,21 @@ struct peers {
     struct host_port address; /* of the server */
 };
 
+/* A port and a key for one attempt, which its jobs share across interruptions. */
+struct job_server {
+    struct daemon *daemon;
+    struct rpc_server *server;
+    unsigned references;
+};
+
 struct rpc *peers_rpc(struct daemon *daemon) {
     if (!daemon->peers->rpc)
         daemon->peers->rpc = rpc_start(daemon->workers);
     return daemon->peers->rpc;
 }
 
-static bool serve_peer(struct daemon *daemon, struct job *only, struct rpc_incoming *call,
-                       const char *method, struct span request) {
+static bool serve_peer(struct daemon *daemon, const struct job_server *only,
+                       struct rpc_incoming *call, const char *method, struct span request) {
     for (enum peer_method known = 0; known < PEER_METHODS; known++) {
         if (strcmp(method, peer_methods[known]) == 0) {
             downlink_serve(daemon, only, call, known, request);
@@ -50,9 +57,9 @@ static void serve_daemon(void *daemon, struct rpc_incoming *call, const char *me
 /* A job's own key opens that job and nothing else. */
 static void serve_job(void *context, struct rpc_incoming *call, const char *method,
                       struct span request) {
-    struct job *job = context;
+    const struct job_server *server = context;
     struct error err;
-    if (serve_peer(job->daemon, job, call, method, request))
+    if (serve_peer(server->daemon, server, call, method, request))
         return;
     error_format(&err, -ENOSYS, 0, "this address serves only one job's members");
     rpc_answer(call, NULL, &err);
@@ -113,16 +120,28 @@ bool peers_stop(struct daemon *daemon) {
     return true;
 }
 
-static int listen_for_job(struct job *job, struct host_port *address, struct credentials *made,
+void peers_leave(struct job *job) {
+    if (job->server && --job->server->references == 0) {
+        rpc_server_close(job->server->server);
+        free(job->server);
+    }
+    job->server = NULL;
+}
+
+/* Port 0 is replaced by a free one. */
+static int listen_for_job(struct job *job, struct host_port *address, const struct credentials *own,
                           struct error *err) {
-    struct host_port listen = {"::", "0"};
-    if (host_is_loopback(address->host))
-        memcpy(listen.host, address->host, sizeof listen.host);
-    int r = credentials_generate(made, address->host, err);
-    if (r == 0)
-        r = serve(job->daemon, (struct rpc_service){NULL, made, NULL, 0, serve_job, job}, &listen,
-                  &job->server, err);
+    struct host_port listen = *address;
+    if (!host_is_loopback(address->host))
+        snprintf(listen.host, sizeof listen.host, "::");
+    if (!(job->server = malloc(sizeof *job->server)))
+        return error_memory(err);
+    *job->server = (struct job_server){job->daemon, NULL, 1};
+    int r = serve(job->daemon, (struct rpc_service){NULL, own, NULL, 0, serve_job, job->server},
+                  &listen, &job->server->server, err);
     memcpy(address->port, listen.port, sizeof address->port);
+    if (r < 0)
+        peers_leave(job);
     return r;
 }
 
@@ -137,7 +156,8 @@ int peers_invite(struct job *job, const char *host, struct buffer *text, struct 
         if (strcmp(peers->address.host, "0.0.0.0") != 0 && strcmp(peers->address.host, "::") != 0)
             address = peers->address;
         memcpy(address.port, peers->address.port, sizeof address.port);
-    } else if (r == 0) {
+    } else if (r == 0 && (r = credentials_generate(&made, address.host, err)) == 0) {
+        snprintf(address.port, sizeof address.port, "0");
         r = listen_for_job(job, &address, &made, err);
     }
     if (r == 0) {
@@ -166,6 +186,29 @@ static Dcpd__Ticket *read_ticket(const char *text) {
         bytes.failed ? NULL : message_unpack(&dcpd__ticket__descriptor, buffer_span(&bytes));
     buffer_free(&bytes);
     return ticket;
+}
+
+int peers_invite_again(struct job *job, const char *text, struct error *err) {
+    const struct job *earlier;
+    TAILQ_FOREACH(earlier, &job->daemon->jobs, link) {
+        if (earlier->server &&
+            job_is_named(earlier, span_of(job->name), buffer_span(&job->attempt))) {
+            job->server = earlier->server;
+            job->server->references++;
+            return 0;
+        }
+    }
+    Dcpd__Ticket *ticket =
+        strlen(text) > strlen(TICKET_PREFIX) ? read_ticket(text + strlen(TICKET_PREFIX)) : NULL;
+    if (!ticket)
+        return error_set(err, -EINVAL, "the coordinator's ticket is damaged");
+    struct credentials own = {ticket->certificate, ticket->certificate, ticket->key};
+    struct host_port address;
+    int r = host_port_parse(ticket->address, &address, err);
+    if (r == 0 && *ticket->key)
+        r = listen_for_job(job, &address, &own, err);
+    message_free(ticket);
+    return r;
 }
 
 static int join_at(struct job *job, const char *text, const struct credentials *own,

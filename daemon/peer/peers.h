@@ -5,7 +5,7 @@
 #include "daemon/peer/rpc.h"
 
 enum {
-    PEER_PROTOCOL = 1
+    PEER_PROTOCOL = 2
 };
 
 /* Of proto/peer.proto. A member has at most one call of each at a time. */
@@ -29,6 +29,12 @@ struct rpc *peers_rpc(struct daemon *daemon);
 
 /* Lets other nodes join a job that is coordinated here, and appends the ticket that they need. */
 int peers_invite(struct job *job, const char *host, struct buffer *ticket, struct error *err);
+
+/* Lets them join with the ticket that they were given before the job was interrupted. */
+int peers_invite_again(struct job *job, const char *ticket, struct error *err);
+
+/* The job needs its server no longer. */
+void peers_leave(struct job *job);
 
 /* Opens the job's uplink to a ticket or HOST[:PORT]. */
 int peers_join(struct job *job, const char *coordinator, struct error *err);

@@ -38,6 +38,7 @@ static void call(struct uplink *uplink) {
     parcel.attempt = to_binary(buffer_span(&job->attempt));
     parcel.world_size = job->world_size;
     parcel.node = to_binary(span_of(job->daemon->node));
+    parcel.rejoining = job->rejoined;
     parcel.member = uplink->member;
     parcel.coordinator = uplink->coordinator;
     /* Even after a call that is lost, there is time for another before anyone gives up. */
@@ -54,7 +55,7 @@ static void call(struct uplink *uplink) {
     }
 }
 
-static void hang_up(struct uplink *uplink) {
+void uplink_hang_up(struct uplink *uplink) {
     for (enum peer_method method = 0; method < PEER_METHODS; method++) {
         rpc_cancel(uplink->lines[method].call);
         uplink->lines[method].call = NULL;
@@ -63,10 +64,11 @@ static void hang_up(struct uplink *uplink) {
 
 static void note_failure(struct uplink *uplink, const struct error *err) {
     uplink->trouble = *err;
-    if (err->code == -ECONNREFUSED)
-        patience_closed(&uplink->patience, now_ms());
-    else if (err->code == -ENOENT && !uplink->coordinator)
+    bool early = err->code == -ENOENT || (err->code == -ECONNREFUSED && uplink->job->rejoined);
+    if (early && !uplink->coordinator)
         patience_heard(&uplink->patience, now_ms()); /* Rank 0 has yet to arrive there. */
+    else if (err->code == -ECONNREFUSED)
+        patience_closed(&uplink->patience, now_ms());
     else if (err->code != -ETIMEDOUT)
         uplink->fatal = *err;
 }
@@ -122,8 +124,8 @@ static void give_up(struct uplink *uplink) {
     struct error cause = uplink->fatal;
     error_prefix(&cause, "node %s has lost the coordinator%s%s at %s", job->daemon->node,
                  uplink->coordinator ? " on node " : "", uplink->node.text, uplink->address);
-    hang_up(uplink);
-    job_abandon(job, &cause);
+    uplink_hang_up(uplink);
+    job_abandon(job, uplink->coordinator || job->rejoined, &cause);
 }
 
 void uplink_tick(struct uplink *uplink) {
@@ -157,7 +159,7 @@ void uplink_tick(struct uplink *uplink) {
 bool uplink_busy(const struct uplink *uplink) {
     const struct job *job = uplink->job;
     return !job->abandoned && wire_has_unsent(&uplink->wire) &&
-           (uplink->coordinator || !job->daemon->stopping);
+           (uplink->coordinator || !(job->daemon->stopping || job->rejoined));
 }
 
 const char *uplink_address(const struct uplink *uplink) {
@@ -167,7 +169,7 @@ const char *uplink_address(const struct uplink *uplink) {
 void uplink_close(struct uplink *uplink) {
     if (!uplink)
         return;
-    hang_up(uplink);
+    uplink_hang_up(uplink);
     rpc_channel_close(uplink->channel);
     wire_free(&uplink->wire);
     free(uplink->address);

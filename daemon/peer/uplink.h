@@ -16,4 +16,7 @@ void uplink_tick(struct uplink *uplink);
 /* Whether a report is still on its way. */
 bool uplink_busy(const struct uplink *uplink);
 const char *uplink_address(const struct uplink *uplink);
+
+/* Cancels its calls. */
+void uplink_hang_up(struct uplink *uplink);
 void uplink_close(struct uplink *uplink);

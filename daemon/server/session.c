@@ -41,7 +41,7 @@ static void session_close(struct session *session) {
 /* Request 0 stands for the connection as a whole. */
 static void dismiss(struct session *session, const struct error *err) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
-    log_line("refused pid %d: %s", session->trainer.pid, err->message);
+    log_line("sent pid %d away: %s", session->trainer.pid, err->message);
     session->trainer.waiting++;
     trainer_answer(&session->trainer, 0, &outcome, err);
     session_close(session);
@@ -65,6 +65,7 @@ static int greet(struct session *session, const Pb__Hello *hello, struct error *
     welcome.version = to_binary(span_of(DCPD_VERSION));
     welcome.node = to_binary(span_of(session->daemon->node));
     welcome.ticket = to_binary(buffer_span(&ticket));
+    welcome.coordinates = session->trainer.job && !session->trainer.job->uplink;
     session->welcomed = r == 0;
     if (session->welcomed)
         channel_send(session->trainer.copier.channel, FROM_DAEMON(0, WELCOME, welcome, &welcome),
@@ -244,11 +245,17 @@ void sessions_tick(struct daemon *daemon) {
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
     struct session *session, *next;
     TAILQ_FOREACH_SAFE(session, &daemon->sessions, link, next) {
-        if (session->trainer.waiting || (session->trainer.beacon && session->trainer.job->holding))
+        const struct trainer *trainer = &session->trainer;
+        bool interrupted = trainer->job && trainer->job->interrupted;
+        if (trainer->waiting || interrupted || (trainer->beacon && trainer->job->holding))
             channel_send(session->trainer.copier.channel,
                          FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat), -1);
         if (!session->welcomed && now_ms() - session->opened_ms > HELLO_MS)
             session_close(session);
+        else if (interrupted && trainer->job->broken.code && !trainer->waiting && !daemon->stopping)
+            dismiss(session, trainer->job->rejoined && !trainer->job->complete
+                                 ? &trainer->job->interruption
+                                 : &trainer->job->broken);
     }
 }
 

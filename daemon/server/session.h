@@ -6,7 +6,8 @@
 /* Takes the socket. */
 void session_open(struct daemon *daemon, int socket);
 
-/* Sends heartbeats, and drops connections that never say hello. */
+/* Sends heartbeats, drops connections that never say hello, and sends the ranks of interrupted
+ * jobs away. */
 void sessions_tick(struct daemon *daemon);
 void sessions_forget(struct daemon *daemon, uint64_t image);
 void sessions_close(struct daemon *daemon);
