@@ -29,6 +29,7 @@ dcpd_dependency(xxhash libxxhash-dev xxhash.h)
 dcpd_dependency(grpc libgrpc-dev grpc/grpc.h grpc)
 dcpd_dependency(gpr libgrpc-dev grpc/support/time.h gpr)
 dcpd_dependency(crypto libssl-dev openssl/x509v3.h crypto)
+dcpd_dependency(systemd libsystemd-dev systemd/sd-daemon.h systemd)
 # libdcp opens libssl on demand.
 dcpd_dependency(openssl_headers libssl-dev openssl/ssl.h)
 # Static, so that it cannot clash with another copy in a trainer's process.

@@ -24,6 +24,7 @@ struct daemon {
     TAILQ_HEAD(, session) sessions;
     TAILQ_HEAD(, query) queries;
     TAILQ_HEAD(, job) jobs;
+    TAILQ_HEAD(, vault) vaults;
 
     bool stopping; /* it finishes what is in flight and takes nothing new */
     uint64_t bytes_written, bytes_read, bytes_relayed;

@@ -15,6 +15,7 @@
 #include "daemon/server/listener.h"
 #include "daemon/server/query.h"
 #include "daemon/server/session.h"
+#include "daemon/snapshot/custody.h"
 #include "proto/address.h"
 
 struct program {
@@ -28,6 +29,7 @@ static void stop(struct daemon *daemon) {
     daemon->stopping = true;
     listeners_close(daemon);
     jobs_stop(daemon);
+    vaults_stop(daemon);
 }
 
 static void on_signal(uv_signal_t *handle, int number) {
@@ -45,11 +47,12 @@ static void wind_down(struct program *program) {
     struct daemon *daemon = &program->daemon;
     sessions_close(daemon);
     jobs_tick(daemon);
+    vaults_close(daemon);
     gpu_link_stop(daemon);
     images_expire(&daemon->images, UINT64_MAX);
     folders_expire(&daemon->folders, UINT64_MAX);
-    if (!TAILQ_EMPTY(&daemon->jobs) || daemon->gpu || !gateway_stop(daemon) ||
-        !peers_stop(daemon) || !workers_idle(daemon->workers)) {
+    if (!TAILQ_EMPTY(&daemon->jobs) || !TAILQ_EMPTY(&daemon->vaults) || daemon->gpu ||
+        !gateway_stop(daemon) || !peers_stop(daemon) || !workers_idle(daemon->workers)) {
         uv_timer_set_repeat(&program->tick, 10);
         uv_timer_again(&program->tick);
         return;
@@ -68,14 +71,16 @@ static void on_tick(uv_timer_t *tick) {
     sessions_tick(daemon);
     queries_tick(daemon);
     jobs_tick(daemon);
+    vaults_tick(daemon);
     gpu_link_tick(daemon);
     images_expire(&daemon->images, now);
     folders_expire(&daemon->folders, now);
 
-    bool in_flight = jobs_in_flight(daemon) || !TAILQ_EMPTY(&daemon->queries);
+    bool in_flight =
+        jobs_in_flight(daemon) || vaults_in_flight(daemon) || !TAILQ_EMPTY(&daemon->queries);
     if (in_flight || !TAILQ_EMPTY(&daemon->sessions))
         program->busy_ms = now;
-    if (daemon->options.embedded && !daemon->stopping &&
+    if (daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->vaults) &&
         now - program->busy_ms > daemon->options.idle_exit_ms)
         stop(daemon);
     if (daemon->stopping && !in_flight)
@@ -85,6 +90,10 @@ static void on_tick(uv_timer_t *tick) {
 static void forget_image(void *daemon, uint64_t id) {
     sessions_forget(daemon, id);
     gpu_link_forget(daemon, id);
+}
+
+static void reclaim_images(void *daemon) {
+    vaults_reclaim(daemon);
 }
 
 /* Without a Unix socket among the flags, it listens on the default one. */
@@ -134,10 +143,12 @@ static int start(struct program *program, struct error *err) {
     TAILQ_INIT(&daemon->sessions);
     TAILQ_INIT(&daemon->queries);
     TAILQ_INIT(&daemon->jobs);
+    TAILQ_INIT(&daemon->vaults);
     TAILQ_INIT(&daemon->folders.all);
     if ((r = uv_loop_init(&daemon->loop)) < 0 || !(daemon->workers = workers_new(&daemon->loop)))
         return error_system(err, r < 0 ? r : -ENOMEM, "starting the event loop");
-    images_init(&daemon->images, daemon->workers, daemon->options.memory, forget_image, daemon);
+    images_init(&daemon->images, daemon->workers, daemon->options.memory, forget_image,
+                reclaim_images, daemon);
 
     static const int numbers[] = {SIGTERM, SIGINT};
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
@@ -159,6 +170,8 @@ static int start(struct program *program, struct error *err) {
         char log_path[sizeof address.sun_path + 8];
         snprintf(log_path, sizeof log_path, "%s.log", address.sun_path);
         detach_ready(log_path);
+    } else {
+        custody_restore(daemon);
     }
     /* Keeps no file system from being unmounted. */
     (void)!chdir("/");

@@ -16,6 +16,12 @@ static const char usage[] =
     "  --listen unix:PATH  where to wait for trainers (default /tmp/dcpd-UID/dcpd.sock)\n"
     "  --memory SIZE       the most memory for images, such as 64G or 25% (default 50% of the\n"
     "                      machine or cgroup; DCPD_MEMORY)\n"
+    "  --linger TIME       how long the snapshots of a job that has died stay in memory (default\n"
+    "                      10min; DCPD_LINGER)\n"
+    "  --replica-ports FIRST-LAST\n"
+    "                      where other nodes fetch snapshots, one port for each job (default: "
+    "any;\n"
+    "                      DCPD_REPLICA_PORTS)\n"
     "  --peer-listen HOST:PORT\n"
     "                      where to serve other daemons and the control service "
     "(DCPD_PEER_LISTEN)\n"
@@ -30,22 +36,53 @@ static const char usage[] =
     "  --idle-exit TIME    how long an embedded daemon stays idle (default 30s; DCPD_IDLE_EXIT)\n"
     "  --help, --version\n"
     "\n"
-    "SIGTERM or SIGINT finishes the saves in flight and exits; a second one exits at once.\n";
+    "SIGTERM or SIGINT finishes the saves in flight, flushes the newest snapshots and exits; a\n"
+    "second one exits at once.\n";
 
-static const char *setting(const char *variable, const char *fallback) {
+static const char *setting(const char *variable) {
     const char *text = getenv(variable);
-    return text && *text ? text : fallback;
+    return text && *text ? text : NULL;
 }
 
-static int read_quantities(struct options *options, const char *memory, const char *idle_exit,
+/* Settings as they were typed; NULL for the default. */
+struct quantities {
+    const char *memory, *idle_exit, *linger, *replica_ports;
+};
+
+static int read_ports(const char *text, uint16_t *ports, struct error *err) {
+    char *end;
+    unsigned long first = strtoul(text, &end, 10), last = first;
+    end += strspn(end, " ");
+    if (*end == '-')
+        last = strtoul(end + 1, &end, 10);
+    if (end[strspn(end, " \t\r\n")] || !first || last < first || last > UINT16_MAX)
+        return error_set(err, -EINVAL,
+                         "--replica-ports (DCPD_REPLICA_PORTS): '%s' is no range like 7430-7439",
+                         text);
+    ports[0] = (uint16_t)first;
+    ports[1] = (uint16_t)last;
+    return 0;
+}
+
+static int read_quantities(struct options *options, const struct quantities *given,
                            struct error *err) {
+    const char *memory = given->memory ? given->memory : "50%";
+    /* Whoever says when an embedded daemon is to exit does not want snapshots to keep it. */
+    const char *linger = given->linger                           ? given->linger
+                         : options->embedded && given->idle_exit ? given->idle_exit
+                                                                 : "10min";
     int r = parse_size(memory, machine_memory(), &options->memory, err);
     if (r == 0 && options->memory < MIB)
         r = error_set(err, -EINVAL, "'%s' is less than 1 MiB; add a unit, as in 64G", memory);
     if (r < 0)
         error_prefix(err, "--memory (DCPD_MEMORY)");
-    else if ((r = parse_duration(idle_exit, &options->idle_exit_ms, err)) < 0)
+    else if ((r = parse_duration(given->idle_exit ? given->idle_exit : "30s",
+                                 &options->idle_exit_ms, err)) < 0)
         error_prefix(err, "--idle-exit (DCPD_IDLE_EXIT)");
+    else if ((r = parse_duration(linger, &options->linger_ms, err)) < 0)
+        error_prefix(err, "--linger (DCPD_LINGER)");
+    else if (given->replica_ports)
+        r = read_ports(given->replica_ports, options->replica_ports, err);
     return r;
 }
 
@@ -69,20 +106,30 @@ static int check_security(const struct options *options, struct error *err) {
 
 int options_parse(struct options *options, int argc, char **argv, struct error *err) {
     static const struct option flags[] = {
-        {"listen", required_argument, NULL, 'l'},    {"peer-listen", required_argument, NULL, 'p'},
-        {"tls-ca", required_argument, NULL, 'A'},    {"tls-cert", required_argument, NULL, 'C'},
-        {"tls-key", required_argument, NULL, 'K'},   {"tls-allow", required_argument, NULL, 'a'},
-        {"insecure-peers", no_argument, NULL, 'I'},  {"root", required_argument, NULL, 'r'},
-        {"node", required_argument, NULL, 'n'},      {"memory", required_argument, NULL, 'm'},
-        {"idle-exit", required_argument, NULL, 'i'}, {"embedded", no_argument, NULL, 'e'},
-        {"cuda-worker", no_argument, NULL, 'w'},     {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},         {0},
+        {"listen", required_argument, NULL, 'l'},
+        {"peer-listen", required_argument, NULL, 'p'},
+        {"tls-ca", required_argument, NULL, 'A'},
+        {"tls-cert", required_argument, NULL, 'C'},
+        {"tls-key", required_argument, NULL, 'K'},
+        {"tls-allow", required_argument, NULL, 'a'},
+        {"insecure-peers", no_argument, NULL, 'I'},
+        {"root", required_argument, NULL, 'r'},
+        {"node", required_argument, NULL, 'n'},
+        {"memory", required_argument, NULL, 'm'},
+        {"idle-exit", required_argument, NULL, 'i'},
+        {"embedded", no_argument, NULL, 'e'},
+        {"cuda-worker", no_argument, NULL, 'w'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},
+        {"linger", required_argument, NULL, 'L'},
+        {"replica-ports", required_argument, NULL, 'P'},
+        {0},
     };
-    const char *memory = setting("DCPD_MEMORY", "50%");
-    const char *idle_exit = setting("DCPD_IDLE_EXIT", "30s");
-    options->peer_listen = setting("DCPD_PEER_LISTEN", NULL);
-    options->tls = (struct tls_files){setting("DCPD_TLS_CA", NULL), setting("DCPD_TLS_CERT", NULL),
-                                      setting("DCPD_TLS_KEY", NULL)};
+    struct quantities given = {setting("DCPD_MEMORY"), setting("DCPD_IDLE_EXIT"),
+                               setting("DCPD_LINGER"), setting("DCPD_REPLICA_PORTS")};
+    options->peer_listen = setting("DCPD_PEER_LISTEN");
+    options->tls = (struct tls_files){setting("DCPD_TLS_CA"), setting("DCPD_TLS_CERT"),
+                                      setting("DCPD_TLS_KEY")};
     for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
         switch (flag) {
         case 'l':
@@ -114,10 +161,16 @@ int options_parse(struct options *options, int argc, char **argv, struct error *
             options->node = optarg;
             break;
         case 'm':
-            memory = optarg;
+            given.memory = optarg;
             break;
         case 'i':
-            idle_exit = optarg;
+            given.idle_exit = optarg;
+            break;
+        case 'L':
+            given.linger = optarg;
+            break;
+        case 'P':
+            given.replica_ports = optarg;
             break;
         case 'e':
             options->embedded = true;
@@ -139,7 +192,7 @@ int options_parse(struct options *options, int argc, char **argv, struct error *
     if (optind < argc)
         return error_set(err, -EINVAL, "unexpected argument '%s'; see dcpd --help", argv[optind]);
     int r = check_security(options, err);
-    return r < 0 ? r : read_quantities(options, memory, idle_exit, err);
+    return r < 0 ? r : read_quantities(options, &given, err);
 }
 
 void options_free(struct options *options) {

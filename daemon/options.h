@@ -13,7 +13,9 @@ struct options {
     struct tls_files tls; /* all or none */
     bool insecure_peers;
     uint64_t memory;
-    uint64_t idle_exit_ms; /* for an embedded daemon */
+    uint64_t idle_exit_ms;     /* for an embedded daemon */
+    uint64_t linger_ms;        /* for the snapshots of a job that has not closed cleanly */
+    uint16_t replica_ports[2]; /* the first and the last; 0 for any */
     bool embedded, cuda_worker;
 };
 

@@ -1,6 +1,7 @@
 #include "daemon/work.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <uv.h>
 
 /* Each stream bounds its own share, so this is reached only when storage hangs under many. */
@@ -67,6 +68,28 @@ void work_submit(struct workers *workers, struct work *work) {
         pool_submit(workers->pool, &work->task);
     else
         run(&work->task);
+}
+
+struct favour {
+    struct work work;
+    void (*call)(void *context);
+    void *context;
+    sem_t done;
+};
+
+static void do_favour(struct work *work) {
+    struct favour *favour = CONTAINER_OF(work, struct favour, work);
+    favour->call(favour->context);
+    sem_post(&favour->done);
+}
+
+void work_on_loop(struct workers *workers, void (*call)(void *context), void *context) {
+    struct favour favour = {.work.done = do_favour, .call = call, .context = context};
+    sem_init(&favour.done, 0, 0);
+    work_submit(workers, &favour.work);
+    while (sem_wait(&favour.done) < 0)
+        continue;
+    sem_destroy(&favour.done);
 }
 
 bool workers_idle(struct workers *workers) {

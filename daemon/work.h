@@ -19,6 +19,9 @@ struct workers *workers_new(struct uv_loop_s *loop);
  * Callable from any thread. */
 void work_submit(struct workers *workers, struct work *work);
 
+/* For other threads: has the loop make the call, and waits for that. */
+void work_on_loop(struct workers *workers, void (*call)(void *context), void *context);
+
 bool workers_idle(struct workers *workers);
 
 /* The workers are idle. They are gone once the loop has run again. */

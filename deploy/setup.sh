@@ -29,7 +29,7 @@ need_packages() {
 need_build_packages() {
     need_packages build-essential cmake ninja-build pkg-config libuv1-dev libprotobuf-c-dev \
         protobuf-c-compiler libisal-dev libxxhash-dev libjansson-dev libgrpc-dev libssl-dev \
-        python3-venv
+        libsystemd-dev python3-venv
 }
 
 # Activates an environment outside the checkout, with PyTorch and the given requirements. If the

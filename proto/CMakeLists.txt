@@ -1,4 +1,4 @@
-set(schemas layout manifest status control client job peer health)
+set(schemas layout manifest root status control client job peer health)
 set(generated_root ${PROJECT_BINARY_DIR}/generated)
 list(TRANSFORM schemas APPEND .proto OUTPUT_VARIABLE schema_files)
 list(TRANSFORM schema_files PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
@@ -12,6 +12,6 @@ add_custom_command(
   COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --c_out=${generated_root} ${schema_files}
   DEPENDS ${schema_files})
 
-add_library(dcpd_proto STATIC ${generated} address.c frame.c message.c)
+add_library(dcpd_proto STATIC ${generated} address.c frame.c message.c root.c)
 target_include_directories(dcpd_proto SYSTEM PUBLIC ${generated_root})
 target_link_libraries(dcpd_proto PUBLIC dcpd_base dep::protobuf)

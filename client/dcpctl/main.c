@@ -6,6 +6,7 @@
 #include "client/lib/folder.h"
 #include "common/source/source.h"
 #include "common/storage/folder.h"
+#include "common/storage/retention.h"
 
 static const char usage[] =
     "Usage: dcpctl status [--json] [--job NAME] [--address unix:PATH]\n"
@@ -56,11 +57,14 @@ static int run_on_checkpoint(const struct command *command, const struct argumen
     struct folder folder = {0};
     if (r == 0)
         r = folder_from_message(&folder, &opened.message, dup(opened.descriptor), err);
+    int hold = r == 0 ? retention_hold(&folder) : -1;
     if (r == 0)
         r = checkpoint_open(&folder, &catalogue, err);
     if (r == 0)
         r = command->on_checkpoint(arguments, &folder, catalogue, err);
     catalogue_unref(catalogue);
+    if (hold >= 0)
+        close(hold);
     folder_free(&folder);
     folder_close(&opened);
     return r;

@@ -17,6 +17,14 @@ static json_t *transports_json(const Pb__Status__Job *job) {
     return bytes;
 }
 
+static void print_error(const char *title, ProtobufCBinaryData name, ProtobufCBinaryData error) {
+    struct buffer text = {0};
+    buffer_add_escaped(&text, from_binary(error));
+    if (text.count)
+        printf("\n%s %s: %s\n", title, show_text(from_binary(name)).text, buffer_text(&text));
+    buffer_free(&text);
+}
+
 static void print_transports(const Pb__Status__Job *job) {
     struct buffer text = {0};
     for (enum transport t = 0; t < MIN(job->n_transport_bytes, TRANSPORTS); t++)
@@ -29,33 +37,84 @@ static void print_transports(const Pb__Status__Job *job) {
     buffer_free(&text);
 }
 
+static json_t *step_json(int64_t step) {
+    return step < 0 ? json_null() : json_integer(step);
+}
+
+static json_t *root_json(const Pb__Status__Root *root) {
+    json_t *snapshots = json_array();
+    for (size_t i = 0; i < root->n_snapshots; i++)
+        json_array_append_new(snapshots, json_integer(root->snapshots[i]));
+    return json_pack("{so so sb so sI so so sI sI sI sI so}", "path", text_or_null(root->path),
+                     "job", text_or_null(root->job), "in_use", root->in_use, "snapshots", snapshots,
+                     "bytes", (json_int_t)root->bytes, "replicated", step_json(root->replicated),
+                     "durable", step_json(root->durable), "taken", (json_int_t)root->taken,
+                     "skipped", (json_int_t)root->skipped, "bytes_replicated",
+                     (json_int_t)root->bytes_replicated, "replication_ms",
+                     (json_int_t)root->replication_ms, "flush_error",
+                     text_or_null(root->flush_error));
+}
+
+static void step_cell(struct table *table, int64_t step) {
+    if (step < 0)
+        table_cell(table, "-");
+    else
+        table_cell(table, "%" PRId64, step);
+}
+
+static void print_roots(const Pb__Status *status) {
+    static const char *const titles[] = {"ROOT",    "JOB",     "IN MEMORY", "REPLICATED",
+                                         "DURABLE", "SKIPPED", "SIZE"};
+    struct table table = {.columns = COUNT_OF(titles)};
+    for (size_t i = 0; i < COUNT_OF(titles); i++)
+        table_cell(&table, "%s", titles[i]);
+    for (size_t i = 0; i < status->n_roots; i++) {
+        const Pb__Status__Root *root = status->roots[i];
+        table_text(&table, from_binary(root->path));
+        table_cell(&table, "%s%s", show_text(from_binary(root->job)).text,
+                   root->in_use ? "" : " (ended)");
+        step_cell(&table, root->n_snapshots ? root->snapshots[root->n_snapshots - 1] : -1);
+        step_cell(&table, root->replicated);
+        step_cell(&table, root->durable);
+        table_cell(&table, "%" PRIu64, root->skipped);
+        table_cell(&table, "%s", show_size(root->bytes).text);
+    }
+    putchar('\n');
+    table_print(&table);
+    for (size_t i = 0; i < status->n_roots; i++)
+        print_error("failed flush of", status->roots[i]->path, status->roots[i]->flush_error);
+}
+
 static json_t *status_json(const Pb__Status *status) {
-    json_t *jobs = json_array();
+    json_t *jobs = json_array(), *roots = json_array();
+    for (size_t i = 0; i < status->n_roots; i++)
+        json_array_append_new(roots, root_json(status->roots[i]));
     for (size_t i = 0; i < status->n_jobs; i++) {
         const Pb__Status__Job *job = status->jobs[i];
         json_array_append_new(
             jobs,
-            json_pack("{so si si si sI sI sI sI so so so so}", "name", text_or_null(job->name),
+            json_pack("{so si si si sI sI sI sI so so so so sI}", "name", text_or_null(job->name),
                       "world_size", job->world_size, "connected", job->connected, "in_flight",
                       job->in_flight, "saves", (json_int_t)job->saves, "loads",
                       (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
                       (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable),
                       "last_error", text_or_null(job->last_error), "coordinator",
-                      text_or_null(job->coordinator), "gpu_bytes", transports_json(job)));
+                      text_or_null(job->coordinator), "gpu_bytes", transports_json(job), "waits",
+                      (json_int_t)job->waits));
     }
-    return json_pack("{so si so s{sI sI sI} sI sI sI so}", "version", text_or_null(status->version),
-                     "pid", status->pid, "cuda_worker_pid",
+    return json_pack("{so si so s{sI sI sI} sI sI sI so so}", "version",
+                     text_or_null(status->version), "pid", status->pid, "cuda_worker_pid",
                      status->cuda_worker_pid ? json_integer(status->cuda_worker_pid) : json_null(),
                      "memory", "limit", (json_int_t)status->memory_limit, "held",
                      (json_int_t)status->memory_held, "busy", (json_int_t)status->memory_busy,
                      "bytes_written", (json_int_t)status->bytes_written, "bytes_read",
                      (json_int_t)status->bytes_read, "bytes_relayed",
-                     (json_int_t)status->bytes_relayed, "jobs", jobs);
+                     (json_int_t)status->bytes_relayed, "jobs", jobs, "roots", roots);
 }
 
 static void print_jobs(const Pb__Status *status) {
-    static const char *const titles[] = {"JOB",   "RANKS",    "IN FLIGHT",   "SAVES",
-                                         "LOADS", "FAILURES", "LAST DURABLE"};
+    static const char *const titles[] = {"JOB",   "RANKS",    "IN FLIGHT", "SAVES",
+                                         "LOADS", "FAILURES", "WAITS",     "LAST DURABLE"};
     struct table table = {.columns = COUNT_OF(titles)};
     for (size_t i = 0; i < COUNT_OF(titles); i++)
         table_cell(&table, "%s", titles[i]);
@@ -67,17 +126,13 @@ static void print_jobs(const Pb__Status *status) {
         table_cell(&table, "%" PRIu64, job->saves);
         table_cell(&table, "%" PRIu64, job->loads);
         table_cell(&table, "%" PRIu64, job->failures);
+        table_cell(&table, "%" PRIu64, job->waits);
         table_text(&table, job->last_durable.len ? from_binary(job->last_durable) : span_of("-"));
     }
     table_print(&table);
     for (size_t i = 0; i < status->n_jobs; i++) {
         print_transports(status->jobs[i]);
-        struct buffer text = {0};
-        buffer_add_escaped(&text, from_binary(status->jobs[i]->last_error));
-        if (text.count)
-            printf("\nlast error of %s: %s\n", show_text(from_binary(status->jobs[i]->name)).text,
-                   buffer_text(&text));
-        buffer_free(&text);
+        print_error("last error of", status->jobs[i]->name, status->jobs[i]->last_error);
     }
 }
 
@@ -97,19 +152,29 @@ static void print_status(const Pb__Status *status) {
         print_jobs(status);
     else
         puts("no jobs");
+    if (status->n_roots)
+        print_roots(status);
+}
+
+static bool is_asked_for(const struct arguments *arguments, ProtobufCBinaryData job) {
+    return !arguments->job || span_equal(from_binary(job), span_of(arguments->job));
 }
 
 static int show(const struct arguments *arguments, const Pb__Status *all, struct error *err) {
     Pb__Status status = *all;
     status.jobs = new_array(all->n_jobs, sizeof *status.jobs);
-    if (!status.jobs)
-        return error_memory(err);
-    status.n_jobs = 0;
-    for (size_t i = 0; i < all->n_jobs; i++)
-        if (!arguments->job || span_equal(from_binary(all->jobs[i]->name), span_of(arguments->job)))
+    status.roots = new_array(all->n_roots, sizeof *status.roots);
+    status.n_jobs = status.n_roots = 0;
+    for (size_t i = 0; status.jobs && i < all->n_jobs; i++)
+        if (is_asked_for(arguments, all->jobs[i]->name))
             status.jobs[status.n_jobs++] = all->jobs[i];
+    for (size_t i = 0; status.roots && i < all->n_roots; i++)
+        if (is_asked_for(arguments, all->roots[i]->job))
+            status.roots[status.n_roots++] = all->roots[i];
     int r = 0;
-    if (arguments->job && !status.n_jobs)
+    if (!status.jobs || !status.roots)
+        r = error_memory(err);
+    else if (arguments->job && !status.n_jobs && !status.n_roots)
         r = error_set(err, -ENOENT, "there is no job '%s'; `dcpctl status` lists them",
                       arguments->job);
     else if (arguments->json)
@@ -117,6 +182,7 @@ static int show(const struct arguments *arguments, const Pb__Status *all, struct
     else
         print_status(&status);
     free(status.jobs);
+    free(status.roots);
     return r;
 }
 

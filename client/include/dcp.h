@@ -57,7 +57,8 @@ static inline struct dcp_options dcp_default_options(void) {
  * DCPD_COORDINATOR override. The texts are valid until the next call. */
 int dcp_launcher_options(struct dcp_options *options);
 
-/* `options` may be NULL for a job of one rank. Does not wait for the other ranks. */
+/* `options` may be NULL for a job of one rank. Does not wait for the other ranks. If a daemon of
+ * the job is restarted, the ranks connect again by themselves. */
 int dcp_connect(const struct dcp_options *options, dcp_client **out);
 
 /* After `many_nodes`, or else "". It holds the attempt's TLS key, and lives as long as the client.
@@ -366,6 +367,79 @@ size_t dcp_request_names(dcp_request *request, const char **names);
 /* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
  * state's data is no longer touched. */
 void dcp_request_free(dcp_request *request);
+
+/* ---- Roots ----
+ *
+ * A root is the folder of a run's step-N checkpoints. The daemons keep its snapshots, flush the
+ * newest if the trainers die, and remove old checkpoints. A client has one root open at a time, and
+ * one thread calls these. */
+
+#define DCP_REPLICAS_IF_ROOM (-1)
+
+struct dcp_root_options {
+    size_t size;           /* of this struct, so that it can grow */
+    int snapshots;         /* saves stay in memory, and DCP_TO_MEMORY may be used */
+    int replicas;          /* on how many other nodes; default: one, if the memory allows */
+    uint64_t replica_rate; /* bytes a second into each node; default: no limit */
+    uint32_t keep;         /* how many of the newest checkpoints stay; default: all */
+    uint64_t keep_every;   /* steps that are multiples of this stay as well */
+};
+
+static inline struct dcp_root_options dcp_default_root_options(void) {
+    struct dcp_root_options options;
+    memset(&options, 0, sizeof options);
+    options.size = sizeof options;
+    options.replicas = DCP_REPLICAS_IF_ROOM;
+    return options;
+}
+
+/* Creates the folder. `options` may be NULL. Involves no other rank: the job claims the root at its
+ * first resume or save, which fails with -EBUSY if another job is running there. */
+int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_options *options);
+
+#define DCP_TO_MEMORY 1u /* a snapshot, which is done once it is complete or has been skipped */
+#define DCP_REHEARSE 2u  /* copy nothing, but fail with -ENOMEM if snapshots would not fit */
+
+/* As dcp_save(), to root/step-N. With a `pin`, the step stays until a later one gets that pin. */
+int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned flags,
+                  const char *pin, dcp_request **out);
+
+#define DCP_KEEP_SNAPSHOTS 1u /* for the next attempt, as if the trainer had died */
+
+/* Waits for the requests in flight, and starts one that is done when the newest snapshot is
+ * durable. Involves no other rank. dcp_disconnect() does it for a root that is still open. */
+int dcp_root_close(dcp_client *client, unsigned flags, dcp_request **out);
+
+/* Once that is done: the newest step that the job knows to be durable, or -1. */
+int64_t dcp_request_step(dcp_request *request);
+
+/* Once a snapshot is done: whether it was skipped, for lack of memory or since a daemon went away.
+ */
+int dcp_request_skipped(dcp_request *request);
+
+/* Once a save is done: what the user should be told, in the form of dcp_request_names(). */
+size_t dcp_request_warnings(dcp_request *request, const char **warnings);
+
+#define DCP_NEWEST (-1)
+
+struct dcp_offer {
+    int64_t step;
+    int in_memory;
+    const char *folder; /* for dcp_describe() and dcp_load(); valid until the next offer */
+};
+
+/* Loads the newest step that is complete, in memory or on storage, and passes over damaged ones
+ * with a warning on standard error. The step in `out` is -1 if the root has none. Any other `step`
+ * than DCP_NEWEST rolls the root back to that one. Every rank calls it. */
+int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_offer *out);
+
+/* The same in parts, for a state that depends on what was saved: begin and wait; while the next
+ * returns 1, load its offer, and stop if that succeeds; end and wait. The next returns 0 if the
+ * root is empty or the load has failed for another cause than damage, and fails if all are damaged.
+ */
+int dcp_resume_begin(dcp_client *client, int64_t step, dcp_request **out);
+int dcp_resume_next(dcp_client *client, struct dcp_offer *out);
+int dcp_resume_end(dcp_client *client, dcp_request **out);
 
 /* ---- Saves that are asked for from outside, as by `dcpctl save` ----
  *

@@ -1,7 +1,7 @@
-/* The functions of dcp.h that start requests. */
+#include "client/lib/call.h"
+
 #include <unistd.h>
 
-#include "client/lib/client.h"
 #include "client/lib/digests.h"
 #include "client/lib/export_order.h"
 #include "client/lib/folder.h"
@@ -24,6 +24,21 @@ static void await_earlier_calls(dcp_client *client) {
         }
     }
     pthread_mutex_unlock(&client->mutex);
+}
+
+void calls_await(dcp_client *client) {
+    pthread_mutex_lock(&client->mutex);
+    while (!TAILQ_EMPTY(&client->requests))
+        pthread_cond_wait(&client->changed, &client->mutex);
+    pthread_mutex_unlock(&client->mutex);
+}
+
+int call_finish(int started, dcp_request *request) {
+    if (started < 0)
+        return started;
+    int r = dcp_wait(request, DCP_DONE, DCP_FOREVER);
+    dcp_request_free(request);
+    return r;
 }
 
 /* The folders that go with a request. */
@@ -55,8 +70,12 @@ static int send_request(dcp_request *request, Pb__ToDaemon *message,
             *sent = request->state->hash;
         TAILQ_INSERT_TAIL(&client->requests, request, link);
         client_send(client, buffer_span(&frame), enclosures->descriptors, enclosures->count);
-        repeat_keep(&request->repeat, &frame, enclosures->descriptors, enclosures->count);
+        /* Without snapshots, a closing has nothing to tell a daemon that comes later. */
+        if (call || !request->expendable)
+            repeat_keep(&request->repeat, &frame, enclosures->descriptors, enclosures->count);
     }
+    if (message->body_case == PB__TO_DAEMON__BODY_ROOT)
+        root_forget(&client->root);
     pthread_mutex_unlock(&client->mutex);
     buffer_free(&frame);
     return r;
@@ -97,23 +116,13 @@ int dcp_refuse(dcp_client *client, const char *reason) {
         return r;
     pthread_mutex_lock(&client->call_mutex);
     await_earlier_calls(client);
+    /* All ranks must pass over a damaged step, even if only this one has had to look at it. */
+    if (client->root.resume.active && client->root.resume.query_code)
+        cause.code = client->root.resume.query_code;
     r = refuse(client, &cause, err);
     pthread_mutex_unlock(&client->call_mutex);
     return r;
 }
-
-/* What a caller asks for. */
-struct order {
-    enum request_kind kind;
-    dcp_state *state;
-    const char *folder;
-    unsigned flags;
-    const dcp_state *described;
-    const char *const *keys;
-    size_t key_count;
-    int dtype;
-    const struct dcp_export *export;
-};
 
 static int send_save_or_load(dcp_request *request, const struct order *order,
                              const struct enclosures *enclosures, struct error *err) {
@@ -142,6 +151,7 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
         call.kind = load ? PB__CALL__KIND__LOAD : PB__CALL__KIND__SAVE;
         call.folder = enclosures->folder;
         call.export = enclosures->export;
+        call.root = order->root;
         call.digests = digests.at;
         call.n_digests = digests.count;
         call.scaling = load ? &scaling : NULL;
@@ -185,9 +195,35 @@ static int send_query(dcp_request *request, const struct order *order,
     return r;
 }
 
-static int check_order(const struct order *order, struct error *err) {
-    if (order->flags &
-        ~(order->kind == REQUEST_LOAD ? DCP_ALLOW_MISSING | DCP_ALLOW_RESIZE | DCP_AS_STORED : 0))
+static int send_resume(dcp_request *request, const struct order *order,
+                       const struct enclosures *enclosures, struct error *err) {
+    Pb__Call call = PB__CALL__INIT;
+    call.kind = PB__CALL__KIND__RESUME;
+    call.folder = enclosures->folder;
+    call.root = order->root;
+    return send_call(request, &call, enclosures, err);
+}
+
+static int send_closing(dcp_request *request, const struct order *order,
+                        const struct enclosures *enclosures, struct error *err) {
+    Pb__Root root = PB__ROOT__INIT;
+    root.folder = enclosures->folder;
+    root.closing = true;
+    root.clean = !(order->flags & DCP_KEEP_SNAPSHOTS);
+    request->expendable = !request->client->root.options.memory;
+    return send_request(request, TO_DAEMON(0, ROOT, root, &root), enclosures, err);
+}
+
+static int check_order(const dcp_client *client, const struct order *order, struct error *err) {
+    if (order->refusal)
+        return error_copy(err, order->refusal);
+    if ((order->root || order->closes_root) && !client->root.open)
+        return error_set(err, -EINVAL, "no root is open; call dcp_root_open() first");
+    unsigned known = order->kind == REQUEST_LOAD
+                         ? DCP_ALLOW_MISSING | DCP_ALLOW_RESIZE | DCP_AS_STORED
+                     : order->closes_root ? DCP_KEEP_SNAPSHOTS
+                                          : 0;
+    if (order->flags & ~known)
         return error_set(err, -EINVAL, "libdcp " DCPD_VERSION " does not know the flags %#x",
                          order->flags);
     if (order->described && !order->described->described)
@@ -208,8 +244,10 @@ static int send_order(dcp_request *request, const struct order *order, struct op
         if (export->message.copy_from)
             enclosures.descriptors[enclosures.count++] = export->copy_from.descriptor;
     }
-    return (order->kind == REQUEST_QUERY ? send_query : send_save_or_load)(request, order,
-                                                                           &enclosures, err);
+    return (order->closes_root              ? send_closing
+            : order->kind == REQUEST_QUERY  ? send_query
+            : order->kind == REQUEST_RESUME ? send_resume
+                                            : send_save_or_load)(request, order, &enclosures, err);
 }
 
 static int prepare_and_send(dcp_request *request, const struct order *order, struct error *err) {
@@ -217,8 +255,18 @@ static int prepare_and_send(dcp_request *request, const struct order *order, str
     if (r < 0)
         return r;
     request->state = order->state;
-    if ((r = check_order(order, err)) < 0)
+    if ((r = check_order(request->client, order, err)) < 0)
         return r;
+    const struct client_root *root = &request->client->root;
+    struct span snapshot = order->kind == REQUEST_SAVE || order->export
+                               ? (struct span){0}
+                               : resume_snapshot(&root->resume, order->folder);
+    if (snapshot.size || order->closes_root || (order->root && !order->folder)) {
+        struct open_folder own = root->folder;
+        own.message.snapshot = to_binary(snapshot);
+        request->expendable = order->kind == REQUEST_SAVE;
+        return send_order(request, order, &own, NULL, err);
+    }
     bool remote = request->client->line.over_tcp, save = order->kind == REQUEST_SAVE;
     struct open_folder folder;
     r = (remote ? folder_name : folder_open)(&folder, order->folder, save, err);
@@ -234,7 +282,7 @@ static int prepare_and_send(dcp_request *request, const struct order *order, str
     return r;
 }
 
-static int start(dcp_client *client, const struct order *order, dcp_request **out) {
+int call_start(dcp_client *client, const struct order *order, dcp_request **out) {
     struct error *err = last_error(), ignored;
     int r = client_check(client, err);
     if (r < 0)
@@ -242,7 +290,8 @@ static int start(dcp_client *client, const struct order *order, dcp_request **ou
     dcp_request *request = malloc(sizeof *request);
     if (!request)
         return error_memory(err);
-    *request = (struct dcp_request){.client = client, .kind = order->kind, .owned = true};
+    *request =
+        (struct dcp_request){.client = client, .kind = order->kind, .step = -1, .owned = true};
     pthread_mutex_lock(&client->call_mutex);
     await_earlier_calls(client);
     r = prepare_and_send(request, order, err);
@@ -266,24 +315,25 @@ int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned 
 
 int dcp_save_and_export(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
                         const struct dcp_export *options, dcp_request **out) {
-    return start(client, &(struct order){REQUEST_SAVE, state, folder, flags, .export = options},
-                 out);
+    return call_start(client,
+                      &(struct order){REQUEST_SAVE, state, folder, flags, .export = options}, out);
 }
 
 int dcp_load(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
              const dcp_state *described, dcp_request **out) {
-    return start(client,
-                 &(struct order){REQUEST_LOAD, state, folder, flags, .described = described}, out);
+    return call_start(
+        client, &(struct order){REQUEST_LOAD, state, folder, flags, .described = described}, out);
 }
 
 int dcp_describe(dcp_client *client, dcp_state *state, const char *folder, const char *const *keys,
                  size_t key_count, int dtype, dcp_request **out) {
     struct order order = {REQUEST_QUERY,          state,         folder, .keys = keys,
                           .key_count = key_count, .dtype = dtype};
-    return start(client, &order, out);
+    return call_start(client, &order, out);
 }
 
 int dcp_export(dcp_client *client, const char *folder, const struct dcp_export *options,
                dcp_request **out) {
-    return start(client, &(struct order){REQUEST_QUERY, .folder = folder, .export = options}, out);
+    return call_start(client, &(struct order){REQUEST_QUERY, .folder = folder, .export = options},
+                      out);
 }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <sys/socket.h>
 
+#include "client/lib/call.h"
 #include "client/lib/forks.h"
 #include "client/lib/launcher.h"
 #include "client/lib/rejoin.h"
@@ -52,6 +53,9 @@ void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
 
 static void start_transfer(dcp_client *client, dcp_request *request, const Pb__Transfer *message,
                            struct mapping *mapping, struct error *err) {
+    /* A load's next transfer comes once the one before it is done. */
+    if (request && request->kind == REQUEST_LOAD)
+        transfer_stop(request);
     if (request && request->state && !request->cancelled && !request->transfer &&
         (!mapping || transfer_start(request, message, mapping, err) < 0))
         client_send_progress(client, request->id, 0, err);
@@ -255,9 +259,13 @@ int dcp_disconnect(dcp_client *client) {
     if (!client || client->forked)
         return 0;
     dcp_steps_end(client);
+    dcp_request *closing = NULL;
+    int closed = client->root.open ? dcp_root_close(client, 0, &closing) : 0;
+    if (closing)
+        closed = call_finish(closed, closing);
+    calls_await(client);
     pthread_mutex_lock(&client->mutex);
-    while (!TAILQ_EMPTY(&client->requests))
-        pthread_cond_wait(&client->changed, &client->mutex);
+    root_forget(&client->root);
     client->closing = true;
     pthread_cond_broadcast(&client->changed);
     shutdown(client->line.socket, SHUT_RDWR);
@@ -274,5 +282,5 @@ int dcp_disconnect(dcp_client *client) {
     if (r < 0)
         *last_error() = client->unheard;
     client_unref(client);
-    return r;
+    return r < 0 ? r : closed;
 }

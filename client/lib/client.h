@@ -1,8 +1,11 @@
 /* A connection to the daemon, with the thread that listens to it, and the requests on it. */
 #pragma once
 
+#include <pthread.h>
+
 #include "client/lib/dial.h"
 #include "client/lib/gpu/shards.h"
+#include "client/lib/root.h"
 #include "client/lib/state.h"
 #include "common/base/pool.h"
 #include "common/copy/mapping.h"
@@ -12,6 +15,7 @@ enum request_kind {
     REQUEST_LOAD,
     REQUEST_QUERY,
     REQUEST_REFUSE,
+    REQUEST_RESUME,
 };
 
 /* A request's message, while it may have to be sent to another daemon. */
@@ -33,9 +37,12 @@ struct dcp_request {
     struct repeat repeat;
     bool staged, done, cancelled;
     bool interrupted; /* it has failed because a daemon went away */
-    bool owned;       /* by a caller, who will free it */
+    bool expendable;  /* and then counts as skipped */
+    bool skipped;
+    int64_t step; /* that the closing of a root has left durable */
+    bool owned;   /* by a caller, who will free it */
     struct error error;
-    struct buffer names;
+    struct buffer names, warnings;
     uint64_t written, to_write; /* by an export */
     TAILQ_ENTRY(dcp_request) link;
 };
@@ -68,6 +75,7 @@ struct dcp_client {
     struct error broken;         /* while there is no connection */
     uint64_t lost_ms;            /* when that began, until a daemon has welcomed it again */
     bool closing;
+    struct client_root root;
     struct error unheard; /* the first failure of a save whose request had been freed */
     TAILQ_ENTRY(dcp_client) link;
 };

@@ -1,7 +1,5 @@
 #include "client/lib/forks.h"
 
-#include <pthread.h>
-
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static TAILQ_HEAD(, dcp_client) clients = TAILQ_HEAD_INITIALIZER(clients);
 

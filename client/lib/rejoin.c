@@ -90,6 +90,7 @@ static void greet(dcp_client *client) {
     client->broken.code = 0;
     client_tell(client, TO_DAEMON(0, HELLO, hello, &hello), -1);
     steps_announce(client);
+    root_announce(client);
     TAILQ_FOREACH_SAFE(request, &client->requests, link, next)
         send_again(request);
 }
@@ -127,8 +128,7 @@ bool rejoin(dcp_client *client, const struct error *cause) {
     forks_allow();
     while (!client->closing) {
         uint64_t away_ms = now_ms() - client->lost_ms;
-        if (away_ms >= rejoin_patience_ms(client->line.silence_ms))
-            fail_requests(client, true);
+        fail_requests(client, away_ms >= rejoin_patience_ms(client->line.silence_ms));
         condition_wait_until(&client->changed, &client->mutex,
                              now_ms() + MIN(FIRST_PAUSE_MS + away_ms / 8, LAST_PAUSE_MS));
         if (client->closing)

@@ -18,6 +18,15 @@ void request_release(dcp_request *request) {
     request->state = NULL;
 }
 
+static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
+    if (outcome->names.len)
+        buffer_add(&request->names, outcome->names.data, outcome->names.len);
+    if (outcome->warnings.len)
+        buffer_add(&request->warnings, outcome->warnings.data, outcome->warnings.len);
+    if (outcome->saved)
+        request->step = outcome->saved->step;
+}
+
 void request_finish(dcp_request *request, const Pb__Outcome *outcome, const struct error *failure) {
     dcp_client *client = request->client;
     transfer_stop(request);
@@ -30,14 +39,18 @@ void request_finish(dcp_request *request, const Pb__Outcome *outcome, const stru
     else if (request->state && request->kind == REQUEST_QUERY)
         state_take_described(request->state, outcome, &request->error);
     request->interrupted |= outcome && outcome->interrupted;
+    request->skipped = request->interrupted ? request->expendable : outcome && outcome->skipped;
+    if (request->skipped)
+        request->error.code = 0;
     request_release(request);
-    if (outcome && outcome->names.len && request->owned)
-        buffer_add(&request->names, outcome->names.data, outcome->names.len);
+    resume_note(&client->root.resume, request, outcome);
+    if (outcome && request->owned)
+        take_notes(request, outcome);
     if (request_is_call(request))
         client->next_sequence =
             MAX(client->next_sequence, (outcome ? outcome->sequence : request->sequence) + 1);
     /* The daemon may not have kept the layout of a call that failed. */
-    if (request->error.code)
+    if (request->error.code || request->interrupted)
         memset(client->sent_layouts, 0, sizeof client->sent_layouts);
     request->done = true;
     TAILQ_REMOVE(&client->requests, request, link);
@@ -87,6 +100,28 @@ size_t dcp_request_names(dcp_request *request, const char **names) {
     return size;
 }
 
+size_t dcp_request_warnings(dcp_request *request, const char **warnings) {
+    pthread_mutex_lock(&request->client->mutex);
+    size_t size = request->warnings.count;
+    *warnings = buffer_text(&request->warnings);
+    pthread_mutex_unlock(&request->client->mutex);
+    return size;
+}
+
+int64_t dcp_request_step(dcp_request *request) {
+    pthread_mutex_lock(&request->client->mutex);
+    int64_t step = request->step;
+    pthread_mutex_unlock(&request->client->mutex);
+    return step;
+}
+
+int dcp_request_skipped(dcp_request *request) {
+    pthread_mutex_lock(&request->client->mutex);
+    bool skipped = request->skipped;
+    pthread_mutex_unlock(&request->client->mutex);
+    return skipped;
+}
+
 void dcp_request_free(dcp_request *request) {
     if (!request || request->client->forked)
         return;
@@ -109,6 +144,7 @@ void dcp_request_free(dcp_request *request) {
     }
     request->owned = false;
     buffer_free(&request->names);
+    buffer_free(&request->warnings);
     if (request->done)
         free(request);
     pthread_mutex_unlock(&client->mutex);

@@ -105,7 +105,7 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                                   .image = message->image,
                                   .stream_size = message->stream_size,
                                   .ring_size = message->ring_size,
-                                  .populated = mapping->populated,
+                                  .populated = message->sparse ? UINT64_MAX : mapping->populated,
                                   .to_image = message->to_image,
                                   .state = request->state,
                                   .gpu = request->gpu,
@@ -130,7 +130,8 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                   thread_count(request->client, message->node_ranks), &calls, transfer, err);
     if (r < 0)
         return r;
-    mapping->populated = MAX(mapping->populated, message->ring_size);
+    if (!message->sparse)
+        mapping->populated = MAX(mapping->populated, message->ring_size);
     mover_allow(transfer->mover, message->limit);
     return 0;
 }

@@ -4,6 +4,7 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <poll.h>
+#include <stdio.h>
 
 #include "common/base/machine.h"
 #include "common/base/symbols.h"
@@ -15,7 +16,9 @@
     X(SSL_CTX_use_PrivateKey_file) X(SSL_CTX_set_num_tickets) X(SSL_new) X(SSL_free) \
     X(SSL_set_fd) X(SSL_add1_host) X(SSL_accept) X(SSL_connect) X(SSL_read) X(SSL_write) \
     X(SSL_get_error) X(SSL_get_verify_result) X(X509_verify_cert_error_string) X(ERR_get_error) \
-    X(ERR_clear_error) X(ERR_reason_error_string)
+    X(ERR_clear_error) X(ERR_reason_error_string) X(SSL_set_ex_data) X(SSL_get_ex_data) \
+    X(SSL_CTX_set_psk_client_callback) X(SSL_CTX_set_psk_server_callback) \
+    X(SSL_CTX_set_ciphersuites)
 /* clang-format on */
 
 static struct { SSL_FUNCTIONS(SYMBOL_FIELD) } ssl;
@@ -34,15 +37,12 @@ static const char *reason(const char *fallback) {
     return code && text ? text : fallback;
 }
 
-int tls_context_new(const struct tls_files *files, struct tls_context **out, struct error *err) {
+static int new_context(SSL_CTX **out, struct error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (!files->ca || !files->certificate || !files->key)
-        return error_set(err, -EINVAL,
-                         "TCP needs certificates: set DCPD_TLS_CA, DCPD_TLS_CERT and DCPD_TLS_KEY");
     pthread_once(&once, load);
     if (!loaded)
         return error_set(err, -ENOSYS, "TCP needs OpenSSL 3, and libssl.so.3 did not load");
-    SSL_CTX *context = ssl.SSL_CTX_new(ssl.TLS_method());
+    SSL_CTX *context = *out = ssl.SSL_CTX_new(ssl.TLS_method());
     if (!context)
         return error_memory(err);
     ssl.SSL_CTX_ctrl(context, SSL_CTRL_SET_MIN_PROTO_VERSION, TLS1_3_VERSION, NULL);
@@ -50,6 +50,17 @@ int tls_context_new(const struct tls_files *files, struct tls_context **out, str
                      SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER, NULL);
     ssl.SSL_CTX_set_num_tickets(context, 0);
     ssl.SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
+    return 0;
+}
+
+int tls_context_new(const struct tls_files *files, struct tls_context **out, struct error *err) {
+    if (!files->ca || !files->certificate || !files->key)
+        return error_set(err, -EINVAL,
+                         "TCP needs certificates: set DCPD_TLS_CA, DCPD_TLS_CERT and DCPD_TLS_KEY");
+    SSL_CTX *context = NULL;
+    int r = new_context(&context, err);
+    if (r < 0)
+        return r;
     const char *file = files->ca;
     if (ssl.SSL_CTX_load_verify_locations(context, file, NULL) != 1 ||
         ssl.SSL_CTX_use_certificate_chain_file(context, file = files->certificate) != 1 ||
@@ -82,12 +93,10 @@ static int check(SSL *connection, int result, short *events, struct error *err) 
                      reason("it was closed"));
 }
 
-int tls_open(struct tls_context *context, int socket, bool as_server, const char *const *names,
-             size_t name_count, uint64_t timeout_ms, struct tls **out, struct error *err) {
-    SSL *connection = ssl.SSL_new((SSL_CTX *)context);
-    bool ready = connection && ssl.SSL_set_fd(connection, socket) == 1;
-    for (size_t i = 0; ready && i < name_count; i++)
-        ready = ssl.SSL_add1_host(connection, names[i]) == 1;
+/* Takes the connection. */
+static int shake_hands(SSL *connection, bool ready, int socket, bool as_server, uint64_t timeout_ms,
+                       struct tls **out, struct error *err) {
+    ready = ready && ssl.SSL_set_fd(connection, socket) == 1;
     int r = ready ? -EAGAIN : error_set(err, -EINVAL, "cannot set TLS up: %s", reason("bad name"));
     for (uint64_t deadline = now_ms() + timeout_ms; r == -EAGAIN;) {
         struct pollfd wait = {socket, 0, 0};
@@ -103,6 +112,51 @@ int tls_open(struct tls_context *context, int socket, bool as_server, const char
     else
         *out = (struct tls *)connection;
     return MIN(r, 0);
+}
+
+int tls_open(struct tls_context *context, int socket, bool as_server, const char *const *names,
+             size_t name_count, uint64_t timeout_ms, struct tls **out, struct error *err) {
+    SSL *connection = ssl.SSL_new((SSL_CTX *)context);
+    bool ready = connection;
+    for (size_t i = 0; ready && i < name_count; i++)
+        ready = ssl.SSL_add1_host(connection, names[i]) == 1;
+    return shake_hands(connection, ready, socket, as_server, timeout_ms, out, err);
+}
+
+static unsigned give_key(SSL *connection, const char *identity, uint8_t *out, unsigned room) {
+    (void)identity;
+    const struct span *key = ssl.SSL_get_ex_data(connection, 0);
+    if (!key || key->size > room)
+        return 0;
+    memcpy(out, key->data, key->size);
+    return (unsigned)key->size;
+}
+
+static unsigned offer_key(SSL *connection, const char *hint, char *identity, unsigned identity_room,
+                          uint8_t *out, unsigned room) {
+    snprintf(identity, identity_room, "dcpd");
+    return give_key(connection, hint, out, room);
+}
+
+/* The context trusts no CA and has no certificate, so the key is the only way in. */
+int tls_open_shared(int socket, bool as_server, struct span key, uint64_t timeout_ms,
+                    struct tls **out, struct error *err) {
+    SSL_CTX *context = NULL;
+    int r = new_context(&context, err);
+    if (r < 0)
+        return r;
+    if (as_server)
+        ssl.SSL_CTX_set_verify(context, SSL_VERIFY_NONE, NULL);
+    ssl.SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
+    ssl.SSL_CTX_set_psk_server_callback(context, give_key);
+    ssl.SSL_CTX_set_psk_client_callback(context, offer_key);
+    SSL *connection = ssl.SSL_new(context);
+    ssl.SSL_CTX_free(context);
+    bool ready = connection && ssl.SSL_set_ex_data(connection, 0, &key) == 1;
+    r = shake_hands(connection, ready, socket, as_server, timeout_ms, out, err);
+    if (r == 0)
+        ssl.SSL_set_ex_data(connection, 0, NULL);
+    return r;
 }
 
 ssize_t tls_read(struct tls *tls, void *data, size_t size, struct error *err) {

@@ -1,4 +1,5 @@
-/* Mutual TLS for clients over TCP. OpenSSL is opened on demand, so that libdcp needs only libc. */
+/* Mutual TLS for clients over TCP, and between depots. OpenSSL is opened on demand, so that libdcp
+ * needs only libc. */
 #pragma once
 
 #include <sys/types.h>
@@ -22,6 +23,10 @@ void tls_context_free(struct tls_context *context);
  */
 int tls_open(struct tls_context *context, int socket, bool as_server, const char *const *names,
              size_t name_count, uint64_t timeout_ms, struct tls **out, struct error *err);
+
+/* Likewise without certificates: both ends prove that they have the key. */
+int tls_open_shared(int socket, bool as_server, struct span key, uint64_t timeout_ms,
+                    struct tls **out, struct error *err);
 
 /* These return bytes, -EAGAIN, or an error. */
 ssize_t tls_read(struct tls *tls, void *data, size_t size, struct error *err);

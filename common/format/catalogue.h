@@ -6,7 +6,8 @@
 #include "common/state/layout.h"
 #include "common/storage/storage.h"
 
-/* New for each save. `daemon` is the same for all saves that one run of a daemon coordinates. */
+/* New for each save. `daemon` is the same for all saves that one run of a daemon coordinates.
+ * The high half of `save` is the same within a job, and the low half counts its calls. */
 struct checkpoint_id {
     uint64_t daemon, save;
 };
@@ -23,6 +24,10 @@ static inline bool checkpoint_id_read(struct checkpoint_id *id, struct span byte
 
 static inline bool checkpoint_id_equal(struct checkpoint_id a, struct checkpoint_id b) {
     return a.daemon == b.daemon && a.save == b.save;
+}
+
+static inline bool checkpoint_id_same_attempt(struct checkpoint_id a, struct checkpoint_id b) {
+    return a.daemon == b.daemon && a.save >> 32 == b.save >> 32;
 }
 
 struct stored_file {

@@ -135,9 +135,9 @@ int manifest_read_id(struct span start, struct checkpoint_id *id, struct error *
     return r;
 }
 
-/* Fills `messages` by kind. The caller frees them even on failure. */
+/* Fills `messages` and `bodies` by kind. The caller frees the messages even on failure. */
 static int read_sections(const Pb__ManifestHead *head, struct span rest, void **messages,
-                         struct error *err) {
+                         struct span *bodies, struct error *err) {
     static const ProtobufCMessageDescriptor *const types[SECTION_KINDS] = {
         [PB__SECTION__KIND__TREE] = &pb__tree__descriptor,
         [PB__SECTION__KIND__SHARDS] = &pb__shards__descriptor,
@@ -154,7 +154,7 @@ static int read_sections(const Pb__ManifestHead *head, struct span rest, void **
             return damaged(err, "wrong checksum");
         unsigned kind = (unsigned)section->kind;
         if (kind < SECTION_KINDS && types[kind] && !messages[kind])
-            messages[kind] = message_unpack(types[kind], body);
+            messages[kind] = message_unpack(types[kind], bodies[kind] = body);
         rest.data += body.size;
         rest.size -= body.size;
     }
@@ -162,6 +162,39 @@ static int read_sections(const Pb__ManifestHead *head, struct span rest, void **
         if (types[kind] && !messages[kind])
             return damaged(err, "a section is missing or malformed");
     return rest.size ? damaged(err, "bytes after its end") : 0;
+}
+
+static struct buffer view_of(struct span body) {
+    return (struct buffer){.at = (uint8_t *)body.data, .count = body.size};
+}
+
+int manifest_open(struct span file, struct opened_manifest *manifest, struct error *err) {
+    *manifest = (struct opened_manifest){0};
+    struct manifest_parts *parts = &manifest->parts;
+    Pb__ManifestHead *head = NULL;
+    struct span bodies[SECTION_KINDS] = {0};
+    int r = read_head(&file, &head, &parts->id, err);
+    if (r == 0 && (r = read_sections(head, file, manifest->messages, bodies, err)) == 0) {
+        manifest->sections = (struct plan_sections){view_of(bodies[PB__SECTION__KIND__TREE]),
+                                                    view_of(bodies[PB__SECTION__KIND__SHARDS]),
+                                                    view_of(bodies[PB__SECTION__KIND__PLACES])};
+        *parts = (struct manifest_parts){parts->id,
+                                         head->world_size,
+                                         head->block_size,
+                                         &manifest->sections,
+                                         manifest->messages[PB__SECTION__KIND__FILES],
+                                         &manifest->values};
+        if (!blobs_view(manifest->messages[PB__SECTION__KIND__VALUES], &manifest->values) ||
+            !blobs_view(parts->files->names, &manifest->names))
+            r = damaged(err, "malformed values or names");
+    }
+    message_free(head);
+    return r;
+}
+
+void manifest_close(struct opened_manifest *manifest) {
+    for (unsigned kind = 0; kind < SECTION_KINDS; kind++)
+        message_free(manifest->messages[kind]);
 }
 
 static int read_files(struct catalogue *catalogue, const Pb__Files *files, struct error *err) {
@@ -232,9 +265,10 @@ int manifest_unpack(struct span file, struct catalogue **out, struct error *err)
         return error_memory(err);
     Pb__ManifestHead *head = NULL;
     void *messages[SECTION_KINDS] = {0};
+    struct span bodies[SECTION_KINDS];
     int r = read_head(&file, &head, &catalogue->id, err);
     if (r == 0)
-        r = read_sections(head, file, messages, err);
+        r = read_sections(head, file, messages, bodies, err);
     if (r == 0) {
         catalogue->version = FORMAT_VERSION;
         catalogue->world_size = head->world_size;

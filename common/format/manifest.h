@@ -33,6 +33,19 @@ struct manifest_parts {
 /* Appends the file; sets out->failed if memory runs out. */
 void manifest_pack(const struct manifest_parts *parts, struct buffer *out);
 
+/* A manifest taken apart, so that it can be packed again with other names for its files. It borrows
+ * from the file, and points into itself. */
+struct opened_manifest {
+    struct manifest_parts parts;
+    struct plan_sections sections;
+    struct blobs values, names;
+    void *messages[PB__SECTION__KIND__VALUES + 1];
+};
+
+/* `manifest` needs manifest_close() even on failure. */
+int manifest_open(struct span file, struct opened_manifest *manifest, struct error *err);
+void manifest_close(struct opened_manifest *manifest);
+
 /* `start` is the first MANIFEST_HEAD_MAX bytes, or the whole of a shorter file. */
 int manifest_read_id(struct span start, struct checkpoint_id *id, struct error *err);
 

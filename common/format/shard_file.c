@@ -118,6 +118,11 @@ struct file_name unfinished_name(struct checkpoint_id id, uint32_t rank, uint32_
     return name;
 }
 
+bool is_unfinished_name_of(const char *name, struct checkpoint_id id) {
+    struct file_name first = unfinished_name(id, 0, 0);
+    return strncmp(name, first.text, strlen(first.text) - strlen("0-0.unfinished")) == 0;
+}
+
 struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32_t count,
                             const struct checkpoint_id *tag) {
     char suffix[32] = "";
@@ -127,6 +132,20 @@ struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32
     snprintf(name.text, sizeof name.text, "shard-%05u-model-%05u-of-%05u%s.%s", rank + 1, index + 1,
              count, suffix, slot_is_safetensors(slot) ? "safetensors" : "dcpd");
     return name;
+}
+
+struct file_name memory_name(uint32_t rank, uint32_t slot) {
+    struct file_name name;
+    snprintf(name.text, sizeof name.text, "rank-%u-file-%u", rank, slot);
+    return name;
+}
+
+bool memory_name_read(const char *name, uint32_t *rank, uint32_t *slot) {
+    if (!text_matches(name, "rank-#-file-#"))
+        return false;
+    *rank = (uint32_t)strtoul(strchr(name, '-') + 1, NULL, 10);
+    *slot = (uint32_t)strtoul(strrchr(name, '-') + 1, NULL, 10);
+    return true;
 }
 
 enum name_kind classify_name(const char *name, uint64_t *daemon) {

@@ -43,9 +43,15 @@ struct file_name {
  * manifest's. */
 struct file_name unfinished_name(struct checkpoint_id id, uint32_t rank, uint32_t slot);
 
+bool is_unfinished_name_of(const char *name, struct checkpoint_id id);
+
 /* The final name of a rank's `index`th file of `count`. With `tag`, one of this save's own. */
 struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32_t count,
                             const struct checkpoint_id *tag);
+
+/* Its name in the manifest of a snapshot. */
+struct file_name memory_name(uint32_t rank, uint32_t slot);
+bool memory_name_read(const char *name, uint32_t *rank, uint32_t *slot);
 
 enum name_kind {
     NAME_FOREIGN,

@@ -5,22 +5,24 @@
 struct need {
     uint32_t file;
     uint64_t begin, end;
-    vec_u64 *pieces;
+    vec_u64 *pieces; /* NULL for a loan */
     size_t piece;
 };
+
+typedef VEC(struct need) vec_needs;
 
 struct planner {
     struct load_plan *plan;
     const struct catalogue *catalogue;
     const struct folder *folder;
-    VEC(struct need) needs;
+    vec_needs needs, lent;
     struct intern views;
     vec_tiles tiles;
 };
 
 /* What a wanted shard takes from a stored one. */
 struct cut {
-    vec_u64 *pieces;
+    struct rank_load *rank;
     uint32_t shard, file;
     unsigned dims, element_size;
     bool whole; /* both shards are the same box */
@@ -35,15 +37,32 @@ static uint64_t reach_from(const struct cut *cut, unsigned level) {
     return (last + 1) * cut->element_size;
 }
 
+static struct loan *loan_of(struct rank_load *rank, uint32_t image) {
+    for (size_t i = 0; i < rank->loans.count; i++)
+        if (rank->loans.at[i].image == image)
+            return &rank->loans.at[i];
+    return vec_push(&rank->loans, (struct loan){.image = image}) ? vec_last(&rank->loans) : NULL;
+}
+
 static bool add_piece(struct planner *planner, const struct cut *cut, uint64_t offset) {
-    vec_u64 *words = cut->pieces;
+    struct rank_load *rank = cut->rank;
+    struct residence home = rank->residences && cut->file < planner->catalogue->files.count
+                                ? rank->residences[cut->file]
+                                : (struct residence){NO_INDEX, 0};
+    struct loan *loan = home.image == NO_INDEX ? NULL : loan_of(rank, home.image);
+    vec_u64 *words = loan ? &loan->pieces : &rank->pieces;
     unsigned dims = cut->whole ? 0 : cut->dims;
-    struct need need = {cut->file, offset, offset + reach_from(cut, 0), words, words->count};
-    if (!vec_push(&planner->needs, need) ||
+    struct need need = {cut->file, offset, offset + reach_from(cut, 0), loan ? NULL : words,
+                        words->count};
+    vec_needs *needs = loan ? &planner->lent : &planner->needs;
+    if (loan)
+        loan->bytes += need.end - need.begin;
+    if (!vec_push(needs, need) ||
         !vec_reserve(words, PIECE_HEAD_WORDS + (size_t)dims * PIECE_AXIS_WORDS))
         return false;
     words->at[words->count++] = cut->shard;
-    words->at[words->count++] = 0; /* known once the segments are */
+    words->at[words->count++] =
+        home.offset + offset; /* in the stream, known once the segments are */
     words->at[words->count++] = dims;
     for (unsigned d = 0; d < dims; d++) {
         words->at[words->count++] = cut->start[d];
@@ -116,7 +135,7 @@ static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t 
     const struct catalogue *catalogue = planner->catalogue;
     struct box wanted = layout_box(rank->wanted, shard);
     struct cut cut;
-    cut.pieces = &rank->pieces;
+    cut.rank = rank;
     cut.shard = shard;
     cut.dims = wanted.dims;
     cut.element_size = dtype_get(match->view.to)->size;
@@ -201,26 +220,26 @@ static int compare_needs(const void *left, const void *right) {
     return a->file != b->file ? COMPARE(a->file, b->file) : COMPARE(a->begin, b->begin);
 }
 
-static bool lay_out_stream(struct planner *planner) {
-    struct load_plan *plan = planner->plan;
+static bool lay_out_stream(const struct planner *planner, vec_needs *needs, vec_segments *segments,
+                           uint64_t *stream_size) {
     uint64_t block = planner->catalogue->block_size;
-    if (planner->needs.count)
-        qsort(planner->needs.at, planner->needs.count, sizeof(struct need), compare_needs);
-    for (size_t i = 0; i < planner->needs.count; i++) {
-        const struct need *need = &planner->needs.at[i];
+    if (needs->count)
+        qsort(needs->at, needs->count, sizeof(struct need), compare_needs);
+    for (size_t i = 0; i < needs->count; i++) {
+        const struct need *need = &needs->at[i];
         uint64_t begin = round_down(need->begin, block);
         uint64_t end = MIN(round_up(need->end, block), file_size(planner, need->file));
-        struct segment *last = plan->segments.count ? vec_last(&plan->segments) : NULL;
+        struct segment *last = segments->count ? vec_last(segments) : NULL;
         if (!last || last->file != need->file || begin > last->file_offset + last->size) {
-            if (!vec_push(&plan->segments,
-                          (struct segment){need->file, begin, plan->stream_size, 0}))
+            if (!vec_push(segments, (struct segment){need->file, begin, *stream_size, 0}))
                 return false;
-            last = vec_last(&plan->segments);
+            last = vec_last(segments);
         }
         last->size = MAX(last->size, end - last->file_offset);
-        plan->stream_size = last->stream_offset + round_up(last->size, block);
-        need->pieces->at[need->piece + PIECE_OFFSET] =
-            last->stream_offset + need->begin - last->file_offset;
+        *stream_size = last->stream_offset + round_up(last->size, block);
+        if (need->pieces)
+            need->pieces->at[need->piece + PIECE_OFFSET] =
+                last->stream_offset + need->begin - last->file_offset;
     }
     return true;
 }
@@ -236,9 +255,11 @@ int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue,
     int r = 0;
     for (size_t i = 0; r == 0 && i < rank_count; i++)
         r = plan_rank(&planner, &ranks[i], err);
-    if (r == 0 && !lay_out_stream(&planner))
+    if (r == 0 && (!lay_out_stream(&planner, &planner.needs, &plan->segments, &plan->stream_size) ||
+                   !lay_out_stream(&planner, &planner.lent, &plan->lent, &(uint64_t){0})))
         r = error_memory(err);
     vec_free(&planner.needs);
+    vec_free(&planner.lent);
     vec_free(&planner.tiles);
     intern_free(&planner.views);
     return r;
@@ -246,12 +267,16 @@ int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue,
 
 void load_plan_free(struct load_plan *plan) {
     vec_free(&plan->segments);
+    vec_free(&plan->lent);
     vec_free(&plan->views);
     buffer_free(&plan->used);
 }
 
 void rank_load_free(struct rank_load *rank) {
     vec_free(&rank->pieces);
+    for (size_t i = 0; i < rank->loans.count; i++)
+        vec_free(&rank->loans.at[i].pieces);
+    vec_free(&rank->loans);
     blobs_free(&rank->values);
     vec_free(&rank->missing);
 }

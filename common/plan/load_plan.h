@@ -4,11 +4,26 @@
 #include "common/plan/match.h"
 #include "common/plan/piece.h"
 
+/* Where a stored file lies in memory that ranks can map. */
+struct residence {
+    uint32_t image; /* NO_INDEX if it does not */
+    uint64_t offset;
+};
+
+/* Pieces that a rank copies out of such an image, which is their stream. */
+struct loan {
+    uint32_t image;
+    vec_u64 pieces;
+    uint64_t bytes;
+};
+
 struct rank_load {
-    const struct layout *wanted; /* set by the caller, as are the options */
+    const struct layout *wanted; /* set by the caller, as are the next two */
     struct load_options options;
+    const struct residence *residences; /* for each file; NULL to take everything from the stream */
 
     vec_u64 pieces;
+    VEC(struct loan) loans;
     struct blobs values; /* one for each shard of a value; empty if it is missing */
     vec_u32 missing;     /* leaves */
 };
@@ -16,6 +31,7 @@ struct rank_load {
 struct load_plan {
     vec_segments segments; /* each needed block once, ordered by file and offset */
     uint64_t stream_size;
+    vec_segments lent;  /* likewise, the blocks of the loans */
     vec_views views;    /* numbered as files, after the catalogue's own */
     struct buffer used; /* a bit for each of the catalogue's leaves that some rank loads */
 };

@@ -29,7 +29,7 @@ static bool choose_names(struct work *work) {
     const struct checkpoint_id *tag = NULL;
     for (size_t i = 0; i < blobs_count(&work->before); i++)
         if (strncmp(name_before(work, i), "shard-", 6) == 0)
-            tag = &commit->manifest.id;
+            tag = &commit->written_as;
     for (size_t first = 0, end; first < commit->file_count; first = end) {
         uint32_t rank = commit->files[first].rank;
         for (end = first; end < commit->file_count && commit->files[end].rank == rank;)
@@ -68,7 +68,7 @@ static int rename_files(struct work *work, struct error *err) {
         /* Counted first: on NFS a rename that is reported as failed may have happened. */
         struct file_name to = new_name(work, work->renamed++);
         int r = work->storage->rename(
-            work->folder, unfinished_name(commit->manifest.id, file->rank, file->slot).text,
+            work->folder, unfinished_name(commit->written_as, file->rank, file->slot).text,
             to.text);
         if (r == -ENOENT)
             return error_set(err, r,
@@ -116,7 +116,7 @@ static void remove_stale(const struct work *work) {
         enum name_kind kind = classify_name(name, &daemon);
         /* This daemon's unfinished files belong to saves that are waiting for their turn. */
         if (kind == NAME_OURS ||
-            (kind == NAME_UNFINISHED && daemon != work->commit->manifest.id.daemon) ||
+            (kind == NAME_UNFINISHED && daemon != work->commit->written_as.daemon) ||
             (kind == NAME_STOCK && native_has_mark(&work->commit->folder, name)))
             work->storage->remove(work->folder, name);
     }
@@ -130,7 +130,7 @@ static int publish(struct work *work, struct error *err) {
     if (!choose_names(work))
         return error_memory(err);
 
-    struct file_name manifest = unfinished_name(commit->manifest.id, 0, SLOT_MANIFEST);
+    struct file_name manifest = unfinished_name(commit->written_as, 0, SLOT_MANIFEST);
     bool maybe_done = false;
     r = write_manifest(work, manifest.text, err);
     if (r == 0)
@@ -165,4 +165,36 @@ int commit_checkpoint(const struct commit *commit, struct error *err) {
     blobs_free(&work.before);
     intern_free(&work.names);
     return r;
+}
+
+int commit_snapshot(struct commit commit, struct span manifest, struct error *err) {
+    struct opened_manifest opened;
+    int r = manifest_open(manifest, &opened, err);
+    size_t count = r < 0 ? 0 : blobs_count(&opened.names);
+    struct planned_file *files = new_array(count, sizeof *files);
+    if (r == 0 && !files)
+        r = error_memory(err);
+    for (size_t i = 0; r == 0 && i < count; i++)
+        if (!memory_name_read(show_text(blobs_get(&opened.names, i)).text, &files[i].rank,
+                              &files[i].slot))
+            r = error_set(err, -EBADMSG, "the manifest is not that of a snapshot");
+    commit.files = files;
+    commit.file_count = count;
+    commit.manifest = opened.parts;
+    if (r == 0)
+        r = commit_checkpoint(&commit, err);
+    free(files);
+    manifest_close(&opened);
+    return r;
+}
+
+void commit_abandon(const struct folder *folder, struct checkpoint_id written_as) {
+    struct blobs names = {0};
+    folder->storage->list(folder->descriptor, &names);
+    for (size_t i = 0; i < blobs_count(&names); i++) {
+        const char *name = (const char *)blobs_get(&names, i).data;
+        if (is_unfinished_name_of(name, written_as))
+            folder->storage->remove(folder->descriptor, name);
+    }
+    blobs_free(&names);
 }

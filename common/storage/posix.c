@@ -169,11 +169,41 @@ static int posix_lock(int folder) {
     return own;
 }
 
+static int posix_open_folder(int folder, const char *name, unsigned flags, mode_t mode) {
+    if (flags & OPEN_CREATE && mkdirat(folder, name, mode) < 0 && errno != EEXIST)
+        return -errno;
+    return (int)CALL(
+        openat(folder, name,
+               O_RDONLY | O_DIRECTORY | O_CLOEXEC | (flags & OPEN_NO_LINK ? O_NOFOLLOW : 0)));
+}
+
+static int confined_open_folder(int folder, const char *name, unsigned flags, mode_t mode) {
+    return posix_open_folder(folder, name, flags | OPEN_NO_LINK, mode);
+}
+
+static int posix_lock_file(int folder, const char *name, unsigned flags, mode_t mode) {
+    int how = (flags & LOCK_ALONE ? O_RDWR : O_RDONLY) | (flags & LOCK_CREATE ? O_CREAT : 0);
+    int file = (int)CALL(openat(folder, name, how | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, mode));
+    if (file >= 0 && flock(file, (flags & LOCK_ALONE ? LOCK_EX : LOCK_SH) | LOCK_NB) < 0 &&
+        errno == EWOULDBLOCK) {
+        close(file);
+        return -EAGAIN;
+    }
+    return file;
+}
+
+static int posix_touch(int folder, const char *name) {
+    return (int)CALL(utimensat(folder, name, NULL, AT_SYMLINK_NOFOLLOW));
+}
+
 #define ALL_BUT_OPEN                                                                              \
     .status = posix_status, .reserve = posix_reserve, .read = posix_read, .write = posix_write,   \
     .truncate = posix_truncate, .sync = posix_sync, .close = posix_close, .rename = posix_rename, \
     .remove = posix_remove, .list = posix_list, .sync_folder = posix_sync_folder,                 \
-    .lock = posix_lock, .link = posix_link, .remove_folder = posix_remove_folder
+    .lock = posix_lock, .link = posix_link, .remove_folder = posix_remove_folder,                 \
+    .lock_file = posix_lock_file, .touch = posix_touch
 
-const struct storage storage_posix = {.open = posix_open, ALL_BUT_OPEN};
-const struct storage storage_confined = {.open = confined_open, ALL_BUT_OPEN};
+const struct storage storage_posix = {
+    .open = posix_open, .open_folder = posix_open_folder, ALL_BUT_OPEN};
+const struct storage storage_confined = {
+    .open = confined_open, .open_folder = confined_open_folder, ALL_BUT_OPEN};

@@ -11,9 +11,15 @@
 #define DIRECT_ALIGNMENT (4 * KIB)
 
 enum open_flags {
-    OPEN_CREATE = 1, /* a new file for writing; otherwise an existing one for reading */
-    OPEN_DIRECT = 2, /* past the page cache, where the file system allows it */
-    OPEN_CACHED = 4, /* but not if the file is in the page cache already */
+    OPEN_CREATE = 1,  /* a new file for writing; otherwise an existing one for reading */
+    OPEN_DIRECT = 2,  /* past the page cache, where the file system allows it */
+    OPEN_CACHED = 4,  /* but not if the file is in the page cache already */
+    OPEN_NO_LINK = 8, /* a folder that is no symbolic link */
+};
+
+enum lock_flags {
+    LOCK_ALONE = 1, /* and open for writing; otherwise shared with other readers */
+    LOCK_CREATE = 2,
 };
 
 struct file_status {
@@ -44,6 +50,13 @@ struct storage {
     /* Keeps other processes from committing here until the returned descriptor is closed.
      * -EAGAIN if one of them is. */
     int (*lock)(int folder);
+
+    /* With OPEN_CREATE, it is made unless it is there. */
+    int (*open_folder)(int folder, const char *name, unsigned flags, mode_t mode);
+    /* Opens a file and locks it, for every node, until it is closed. -EAGAIN if that must wait. */
+    int (*lock_file)(int folder, const char *name, unsigned flags, mode_t mode);
+    /* Sets a file's time to now. */
+    int (*touch)(int folder, const char *name);
 };
 
 /* The second follows no symbolic link. */

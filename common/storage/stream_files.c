@@ -60,7 +60,7 @@ static int create(struct stream_files *files, size_t file, struct error *err) {
 
 int stream_files_open(struct stream_files *files, struct error *err) {
     int r = 0;
-    for (size_t i = 0; r >= 0 && i < files->segments->count; i++) {
+    for (size_t i = 0; r >= 0 && !files->in_memory && i < files->segments->count; i++) {
         uint32_t file = files->segments->at[i].file;
         r = files->writing ? create(files, file, err) : reader_open(&files->reader, file, err);
     }
@@ -80,6 +80,8 @@ int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset
         files->checksums + (files->segments->at[file].stream_offset + offset) / BLOCK_SIZE_DEFAULT;
     for (size_t done = 0; done < size; done += BLOCK_SIZE_DEFAULT)
         *checksum++ = checksum_of((struct span){data + done, MIN(size - done, BLOCK_SIZE_DEFAULT)});
+    if (files->in_memory)
+        return 0;
     int r = storage_write(files->folder.storage, files->descriptors[file],
                           (struct span){data, round_up(size, DIRECT_ALIGNMENT)}, offset);
     return r < 0 ? write_failed(files, r, "writing", err) : 0;
@@ -88,7 +90,7 @@ int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset
 int stream_files_close(struct stream_files *files, struct error *err) {
     const struct storage *storage = files->folder.storage;
     reader_close(&files->reader);
-    for (size_t file = 0; file < files->file_count; file++) {
+    for (size_t file = 0; !files->in_memory && file < files->file_count; file++) {
         int descriptor = files->descriptors[file];
         /* The last write was rounded up. */
         uint64_t size = files->rank_files->files.at[file].size;
@@ -105,7 +107,7 @@ int stream_files_close(struct stream_files *files, struct error *err) {
 void stream_files_discard(struct stream_files *files) {
     const struct storage *storage = files->folder.storage;
     reader_close(&files->reader);
-    for (size_t file = 0; file < files->file_count; file++) {
+    for (size_t file = 0; !files->in_memory && file < files->file_count; file++) {
         if (files->descriptors[file] >= 0)
             storage->close(files->descriptors[file]);
         files->descriptors[file] = -1;

@@ -11,6 +11,7 @@
 struct stream_files {
     struct folder folder;
     bool writing;
+    bool in_memory; /* a snapshot gets its headers and checksums, but no files */
     const vec_segments *segments;
     uint64_t stream_size;
 

@@ -1,3 +1,4 @@
+#include "common/base/machine.h"
 #include "daemon/coordinator/internal.h"
 
 struct coordinator *coordinator_new(const struct coordinator_host *host, void *context,
@@ -12,24 +13,25 @@ struct coordinator *coordinator_new(const struct coordinator_host *host, void *c
     memset(seats, 0xff, world_size * sizeof *seats);
     *coordinator = (struct coordinator){.host = host,
                                         .context = context,
-                                        .daemon_id = daemon_id,
+                                        .first_id = {daemon_id, random_u64() << 32},
                                         .timeout_ms = timeout_ms,
                                         .world_size = world_size,
                                         .seats = seats,
                                         .broken_from = UINT64_MAX};
     TAILQ_INIT(&coordinator->agendas);
+    ledger_reset(&coordinator->ledger);
     return coordinator;
 }
 
-static void send_to(const struct coordinator *coordinator, const struct member *member,
-                    const Pb__Order *order) {
+void coordinator_send(const struct coordinator *coordinator, const struct member *member,
+                      const Pb__Order *order) {
     if (!member->lost)
         coordinator->host->send(coordinator->context, member->peer, order);
 }
 
 void coordinator_broadcast(const struct coordinator *coordinator, const Pb__Order *order) {
     for (size_t i = 0; i < coordinator->members.count; i++)
-        send_to(coordinator, &coordinator->members.at[i], order);
+        coordinator_send(coordinator, &coordinator->members.at[i], order);
 }
 
 /* Sends to `member`, or to all if that is NULL. */
@@ -48,7 +50,7 @@ static void send_order(const struct coordinator *coordinator, const struct membe
     if (missed_path)
         order.missed_path = to_binary(span_of(missed_path));
     if (member)
-        send_to(coordinator, member, &order);
+        coordinator_send(coordinator, member, &order);
     else
         coordinator_broadcast(coordinator, &order);
 }
@@ -95,7 +97,7 @@ static void send_all_ready(struct agenda *agenda) {
             relay.shared = &shared;
             order.relay = &relay;
         }
-        send_to(coordinator, &coordinator->members.at[i], &order);
+        coordinator_send(coordinator, &coordinator->members.at[i], &order);
     }
 }
 
@@ -110,20 +112,31 @@ static void pass_invitation(const struct agenda *agenda, const struct member *fr
     for (size_t i = 0; first && i < coordinator->members.count; i++) {
         const struct relay_seat *seat = seat_of(agenda, &coordinator->members.at[i]);
         if (seat && seat->group == first->group)
-            send_to(coordinator, &coordinator->members.at[i], &order);
+            coordinator_send(coordinator, &coordinator->members.at[i], &order);
     }
 }
 
-static void send_success(const struct agenda *agenda) {
-    const struct coordinator *coordinator = agenda->coordinator;
+static void send_success(struct agenda *agenda) {
+    struct coordinator *coordinator = agenda->coordinator;
+    struct keeping_message kept;
+    bool saves_root = agenda->call && !agenda->round.is_load;
+    if (saves_root)
+        ledger_saved(agenda, &kept);
     for (size_t i = 0; i < coordinator->members.count; i++) {
         Pb__Order order = PB__ORDER__INIT;
         order.kind = PB__ORDER__KIND__END;
         order.sequence = agenda->sequence;
-        if (coordinator->members.at[i].position == 0)
+        if (saves_root) {
+            order.keeping = &kept.keeping;
+            order.skipped = agenda->call->act != PB__ROOT_CALL__ACT__SAVE && !agenda->held;
+        }
+        if (coordinator->members.at[i].position == 0) {
             order.differing = to_binary(buffer_span(&agenda->differing));
-        send_to(coordinator, &coordinator->members.at[i], &order);
+            order.warnings = to_binary(buffer_span(&coordinator->ledger.warnings));
+        }
+        coordinator_send(coordinator, &coordinator->members.at[i], &order);
     }
+    buffer_free(&coordinator->ledger.warnings);
 }
 
 static void send_plan(const struct agenda *agenda) {
@@ -135,23 +148,28 @@ static void send_plan(const struct agenda *agenda) {
         order.kind = PB__ORDER__KIND__PLAN;
         order.sequence = agenda->sequence;
         order.checkpoint_id = to_binary(checkpoint_id_span(&agenda->id));
+        order.offers = agenda->offers;
+        if ((order.roster = agenda->call ? coordinator->ledger.roster : NULL))
+            order.roster->own = member->position;
         if (agenda->plan && member->plan_sent != coordinator->plan_serial) {
             job_plan_part(agenda->plan, member->position, &part);
             order.plan = &part.part;
             member->plan_sent = coordinator->plan_serial;
         }
-        send_to(coordinator, member, &order);
+        coordinator_send(coordinator, member, &order);
     }
 }
 
 static void agenda_free(struct agenda *agenda) {
     TAILQ_REMOVE(&agenda->coordinator->agendas, agenda, link);
-    for (size_t i = 0; agenda->ready && agenda->finished && i < agenda->round.member_count; i++) {
-        message_free(agenda->ready[i]);
-        message_free(agenda->finished[i]);
+    Pb__Report **lists[] = {agenda->joined, agenda->ready, agenda->finished};
+    for (size_t list = 0; list < COUNT_OF(lists); list++) {
+        for (size_t i = 0; lists[list] && i < agenda->round.member_count; i++)
+            message_free(lists[list][i]);
+        free(lists[list]);
     }
-    free(agenda->ready);
-    free(agenda->finished);
+    message_free(agenda->offers);
+    buffer_free(&agenda->manifest);
     job_plan_unref(agenda->plan);
     round_free(&agenda->round);
     relay_groups_free(&agenda->relays);
@@ -242,6 +260,8 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
     else if (agenda->round.phase == ROUND_OVER && !agenda->working &&
              coordinator_complete(coordinator))
         agenda_free(agenda);
+    if (actions & ACTION_SEND_END)
+        ledger_advance(coordinator);
 }
 
 static void break_job(struct coordinator *coordinator, uint64_t from, bool rejoin,
@@ -358,13 +378,38 @@ static int check_join(const struct agenda *agenda, const struct member *member,
                          "same calls",
                          member->node, report->is_load ? "load" : "save",
                          report->is_load ? "save" : "load");
+    if (agenda->called && !root_calls_agree(report->root ? report->root->call : NULL, agenda->call))
+        return error_set(err, -EINVAL,
+                         "node %s is at another step than the others; every rank must make the "
+                         "same calls",
+                         member->node);
+    if (report->root && (!report->root->call || member->position >= agenda->round.member_count))
+        return error_set(err, -EBADMSG, "node %s joined out of turn", member->node);
+    return 0;
+}
+
+/* Sets *kept to the list that the report belongs in, if it is needed later. */
+static int take_join(struct agenda *agenda, const struct member *member, const Pb__Report *report,
+                     Pb__Report ***kept, struct error *err) {
+    int r = check_join(agenda, member, report, err);
+    if (r < 0 || agenda->round.phase != ROUND_GATHERING)
+        return r;
+    if (report->root && !agenda->joined) {
+        if (!(agenda->joined = new_array(agenda->round.member_count, sizeof *agenda->joined)))
+            return error_memory(err);
+        agenda->call = report->root->call;
+    }
+    checkpoint_id_read(&agenda->id, from_binary(report->checkpoint_id));
+    agenda->called = true;
+    *kept = agenda->joined;
     return 0;
 }
 
 /* Keeps a report for the round's later steps, or else frees it. */
 static void keep(const struct agenda *agenda, Pb__Report **kept, uint32_t position,
                  Pb__Report *report) {
-    bool expected = agenda->round.phase == ROUND_COPYING || agenda->round.phase == ROUND_FINISHING;
+    bool expected = kept == agenda->joined || agenda->round.phase == ROUND_COPYING ||
+                    agenda->round.phase == ROUND_FINISHING;
     if (expected && kept && !kept[position])
         kept[position] = report;
     else
@@ -399,7 +444,7 @@ static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb_
     Pb__Report **kept = NULL;
     switch (report->kind) {
     case PB__REPORT__KIND__JOINED:
-        if (!err.code && check_join(agenda, member, report, &err) == 0)
+        if (!err.code && take_join(agenda, member, report, &kept, &err) == 0)
             kind = EVENT_JOINED;
         break;
     case PB__REPORT__KIND__READY:
@@ -444,6 +489,9 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
     } else if (report->kind == PB__REPORT__KIND__ASK || report->kind == PB__REPORT__KIND__HELD) {
         hold_report(coordinator, report);
         message_free(report);
+    } else if (report->kind >= PB__REPORT__KIND__FLUSH) {
+        ledger_report(coordinator, &coordinator->members.at[member], report);
+        message_free(report);
     } else {
         report_on_round(coordinator, member, report);
     }
@@ -456,6 +504,7 @@ void coordinator_lose(struct coordinator *coordinator, uint32_t member, const st
     struct agenda *agenda, *next;
     TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
         agenda_step(agenda, EVENT_LOST, member, cause);
+    ledger_advance(coordinator);
 }
 
 bool coordinator_complete(const struct coordinator *coordinator) {
@@ -470,6 +519,7 @@ void coordinator_tick(struct coordinator *coordinator) {
         agenda->exported = exported;
         agenda_step(agenda, moved ? EVENT_PROGRESS : EVENT_TICK, NO_INDEX, NULL);
     }
+    ledger_advance(coordinator);
 }
 
 bool coordinator_busy(const struct coordinator *coordinator) {
@@ -477,7 +527,7 @@ bool coordinator_busy(const struct coordinator *coordinator) {
     TAILQ_FOREACH(agenda, &coordinator->agendas, link)
         if (agenda->round.phase != ROUND_OVER || agenda->working)
             return true;
-    return coordinator->hold.open;
+    return coordinator->hold.open || coordinator->ledger.flush_running;
 }
 
 void coordinator_free(struct coordinator *coordinator) {
@@ -492,6 +542,7 @@ void coordinator_free(struct coordinator *coordinator) {
     }
     vec_free(&coordinator->members);
     job_plan_unref(coordinator->plan);
+    ledger_reset(&coordinator->ledger);
     free(coordinator->seats);
     free(coordinator);
 }

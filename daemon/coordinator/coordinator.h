@@ -24,6 +24,10 @@ struct coordinator_host {
     /* The caller owns the folder and the export. */
     int (*destination)(void *context, uint64_t sequence, struct destination *out,
                        struct error *err);
+    /* Gives the coordinator's own node the manifest that completes a snapshot. */
+    int (*keep)(void *context, struct checkpoint_id id, struct span manifest, struct error *err);
+    /* The host that a member calls from, or "" for the coordinator's own. */
+    const char *(*locate)(void *context, void *peer);
 };
 
 struct coordinator;

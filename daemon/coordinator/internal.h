@@ -3,6 +3,7 @@
 
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/coordinator/job_plan.h"
+#include "daemon/coordinator/ledger.h"
 #include "daemon/coordinator/round.h"
 #include "daemon/relay/groups.h"
 
@@ -10,9 +11,10 @@ struct member {
     char *node;
     void *peer;
     bool lost;
-    uint32_t position;            /* among the members, by lowest rank */
-    struct shared_layout *layout; /* the last that it sent */
-    uint64_t plan_sent;           /* the serial of the last plan that it was sent */
+    uint32_t position;                  /* among the members, by lowest rank */
+    struct shared_layout *layout;       /* the last that it sent */
+    uint64_t plan_sent;                 /* the serial of the last plan that it was sent */
+    uint64_t flush_asked, flush_served; /* its tickets for the next flush and this one, or 0 */
 };
 
 /* A round, and what has been gathered for it. */
@@ -21,6 +23,7 @@ struct agenda {
     uint64_t sequence;
     struct round round;
     char *path;
+    bool called; /* a member has joined */
     bool missed; /* it failed because a rank did not call */
     struct error error;
 
@@ -31,6 +34,13 @@ struct agenda {
     struct buffer used;      /* for a load: a bit for each stored leaf that some rank wants */
     struct buffer differing; /* for a save: names, each with a NUL */
     uint64_t exported;       /* when last looked at */
+
+    /* If it concerns the root. */
+    Pb__Report **joined; /* by position */
+    const Pb__RootCall *call;
+    Pb__Offers *offers;
+    bool held; /* every member keeps its images as a snapshot */
+    struct buffer manifest;
 
     struct work work;
     bool working;
@@ -51,7 +61,8 @@ struct hold {
 struct coordinator {
     const struct coordinator_host *host;
     void *context;
-    uint64_t daemon_id, timeout_ms;
+    struct checkpoint_id first_id; /* that those of its saves count up from */
+    uint64_t timeout_ms;
     uint32_t world_size, seated;
     uint32_t *seats; /* each rank's member, or NO_INDEX */
     VEC(struct member) members;
@@ -66,6 +77,7 @@ struct coordinator {
     struct job_plan *plan; /* the last one built */
     uint64_t plan_serial;
     struct hold hold;
+    struct ledger ledger;
 };
 
 /* Feeds the round an event and carries out its actions. `cause` goes with a failure. May free the
@@ -77,6 +89,8 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
 void agenda_plan(struct agenda *agenda);
 void agenda_commit(struct agenda *agenda);
 
+void coordinator_send(const struct coordinator *coordinator, const struct member *member,
+                      const Pb__Order *order);
 void coordinator_broadcast(const struct coordinator *coordinator, const Pb__Order *order);
 
 /* An ASK or a HELD. */

@@ -1,9 +1,12 @@
 /* The coordinator's own steps in a round: planning and committing. */
-#include "common/base/machine.h"
+#include "common/format/shard_file.h"
 #include "common/plan/piece.h"
 #include "common/source/source.h"
 #include "common/storage/commit.h"
+#include "common/storage/folder.h"
+#include "common/storage/retention.h"
 #include "daemon/coordinator/internal.h"
+#include "daemon/coordinator/offers.h"
 #include "daemon/coordinator/replicas.h"
 
 static struct agenda *agenda_of(struct work *work) {
@@ -69,7 +72,8 @@ static int prepare_save(struct agenda *agenda, struct error *err) {
     struct coordinator *coordinator = agenda->coordinator;
     size_t count = coordinator->members.count;
     bool cached = plan_still_holds(coordinator);
-    agenda->id = (struct checkpoint_id){coordinator->daemon_id, random_u64()};
+    agenda->id = coordinator->first_id;
+    agenda->id.save += agenda->sequence + 1;
     agenda->plan =
         cached ? job_plan_ref(coordinator->plan) : job_plan_new(count, coordinator->world_size);
     if (!agenda->plan)
@@ -84,13 +88,20 @@ static int prepare_save(struct agenda *agenda, struct error *err) {
 void agenda_plan(struct agenda *agenda) {
     agenda->ready = new_array(agenda->coordinator->members.count, sizeof *agenda->ready);
     agenda->finished = new_array(agenda->coordinator->members.count, sizeof *agenda->finished);
-    if (!agenda->ready || !agenda->finished) {
-        agenda->work_result = error_memory(&agenda->work_error);
+    struct error *err = &agenda->work_error;
+    agenda->work_result = !agenda->ready || !agenda->finished ? error_memory(err)
+                          : agenda->call                      ? ledger_plan(agenda, err)
+                                                              : 0;
+    if (agenda->work_result == 0 && agenda->call && agenda->call->act == PB__ROOT_CALL__ACT__FIND)
+        agenda->work_result = offers_make(agenda->joined, agenda->round.member_count,
+                                          agenda->call->step, &agenda->offers, err);
+    if (agenda->work_result < 0) {
         planned(&agenda->work);
         return;
     }
     if (agenda->round.is_load) {
-        if (open_destination(agenda))
+        /* A load from a snapshot has come with its id. */
+        if (!agenda->call && !agenda->id.daemon && open_destination(agenda))
             submit(agenda, identify, planned);
         else
             planned(&agenda->work);
@@ -134,48 +145,98 @@ static int export_committed(const struct agenda *agenda, struct error *err) {
     return r;
 }
 
+static void pack_for_memory(struct agenda *agenda, struct manifest_parts parts) {
+    const struct save_plan *plan = &agenda->plan->plan;
+    struct blobs names = {0};
+    for (size_t i = 0; i < plan->files.count; i++)
+        agenda->manifest.failed |= !blobs_add(
+            &names, span_of(memory_name(plan->files.at[i].rank, plan->files.at[i].slot).text));
+    Pb__Blobs message = blobs_to_message(&names);
+    Pb__Files files = *parts.files;
+    files.names = &message;
+    parts.files = &files;
+    manifest_pack(&parts, &agenda->manifest);
+    blobs_free(&names);
+}
+
+static int commit_to_storage(const struct agenda *agenda, struct manifest_parts parts,
+                             struct error *err) {
+    const struct destination *destination = &agenda->destination;
+    struct commit request = {
+        .folder = destination->folder,
+        .file_mode = destination->file_mode,
+        .created_levels = destination->created_levels,
+        .lock_wait_ms = agenda->coordinator->timeout_ms / 2,
+        .files = agenda->plan->plan.files.at,
+        .file_count = agenda->plan->plan.files.count,
+        .manifest = parts,
+        .written_as = agenda->id,
+    };
+    /* The root may have been made for this job, at another time than the step's folder. */
+    if (agenda->call)
+        request.created_levels = MAX(request.created_levels, 2);
+    const char *pin = agenda->call ? agenda->call->pin : "";
+    int pinned = *pin ? retention_pin(&request.folder, pin, request.file_mode, err) : 0;
+    int r = pinned < 0 ? pinned : commit_checkpoint(&request, err);
+    if (r < 0 && pinned > 0)
+        retention_unpin(&request.folder, pin);
+    return r;
+}
+
+static bool goes_to_storage(const struct agenda *agenda) {
+    return !agenda->call || agenda->call->act == PB__ROOT_CALL__ACT__SAVE;
+}
+
 static void commit(struct work *work) {
     struct agenda *agenda = agenda_of(work);
     const struct job_plan *plan = agenda->plan;
+    struct error *err = &agenda->work_error;
     struct blobs values = {0};
     struct file_list list = {0};
-    agenda->work_result = collect(agenda, &values, &list, &agenda->work_error);
-    if (agenda->work_result == 0)
-        agenda->work_result = job_plan_pack(agenda->plan, &agenda->work_error);
-    if (agenda->work_result == 0) {
-        Pb__Files files = PB__FILES__INIT;
-        files.n_sizes = files.n_data_offsets = list.sizes.count;
-        files.sizes = list.sizes.at;
-        files.data_offsets = list.data_offsets.at;
-        files.n_checksums = list.checksums.count;
-        files.checksums = list.checksums.at;
-        struct commit request = {
-            .folder = agenda->destination.folder,
-            .file_mode = agenda->destination.file_mode,
-            .created_levels = agenda->destination.created_levels,
-            .lock_wait_ms = agenda->coordinator->timeout_ms / 2,
-            .files = plan->plan.files.at,
-            .file_count = plan->plan.files.count,
-            .manifest = {agenda->id, plan->world_size, BLOCK_SIZE_DEFAULT, &plan->sections, &files,
-                         &values},
-        };
-        agenda->work_result = commit_checkpoint(&request, &agenda->work_error);
-    }
+    int r = collect(agenda, &values, &list, err);
+    if (r == 0)
+        r = job_plan_pack(agenda->plan, err);
+    Pb__Files files = PB__FILES__INIT;
+    files.n_sizes = files.n_data_offsets = list.sizes.count;
+    files.sizes = list.sizes.at;
+    files.data_offsets = list.data_offsets.at;
+    files.n_checksums = list.checksums.count;
+    files.checksums = list.checksums.at;
+    struct manifest_parts parts = {agenda->id,      plan->world_size, BLOCK_SIZE_DEFAULT,
+                                   &plan->sections, &files,           &values};
+    if (r == 0 && goes_to_storage(agenda))
+        r = commit_to_storage(agenda, parts, err);
+    if (r == 0 && agenda->held)
+        pack_for_memory(agenda, parts);
     blobs_free(&values);
     file_list_free(&list);
-    if (agenda->work_result == 0)
+    if (r == 0)
         replicas_compare(plan, agenda->ready, &agenda->differing);
-    if (agenda->work_result == 0 && agenda->destination.export)
-        agenda->work_result = export_committed(agenda, &agenda->work_error);
+    if (r == 0 && agenda->destination.export)
+        r = export_committed(agenda, err);
     folder_free(&agenda->destination.folder);
+    agenda->work_result = r;
 }
 
 static void committed(struct work *work) {
-    answer(agenda_of(work), EVENT_COMMITTED, EVENT_COMMIT_FAILED);
+    struct agenda *agenda = agenda_of(work);
+    const struct coordinator *coordinator = agenda->coordinator;
+    struct error ignored;
+    agenda->held = agenda->held && agenda->work_result == 0 && !agenda->manifest.failed &&
+                   agenda->round.phase == ROUND_COMMITTING &&
+                   coordinator->host->keep(coordinator->context, agenda->id,
+                                           buffer_span(&agenda->manifest), &ignored) == 0;
+    answer(agenda, EVENT_COMMITTED, EVENT_COMMIT_FAILED);
 }
 
 void agenda_commit(struct agenda *agenda) {
-    if (open_destination(agenda))
+    const struct coordinator *coordinator = agenda->coordinator;
+    agenda->held = agenda->call && coordinator->ledger.options.memory;
+    agenda->work_result = agenda->held ? ledger_check_room(agenda, &agenda->work_error) : 0;
+    for (size_t i = 0; i < coordinator->members.count; i++)
+        agenda->held &= (bool)agenda->ready[i]->held;
+    if (agenda->work_result == 0 &&
+        (goes_to_storage(agenda) ? open_destination(agenda) : agenda->held))
         submit(agenda, commit, committed);
     else
         committed(&agenda->work);

@@ -5,6 +5,7 @@
 #include "common/base/machine.h"
 #include "common/source/source.h"
 #include "common/storage/folder.h"
+#include "common/storage/retention.h"
 #include "proto/message.h"
 
 /* Long enough to span the ranks' questions about a checkpoint and the load that follows. */
@@ -22,6 +23,7 @@ struct known_folder {
     pthread_mutex_t mutex; /* for the rest */
     struct catalogue *catalogue;
     uint64_t changed;
+    int hold; /* or -1 */
 };
 
 static struct known_folder *find_or_add(struct folders *folders, const Pb__Folder *folder) {
@@ -32,6 +34,7 @@ static struct known_folder *find_or_add(struct folders *folders, const Pb__Folde
     known = calloc(1, sizeof *known);
     if (!known)
         return NULL;
+    known->hold = -1;
     known->device = folder->device;
     known->inode = folder->inode;
     TAILQ_INIT(&known->line);
@@ -50,12 +53,17 @@ int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *fold
         folder_free(&turn->folder);
         return error_memory(err);
     }
+    checkpoint_id_read(&turn->snapshot, from_binary(folder->snapshot));
     turn->known->users++;
     return 0;
 }
 
 bool turn_is_for(const struct turn *turn, const Pb__Folder *folder) {
-    return folder && turn->known->device == folder->device && turn->known->inode == folder->inode &&
+    struct checkpoint_id snapshot = {0};
+    if (folder)
+        checkpoint_id_read(&snapshot, from_binary(folder->snapshot));
+    return folder && checkpoint_id_equal(snapshot, turn->snapshot) &&
+           turn->known->device == folder->device && turn->known->inode == folder->inode &&
            span_equal(folder_message_file(folder),
                       span_of(turn->folder.file ? turn->folder.file : ""));
 }
@@ -92,11 +100,18 @@ void turn_leave(struct turn *turn) {
     }
 }
 
+static void let_go(struct known_folder *known) {
+    if (known->hold >= 0)
+        close(known->hold);
+    known->hold = -1;
+}
+
 void turn_close(struct turn *turn) {
     if (!turn->known)
         return;
     turn_leave(turn);
-    turn->known->users--;
+    if (--turn->known->users == 0 && !turn->heralds)
+        let_go(turn->known);
     turn->known->expires_ms =
         turn->known->users || turn->known->catalogue ? now_ms() + LINGER_MS : 0;
     folder_free(&turn->folder);
@@ -106,12 +121,13 @@ void turn_close(struct turn *turn) {
 int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err) {
     struct known_folder *known = turn->known;
     struct checkpoint_stamp stamp;
+    int hold = retention_hold(&turn->folder);
     int r = checkpoint_stamp(&turn->folder, &stamp, err);
-    if (r < 0)
-        return r;
     pthread_mutex_lock(&known->mutex);
-    if (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
-        known->changed != stamp.changed) {
+    let_go(known);
+    known->hold = hold;
+    if (r == 0 && (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
+                   known->changed != stamp.changed)) {
         catalogue_unref(known->catalogue);
         known->catalogue = NULL;
         known->changed = stamp.changed;
@@ -129,6 +145,7 @@ void folders_expire(struct folders *folders, uint64_t time_ms) {
         if (known->users || known->expires_ms > time_ms)
             continue;
         TAILQ_REMOVE(&folders->all, known, link);
+        let_go(known);
         catalogue_unref(known->catalogue);
         pthread_mutex_destroy(&known->mutex);
         free(known);

@@ -15,7 +15,9 @@ struct folders {
 struct turn {
     struct folder folder;
     struct known_folder *known;
+    struct checkpoint_id snapshot; /* zero unless it is for one in the folder, which is a root */
     bool exclusive, queued, held;
+    bool heralds; /* a load that is to follow, so the checkpoint is held a while longer */
     void (*granted)(struct turn *turn); /* not called within turn_queue() */
     TAILQ_ENTRY(turn) link;
 };
@@ -28,7 +30,8 @@ void turn_queue(struct turn *turn, bool exclusive, void (*granted)(struct turn *
 void turn_leave(struct turn *turn);
 void turn_close(struct turn *turn);
 
-/* A reference to what the folder holds now. Blocks; callable from any thread. */
+/* A reference to what the folder holds now, which retention then leaves alone. Blocks; callable
+ * from any thread. */
 int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err);
 
 /* Forgets the folders that nobody has used for a while before then. */

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
@@ -12,33 +13,35 @@
 enum {
     RING_CHUNKS = 4, /* the least that keeps both the copy and storage busy */
     IDLE_PER_RANK = 4,
-    ORPHAN_MS = 60000,
 };
 
 static void grant_waiting(struct images *store);
 
 void images_init(struct images *store, struct workers *workers, uint64_t limit,
-                 void (*forget)(void *context, uint64_t id), void *context) {
-    *store =
-        (struct images){.workers = workers, .limit = limit, .forget = forget, .context = context};
+                 void (*forget)(void *context, uint64_t id), void (*reclaim)(void *context),
+                 void *context) {
+    *store = (struct images){.workers = workers,
+                             .limit = limit,
+                             .forget = forget,
+                             .reclaim = reclaim,
+                             .context = context};
     TAILQ_INIT(&store->all);
     TAILQ_INIT(&store->waiting);
 }
 
-static int create(struct images *store, uint64_t size, struct image **out, struct error *err) {
-    struct image *image = calloc(1, sizeof *image);
-    if (!image)
-        return error_memory(err);
-    int descriptor = memfd_create("dcpd-image", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+/* Takes the descriptor. */
+static int wrap(struct images *store, int descriptor, bool aside, struct image **out,
+                struct error *err) {
+    struct image *image = malloc(sizeof *image);
+    struct stat status = {0};
     void *data = MAP_FAILED;
-    /* Sealed, since a client that shrank it would kill the daemon with SIGBUS. */
-    if (descriptor >= 0 && ftruncate(descriptor, (off_t)size) == 0 &&
-        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
-        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    if (image && fstat(descriptor, &status) == 0)
+        data =
+            mmap(NULL, (size_t)status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    uint64_t size = (uint64_t)status.st_size;
     if (data == MAP_FAILED) {
-        int r = error_system(err, -errno, "creating an image of %s", show_size(size).text);
-        if (descriptor >= 0)
-            close(descriptor);
+        int r = error_system(err, -errno, "mapping an image of %s", show_size(size).text);
+        close(descriptor);
         free(image);
         return r;
     }
@@ -49,25 +52,64 @@ static int create(struct images *store, uint64_t size, struct image **out, struc
                             .size = size,
                             .descriptor = descriptor,
                             .data = data,
-                            .store = store};
-    store->held += size;
-    TAILQ_INSERT_TAIL(&store->all, image, link);
+                            .inode = status.st_ino,
+                            .store = store,
+                            .aside = aside};
+    if (!aside) {
+        store->held += size;
+        TAILQ_INSERT_TAIL(&store->all, image, link);
+    }
     *out = image;
     return 0;
+}
+
+static int create(struct images *store, uint64_t size, bool aside, struct image **out,
+                  struct error *err) {
+    int descriptor =
+        memfd_create(aside ? "dcpd-manifest" : "dcpd-image", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    /* Sealed, since a client that shrank it would kill the daemon with SIGBUS. */
+    if (descriptor >= 0 && ftruncate(descriptor, (off_t)size) == 0 &&
+        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        return wrap(store, descriptor, aside, out, err);
+    int r = error_system(err, -errno, "creating an image of %s", show_size(size).text);
+    if (descriptor >= 0)
+        close(descriptor);
+    return r;
+}
+
+int image_new_aside(struct images *store, uint64_t size, struct image **out, struct error *err) {
+    return create(store, size, true, out, err);
+}
+
+int image_adopt(struct images *store, int descriptor, uint32_t rank, bool aside, struct image **out,
+                struct error *err) {
+    int r = wrap(store, descriptor, aside, out, err);
+    if (r != 0 || aside)
+        return r;
+    struct image *image = *out;
+    image->rank = rank;
+    image->busy = image->kept = image->touched = true;
+    store->busy += image->size;
+    if (store->busy <= store->limit)
+        return 0;
+    image_release(image, true);
+    return error_set(err, -ENOMEM, "it does not fit into --memory");
 }
 
 static void free_pages(struct work *work) {
     struct image *image = CONTAINER_OF(work, struct image, work);
     munmap(image->data, image->size);
     /* Frees the memory even while a stopped client still has it mapped. */
-    fallocate(image->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)image->size);
+    if (!image->spared)
+        fallocate(image->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                  (off_t)image->size);
     close(image->descriptor);
 }
 
 static void destroyed(struct work *work) {
     struct image *image = CONTAINER_OF(work, struct image, work);
     struct images *store = image->store;
-    store->held -= image->size;
+    store->held -= image->aside ? 0 : image->size;
     free(image);
     grant_waiting(store);
 }
@@ -75,10 +117,16 @@ static void destroyed(struct work *work) {
 /* Its bytes count as held until they are really free. */
 static void destroy(struct image *image) {
     struct images *store = image->store;
-    TAILQ_REMOVE(&store->all, image, link);
-    store->forget(store->context, image->id);
+    if (!image->aside) {
+        TAILQ_REMOVE(&store->all, image, link);
+        store->forget(store->context, image->id);
+    }
     image->work = (struct work){.run = free_pages, .done = destroyed};
     work_submit(store->workers, &image->work);
+}
+
+struct lease lease_of(struct image *image, uint64_t stream_size) {
+    return (struct lease){.image = image, .ring_size = stream_size, .chunk_size = CHUNK_MAX};
 }
 
 static uint64_t least_ring(const struct image_request *request, const struct lease *lease) {
@@ -146,7 +194,7 @@ static bool make_room(struct images *store, uint64_t fresh) {
 static bool holds_any(const struct images *store, const void *owner) {
     const struct image *image;
     TAILQ_FOREACH(image, &store->all, link)
-        if (image->busy && image->owner == owner)
+        if (image->busy && !image->kept && image->owner == owner)
             return true;
     return false;
 }
@@ -167,7 +215,7 @@ static int take(struct images *store, struct image_request *request, uint64_t sl
     int r = make_room(store, fresh) ? 0 : -EAGAIN;
     for (size_t i = 0; r == 0 && i < request->count; i++)
         if (request->leases[i].ring_size && !request->leases[i].image)
-            r = create(store, request->leases[i].ring_size, &request->leases[i].image, err);
+            r = create(store, request->leases[i].ring_size, false, &request->leases[i].image, err);
     for (size_t i = 0; i < request->count; i++) {
         struct image *image = request->leases[i].image;
         if (!image)
@@ -189,11 +237,17 @@ static int take(struct images *store, struct image_request *request, uint64_t sl
 
 /* Returns 0, -EAGAIN to wait, or an error. */
 static int try_grant(struct images *store, struct image_request *request, struct error *err) {
-    uint64_t wanted = 0, least = 0, available = store->limit - store->busy;
+    uint64_t wanted = 0, least = 0;
     for (size_t i = 0; i < request->count; i++) {
         wanted += request->leases[i].wanted;
         least += least_ring(request, &request->leases[i]);
     }
+    if ((request->brief ? least : wanted) > store->limit - store->busy)
+        store->reclaim(store->context);
+    uint64_t available = store->limit - store->busy;
+    if (request->whole && wanted > available)
+        return error_set(err, -ENOSPC, "it needs %s of memory, and only %s of --memory is free",
+                         show_size(wanted).text, show_size(available).text);
     if (least > store->limit)
         return error_set(err, -ENOMEM,
                          "dcpd may use %s of memory, and this node's ranks need at least %s; raise "
@@ -207,9 +261,9 @@ static int try_grant(struct images *store, struct image_request *request, struct
 
 static void grant_waiting(struct images *store) {
     store->again = true;
-    if (store->granting)
+    if (store->paused)
         return;
-    store->granting = true;
+    store->paused++;
     while (store->again) {
         store->again = false;
         struct image_request *request;
@@ -225,7 +279,16 @@ static void grant_waiting(struct images *store) {
             }
         }
     }
-    store->granting = false;
+    store->paused--;
+}
+
+void images_pause(struct images *store) {
+    store->paused++;
+}
+
+void images_resume(struct images *store) {
+    store->paused--;
+    grant_waiting(store);
 }
 
 void images_request(struct images *store, struct image_request *request) {
@@ -253,10 +316,14 @@ static void drop_surplus(struct images *store, const struct image *like) {
 
 void image_release(struct image *image, bool tainted) {
     struct images *store = image->store;
-    image->busy = false;
+    if (image->aside) {
+        destroy(image);
+        return;
+    }
+    image->busy = image->kept = false;
     image->touched = true;
     store->busy -= image->size;
-    if (tainted) {
+    if (tainted || image->spared) {
         destroy(image);
     } else {
         TAILQ_REMOVE(&store->all, image, link);
@@ -266,12 +333,12 @@ void image_release(struct image *image, bool tainted) {
     grant_waiting(store);
 }
 
-void images_disown(struct images *store, const void *owner) {
+void images_disown(struct images *store, const void *owner, uint64_t linger_ms) {
     struct image *image;
     TAILQ_FOREACH(image, &store->all, link) {
         if (image->owner == owner) {
             image->owner = NULL;
-            image->expires_ms = now_ms() + ORPHAN_MS;
+            image->expires_ms = now_ms() + linger_ms;
         }
     }
 }

@@ -10,12 +10,15 @@ struct image {
     uint64_t id, size;
     int descriptor;
     uint8_t *data;
+    uint64_t inode;
+    bool kept;   /* by a snapshot, so that nothing should wait for it to be released */
+    bool spared; /* the descriptor store has it, so its pages stay when it goes */
 
     /* The rest belongs to the store. */
     struct images *store;
     const void *owner; /* the job that uses it or last did, until that job ends */
     uint32_t rank;
-    bool busy, chosen;
+    bool busy, chosen, aside;
     bool touched; /* it has been used before, so a copy into it takes no page faults */
     uint64_t expires_ms;
     struct work work;
@@ -31,6 +34,9 @@ struct lease {
     uint64_t ring_size, chunk_size;
 };
 
+/* For an image that holds all of a stream. */
+struct lease lease_of(struct image *image, uint64_t stream_size);
+
 /* Granted whole or not at all, so that a round never holds some while it waits for more. */
 struct image_request {
     const void *owner;
@@ -38,6 +44,7 @@ struct image_request {
     size_t count;
     uint64_t unit; /* a power of two */
     bool brief;    /* so short-lived that any larger idle image will do */
+    bool whole;    /* fails with -ENOSPC where another would wait or stream */
     /* May be called within images_request(). With `err`, nothing was granted. */
     void (*answer)(struct image_request *request, const struct error *err);
     bool waiting;
@@ -49,22 +56,36 @@ struct images {
     uint64_t limit, held, busy, next_id;
     /* Told of an image that is about to go, so that it can be unmapped elsewhere. */
     void (*forget)(void *context, uint64_t id);
+    void (*reclaim)(void *context); /* asks for images that can be spared, when room is short */
     void *context;
     TAILQ_HEAD(, image) all; /* least recently used first */
     TAILQ_HEAD(, image_request) waiting;
-    bool granting, again;
+    unsigned paused;
+    bool again;
 };
 
 void images_init(struct images *store, struct workers *workers, uint64_t limit,
-                 void (*forget)(void *context, uint64_t id), void *context);
+                 void (*forget)(void *context, uint64_t id), void (*reclaim)(void *context),
+                 void *context);
 void images_request(struct images *store, struct image_request *request);
 void images_cancel(struct images *store, struct image_request *request);
 
 /* An image that another process may still be copying into is `tainted`, and is never used again. */
 void image_release(struct image *image, bool tainted);
 
-/* The owner's images are kept a while longer for its next attempt. */
-void images_disown(struct images *store, const void *owner);
+/* No request is answered between these two. */
+void images_pause(struct images *store);
+void images_resume(struct images *store);
+
+/* A kept image for a manifest, which is outside the budget like the daemon's other records. */
+int image_new_aside(struct images *store, uint64_t size, struct image **out, struct error *err);
+
+/* A kept image of a descriptor, which it takes, from an earlier run of the daemon. */
+int image_adopt(struct images *store, int descriptor, uint32_t rank, bool aside, struct image **out,
+                struct error *err);
+
+/* The owner's images stay this much longer, for its next attempt. */
+void images_disown(struct images *store, const void *owner, uint64_t linger_ms);
 
 /* Drops the idle images that have expired by then. */
 void images_expire(struct images *store, uint64_t time_ms);

@@ -46,10 +46,10 @@ static void step_done(struct work *work) {
     pump->busy--;
     if (failed)
         pump->failed = true;
-    else if (pump->phase == PUMP_RUNNING)
-        *pump->bytes_moved += step->end - step->begin;
-    else
+    else if (pump->phase != PUMP_RUNNING)
         pump->phase++;
+    else if (pump->bytes_moved)
+        *pump->bytes_moved += step->end - step->begin;
     proceed(pump);
     pump->changed(pump->context, failed ? &err : NULL);
 }

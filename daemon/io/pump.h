@@ -32,7 +32,7 @@ struct pump {
     /* Set by the owner before pump_start(). */
     struct workers *workers;
     struct stream_files *files;
-    uint64_t *bytes_moved; /* a counter to add to */
+    uint64_t *bytes_moved; /* a counter to add to, or NULL */
     /* After every step. The owner may free the pump if it is done or stopped. */
     void (*changed)(void *context, const struct error *err);
     void *context;

@@ -1,12 +1,21 @@
 #include "daemon/member/job.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "daemon/log.h"
 #include "daemon/member/node_plan.h"
 #include "daemon/member/part.h"
 #include "daemon/member/post.h"
 #include "daemon/member/steering.h"
+#include "daemon/snapshot/vault.h"
+
+/* How long a job's idle images wait for its next attempt. */
+enum {
+    IDLE_IMAGES_MS = 60000
+};
 
 void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outcome,
                     const struct error *err) {
@@ -28,12 +37,13 @@ static void job_free(struct job *job) {
     TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
         part_free(part);
     TAILQ_REMOVE(&job->daemon->jobs, job, link);
-    images_disown(&job->daemon->images, job);
+    images_disown(&job->daemon->images, job, IDLE_IMAGES_MS);
     post_close(job);
     node_layout_free(job->layout);
     node_plan_unref(job->plan);
     vec_free(&job->ranks);
     buffer_free(&job->attempt);
+    buffer_free(&job->warnings);
     free(job->name);
     free(job->last_durable);
     free(job);
@@ -63,7 +73,7 @@ void jobs_stop(struct daemon *daemon) {
     error_format(&cause, -ESHUTDOWN, 0, "dcpd is shutting down");
     struct job *job;
     TAILQ_FOREACH(job, &daemon->jobs, link)
-        if (job->broken_from == UINT64_MAX && !TAILQ_EMPTY(&job->trainers))
+        if (job->broken_from == UINT64_MAX && !job->bereft)
             interrupt(job, &cause);
 }
 
@@ -165,6 +175,7 @@ void job_leave(struct trainer *trainer) {
     if (job) {
         steering_set_beacon(trainer, -1);
         TAILQ_REMOVE(&job->trainers, trainer, link);
+        job->bereft = true;
         /* Ranks that are still starting up should learn why they cannot save. */
         job->linger_until_ms = now_ms() + job->timeout_ms;
         struct part *part;
@@ -274,6 +285,13 @@ void job_obey(struct job *job, const Pb__Order *order) {
     struct part *part, *next;
     if (job->abandoned)
         return;
+    if (job->vault)
+        vault_obey(job->vault, order);
+    else if (order->kind == PB__ORDER__KIND__FLUSH)
+        post_report(job, &(Pb__Report){PROTOBUF_C_MESSAGE_INIT(&pb__report__descriptor),
+                                       .kind = PB__REPORT__KIND__FLUSHED});
+    if (order->kind >= PB__ORDER__KIND__KEEP)
+        return;
     if (order->kind == PB__ORDER__KIND__COMPLETE) {
         job->complete = true;
         job->first_sequence = order->sequence;
@@ -289,6 +307,8 @@ void job_obey(struct job *job, const Pb__Order *order) {
         error_from_message(order->failure, &err);
         job->interrupted |= order->rejoin;
         job_break(job, order->sequence, &err);
+        if (job->vault)
+            vault_advance(job->vault);
         return;
     }
     part = find_part(job, order->sequence);
@@ -298,6 +318,19 @@ void job_obey(struct job *job, const Pb__Order *order) {
         part_fail(part, &err);
     if (part)
         part_obey(part, order);
+}
+
+void job_warn(struct job *job, enum job_warning kind, const char *format, ...) {
+    if (job->warned & kind)
+        return;
+    job->warned |= kind;
+    char text[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    buffer_add(&job->warnings, text, strlen(text) + 1);
+    log_line("job %s: %s", job->name, text);
 }
 
 unsigned job_in_flight(const struct job *job) {
@@ -340,7 +373,7 @@ void jobs_tick(struct daemon *daemon) {
         limit_rejoining(job, now);
         post_tick(job);
         steering_tick(job, now);
-        if (TAILQ_EMPTY(&job->trainers) && !job_in_flight(job) && !post_busy(job) &&
+        if (TAILQ_EMPTY(&job->trainers) && !job_in_flight(job) && !post_busy(job) && !job->vault &&
             (job->complete || job->abandoned || job->interrupted || !job->coordinator ||
              daemon->stopping || now >= job->linger_until_ms))
             job_free(job);

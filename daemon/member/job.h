@@ -17,8 +17,10 @@ struct trainer {
     struct job *job; /* NULL unless it is seated */
     uint32_t rank;
     uint64_t next_sequence;
-    struct beacon *beacon; /* while it counts steps */
-    uint64_t generation;   /* how many beacons it has had */
+    struct beacon *beacon;   /* while it counts steps */
+    uint64_t generation;     /* how many beacons it has had */
+    struct root *root;       /* that it has open */
+    struct error root_error; /* or why it could not */
     TAILQ_ENTRY(trainer) link;
 };
 
@@ -33,6 +35,7 @@ struct job {
     TAILQ_HEAD(, trainer) trainers;
     vec_u32 ranks; /* all that were ever seated here */
     bool complete; /* and there will be no more */
+    bool bereft;   /* one of them has gone */
     uint64_t linger_until_ms;
     uint64_t broken_from;
     struct error broken;
@@ -49,6 +52,10 @@ struct job {
     struct node_plan *plan;     /* the last that it answered with */
     uint64_t progress_ms;
 
+    struct vault *vault;    /* that it has claimed */
+    struct buffer warnings; /* for its next outcome, each with a NUL */
+    unsigned warned;
+
     TAILQ_HEAD(, waiter) waiters;
     bool holding; /* its ranks, while the coordinator chooses a step */
 
@@ -61,12 +68,14 @@ struct job {
 
     /* The way to the coordinator: an uplink, or else mail as its member number `member`. */
     struct uplink *uplink;
+    struct shown host; /* the coordinator's, as this node knows it */
+    bool plain;        /* without TLS */
     uint32_t member;
     unsigned mail; /* messages on their way within this daemon */
     bool mail_lost;
     bool abandoned; /* no order will come any more */
 
-    uint64_t saves, loads, failures, plans;
+    uint64_t saves, loads, failures, plans, waits;
     uint64_t transport_bytes[TRANSPORTS];
     char *last_durable;
     struct error last_error;
@@ -107,6 +116,15 @@ void job_abandon(struct job *job, bool rejoin, const struct error *cause);
 void jobs_stop(struct daemon *daemon);
 
 bool job_is_named(const struct job *job, struct span name, struct span attempt);
+
+enum job_warning {
+    WARNED_OF_WAITING = 1,
+    WARNED_OF_RETENTION = 2,
+};
+
+/* Passes a warning of each kind on to a trainer, once. */
+void job_warn(struct job *job, enum job_warning kind, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
 
 unsigned job_in_flight(const struct job *job);
 bool jobs_in_flight(const struct daemon *daemon);

@@ -1,4 +1,5 @@
 /* A node's part in a load. */
+#include "daemon/member/lending.h"
 #include "daemon/member/relaying.h"
 #include "daemon/member/streams.h"
 
@@ -13,6 +14,7 @@ struct load {
     struct catalogue *catalogue;
     struct load_plan plan;
     struct relaying relaying;
+    struct lending lending;
     int result;
     struct error error;
     size_t rank_count;
@@ -20,10 +22,10 @@ struct load {
 };
 
 static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
-    (void)part;
     (void)scratch;
     (void)err;
     report->is_load = true;
+    report->checkpoint_id = part->calls.at[0]->message->call->folder->snapshot;
     return 0;
 }
 
@@ -42,6 +44,22 @@ static int check_identity(const struct part *part, const struct catalogue *catal
                      part->turn.folder.path);
 }
 
+static bool is_from_snapshot(const struct part *part) {
+    return part->turn.snapshot.daemon;
+}
+
+/* The CUDA worker takes one transfer a call, and over TCP a whole image would travel. */
+static int offer_loans(struct load *load, struct error *err) {
+    const struct part *part = load->part;
+    int r = lending_locate(&load->lending, &part->turn.folder, load->catalogue, err);
+    for (size_t i = 0; r == 0 && i < load->rank_count; i++) {
+        const Pb__Call *call = part->calls.at[i]->message->call;
+        if (!call->n_transport_bytes && !call->gpu && !call->folder->confined)
+            load->ranks[i].residences = load->lending.residences;
+    }
+    return r;
+}
+
 static void plan(struct work *work) {
     struct load *load = CONTAINER_OF(work, struct load, work);
     const struct part *part = load->part;
@@ -49,9 +67,14 @@ static void plan(struct work *work) {
     int r = turn_catalogue(&part->turn, &load->catalogue, err);
     if (r == 0)
         r = check_identity(part, load->catalogue, err);
+    if (r == 0 && is_from_snapshot(part))
+        r = offer_loans(load, err);
     if (r == 0 && (r = load_plan_build(&load->plan, load->catalogue, &part->turn.folder,
                                        load->ranks, load->rank_count, err)) < 0)
         error_prefix(err, "%s", part->turn.folder.path);
+    if (r == 0)
+        r = lending_check(&load->lending, &part->turn.folder, load->catalogue, &load->plan,
+                          part->job->daemon->cpus, err);
     load->result = r;
 }
 
@@ -61,7 +84,8 @@ static int prepare(struct part *part, struct error *err) {
         !stream_files_init_read(&part->streams->files, part->turn.folder, load->catalogue,
                                 &load->plan))
         return error_memory(err);
-    relaying_offer(&part->load->relaying, part, &load->plan);
+    if (!is_from_snapshot(part))
+        relaying_offer(&part->load->relaying, part, &load->plan);
     part->streams->lease->rank = NO_INDEX;
     part->streams->lease->wanted =
         MIN(load->plan.stream_size, RING_BYTES + RING_BYTES_PER_RANK * load->rank_count);
@@ -69,6 +93,7 @@ static int prepare(struct part *part, struct error *err) {
         struct call *call = part->calls.at[i];
         call->pieces = pieces_span(&load->ranks[i].pieces);
         call->stream = call->pieces.size ? part->streams : NULL;
+        call->borrowing = load->ranks[i].loans.count;
     }
     return 0;
 }
@@ -95,7 +120,8 @@ static struct load_options options_of(const struct part *part, const Pb__Call *c
     return options;
 }
 
-static void start(struct part *part) {
+static void start(struct part *part, const Pb__Order *order) {
+    (void)order;
     struct load *load = calloc(1, sizeof *load + part->calls.count * sizeof *load->ranks);
     if (!load) {
         struct error err;
@@ -126,6 +152,8 @@ static void report(struct part *part) {
         part_report(part, &report);
         report = (Pb__Report)PB__REPORT__INIT;
     }
+    for (size_t i = 0; part->all_ready && i < part->calls.count; i++)
+        lending_advance(&part->load->lending, part->calls.at[i], &part->load->ranks[i]);
     if (part->all_ready && !part->finished && streams_done(part)) {
         part->finished = true;
         report.kind = PB__REPORT__KIND__FINISHED;
@@ -157,6 +185,7 @@ static void release(struct part *part) {
         return;
     for (size_t i = 0; i < load->rank_count; i++)
         rank_load_free(&load->ranks[i]);
+    lending_free(&load->lending);
     relaying_end(&load->relaying);
     load_plan_free(&load->plan);
     catalogue_unref(load->catalogue);

@@ -8,8 +8,10 @@
 #include "common/state/value.h"
 #include "daemon/log.h"
 #include "daemon/member/post.h"
+#include "daemon/member/rooted.h"
 #include "daemon/member/steering.h"
 #include "daemon/member/streams.h"
+#include "daemon/snapshot/recall.h"
 
 struct part *part_new(struct job *job, uint64_t sequence) {
     struct part *part = calloc(1, sizeof *part);
@@ -17,7 +19,7 @@ struct part *part_new(struct job *job, uint64_t sequence) {
         return NULL;
     part->job = job;
     part->sequence = sequence;
-    part->progress_ms = now_ms();
+    part->called_ms = part->progress_ms = now_ms();
     TAILQ_INSERT_TAIL(&job->parts, part, link);
     return part;
 }
@@ -64,7 +66,9 @@ static int check_values(struct call *call, struct error *err) {
 /* Takes the descriptor. */
 static int accept_call(struct part *part, struct call *call, int descriptor, struct error *err) {
     const Pb__Call *message = call->message->call;
-    const struct part_kind *kind = message->kind == PB__CALL__KIND__LOAD ? &part_load : &part_save;
+    const struct part_kind *kind = message->kind == PB__CALL__KIND__LOAD   ? &part_load
+                                   : message->kind == PB__CALL__KIND__SAVE ? &part_save
+                                                                           : &part_resume;
     if (!part->kind) {
         int r =
             turn_open(&part->turn, &part->job->daemon->folders, message->folder, descriptor, err);
@@ -72,6 +76,10 @@ static int accept_call(struct part *part, struct call *call, int descriptor, str
             return r;
         part->kind = kind;
         part->file_mode = message->folder->file_mode & 0666;
+        part->root = message->root;
+        if (kind == &part_load &&
+            (r = recall_turn(part->job, &part->turn, message->folder, err)) < 0)
+            return r;
     } else if (descriptor >= 0) {
         close(descriptor);
     }
@@ -82,25 +90,40 @@ static int accept_call(struct part *part, struct call *call, int descriptor, str
                          kind->name,
                          message->folder ? show_text(from_binary(message->folder->path)).text : "?",
                          part->kind->name, part->turn.folder.path);
-    if (message->folder->confined)
+    if (rooted_accept(part, call, err) < 0)
+        return error_code(err);
+    if (message->folder->confined && !message->folder->snapshot.len)
         part->turn.folder.storage = &storage_confined;
     part->created_levels = MAX(part->created_levels, MIN(message->folder->created, 256));
     return kind == &part_save ? check_values(call, err) : 0;
+}
+
+/* A node that is silent has had its time. One that is stopping may take long over its flush, which
+ * only a root's checkpoints wait for. */
+static bool is_worth_repeating(const struct part *part) {
+    const struct job *job = part->job;
+    if (!job->interrupted || part->planned || part->error.code == -ETIMEDOUT)
+        return false;
+    return part->root ? !rooted_in_memory(part) || part->error.code != -ESHUTDOWN
+                      : !job->daemon->stopping;
 }
 
 static void answer(struct part *part, struct trainer *trainer, uint64_t request, size_t call) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
     Pb__Blobs scratch;
     outcome.sequence = part->sequence;
-    const struct job *job = part->job;
+    struct job *job = part->job;
     outcome.interrupted =
         part->failed && job->complete && (job->interrupted || part->sequence < job->first_sequence);
-    /* A node that is silent has had its time. */
-    outcome.again = outcome.interrupted && job->interrupted && !part->planned &&
-                    part->error.code != -ETIMEDOUT && !job->daemon->stopping;
+    outcome.again = outcome.interrupted && is_worth_repeating(part);
+    bool warns = !part->failed && part->kind == &part_save;
     if (!part->failed)
         part->kind->outcome(part, call, &outcome, &scratch);
+    if (warns)
+        outcome.warnings = to_binary(buffer_span(&job->warnings));
     trainer_answer(trainer, request, &outcome, part->failed ? &part->error : NULL);
+    if (warns)
+        buffer_free(&job->warnings);
 }
 
 void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *message,
@@ -137,6 +160,8 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
     } else if (accept_call(part, call, descriptor, &err) < 0) {
         fail_for_rank(part, call->rank, &err);
     }
+    if (job->daemon->stopping)
+        part_fail(part, &(struct error){-ESHUTDOWN, "dcpd is shutting down"});
     if (part->sequence >= job->broken_from)
         part_fail(part, &job->broken);
     part_advance(part);
@@ -217,7 +242,10 @@ void part_obey(struct part *part, const Pb__Order *order) {
     } else if (order->kind == PB__ORDER__KIND__PLAN && part->joined && !part->planned) {
         part->planned = true;
         checkpoint_id_read(&part->id, from_binary(order->checkpoint_id));
-        part->kind->start(part);
+        if (part->root && !part->job->vault)
+            part_fail(part, &(struct error){-ECANCELED, "the root was closed during the call"});
+        else
+            part->kind->start(part, order);
     } else if (order->kind == PB__ORDER__KIND__ALL_READY && part->ready && !part->all_ready) {
         part->all_ready = true;
         if (part->kind == &part_save)
@@ -237,20 +265,19 @@ static void join(struct part *part) {
     if (!part->gathered && job->complete && part->calls.count == job->ranks.count) {
         part->gathered = true;
         part->progress_ms = now_ms();
-        turn_queue(&part->turn, part->kind == &part_save, turn_granted);
+        turn_queue(&part->turn, part->kind == &part_save && !rooted_in_memory(part), turn_granted);
     }
     /* A save needs its turn only to commit. */
-    if (!part->gathered || (part->kind == &part_load && !part->turn.held))
+    if (!part->gathered || (part->kind == &part_load && !part->turn.held) || !rooted_may_join(part))
         return;
     Pb__Report report = PB__REPORT__INIT;
     struct buffer scratch = {0};
     struct error err;
     report.kind = PB__REPORT__KIND__JOINED;
     report.path = part->calls.at[0]->message->call->folder->path;
-    part->joined = part->kind->join(part, &report, &scratch, &err) == 0;
-    if (part->joined)
-        part_report(part, &report);
-    else
+    part->joined = part->kind->join(part, &report, &scratch, &err) == 0 &&
+                   rooted_join(part, &report, &err) == 0;
+    if (!part->joined)
         part_fail(part, &err);
     buffer_free(&scratch);
 }
@@ -270,7 +297,7 @@ static void count_outcome(const struct part *part) {
                  part->error.message);
     } else if (part->kind == &part_load) {
         job->loads++;
-    } else {
+    } else if (part->kind == &part_save && !rooted_in_memory(part)) {
         job->saves++;
         free(job->last_durable);
         job->last_durable = strdup(part->turn.folder.path);
@@ -280,6 +307,7 @@ static void count_outcome(const struct part *part) {
 
 static void retire(struct part *part) {
     count_outcome(part);
+    rooted_retire(part);
     streams_free(part);
     if (part->kind)
         part->kind->release(part);
@@ -295,7 +323,9 @@ static void retire(struct part *part) {
     turn_close(&part->turn);
     export_free(part->export);
     buffer_free(&part->names);
+    part->root = NULL;
     part->retired = true;
+    rooted_wake(part->job->daemon);
 }
 
 static void advance_once(struct part *part) {
@@ -313,6 +343,7 @@ static void advance_once(struct part *part) {
         if (!part->failed)
             part->kind->report(part);
     }
+    part->chore.cancelled = part->aborted;
     if (part->aborted && part->load)
         load_interrupt(part->load);
     bool quiet = !part->working && (!part->aborted || streams_stop(part));
@@ -377,6 +408,10 @@ static void report_late(struct part *part) {
 /* What this node is waiting for, if that is its own affair, and since when. */
 static const char *waiting_for(const struct part *part, uint64_t *since, struct shown *scratch) {
     *since = part->progress_ms;
+    if (part->awaiting) {
+        *since = MAX(*since, part->job->daemon->progress_ms);
+        return part->awaiting;
+    }
     if (part->memory.waiting) {
         *since = MAX(*since, part->job->progress_ms);
         return "memory that other saves hold (--memory)";

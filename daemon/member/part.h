@@ -5,6 +5,7 @@
 #include "common/export/export.h"
 #include "daemon/io/pump.h"
 #include "daemon/member/job.h"
+#include "daemon/snapshot/keeper.h"
 
 /* One rank's call. */
 struct call {
@@ -21,6 +22,8 @@ struct call {
     int gpu_socket;            /* or -1 */
     struct error *gpu_refusal; /* why the CUDA worker could not take the GPU shards */
     bool gpu_asked, copy_started;
+    bool borrowing; /* it has loans to copy, before its stream */
+    size_t loans;   /* that have been started */
 };
 
 /* An image between storage and the calls that use it: one a rank in a save, one in all in a load.
@@ -39,7 +42,7 @@ struct part {
     struct turn turn;
     mode_t file_mode;
     unsigned created_levels;
-    uint64_t progress_ms;
+    uint64_t called_ms, progress_ms;
 
     /* What has been reported, and what has been ordered. */
     bool gathered, joined, ready, finished, stopped;
@@ -61,16 +64,23 @@ struct part {
     struct buffer names; /* for the outcome */
     bool working;
     bool may_relay; /* so it reads nothing until it knows */
+
+    const Pb__RootCall *root; /* its first call's, if that concerns the root */
+    const char *awaiting;     /* what keeps it from joining */
+    struct chore chore;
+    Pb__Offers *offers;
+    bool holds;   /* its images are to stay as a snapshot */
+    bool skipped; /* a snapshot that is not taken */
     TAILQ_ENTRY(part) link;
 };
 
-/* How saves and loads differ. */
+/* How the kinds of round differ. */
 struct part_kind {
     const char *name;
     /* Before the JOINED report is sent. What it borrows goes into `scratch`. */
     int (*join)(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err);
     /* Leads, now or later, to streams_start() or part_fail(). */
-    void (*start)(struct part *part);
+    void (*start)(struct part *part, const Pb__Order *order);
     /* Reports READY and FINISHED when they are due. */
     void (*report)(struct part *part);
     /* Takes what an order that carries no failure says for the outcome. */
@@ -80,7 +90,7 @@ struct part_kind {
     void (*release)(struct part *part);
 };
 
-extern const struct part_kind part_save, part_load;
+extern const struct part_kind part_save, part_load, part_resume;
 
 /* Ends whatever it waits for from other nodes. */
 void load_interrupt(struct load *load);

@@ -3,7 +3,7 @@
 #include "common/base/machine.h"
 #include "common/storage/folder.h"
 #include "daemon/coordinator/coordinator.h"
-#include "daemon/member/part.h"
+#include "daemon/member/rooted.h"
 #include "daemon/peer/downlink.h"
 #include "daemon/peer/peers.h"
 #include "daemon/peer/uplink.h"
@@ -92,9 +92,18 @@ static int host_destination(void *context, uint64_t sequence, struct destination
     return 0;
 }
 
+static int host_keep(void *job, struct checkpoint_id id, struct span manifest, struct error *err) {
+    return rooted_add_manifest(job, id, manifest, err);
+}
+
+static const char *host_locate(void *job, void *peer) {
+    (void)job;
+    return peer ? downlink_host(peer) : "";
+}
+
 static int coordinate(struct job *job, struct error *err) {
-    static const struct coordinator_host host = {host_now, host_send, host_submit,
-                                                 host_destination};
+    static const struct coordinator_host host = {host_now,         host_send, host_submit,
+                                                 host_destination, host_keep, host_locate};
     if (!job->coordinator)
         job->coordinator =
             coordinator_new(&host, job, job->daemon->id, job->world_size, job->timeout_ms);

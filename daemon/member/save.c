@@ -1,7 +1,9 @@
 /* A node's part in a save. */
 #include "common/state/layout_wire.h"
 #include "daemon/member/node_plan.h"
+#include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
+#include "daemon/snapshot/recall.h"
 
 static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
     struct job *job = part->job;
@@ -42,6 +44,7 @@ static int prepare(struct part *part, struct error *err) {
         if (!stream_files_init_write(&stream->files, part->turn.folder, files, part->id, call->rank,
                                      part->file_mode))
             return error_memory(err);
+        stream->files.in_memory = rooted_in_memory(part);
         *stream->lease = (struct lease){.rank = call->rank, .wanted = files->stream_size};
         call->stream = files->stream_size ? stream : NULL;
         call->pieces = pieces_span(&files->pieces);
@@ -49,12 +52,56 @@ static int prepare(struct part *part, struct error *err) {
     return 0;
 }
 
-static void start(struct part *part) {
+static uint64_t image_bytes(const struct part *part) {
+    uint64_t size = 0;
+    for (size_t i = 0; i < part->stream_count; i++)
+        size += part->streams[i].files.stream_size;
+    return size;
+}
+
+/* The newest snapshot stays whole until the next one is. */
+static int check_budget(const struct part *part, struct error *err) {
+    uint64_t needed = 2 * image_bytes(part), limit = part->job->daemon->images.limit;
+    if (!rooted_in_memory(part) || needed <= limit)
+        return 0;
+    return error_set(err, -ENOMEM,
+                     "snapshots need %s of memory on this node, for two of them, and dcpd may use "
+                     "%s; raise --memory (DCPD_MEMORY), or take no snapshots",
+                     show_size(round_up(needed, MIB)).text, show_size(limit).text);
+}
+
+static void note_waiting(struct part *part) {
+    const struct part *earlier;
+    TAILQ_FOREACH(earlier, &part->job->parts, link)
+        if (earlier->sequence < part->sequence && earlier->kind == &part_save &&
+            !earlier->finished && !earlier->ended && !rooted_in_memory(earlier))
+            break;
+    if (!earlier)
+        return;
+    part->job->waits++;
+    job_warn(
+        part->job, WARNED_OF_WAITING,
+        "training waits for storage on node %s: earlier saves are still being written, and "
+        "fill --memory; save less often, or to faster storage (`dcpctl status` counts the waits)",
+        part->job->daemon->node);
+}
+
+static void start(struct part *part, const Pb__Order *order) {
+    (void)order;
     struct error err;
-    if (prepare(part, &err) < 0)
+    if (prepare(part, &err) < 0 || check_budget(part, &err) < 0) {
         part_fail(part, &err);
-    else
+        return;
+    }
+    if (part->root) {
+        recalls_clear(part->job->vault);
+        part->skipped = part->root->act == PB__ROOT_CALL__ACT__REHEARSE;
+        part->holds = part->job->vault->root.options.memory && !part->skipped;
+    }
+    if (!part->skipped)
         streams_start(part, BLOCK_SIZE_DEFAULT);
+    if (part->memory.waiting && !rooted_in_memory(part))
+        note_waiting(part);
 }
 
 /* For each leaf its first digest, and one other if there is one. */
@@ -97,6 +144,9 @@ static bool report_values(struct part *part) {
     report.values = &message;
     report.digests = digests.at;
     report.n_digests = digests.count;
+    report.size = image_bytes(part);
+    report.memory_limit = part->job->daemon->images.limit;
+    report.held = part->holds;
     if (ok)
         part_report(part, &report);
     blobs_free(&values);
@@ -107,7 +157,7 @@ static bool report_values(struct part *part) {
 static bool report_files(struct part *part) {
     vec_u32 ranks = {0}, slots = {0}, checksums = {0};
     vec_u64 sizes = {0}, data_offsets = {0};
-    bool ok = true;
+    bool ok = !part->holds || rooted_shelve(part);
     for (size_t i = 0; ok && i < part->stream_count; i++) {
         const struct stream_files *files = &part->streams[i].files;
         ok = vec_append(&checksums, files->checksums, files->stream_size / BLOCK_SIZE_DEFAULT);
@@ -140,7 +190,7 @@ static bool report_files(struct part *part) {
 
 static void report(struct part *part) {
     bool ok = true;
-    if (!part->ready && streams_copied(part))
+    if (!part->ready && !part->memory.waiting && streams_copied(part))
         ok = part->ready = report_values(part);
     if (part->ready && !part->finished && part->turn.held && streams_done(part))
         ok = part->finished = report_files(part);
@@ -154,11 +204,14 @@ static void report(struct part *part) {
 static void hear(struct part *part, const Pb__Order *order) {
     if (order->differing.len)
         buffer_add(&part->names, order->differing.data, order->differing.len);
+    buffer_add(&part->job->warnings, order->warnings.data, order->warnings.len);
+    part->skipped |= (bool)order->skipped;
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
                     Pb__Blobs *scratch) {
     (void)scratch;
+    outcome->skipped = part->skipped;
     if (part->calls.at[call]->rank == 0)
         outcome->names = to_binary(buffer_span(&part->names));
 }

@@ -9,6 +9,7 @@
 #include "common/base/machine.h"
 #include "daemon/member/part.h"
 #include "daemon/member/post.h"
+#include "daemon/snapshot/vault.h"
 #include "proto/beacon.h"
 
 struct waiter {
@@ -18,13 +19,13 @@ struct waiter {
         FOR_CALL,   /* of the save at `step` */
         FOR_PARTS,  /* up to `sequence` */
     } waiting;
-    bool wait, stop;
+    bool wait, stop, flush;
     int64_t step;
     uint64_t first, sequence, deadline_ms;
     TAILQ_ENTRY(waiter) link;
 };
 
-static void tell(struct asker asker, int64_t step, const char *path, const struct error *err) {
+void asker_tell(struct asker asker, int64_t step, const char *path, const struct error *err) {
     Dcpd__SaveReply reply = DCPD__SAVE_REPLY__INIT;
     reply.step = step;
     reply.path = to_binary(span_of(path ? path : ""));
@@ -32,10 +33,17 @@ static void tell(struct asker asker, int64_t step, const char *path, const struc
         asker.answer(asker.context, asker.request, &reply, err);
 }
 
+static bool has_snapshots(const struct job *job) {
+    return job->vault && job->vault->root.options.memory;
+}
+
 static void finish(struct job *job, struct waiter *waiter, const char *path,
                    const struct error *err) {
     TAILQ_REMOVE(&job->waiters, waiter, link);
-    tell(waiter->asker, waiter->step, path, err);
+    if (waiter->flush && !err && has_snapshots(job))
+        vault_flush(job->vault, waiter->asker);
+    else
+        asker_tell(waiter->asker, waiter->step, path, err);
     free(waiter);
 }
 
@@ -44,7 +52,7 @@ static struct waiter *add_waiter(struct job *job, struct asker asker) {
     if (!waiter) {
         struct error err;
         (void)error_memory(&err);
-        tell(asker, 0, NULL, &err);
+        asker_tell(asker, 0, NULL, &err);
         return NULL;
     }
     waiter->asker = asker;
@@ -62,7 +70,7 @@ static bool is_counting(const struct job *job) {
 }
 
 static bool is_active(const struct job *job) {
-    return !TAILQ_EMPTY(&job->trainers) || job_in_flight(job);
+    return !TAILQ_EMPTY(&job->trainers) || job_in_flight(job) || job->vault;
 }
 
 /* A script may have several jobs of one name, such as one for what a rank reads by itself. */
@@ -89,13 +97,13 @@ static struct job *choose_job(struct daemon *daemon, const char *name,
                      show_text(span_of(name)).text, *name ? " " : "");
     else
         return best;
-    tell(asker, 0, NULL, &err);
+    asker_tell(asker, 0, NULL, &err);
     return NULL;
 }
 
 void steering_save_job(struct job *job, const Dcpd__SaveRequest *request, struct asker asker) {
     if (job->broken_from != UINT64_MAX) {
-        tell(asker, 0, NULL, &job->broken);
+        asker_tell(asker, 0, NULL, &job->broken);
         return;
     }
     struct waiter *waiter = add_waiter(job, asker);
@@ -127,17 +135,49 @@ static bool is_saving(const struct job *job) {
     return false;
 }
 
+static bool has_unsaved(const struct job *job) {
+    return is_saving(job) || has_snapshots(job);
+}
+
+static bool is_meant(const char *name, const char *asked) {
+    return !*asked || strcmp(name, asked) == 0;
+}
+
+/* What a job has left, unless one of that name has something to flush. One that still needs a flush
+ * comes first. */
+static struct vault *choose_orphan(const struct daemon *daemon, const char *name) {
+    const struct job *job;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        if (is_meant(job->name, name) && has_unsaved(job))
+            return NULL;
+    struct vault *vault, *best = NULL;
+    TAILQ_FOREACH(vault, &daemon->vaults, link)
+        if (is_meant(vault->tenant.name, name) && !TAILQ_EMPTY(&vault->shelf) &&
+            (!best || !vault_has_unflushed(best)))
+            best = vault;
+    return best;
+}
+
 void steering_flush(struct daemon *daemon, const Dcpd__FlushRequest *request, struct asker asker) {
-    struct job *job = choose_job(daemon, request->job, is_saving, asker);
-    if (job && !is_saving(job))
-        tell(asker, 0, job->last_durable, NULL);
-    struct waiter *waiter = job && is_saving(job) ? add_waiter(job, asker) : NULL;
+    struct vault *orphan = choose_orphan(daemon, request->job);
+    if (orphan) {
+        vault_flush(orphan, asker);
+        return;
+    }
+    struct job *job = choose_job(daemon, request->job, has_unsaved, asker);
+    struct waiter *waiter = job ? add_waiter(job, asker) : NULL;
     if (!waiter)
         return;
+    waiter->flush = true;
+    if (!is_saving(job)) {
+        finish(job, waiter, job->last_durable, NULL);
+        return;
+    }
     waiter->waiting = FOR_PARTS;
     const struct part *part;
     TAILQ_FOREACH(part, &job->parts, link)
-        waiter->sequence = MAX(waiter->sequence, part->sequence);
+        if (is_open_save(part))
+            waiter->sequence = MAX(waiter->sequence, part->sequence);
 }
 
 void steering_drop(struct daemon *daemon, const void *context) {
@@ -276,7 +316,7 @@ void steering_part_ended(const struct part *part) {
     struct waiter *waiter, *next;
     TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next) {
         if (waiter->waiting != FOR_PARTS || part->sequence < waiter->first ||
-            part->sequence > waiter->sequence || part->kind == &part_load)
+            part->sequence > waiter->sequence || (part->kind && part->kind != &part_save))
             continue;
         const struct part *open;
         TAILQ_FOREACH(open, &job->parts, link)

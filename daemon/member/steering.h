@@ -11,6 +11,9 @@ struct asker {
     uint64_t request;
 };
 
+/* `path` and `err` may be NULL. */
+void asker_tell(struct asker asker, int64_t step, const char *path, const struct error *err);
+
 void steering_save(struct daemon *daemon, const Dcpd__SaveRequest *request, struct asker asker);
 void steering_save_job(struct job *job, const Dcpd__SaveRequest *request, struct asker asker);
 void steering_flush(struct daemon *daemon, const Dcpd__FlushRequest *request, struct asker asker);

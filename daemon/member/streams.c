@@ -5,6 +5,7 @@
 #include "common/base/machine.h"
 #include "daemon/gpu/link.h"
 #include "daemon/log.h"
+#include "daemon/member/rooted.h"
 
 bool streams_allocate(struct part *part, size_t count) {
     struct stream *streams = new_array(count, sizeof *streams);
@@ -61,28 +62,50 @@ static void on_port(struct port *port, const struct error *cause) {
     on_change(call->part, err.code ? &err : NULL);
 }
 
-static void on_memory(struct image_request *request, const struct error *err) {
-    on_change(CONTAINER_OF(request, struct part, memory), err);
-}
-
-void streams_start(struct part *part, uint64_t block_size) {
+static void start_pumps(struct part *part) {
     struct daemon *daemon = part->job->daemon;
     for (size_t i = 0; i < part->stream_count; i++) {
         struct stream *stream = &part->streams[i];
         stream->pump = (struct pump){
             .workers = daemon->workers,
             .files = &stream->files,
-            .bytes_moved = stream->files.writing ? &daemon->bytes_written : &daemon->bytes_read,
+            .bytes_moved = stream->files.in_memory || part->turn.snapshot.daemon ? NULL
+                           : stream->files.writing ? &daemon->bytes_written
+                                                   : &daemon->bytes_read,
             .changed = on_change,
             .context = part,
         };
         pump_start(&stream->pump);
     }
+}
+
+static void on_memory(struct image_request *request, const struct error *err) {
+    struct part *part = CONTAINER_OF(request, struct part, memory);
+    part->skipped = request->whole && err && err->code == -ENOSPC;
+    for (size_t i = 0; i < request->count; i++)
+        part->holds &= !err && request->leases[i].ring_size == request->leases[i].wanted;
+    if (request->whole && !err)
+        start_pumps(part);
+    on_change(part, part->skipped ? NULL : err);
+}
+
+void streams_start(struct part *part, uint64_t block_size) {
+    struct daemon *daemon = part->job->daemon;
+    /* A snapshot that finds no room is skipped, and then has no pumps to stop. */
+    part->memory.whole = rooted_in_memory(part);
+    if (!part->memory.whole)
+        start_pumps(part);
     part->memory.owner = part->job;
     part->memory.unit = block_size;
     part->memory.brief = part->kind == &part_load;
     part->memory.answer = on_memory;
     images_request(&daemon->images, &part->memory);
+}
+
+void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfer *transfer) {
+    transfer->node_ranks = (uint32_t)call->part->calls.count;
+    call->host = (struct port){.changed = on_port, .context = call};
+    copier_open(&call->trainer->copier, &call->host, call->message->request, lease, transfer);
 }
 
 static void start_copy(struct call *call, uint64_t limit) {
@@ -94,14 +117,13 @@ static void start_copy(struct call *call, uint64_t limit) {
     transfer.pieces = to_binary(call->pieces);
     transfer.node_ranks = (uint32_t)call->part->calls.count;
 
-    struct port fresh = {.changed = on_port, .context = call};
     Pb__GpuShards *gpu = call->message->call->gpu;
     if (gpu && !call->gpu_asked) {
         Pb__Transfer for_worker = transfer;
         struct error err;
         for_worker.gpu = gpu;
         call->gpu_asked = true;
-        call->gpu = fresh;
+        call->gpu = (struct port){.changed = on_port, .context = call};
         if (gpu_link_open(call->part->job->daemon, &call->gpu, stream->lease, &for_worker,
                           call->gpu_socket, &err) < 0 &&
             !fall_back(call, &err))
@@ -116,9 +138,7 @@ static void start_copy(struct call *call, uint64_t limit) {
         transfer.gpu_refused = &refusal;
     }
     call->copy_started = true;
-    call->host = fresh;
-    copier_open(&call->trainer->copier, &call->host, call->message->request, stream->lease,
-                &transfer);
+    streams_open_host(call, stream->lease, &transfer);
 }
 
 static uint64_t copied_by(const struct call *call) {
@@ -128,7 +148,9 @@ static uint64_t copied_by(const struct call *call) {
 }
 
 bool call_is_copied(const struct call *call) {
-    return !call->stream || copied_by(call) == call->stream->files.stream_size;
+    return call->part->skipped ||
+           (!call->borrowing &&
+            (!call->stream || copied_by(call) == call->stream->files.stream_size));
 }
 
 static void release(struct stream *stream, bool tainted) {
@@ -158,14 +180,14 @@ static void advance(struct part *part, struct stream *stream) {
     uint64_t limit = pump_limit(&stream->pump, stream->lease);
     for (size_t i = 0; may_copy && !part->failed && i < part->calls.count; i++) {
         struct call *call = part->calls.at[i];
-        if (call->stream != stream)
+        if (call->stream != stream || call->borrowing)
             continue;
         if (!call->copy_started)
             start_copy(call, limit);
         port_allow(&call->host, limit);
         port_allow(&call->gpu, limit);
     }
-    if (copied == stream->files.stream_size && pump_drained(&stream->pump))
+    if (copied == stream->files.stream_size && pump_drained(&stream->pump) && !part->holds)
         release(stream, false);
 }
 
@@ -204,7 +226,7 @@ bool streams_copied(const struct part *part) {
 }
 
 bool streams_done(const struct part *part) {
-    for (size_t i = 0; i < part->stream_count; i++)
+    for (size_t i = 0; !part->skipped && i < part->stream_count; i++)
         if (part->streams[i].pump.phase != PUMP_DONE)
             return false;
     return streams_copied(part);

@@ -18,6 +18,9 @@ void streams_advance(struct part *part);
 /* Stops everything. Returns whether it has all come to rest. */
 bool streams_stop(struct part *part);
 
+/* Has the rank copy between its host shards and the lease's image. */
+void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfer *transfer);
+
 bool call_is_copied(const struct call *call);
 bool streams_copied(const struct part *part);
 bool streams_done(const struct part *part);

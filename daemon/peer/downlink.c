@@ -4,6 +4,7 @@
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/peer/patience.h"
 #include "daemon/peer/wire.h"
+#include "proto/address.h"
 
 struct held_call {
     struct rpc_incoming *call;
@@ -13,7 +14,7 @@ struct held_call {
 struct downlink {
     struct job *job;
     uint32_t member;
-    struct shown node;
+    struct shown node, host;
     struct wire wire;
     struct held_call pull, watch;
     struct patience patience;
@@ -39,6 +40,10 @@ static void on_watch_gone(void *context) {
     struct downlink *downlink = context;
     patience_closed(&downlink->patience, now_ms());
     release(downlink, &downlink->watch);
+}
+
+const char *downlink_host(const struct downlink *downlink) {
+    return host_is_loopback(downlink->host.text) ? "" : downlink->host.text;
 }
 
 void downlink_send(struct downlink *downlink, const Pb__Order *order) {
@@ -136,6 +141,8 @@ void downlink_serve(struct daemon *daemon, const struct job_server *only, struct
         message_free(parcel);
         return;
     }
+    if (!*downlink->host.text)
+        downlink->host = rpc_caller_host(call);
     take(downlink, parcel);
     if (method == PEER_PUSH || downlink->lost) {
         answer(downlink, call, false);

@@ -9,6 +9,9 @@
 void downlink_serve(struct daemon *daemon, const struct job_server *only, struct rpc_incoming *call,
                     enum peer_method method, struct span request);
 
+/* Where the member calls from; empty if that is this machine. */
+const char *downlink_host(const struct downlink *downlink);
+
 /* Never calls back. */
 void downlink_send(struct downlink *downlink, const Pb__Order *order);
 

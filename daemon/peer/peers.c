@@ -120,6 +120,23 @@ bool peers_stop(struct daemon *daemon) {
     return true;
 }
 
+static bool is_wildcard(const char *host) {
+    return strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
+}
+
+static void note_meeting(struct job *job, const char *host, bool own_key) {
+    snprintf(job->host.text, sizeof job->host.text, "%s", host);
+    job->plain = !own_key && !job->daemon->peers->credentials.key;
+}
+
+struct reach peers_reach(const struct job *job) {
+    const struct peers *peers = job->daemon->peers;
+    const char *own = peers->address.host;
+    if (peers->server && !host_is_loopback(own))
+        return (struct reach){own, is_wildcard(own) ? "" : own, job->plain};
+    return (struct reach){host_is_loopback(job->host.text) ? job->host.text : "::", "", job->plain};
+}
+
 void peers_leave(struct job *job) {
     if (job->server && --job->server->references == 0) {
         rpc_server_close(job->server->server);
@@ -153,7 +170,7 @@ int peers_invite(struct job *job, const char *host, struct buffer *text, struct 
     /* A server on loopback is for the control service; other nodes could not reach it. */
     if (r == 0 && peers->server &&
         (!host_is_loopback(peers->address.host) || host_is_loopback(address.host))) {
-        if (strcmp(peers->address.host, "0.0.0.0") != 0 && strcmp(peers->address.host, "::") != 0)
+        if (!is_wildcard(peers->address.host))
             address = peers->address;
         memcpy(address.port, peers->address.port, sizeof address.port);
     } else if (r == 0 && (r = credentials_generate(&made, address.host, err)) == 0) {
@@ -161,6 +178,7 @@ int peers_invite(struct job *job, const char *host, struct buffer *text, struct 
         r = listen_for_job(job, &address, &made, err);
     }
     if (r == 0) {
+        note_meeting(job, address.host, made.key);
         struct shown shown = show_host_port(address.host, address.port);
         Dcpd__Ticket ticket = {PROTOBUF_C_MESSAGE_INIT(&dcpd__ticket__descriptor), job->daemon->id,
                                shown.text, made.certificate, made.key};
@@ -188,16 +206,20 @@ static Dcpd__Ticket *read_ticket(const char *text) {
     return ticket;
 }
 
-int peers_invite_again(struct job *job, const char *text, struct error *err) {
+static bool share_server(struct job *job) {
     const struct job *earlier;
     TAILQ_FOREACH(earlier, &job->daemon->jobs, link) {
         if (earlier->server &&
             job_is_named(earlier, span_of(job->name), buffer_span(&job->attempt))) {
             job->server = earlier->server;
             job->server->references++;
-            return 0;
+            return true;
         }
     }
+    return false;
+}
+
+int peers_invite_again(struct job *job, const char *text, struct error *err) {
     Dcpd__Ticket *ticket =
         strlen(text) > strlen(TICKET_PREFIX) ? read_ticket(text + strlen(TICKET_PREFIX)) : NULL;
     if (!ticket)
@@ -205,7 +227,9 @@ int peers_invite_again(struct job *job, const char *text, struct error *err) {
     struct credentials own = {ticket->certificate, ticket->certificate, ticket->key};
     struct host_port address;
     int r = host_port_parse(ticket->address, &address, err);
-    if (r == 0 && *ticket->key)
+    if (r == 0)
+        note_meeting(job, address.host, *ticket->key);
+    if (r == 0 && *ticket->key && !share_server(job))
         r = listen_for_job(job, &address, &own, err);
     message_free(ticket);
     return r;
@@ -225,6 +249,7 @@ static int join_at(struct job *job, const char *text, const struct credentials *
                          "the job's coordinator is on %s, but at which port? Run dcpd with "
                          "--peer-listen on every node, or hand the ranks rank 0's ticket",
                          address.host);
+    note_meeting(job, address.host, own);
     return uplink_open(job, show_host_port(address.host, port).text,
                        own ? own : &peers->credentials, err);
 }

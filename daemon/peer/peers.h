@@ -38,3 +38,12 @@ void peers_leave(struct job *job);
 
 /* Opens the job's uplink to a ticket or HOST[:PORT]. */
 int peers_join(struct job *job, const char *coordinator, struct error *err);
+
+/* How the job's other members can reach this one, outside gRPC. */
+struct reach {
+    const char *listen;
+    const char *advertised; /* empty if the coordinator knows better */
+    bool plain;             /* the job goes without TLS */
+};
+
+struct reach peers_reach(const struct job *job);

@@ -196,6 +196,21 @@ void rpc_answer(struct rpc_incoming *call, const void *message, const struct err
     grpc_slice_unref(details);
 }
 
+/* gRPC gives "ipv4:1.2.3.4:5" or "ipv6:[::1]:5", and may escape the brackets as in a URL. */
+struct shown rpc_caller_host(const struct rpc_incoming *call) {
+    struct shown host = {""};
+    char *peer = grpc_call_get_peer(call->call);
+    const char *start = strchr(peer, ':'), *end = strrchr(peer, ':');
+    for (size_t used = 0; start && ++start < end && used + 1 < sizeof host.text;) {
+        if (*start == '%')
+            start += 2;
+        else if (*start != '[' && *start != ']')
+            host.text[used++] = *start;
+    }
+    gpr_free(peer);
+    return host;
+}
+
 void rpc_watch(struct rpc_incoming *call, void (*gone)(void *context), void *context) {
     call->gone = gone;
     call->context = context;

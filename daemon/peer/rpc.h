@@ -3,8 +3,7 @@
  * a call to this module. */
 #pragma once
 
-#include "common/base/error.h"
-#include "common/base/vec.h"
+#include "common/base/text.h"
 #include "daemon/work.h"
 
 /* PEM text. Without a key, the connection is plain text. */
@@ -43,6 +42,9 @@ void rpc_server_close(struct rpc_server *server);
 
 /* With the message, or else with the error. The call is gone afterwards. */
 void rpc_answer(struct rpc_incoming *call, const void *message, const struct error *err);
+
+/* The caller's numeric address, without its port. */
+struct shown rpc_caller_host(const struct rpc_incoming *call);
 
 /* For a call that is kept: `gone` is called if the caller gives up or its connection closes. */
 void rpc_watch(struct rpc_incoming *call, void (*gone)(void *context), void *context);

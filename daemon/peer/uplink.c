@@ -5,6 +5,7 @@
 #include "daemon/peer/patience.h"
 #include "daemon/peer/peers.h"
 #include "daemon/peer/wire.h"
+#include "daemon/snapshot/vault.h"
 
 /* The call of one method, if one is under way. */
 struct line {
@@ -134,6 +135,7 @@ void uplink_tick(struct uplink *uplink) {
         return;
     uint64_t now = now_ms();
     bool needed = job_in_flight(job) || steering_busy(job) ||
+                  (job->vault && vault_awaits_coordinator(job->vault)) ||
                   (TAILQ_EMPTY(&job->trainers) && wire_has_unsent(&uplink->wire));
     if (!needed || uplink->coordinator)
         uplink->needed_since_ms = now;

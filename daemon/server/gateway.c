@@ -111,6 +111,25 @@ static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message
     return frame_send(bridge->local, TO_DAEMON(message->request, CALL, call, &refused), -1, err);
 }
 
+static int pass_root(struct connection *connection, Pb__ToDaemon *message, struct error *err) {
+    Pb__Root root = *message->root;
+    struct error refusal;
+    int descriptor = root.folder
+                         ? roots_open(&connection->daemon->options, root.folder, true, &refusal)
+                         : error_set(&refusal, -EINVAL, "a root came without its folder");
+    Pb__Failure failure;
+    root.failure = NULL;
+    if (descriptor < 0) {
+        failure = error_to_message(&refusal);
+        root.failure = &failure;
+    }
+    int r = frame_send(connection->bridge.local, TO_DAEMON(message->request, ROOT, root, &root),
+                       MAX(descriptor, -1), err);
+    if (descriptor >= 0)
+        close(descriptor);
+    return r;
+}
+
 static int from_client(struct bridge *bridge, void *any, struct error *err) {
     struct connection *connection = CONTAINER_OF(bridge, struct connection, bridge);
     Pb__ToDaemon *message = any;
@@ -118,6 +137,8 @@ static int from_client(struct bridge *bridge, void *any, struct error *err) {
     Pb__ToDaemon__BodyCase body = message->body_case;
     if (body == PB__TO_DAEMON__BODY_DATA)
         return bridge_take_data(bridge, message->request, message->data, err);
+    if (body == PB__TO_DAEMON__BODY_ROOT)
+        return pass_root(connection, message, err);
     if (body == PB__TO_DAEMON__BODY_QUERY ||
         (body == PB__TO_DAEMON__BODY_CALL && message->call->kind != PB__CALL__KIND__REFUSE))
         return pass_with_folder(connection, message, err);

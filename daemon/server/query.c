@@ -5,6 +5,7 @@
 #include "common/base/machine.h"
 #include "common/plan/match.h"
 #include "common/state/layout_wire.h"
+#include "daemon/snapshot/recall.h"
 
 struct query {
     struct daemon *daemon;
@@ -143,10 +144,12 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
     query->timeout_ms = trainer->job->timeout_ms;
     query->since_ms = now_ms();
     TAILQ_INSERT_TAIL(&daemon->queries, query, link);
-    if (turn_open(&query->turn, &daemon->folders, message->query->folder, descriptor, &err) < 0) {
+    if (turn_open(&query->turn, &daemon->folders, message->query->folder, descriptor, &err) < 0 ||
+        (!export && recall_turn(trainer->job, &query->turn, message->query->folder, &err) < 0)) {
         give_up(query, &err);
         return;
     }
+    query->turn.heralds = !export;
     turn_queue(&query->turn, false, granted);
     if (query->turn.held)
         granted(&query->turn);

@@ -2,10 +2,12 @@
 
 #include "common/base/hash.h"
 #include "common/base/machine.h"
+#include "common/storage/folder.h"
 #include "daemon/log.h"
 #include "daemon/member/steering.h"
 #include "daemon/server/query.h"
 #include "daemon/server/status.h"
+#include "daemon/snapshot/vault.h"
 #include "proto/address.h"
 
 enum {
@@ -27,8 +29,17 @@ struct session {
     TAILQ_ENTRY(session) link;
 };
 
+static void free_root(struct trainer *trainer) {
+    if (trainer->root)
+        folder_free(&trainer->root->folder);
+    free(trainer->root);
+    trainer->root = NULL;
+}
+
 static void session_close(struct session *session) {
     TAILQ_REMOVE(&session->daemon->sessions, session, link);
+    free_root(&session->trainer);
+    vaults_drop_asker(session->daemon, &session->trainer);
     queries_drop(session->daemon, &session->trainer);
     steering_drop(session->daemon, &session->trainer);
     job_leave(&session->trainer);
@@ -106,10 +117,10 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
         r = error_code(&err);
     else if (call->kind == PB__CALL__KIND__REFUSE)
         r = error_from_message(call->failure, &err);
-    else if (call->kind != PB__CALL__KIND__SAVE && call->kind != PB__CALL__KIND__LOAD)
+    else if ((unsigned)call->kind > PB__CALL__KIND__RESUME)
         r = error_set(&err, -ENOTSUP, "dcpd " DCPD_VERSION " does not know this call; upgrade it");
-    else if (session->daemon->stopping)
-        r = error_set(&err, -ESHUTDOWN, "dcpd is shutting down");
+    else if (call->kind == PB__CALL__KIND__RESUME)
+        r = 0;
     else
         r = find_layout(session, call, &layout, &err);
     if (call->gpu && call->gpu->has_socket)
@@ -135,6 +146,40 @@ static void answer_status(void *context, Pb__Status *status, const struct error 
     }
     channel_send(trainer->copier.channel, FROM_DAEMON(asker->request, STATUS, status, status), -1);
     trainer->waiting--;
+}
+
+static int open_root(struct trainer *trainer, const Pb__Root *message, struct error *err) {
+    free_root(trainer);
+    if (message->failure)
+        return error_from_message(message->failure, err);
+    struct root root = {.options = root_options_of(message->options)};
+    int descriptor = channel_take_descriptor(trainer->copier.channel);
+    int r = folder_from_message(&root.folder, message->folder, descriptor, err);
+    if (r < 0)
+        return r;
+    root.device = message->folder->device;
+    root.inode = message->folder->inode;
+    root.file_mode = message->folder->file_mode & 0666;
+    if (!(trainer->root = malloc(sizeof root))) {
+        folder_free(&root.folder);
+        return error_memory(err);
+    }
+    *trainer->root = root;
+    return 0;
+}
+
+static void take_root(struct trainer *trainer, const Pb__ToDaemon *message) {
+    trainer->root_error.code = 0;
+    int r = open_root(trainer, message->root, &trainer->root_error);
+    if (!message->root->closing)
+        return;
+    struct asker asker = {answer_saved, trainer, message->request};
+    trainer->waiting++;
+    if (r == 0)
+        vault_close(trainer->job, trainer->root, message->root->clean, asker);
+    else
+        asker_tell(asker, -1, NULL, &trainer->root_error);
+    free_root(trainer);
 }
 
 /* What dcpctl asks. Returns false for any other message. */
@@ -183,6 +228,9 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
         steering_set_beacon(trainer, message->steps->counting
                                          ? channel_take_descriptor(trainer->copier.channel)
                                          : -1);
+        return 0;
+    case PB__TO_DAEMON__BODY_ROOT:
+        take_root(trainer, message);
         return 0;
     case PB__TO_DAEMON__BODY_PROGRESS:
         copier_receive(&trainer->copier, message);
@@ -241,6 +289,13 @@ void session_open(struct daemon *daemon, int socket) {
         dismiss(session, &err);
 }
 
+/* While a daemon that is stopping has its flush made, there is no job to come back to. */
+static bool is_due_to_rejoin(const struct trainer *trainer) {
+    const struct job *job = trainer->job;
+    return job->broken.code && !trainer->waiting && !job->daemon->stopping &&
+           !(job->vault && job->broken.code == -ESHUTDOWN);
+}
+
 void sessions_tick(struct daemon *daemon) {
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
     struct session *session, *next;
@@ -252,7 +307,7 @@ void sessions_tick(struct daemon *daemon) {
                          FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat), -1);
         if (!session->welcomed && now_ms() - session->opened_ms > HELLO_MS)
             session_close(session);
-        else if (interrupted && trainer->job->broken.code && !trainer->waiting && !daemon->stopping)
+        else if (interrupted && is_due_to_rejoin(trainer))
             dismiss(session, trainer->job->rejoined && !trainer->job->complete
                                  ? &trainer->job->interruption
                                  : &trainer->job->broken);

@@ -4,6 +4,7 @@
 
 #include "daemon/gpu/link.h"
 #include "daemon/peer/uplink.h"
+#include "daemon/snapshot/vault.h"
 
 static void describe(const struct job *job, Pb__Status__Job *out) {
     pb__status__job__init(out);
@@ -17,12 +18,43 @@ static void describe(const struct job *job, Pb__Status__Job *out) {
     out->loads = job->loads;
     out->failures = job->failures;
     out->plans = job->plans;
+    out->waits = job->waits;
     out->transport_bytes = (uint64_t *)job->transport_bytes;
     out->n_transport_bytes = TRANSPORTS;
     if (!job->coordinator)
         out->coordinator = to_binary(span_of(uplink_address(job->uplink)));
     out->last_durable = to_binary(span_of(job->last_durable ? job->last_durable : ""));
     out->last_error = to_binary(span_of(job->last_error.message));
+}
+
+/* Needs message_free(). NULL if memory runs out. */
+static Pb__Status__Root *describe_root(const struct vault *vault) {
+    Pb__Status__Root root = PB__STATUS__ROOT__INIT;
+    VEC(int64_t) steps = {0};
+    bool ok = true;
+    const struct snapshot *snapshot;
+    TAILQ_FOREACH(snapshot, &vault->shelf, link) {
+        ok &= snapshot->pending || vec_push(&steps, snapshot->step.step);
+        for (size_t i = 0; i < snapshot->pieces.count; i++)
+            if (snapshot->pieces.at[i]->record->rank < snapshot->world_size)
+            root.bytes += snapshot->pieces.at[i]->size;
+    }
+    root.path = to_binary(span_of(vault->root.folder.path));
+    root.job = to_binary(span_of(vault->tenant.name));
+    root.in_use = vault->job != NULL;
+    root.snapshots = steps.at;
+    root.n_snapshots = steps.count;
+    root.replicated = vault->replicated.step;
+    root.durable = vault->durable.step;
+    root.taken = vault->taken;
+    root.skipped = vault->skipped;
+    root.bytes_replicated = vault->bytes_replicated;
+    root.replication_ms = vault->replication_ms;
+    root.flush_error =
+        to_binary(span_of(vault->flush_error.code ? vault->flush_error.message : ""));
+    Pb__Status__Root *copy = ok ? message_copy(&root) : NULL;
+    vec_free(&steps);
+    return copy;
 }
 
 void status_report(const struct daemon *daemon,
@@ -45,7 +77,14 @@ void status_report(const struct daemon *daemon,
         count++;
     Pb__Status__Job *jobs = new_array(count, sizeof *jobs);
     status.jobs = new_array(count, sizeof *status.jobs);
-    if (jobs && status.jobs) {
+    VEC(Pb__Status__Root *) roots = {0};
+    bool ok = jobs && status.jobs;
+    const struct vault *vault;
+    TAILQ_FOREACH(vault, &daemon->vaults, link)
+        ok = ok && vec_push(&roots, NULL) && (*vec_last(&roots) = describe_root(vault));
+    status.roots = roots.at;
+    status.n_roots = roots.count;
+    if (ok) {
         TAILQ_FOREACH(job, &daemon->jobs, link) {
             describe(job, status.jobs[status.n_jobs] = &jobs[status.n_jobs]);
             status.n_jobs++;
@@ -56,6 +95,9 @@ void status_report(const struct daemon *daemon,
         (void)error_memory(&err);
         answer(context, NULL, &err);
     }
+    for (size_t i = 0; i < roots.count; i++)
+        message_free(roots.at[i]);
+    vec_free(&roots);
     free(jobs);
     free(status.jobs);
 }

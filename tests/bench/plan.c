@@ -124,7 +124,8 @@ static int compare_times(const void *left, const void *right) {
 }
 
 int main(int argc, char **argv) {
-    static const struct coordinator_host host = {host_now, host_send, host_submit, NULL};
+    static const struct coordinator_host host = {host_now, host_send, host_submit,
+                                                 NULL,     NULL,      NULL};
     require(argc == 3);
     uint32_t ranks = (uint32_t)strtoul(argv[1], NULL, 10), nodes = ranks / NODE_RANKS;
     uint32_t tensors = (uint32_t)strtoul(argv[2], NULL, 10);

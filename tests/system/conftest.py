@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pathlib
 import tempfile
@@ -6,11 +7,12 @@ import pytest
 import torch
 import torch._dynamo  # Slow to import, and otherwise imported anew by each rank.
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "runs")
 
 from cluster import Authority, Network  # noqa: E402
 from harness import Daemon, is_running, started_in, wait_until  # noqa: E402
 from simulator import Simulator, real_driver_is_loaded  # noqa: E402
+from store import DescriptorStore  # noqa: E402
 
 # A thread pool would not survive the fork of a rank.
 torch.set_num_threads(1)
@@ -65,6 +67,13 @@ def runtime(monkeypatch):
         yield pathlib.Path(folder)
         for pid in started_in(pathlib.Path(folder)):
             wait_until(lambda pid=pid: not is_running(pid))
+
+
+@pytest.fixture
+def new_store():
+    """Each call makes a descriptor store, for start_daemon(store=...)."""
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(contextlib.closing(DescriptorStore()))
 
 
 @pytest.fixture

@@ -55,14 +55,14 @@ def inspect(folder):
 class Daemon:
     """With sanitizers, faulty storage on demand, and the simulated CUDA driver."""
 
-    def __init__(self, *flags, prefix=(), **variables):
+    def __init__(self, *flags, prefix=(), store=None, **variables):
         # A socket's path must be short.
         self._temporary = tempfile.TemporaryDirectory(prefix="dcpd-test-")
         self.folder = pathlib.Path(self._temporary.name)
         self.address = f"unix:{self.folder}/socket"
         self.log = self.folder / "log"
         self._command = [*prefix, BUILD / "bin" / "dcpd", "--listen", self.address, *flags]
-        self._variables = variables
+        self._variables, self._store = variables, store
         self.start()
 
     def start(self):
@@ -74,8 +74,9 @@ class Daemon:
             "DCPD_TEST_FAULTS": str(self.folder),
             **self._variables,
         }
+        launch = self._store.launch if self._store else subprocess.Popen
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(self._command, env=environment, stderr=log)
+            self.process = launch(self._command, env=environment, stderr=log)
         self.pid = self.process.pid
         wait_until(lambda: "listening" in self.log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()

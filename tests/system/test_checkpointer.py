@@ -78,9 +78,6 @@ def test_resume_takes_the_newest_committed_step_only(daemon, tmp_path):
             assert saver.resume() == state["step"] == 10
             saver.step(12)
         assert dcpd.steps(tmp_path) == [9, 10] and dcpd.steps(tmp_path / "nowhere") == []
-        (tmp_path / "step-10/manifest.dcpd").write_text("damaged")
-        with raises("step-10/manifest.dcpd"), dcpd.Checkpointer(tmp_path, state) as saver:
-            saver.resume()
 
 
 def test_misuse_and_failure_are_named(daemon, tmp_path):

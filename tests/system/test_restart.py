@@ -1,9 +1,11 @@
 """Daemons that are killed or stopped, and started again, under a job that goes on."""
 
+import errno
 import os
 import signal
 
 import dcpd
+import pytest
 from cluster import spread_over
 from harness import (
     FORK,
@@ -18,6 +20,7 @@ from harness import (
     started_in,
     wait_until,
 )
+from runs import assert_stored, await_root, root_of, run, state_at, train
 
 
 def save_and_check(folder, start):
@@ -104,3 +107,84 @@ def test_a_call_that_only_one_rank_has_given_up_on_fails_on_all(daemon, tmp_path
         meeting.wait(60)
     finally:
         ranks.results()
+
+
+def restart(daemon, how):
+    daemon.process.send_signal(how)
+    assert daemon.process.wait(30) in (0, -signal.SIGKILL), daemon.log.read_text()
+    daemon.start()
+
+
+HOW = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["crash", "restart"])
+
+
+@HOW
+@pytest.mark.filterwarnings("ignore:a snapshot was skipped")
+def test_training_goes_on_across_restarts(nodes, tmp_path, how):
+    stop_at = FORK.Value("q", 10**9)
+
+    def loop(rank):
+        state, step = state_at(0), 0
+        with dcpd.Checkpointer(tmp_path, state, memory_every=1) as saver:
+            while step < stop_at.value:
+                train(saver, state, step := step + 1, step)
+
+    ranks = Ranks(2, loop, spread_over(nodes))
+    try:
+        for daemon in (nodes[1], nodes[0], None):
+            for node in nodes[:2]:
+                wait_until(lambda node=node: root_of(node).get("replicated") is not None)
+            if daemon:
+                restart(daemon, how)
+    finally:
+        stop_at.value = max(root_of(nodes[0]).get("snapshots") or [0]) + 100
+        ranks.results()
+    steps = dcpd.steps(tmp_path)
+    assert len(steps) == 3 and steps[-1] == stop_at.value
+    assert_stored(tmp_path, steps)
+
+
+@HOW
+def test_snapshots_outlive_the_daemon_in_the_descriptor_store(
+    new_store, start_daemon, tmp_path, how
+):
+    stores = [new_store(), new_store()]
+    daemons = [start_daemon(store=store) for store in stores]
+    for daemon in daemons:
+        daemon.fail("pwrite", errno.ENOSPC, "step-3")
+    options = {"memory_every": 1, "replicas": 0}
+    run(2, tmp_path, 3, spread_over(daemons), killed=True, **options)
+    for daemon in daemons * 2:
+        await_root(daemon, in_use=False)
+        restart(daemon, how)
+        assert root_of(daemon)["snapshots"] == [3]
+    assert run(2, tmp_path, 4, spread_over(daemons), dim=1, **options) == (3, "memory")
+    assert_stored(tmp_path, [4])
+    wait_until(lambda: not any(store.entries for store in stores))
+
+
+def test_restarted_daemons_flush_what_a_crash_has_left(new_store, start_daemon, tmp_path):
+    daemons = [start_daemon(store=new_store()) for _ in range(2)]
+
+    def crash(rank):
+        await_root(daemons[rank], snapshots=[3])
+        os.kill(daemons[rank].pid, signal.SIGSTOP)
+
+    run(2, tmp_path, 3, spread_over(daemons), memory_every=1, replicas=0, killed=True, before_end=crash)
+    for daemon in daemons[::-1]:
+        restart(daemon, signal.SIGKILL)
+    wait_until(lambda: dcpd.steps(tmp_path))
+    assert_stored(tmp_path, [3])
+
+
+def test_a_store_that_was_too_small_gives_no_half_snapshot(new_store, start_daemon, tmp_path):
+    store = new_store()
+    daemon = start_daemon(store=store)
+    daemon.fail("pwrite", errno.ENOSPC, "step-")
+    run(2, tmp_path, 1, memory_every=1, killed=True)
+    await_root(daemon, in_use=False)
+    store.lose("image-")
+    restart(daemon, signal.SIGKILL)
+    assert "step 1 is lost: an image is missing" in daemon.log.read_text()
+    assert run(1, tmp_path, 0) == (0, None)
+    wait_until(lambda: not store.entries)

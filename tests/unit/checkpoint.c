@@ -232,7 +232,8 @@ static int commit_files(struct folder folder, const struct save_plan *plan,
                             1000,
                             plan->files.at,
                             plan->files.count,
-                            {id, 1, BLOCK_SIZE_DEFAULT, &sections, &files, &values}};
+                            {id, 1, BLOCK_SIZE_DEFAULT, &sections, &files, &values},
+                            id};
     int r = commit_checkpoint(&commit, &err);
     plan_sections_free(&sections);
     blobs_free(&values);

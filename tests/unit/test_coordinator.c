@@ -288,8 +288,8 @@ static bool sweep(void) {
 
 /* Returns how many rounds were committed. */
 static int simulate(uint32_t count, unsigned trouble) {
-    static const struct coordinator_host host = {host_now, host_send, host_submit,
-                                                 host_destination};
+    static const struct coordinator_host host = {host_now,         host_send, host_submit,
+                                                 host_destination, NULL,      NULL};
     memset(&world, 0, sizeof world);
     world.count = count;
     world.trouble = trouble;

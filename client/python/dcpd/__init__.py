@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._checkpointer import Checkpointer, steps
+from ._checkpointer import Checkpointer
 from ._errors import CheckpointError
 from ._export import Export, export
 from ._load import LoadResult, load, load_sharded_optimizer_state_dict, read
@@ -11,9 +11,11 @@ from ._native import version as _version
 from ._pending import PendingSave
 from ._rank_local import RNG, RankLocal
 from ._save import async_save, save
+from ._steps import steps
 
 if TYPE_CHECKING:
-    from ._storage import StorageReader, StorageWriter
+    from ._steps import steps
+from ._storage import StorageReader, StorageWriter
 
 __version__ = _version()
 

@@ -1,8 +1,11 @@
+import contextlib
 import errno
+import functools
 import math
+import multiprocessing.util
 import operator
 import os
-import re
+import sys
 import time
 import warnings
 from types import TracebackType
@@ -13,33 +16,13 @@ from ._errors import CheckpointError
 from ._fence import Fence
 from ._job import find_job
 from ._load import load
-from ._pending import PendingSave, finish_saves
+from ._pending import PendingSave, Started, finish_saves
+from ._resume import load_initial, restore, tell
 from ._save import start_save
-from ._stock import holds_checkpoint
+from ._steps import step_folder, steps
 from ._tree import check_top, is_stateful
 
-
-def _step_folders(root: bytes) -> list[int]:
-    try:
-        names = os.listdir(root)
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot list {os.fsdecode(root)}: {error.strerror}", error.errno or errno.EIO
-        ) from error
-    found = (re.fullmatch(rb"step-(0|[1-9][0-9]*)", name) for name in names)
-    return sorted(int(match[1]) for match in found if match)
-
-
-def _folder(root: bytes, step: int) -> bytes:
-    return os.path.join(root, b"step-%d" % step)
-
-
-def steps(root: _native.Folder) -> list[int]:
-    """The steps that dcpd or PyTorch has committed under `root`, in order. Is not collective."""
-    encoded = _native.encode_folder(root)
-    return [step for step in _step_folders(encoded) if holds_checkpoint(_folder(encoded, step))]
+_MOST = 2**31 - 1
 
 
 def _refuse_stale(node: Any, name: str) -> None:
@@ -54,11 +37,43 @@ def _refuse_stale(node: Any, name: str) -> None:
         _refuse_stale(item, f"{name}.{key}" if name else str(key))
 
 
+def _count(setting: str, given: Any, kind: str = "a count of steps", least: int = 1) -> int:
+    """0 for None."""
+    if given is None:
+        return 0
+    try:
+        if least <= int(given) == float(given):
+            return int(given)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise CheckpointError(f"{setting} is {given!r}, but must be {kind}, from {least} up")
+
+
+def _step_number(step: int) -> int:
+    if (step := operator.index(step)) < 0:
+        raise CheckpointError(f"the step is {step}, but steps count from 0")
+    return step
+
+
+def _rate(given: int | str | None) -> int:
+    if given is None:
+        return 0
+    if rate := _native.parse_size(str(given).strip().removesuffix("/s"), "replica_rate"):
+        return rate
+    raise CheckpointError("replica_rate is 0; for no replicas, set replicas=0")
+
+
 class Checkpointer:
     """Saves `state` to `root/step-N` as training goes on, and when `dcpctl save` asks for it.
 
     `every` is a number of steps, a time such as "30min", or None for never. Every rank makes one,
     and calls `step()` with the same rising numbers.
+
+    Each `memory_every` steps, a snapshot stays in the daemons' memory. They write the newest to
+    storage if the trainers die, and copy it to `replicas` other nodes (by default one, if their
+    memory allows), at no more than `replica_rate` bytes a second.
+
+    Of the checkpoints, the newest `keep` stay, and the multiples of `keep_every`.
 
     With `lazy`, the parameters and state of the optimizers in `state` are copied beside the next
     forward and backward pass, and an optimizer's step waits for that. All else is captured at once.
@@ -72,6 +87,11 @@ class Checkpointer:
         state: Any,
         *,
         every: int | str | None = None,
+        memory_every: int | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        replicas: int | None = None,
+        replica_rate: int | str | None = None,
         lazy: bool = False,
         process_group: Any = None,
         no_dist: bool = False,
@@ -79,7 +99,12 @@ class Checkpointer:
     ) -> None:
         self.should_stop = False
         """Set on every rank at the step that `dcpctl save --stop` has saved."""
-        self._root = os.path.abspath(_native.encode_folder(root))
+        self.resumed_from: str | None = None
+        """After `resume()`: "memory", "storage", "initial", or None if it has loaded nothing."""
+        self.skipped = 0
+        """How many snapshots were not taken, for lack of memory or since a daemon went away."""
+        encoded = _native.encode_folder(root)
+        self._root = encoded if b"://" in encoded else os.path.abspath(encoded)
         self._state = state
         if not is_stateful(state):
             check_top(state)
@@ -87,109 +112,202 @@ class Checkpointer:
         self._steps, self._seconds = 0, math.inf
         if isinstance(every, str) and not every.strip().isdigit():
             self._seconds = _native.parse_time(every, "every")
-        elif every is not None:
-            self._steps = int(every)
-            if self._steps < 1 or self._steps != float(every):
-                raise CheckpointError(f"every is {every!r}, but must be a count of steps or a time")
-        self._options: dict[str, Any] = {
-            "process_group": process_group,
-            "no_dist": no_dist,
-            "allow_pickle": allow_pickle,
-        }
+        else:
+            self._steps = _count("every", every, "a time or a count of steps")
+        self._memory_steps = _count("memory_every", memory_every)
+        options = _native.RootOptions(
+            self._memory_steps > 0,
+            -1 if replicas is None else min(_count("replicas", replicas, "a number", 0), _MOST),
+            _rate(replica_rate),
+            min(_count("keep", keep, "a count of checkpoints"), _MOST),
+            min(_count("keep_every", keep_every), sys.maxsize),
+        )
+        self._only_reads = (every, memory_every, keep) == (None, None, None)
+        self._allow_pickle = allow_pickle
+        self._load = functools.partial(
+            load, process_group=process_group, no_dist=no_dist, allow_pickle=allow_pickle
+        )
         self._job = find_job(process_group, no_dist)
-        self._fence = Fence(self._job.await_staging) if lazy else None
         # One rank's clock decides, and asks for the save as dcpctl would.
         if self._job.rank != 0:
             self._seconds = math.inf
         self._pending: list[PendingSave] = []
         self._closed = False
         self._start_counting(0)
+        try:
+            self._job.client.open_root(self._root, options)
+        except CheckpointError:
+            self._job.client.end_steps()
+            raise
+        self._fence = Fence(self._job.await_staging) if lazy else None
+        # Unlike atexit, this also runs at the end of a multiprocessing child.
+        self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=1)
+        if not self._memory_steps:
+            self._at_exit.cancel()
 
     def _start_counting(self, step: int) -> None:
         self._job.client.begin_steps()
         self._reached = self._saved = step
         self._due_at = time.monotonic() + self._seconds
+        self._rehearsal_due = self._memory_steps > 0
 
     def _check_open(self) -> None:
         if self._closed:
             raise CheckpointError("the Checkpointer is closed")
 
-    def resume(self) -> int:
-        """Loads the newest checkpoint under the root, and returns its step; 0 if there is none."""
-        self._check_open()
-        step = self._find_newest()
-        if step is not None:
-            load(self._state, _folder(self._root, step), **self._options)
-        self._job.client.end_steps()
-        self._start_counting(step or 0)
-        return step or 0
+    def resume(self, step: int | None = None, *, initial: _native.Folder | None = None) -> int:
+        """Loads the newest step that is complete, in memory or on storage, and returns it.
 
-    def _find_newest(self) -> int | None:
-        # The daemon is asked, since it first finishes a save that the last attempt had staged.
-        with self._job.calling(), self._job.preparing():
-            for step in reversed(_step_folders(self._root)):
-                folder = _folder(self._root, step)
-                try:
-                    self._job.client.describe(folder, [])
-                except CheckpointError:
-                    if holds_checkpoint(folder):
-                        raise
-                if holds_checkpoint(folder):
-                    return step
-        return None
+        If the root has none, it returns 0, after loading the model from `initial` if that is given.
+        With `step` it rolls back: later snapshots are dropped, and later checkpoints set aside.
+        """
+        self._check_open()
+        finish_saves(self._pending)
+        offer = self._restore(None if step is None else _step_number(step))
+        root = os.fsdecode(self._root)
+        self.resumed_from = None
+        if offer:
+            self.resumed_from = "memory" if offer.in_memory else "storage"
+            tell(self._job, f"resumed step {offer.step} of {root} from {self.resumed_from}")
+        elif initial is not None:
+            load_initial(self._job, self._state, initial, self._load)
+            self.resumed_from = "initial"
+            tell(self._job, f"{root} has no step yet; loaded the model from {os.fsdecode(initial)}")
+        self._job.client.end_steps()
+        self._start_counting(offer.step if offer else 0)
+        if self._rehearsal_due:
+            self._rehearse()
+        return self._reached
+
+    def _restore(self, step: int | None) -> _native.Offer | None:
+        try:
+            return restore(self._job, self._state, step, self._load)
+        except CheckpointError as error:
+            # An evaluation may look at the root of a job that is running.
+            if error.errno != errno.EBUSY or not self._only_reads or step is not None:
+                raise
+            if not (committed := steps(self._root)):
+                raise
+        offer = _native.Offer(committed[-1], False, step_folder(self._root, committed[-1]))
+        self._load(self._state, offer.folder)
+        return offer
+
+    def _rehearse(self) -> None:
+        """Finds out now, and not at the first snapshot, whether the daemons have the memory."""
+        started = self._start(_native.RootStep(self._reached, _native.REHEARSE), lazy=False)
+        started.request.wait(_native.DONE)
+        started.when_durable()
 
     def step(self, step: int) -> None:
         """Marks a safe point after `step`, and saves it if that is due or has been asked for."""
         self._check_open()
         asked = self._job.client.step(step)
         before, self._reached = self._reached, step
-        # Also right for a loop that counts in strides, or that calls only now and then.
-        if asked or (self._steps and step // self._steps > before // self._steps):
+
+        def is_due(every: int) -> bool:
+            """Also right for a loop that counts in strides, or that calls only now and then."""
+            return every > 0 and step // every > before // every
+
+        if asked or is_due(self._steps):
             self.should_stop |= bool(asked & _native.STEP_STOP)
             self.save(step)
-        elif time.monotonic() >= self._due_at:
+        elif is_due(self._memory_steps):
+            self._follow(self._start(_native.RootStep(step, _native.TO_MEMORY)))
+        elif self._rehearsal_due:
+            # An optimizer has its state only after its first step.
+            self._rehearse()
+        self._rehearsal_due = False
+        if time.monotonic() >= self._due_at:
             self._due_at = time.monotonic() + self._seconds
             self._job.client.ask_save()
 
-    def save(self, step: int) -> PendingSave:
-        """Saves `step` now, whatever is due, and returns once it is staged or, if lazy, sent."""
+    def save(self, step: int, *, pin: str | None = None) -> PendingSave:
+        """Saves `step` now, whatever is due, and returns once it is staged or, if lazy, sent.
+
+        With a `pin`, such as "best", it is kept until a later step is saved with that pin.
+        """
         self._check_open()
-        if (step := operator.index(step)) < 0:
-            raise CheckpointError(f"the step is {step}, but steps count from 0")
-        pending = PendingSave(
-            start_save(
-                self._job,
-                self._state,
-                _folder(self._root, step),
-                writer=None,
-                planner=None,
-                export=None,
-                allow_pickle=self._options["allow_pickle"],
-                lazy=self._fence is not None,
-                fence=self._fence,
-            )
-        )
-        self._pending = [*(save for save in self._pending if not save.done()), pending]
+        step = _step_number(step)
+        if pin is not None and not isinstance(pin, str):
+            raise CheckpointError(f"pin is {pin!r}, but must be a name such as 'best'")
+        pending = self._follow(self._start(_native.RootStep(step, pin=pin)))
         self._saved = step
         self._due_at = time.monotonic() + self._seconds
         return pending
 
+    def _start(self, to: _native.RootStep, lazy: bool = True) -> Started:
+        fence = self._fence if lazy else None
+        return start_save(
+            self._job,
+            self._state,
+            step_folder(self._root, to.step) + (b" in memory" if to.flags else b""),
+            writer=None,
+            planner=None,
+            export=None,
+            allow_pickle=self._allow_pickle,
+            lazy=fence is not None,
+            fence=fence,
+            in_root=to,
+        )
+
+    def _follow(self, started: Started) -> PendingSave:
+        def when_done() -> None:
+            if started.request.skipped():
+                self._note_skipped()
+            started.when_durable()
+
+        pending = PendingSave(started._replace(when_durable=when_done))
+        self._pending = [*(save for save in self._pending if not save.done()), pending]
+        return pending
+
+    def _note_skipped(self) -> None:
+        self.skipped += 1
+        if self.skipped == 1 and self._job.rank == 0:
+            warnings.warn(
+                "a snapshot was skipped, since writes and replicas fill the daemons' --memory or a "
+                "daemon was restarted; `skipped` and `dcpctl status` count them",
+                stacklevel=2,
+            )
+
     def close(self) -> None:
-        """Waits for the saves in flight. Takes no new one."""
+        """Waits for the saves in flight, and makes the newest snapshot durable. Takes none."""
+        self._close(clean=True)
+
+    def _close(self, clean: bool) -> None:
+        """Unless it is `clean`, the snapshots stay in memory for the next attempt."""
         if self._closed:
             return
         self._closed = True
-        self._job.client.end_steps()
+        self._at_exit.cancel()
         if self._fence:
             self._job.await_staging()
             self._fence.remove()
-        finish_saves(self._pending)
+        # The connection of a process group that is gone has closed the root already.
+        connected = bool(self._job.client.handle)
+        if connected:
+            self._job.client.end_steps()
+        try:
+            finish_saves(self._pending)
+        except CheckpointError:
+            if connected:
+                with contextlib.suppress(CheckpointError):
+                    self._job.client.close_root(clean=False)
+            raise
+        if connected:
+            self._saved = max(self._saved, self._job.client.close_root(clean))
         if self._reached > self._saved and self._job.rank == 0:
             warnings.warn(
                 f"steps {self._saved + 1} to {self._reached} were not saved to "
                 f"{os.fsdecode(self._root)}; call save() before closing",
-                stacklevel=2,
+                stacklevel=3,
             )
+
+    def _close_at_exit(self) -> None:
+        """The end of a container would take an embedded dcpd, and its snapshots, with it."""
+        try:
+            self._close(clean=not hasattr(sys, "last_value"))
+        except CheckpointError as error:
+            print(f"dcpd: {error}", file=sys.stderr, flush=True)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -197,4 +315,4 @@ class Checkpointer:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close()
+        self._close(clean=error is None)

@@ -22,6 +22,21 @@ class COptions(ctypes.Structure):
     )
 
 
+class CRootOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("snapshots", c_int),
+        ("replicas", c_int),
+        ("replica_rate", ctypes.c_uint64),
+        ("keep", c_uint32),
+        ("keep_every", ctypes.c_uint64),
+    )
+
+
+class COffer(ctypes.Structure):
+    _fields_ = (("step", c_int64), ("in_memory", c_int), ("folder", c_char_p))
+
+
 class CKey(ctypes.Structure):
     _fields_ = (("kind", c_int), ("name", c_char_p), ("number", c_int64))
 
@@ -127,6 +142,15 @@ def _open_library() -> ctypes.CDLL:
         "load": (c_int, p, p, c_char_p, c_uint, p, p),
         "refuse": (c_int, p, c_char_p),
         "describe": (c_int, p, p, c_char_p, p, c_size_t, c_int, p),
+        "root_open": (c_int, p, c_char_p, p),
+        "root_save": (c_int, p, p, c_int64, c_uint, c_char_p, p),
+        "root_close": (c_int, p, c_uint, p),
+        "resume_begin": (c_int, p, c_int64, p),
+        "resume_next": (c_int, p, p),
+        "resume_end": (c_int, p, p),
+        "request_step": (c_int64, p),
+        "request_skipped": (c_int, p),
+        "request_warnings": (c_size_t, p, p),
         "wait": (c_int, p, c_int, c_int64),
         "request_free": (None, p),
     }

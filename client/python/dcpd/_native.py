@@ -3,19 +3,33 @@
 import ctypes
 import os
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ._errors import CheckpointError
-from ._library import CExport, CFileIndex, CKey, CKeyRead, CLeaf, COptions, CRename, CShard, CValue
+from ._library import (
+    CExport,
+    CFileIndex,
+    CKey,
+    CKeyRead,
+    CLeaf,
+    COffer,
+    COptions,
+    CRename,
+    CRootOptions,
+    CShard,
+    CValue,
+)
 from ._library import lib as _lib
 from ._paths import NAME, NUMBER, Key, Path, Position, dotted
 
 STAGED, DONE = 0, 1
 STEP_STOP = 2
+TO_MEMORY, REHEARSE = 1, 2
+_KEEP_SNAPSHOTS = 1
 _PENDING, _FOREVER = 1, -1
 _ENCODED = 6
 _ALLOW_MISSING, _ALLOW_RESIZE, _AS_STORED = 1, 2, 4
@@ -115,6 +129,28 @@ class Source(NamedTuple):
     block_size: int = 0
     through_dtype: int = 0
     allow_pickle: bool = False
+
+
+class RootOptions(NamedTuple):
+    snapshots: bool
+    replicas: int
+    replica_rate: int
+    keep: int
+    keep_every: int
+
+
+class RootStep(NamedTuple):
+    """A save to the root that the client has open."""
+
+    step: int
+    flags: int = 0
+    pin: str | None = None
+
+
+class Offer(NamedTuple):
+    step: int
+    in_memory: bool
+    folder: bytes
 
 
 def encode_folder(folder: Folder) -> bytes:
@@ -255,11 +291,20 @@ class Request:
         _lib.dcp_request_progress(self.handle, byref(done), byref(total))
         return done.value, total.value
 
+    def _texts(self, function: Callable[..., int]) -> list[str]:
+        texts = c_void_p()
+        size = function(self.handle, byref(texts))
+        return ctypes.string_at(texts, size).decode(errors="replace").split("\0")[:-1]
+
     def names(self) -> list[str]:
         """What a load has left unused, or what differed by rank at a save."""
-        names = c_void_p()
-        size = _lib.dcp_request_names(self.handle, byref(names))
-        return ctypes.string_at(names, size).decode().split("\0")[:-1]
+        return self._texts(_lib.dcp_request_names)
+
+    def warnings(self) -> list[str]:
+        return self._texts(_lib.dcp_request_warnings)
+
+    def skipped(self) -> bool:
+        return bool(_lib.dcp_request_skipped(self.handle))
 
     def block(self, milestone: int) -> None:
         """For background threads, which should not take the GIL until there is news."""
@@ -327,6 +372,43 @@ class Client:
         )
         return request
 
+    def _complete(self, function: Callable[..., int], *arguments: Any) -> Request:
+        request = Request()
+        _check(function(self.handle, *arguments, byref(request.handle)))
+        request.wait_or_cancel(DONE)
+        return request
+
+    def open_root(self, root: bytes, options: RootOptions) -> None:
+        given = CRootOptions(ctypes.sizeof(CRootOptions), *options)
+        _check(_lib.dcp_root_open(self.handle, root, byref(given)))
+
+    def save_step(self, state: State, to: RootStep) -> Request:
+        request = Request()
+        pin = None if to.pin is None else to.pin.encode(errors="replace").replace(b"\0", b"\\0")
+        _check(
+            _lib.dcp_root_save(
+                self.handle, state.handle, to.step, to.flags, pin, byref(request.handle)
+            )
+        )
+        return request
+
+    def close_root(self, clean: bool) -> int:
+        """Returns the newest step that is known to be durable, or -1."""
+        request = self._complete(_lib.dcp_root_close, 0 if clean else _KEEP_SNAPSHOTS)
+        return int(_lib.dcp_request_step(request.handle))
+
+    def begin_resume(self, step: int | None) -> None:
+        self._complete(_lib.dcp_resume_begin, -1 if step is None else step)
+
+    def next_offer(self) -> Offer | None:
+        offer = COffer()
+        if not _check(_lib.dcp_resume_next(self.handle, byref(offer))):
+            return None
+        return Offer(offer.step, bool(offer.in_memory), offer.folder)
+
+    def end_resume(self) -> None:
+        self._complete(_lib.dcp_resume_end)
+
     def load(self, state: State, source: Source, described: State | None) -> Request:
         """The caller sees to the world size of rank-local leaves."""
         request = Request()
@@ -354,17 +436,6 @@ class Client:
         names = None
         if keys is not None and not any("\0" in key for key in keys):
             names = (c_char_p * (len(keys) + 1))(*(k.encode(errors="surrogatepass") for k in keys))
-        state, request = State(), Request()
-        _check(
-            _lib.dcp_describe(
-                self.handle,
-                state.handle,
-                folder,
-                names,
-                len(keys or ()),
-                dtype,
-                byref(request.handle),
-            )
-        )
-        request.wait_or_cancel(DONE)
+        state = State()
+        self._complete(_lib.dcp_describe, state.handle, folder, names, len(keys or ()), dtype)
         return state

@@ -29,7 +29,9 @@ def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
             )
 
 
-def _warn_of_differences(job: Job, request: _native.Request, may_differ: list[str]) -> None:
+def _warn(job: Job, request: _native.Request, may_differ: list[str]) -> None:
+    for warning in request.warnings():
+        warnings.warn(warning, stacklevel=3)
     exempt = tuple(f"{name}." for name in may_differ)
     names = [n for n in request.names() if n not in job.warned and not f"{n}.".startswith(exempt)]
     if names:
@@ -51,9 +53,10 @@ def start_save(
     allow_pickle: bool,
     lazy: bool,
     fence: Fence | None = None,
+    in_root: _native.RootStep | None = None,
 ) -> Started:
     """Returns once the save is staged, or if `lazy` once it is sent. With a `fence`, all that it
-    does not guard has been captured by then."""
+    does not guard has been captured by then. With `in_root`, the folder is only for messages."""
     with job.calling():
         with job.preparing():
             folder, options = destination_of(checkpoint_id, writer, planner, export)
@@ -65,14 +68,17 @@ def start_save(
                 job.await_exports(options.out)
             guarded = fence.guard(flattener.objects) if fence else None
             bound = job.saves.bind(flattener.leaves, guarded)
-        request = job.client.save(bound.state, folder, options)
+        if in_root:
+            request = job.client.save_step(bound.state, in_root)
+        else:
+            request = job.client.save(bound.state, folder, options)
         if lazy:
             job.unstaged = request
         else:
             request.wait_or_cancel(_native.STAGED)
         if options:
             job.note_export(options.out, request)
-    warn = functools.partial(_warn_of_differences, job, request, flattener.may_differ)
+    warn = functools.partial(_warn, job, request, flattener.may_differ)
     return Started(request, folder, bound if lazy else None, warn)
 
 

@@ -1,0 +1,126 @@
+/* The functions of dcp.h that open a root, save to it and close it. */
+#include <inttypes.h>
+#include <sys/stat.h>
+
+#include "client/lib/call.h"
+
+void root_announce(dcp_client *client) {
+    Pb__Root message = PB__ROOT__INIT;
+    message.folder = &client->root.folder.message;
+    message.options = &client->root.options;
+    if (client->root.open)
+        client_tell(client, TO_DAEMON(0, ROOT, root, &message), client->root.folder.descriptor);
+}
+
+void root_forget(struct client_root *root) {
+    if (root->open)
+        folder_close(&root->folder);
+    resume_forget(&root->resume);
+    root->open = false;
+}
+
+static int open_at(dcp_client *client, const char *path, Pb__RootOptions options) {
+    struct error *err = last_error(), ignored;
+    struct open_folder folder;
+    int r = (client->line.over_tcp ? folder_name : folder_open)(&folder, path, true, err);
+    /* One that cannot be written can still be resumed from. */
+    if (r == -EACCES || r == -EROFS) {
+        folder_close(&folder);
+        r = folder_open(&folder, path, false, &ignored) < 0 ? r : 0;
+    }
+    if (r < 0) {
+        folder_close(&folder);
+        return r;
+    }
+    pthread_mutex_lock(&client->mutex);
+    client->root = (struct client_root){.open = true, .folder = folder, .options = options};
+    root_announce(client);
+    pthread_mutex_unlock(&client->mutex);
+    return 0;
+}
+
+int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_options *given) {
+    struct dcp_root_options options = given ? *given : dcp_default_root_options();
+    int r = client_check(client, last_error());
+    if (r < 0)
+        return r;
+    if (options.size < sizeof options)
+        return error_set(last_error(), -EINVAL,
+                         "start the options from dcp_default_root_options()");
+    if (client->root.open)
+        return error_set(last_error(), -EBUSY,
+                         "this job has a root open already; close that first");
+    Pb__RootOptions message = PB__ROOT_OPTIONS__INIT;
+    message.memory = options.snapshots != 0;
+    message.replicas = MAX(options.replicas, DCP_REPLICAS_IF_ROOM);
+    message.replica_rate = options.replica_rate;
+    message.keep = options.keep;
+    message.keep_every = options.keep_every;
+    return open_at(client, root, message);
+}
+
+static int check_save(const dcp_client *client, int64_t step, unsigned flags, const char *pin,
+                      struct error *err) {
+    if (flags & ~(DCP_TO_MEMORY | DCP_REHEARSE))
+        return error_set(err, -EINVAL, "libdcp " DCPD_VERSION " does not know the flags %#x",
+                         flags);
+    if (step < 0)
+        return error_set(err, -EINVAL, "the step is %" PRId64 ", but steps count from 0", step);
+    if (flags && (pin || !client->root.options.memory))
+        return error_set(err, -EINVAL,
+                         "a snapshot takes no pin, and needs a root with `snapshots`");
+    return pin ? pin_check(pin, err) : 0;
+}
+
+int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned flags,
+                  const char *pin, dcp_request **out) {
+    Pb__RootCall call = PB__ROOT_CALL__INIT;
+    call.act = flags & DCP_REHEARSE    ? PB__ROOT_CALL__ACT__REHEARSE
+               : flags & DCP_TO_MEMORY ? PB__ROOT_CALL__ACT__SNAPSHOT
+                                       : PB__ROOT_CALL__ACT__SAVE;
+    call.step = step;
+    call.pin = (char *)(pin ? pin : "");
+    struct buffer folder = {0};
+    struct error refusal;
+    int r = check_save(client, step, flags, pin, &refusal);
+    if (r == 0 && !flags && client->root.open)
+        buffer_print(&folder, "%s/%s", buffer_text(&client->root.folder.path),
+                     step_name(step).text);
+    if (folder.failed)
+        r = error_memory(&refusal);
+    r = call_start(client,
+                   &(struct order){REQUEST_SAVE, state, (const char *)folder.at, .root = &call,
+                                   .refusal = r < 0 ? &refusal : NULL},
+                   out);
+    buffer_free(&folder);
+    return r;
+}
+
+int dcp_root_close(dcp_client *client, unsigned flags, dcp_request **out) {
+    int r = client_check(client, last_error());
+    if (r < 0)
+        return r;
+    calls_await(client);
+    return call_start(client, &(struct order){REQUEST_QUERY, .flags = flags, .closes_root = true},
+                      out);
+}
+
+int root_follow_path(dcp_client *client) {
+    const struct open_folder *folder = &client->root.folder;
+    struct stat status;
+    if (!client->root.open || client->line.over_tcp ||
+        (stat(buffer_text(&folder->path), &status) == 0 &&
+         status.st_dev == folder->message.device && status.st_ino == folder->message.inode))
+        return 0;
+    char *path = strdup(buffer_text(&folder->path));
+    if (!path)
+        return error_memory(last_error());
+    Pb__RootOptions options = client->root.options;
+    dcp_request *request = NULL;
+    /* The flush may well fail, and its snapshots are of a run that has been deleted. */
+    int started = dcp_root_close(client, 0, &request);
+    call_finish(started, request);
+    int r = open_at(client, path, options);
+    free(path);
+    return r;
+}

@@ -1,0 +1,24 @@
+/* A load from a snapshot lends this node's images to its ranks, which copy straight out of them
+ * before they turn to the stream. A zeroed lending has none. */
+#pragma once
+
+#include "daemon/member/part.h"
+
+struct lending {
+    VEC(struct piece *) pieces; /* borrowed, as long as the load's folder is open */
+    struct residence *residences;
+};
+
+/* These two block, and are for the thread that plans. The first finds the files that are in images
+ * here, and the second checks the blocks that the plan takes from those. */
+int lending_locate(struct lending *lending, const struct folder *folder,
+                   const struct catalogue *catalogue, struct error *err);
+int lending_check(const struct lending *lending, const struct folder *folder,
+                  const struct catalogue *catalogue, const struct load_plan *plan, unsigned cpus,
+                  struct error *err);
+
+/* Starts the call's next copy, if one is due. */
+void lending_advance(const struct lending *lending, struct call *call,
+                     const struct rank_load *rank);
+
+void lending_free(struct lending *lending);

@@ -1,0 +1,89 @@
+/* A node's part in the rounds around a resume's load: finding what there is, and adopting one. */
+#include <inttypes.h>
+
+#include "daemon/log.h"
+#include "daemon/member/rooted.h"
+#include "daemon/member/streams.h"
+#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/replica.h"
+
+static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
+    (void)part;
+    (void)scratch;
+    (void)err;
+    report->is_load = true;
+    return 0;
+}
+
+static bool take_offers(struct part *part, const Pb__Offers *offers) {
+    if (!offers || !recalls_set(part->job->vault, offers->offers, offers->n_offers) ||
+        !(part->offers = message_copy(offers)))
+        return false;
+    for (size_t i = 0; i < offers->n_offers; i++)
+        part->offers->offers[i]->n_holders = 0;
+    return true;
+}
+
+static void adopt(const struct part *part) {
+    struct vault *vault = part->job->vault;
+    struct step_id chosen = {.step = part->root->step};
+    bool from_memory = checkpoint_id_read(&chosen.id, from_binary(part->root->snapshot));
+    vault->durable = from_memory ? NO_STEP : chosen;
+    vault->replicated = NO_STEP;
+    replicas_cancel(vault);
+    recalls_adopt(vault, from_memory ? chosen : NO_STEP);
+    if (chosen.step >= 0)
+        log_line("job %s: resumed step %" PRId64 " of %s from %s", part->job->name, chosen.step,
+                 vault->root.folder.path, from_memory ? "memory" : "storage");
+}
+
+static void start(struct part *part, const Pb__Order *order) {
+    bool ok = streams_allocate(part, 0);
+    if (ok && part->root->act == PB__ROOT_CALL__ACT__FIND)
+        ok = take_offers(part, order->offers);
+    else if (ok)
+        adopt(part);
+    if (!ok)
+        part_fail(part, &(struct error){-ENOMEM, "out of memory"});
+}
+
+static void report(struct part *part) {
+    Pb__Report report = PB__REPORT__INIT;
+    if (!part->ready) {
+        part->ready = true;
+        report.kind = PB__REPORT__KIND__READY;
+        part_report(part, &report);
+    }
+    /* Storage changes only once no node has a later snapshot that it could flush. */
+    if (part->all_ready && part->root->act == PB__ROOT_CALL__ACT__ADOPT &&
+        part->calls.at[0]->rank == 0 && !part->chore.done && part->job->vault) {
+        part->chore.kind = CHORE_ADOPT;
+        part->chore.step = part->root->step;
+        part->chore.roll_back = part->root->roll_back;
+        part->chore.from_memory = part->root->snapshot.len;
+        rooted_queue_chore(part);
+    }
+    if (part->all_ready && !part->working && !part->finished) {
+        part->finished = true;
+        report.kind = PB__REPORT__KIND__FINISHED;
+        part_report(part, &report);
+    }
+}
+
+static void hear(struct part *part, const Pb__Order *order) {
+    (void)part;
+    (void)order;
+}
+
+static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
+                    Pb__Blobs *scratch) {
+    (void)call;
+    (void)scratch;
+    outcome->offers = part->offers;
+}
+
+static void release(struct part *part) {
+    message_free(part->offers);
+}
+
+const struct part_kind part_resume = {"resume", join, start, report, hear, outcome, release};

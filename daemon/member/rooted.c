@@ -1,0 +1,238 @@
+#include "daemon/member/rooted.h"
+
+#include "common/base/machine.h"
+#include "daemon/peer/peers.h"
+#include "daemon/snapshot/depot.h"
+#include "daemon/snapshot/keeper.h"
+#include "daemon/snapshot/shelf.h"
+
+bool rooted_in_memory(const struct part *part) {
+    return part->root && (part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT ||
+                          part->root->act == PB__ROOT_CALL__ACT__REHEARSE);
+}
+
+int rooted_accept(struct part *part, const struct call *call, struct error *err) {
+    const Pb__RootCall *root = call->message->call->root;
+    if (!root_calls_agree(root, part->root))
+        return error_set(err, -EINVAL,
+                         "it is at another step than the other ranks; every rank must make the "
+                         "same calls");
+    bool resumes = root && root->act >= PB__ROOT_CALL__ACT__FIND;
+    if (resumes != (part->kind == &part_resume) || (root && part->kind == &part_load) ||
+        (root && (root->act > PB__ROOT_CALL__ACT__ADOPT || root->step < -resumes)))
+        return error_set(err, -EBADMSG, "a call of a root is malformed");
+    if (root && !call->trainer->root)
+        return call->trainer->root_error.code ? error_copy(err, &call->trainer->root_error)
+                                              : error_set(err, -EINVAL, "it has not opened a root");
+    return root && *root->pin ? pin_check(root->pin, err) : 0;
+}
+
+static bool is_keeper(const struct part *part) {
+    return part->calls.at[0]->rank == 0;
+}
+
+/* One at a time: then two images a rank are enough, and they end in order. */
+static bool follows_a_snapshot(const struct part *part) {
+    const struct part *other;
+    TAILQ_FOREACH(other, &part->job->parts, link)
+        if (other->sequence < part->sequence && !other->retired && rooted_in_memory(other))
+            return rooted_in_memory(part);
+    return false;
+}
+
+/* A plain save into the root may be in flight, even one of a job that has died. */
+static bool follows_a_plain_save(const struct part *part) {
+    const struct job *job;
+    const struct part *other;
+    TAILQ_FOREACH(job, &part->job->daemon->jobs, link) {
+        TAILQ_FOREACH(other, &job->parts, link) {
+            const char *slash = other->kind == &part_save && other->planned && !other->ended
+                                    ? strrchr(other->turn.folder.path, '/')
+                                    : NULL;
+            if (slash && !other->root && other->called_ms <= part->called_ms &&
+                step_of_name(slash + 1) >= 0)
+                return true;
+        }
+    }
+    return false;
+}
+
+static void chore_done(struct chore *chore) {
+    struct part *part = chore->context;
+    part->working = false;
+    part->progress_ms = now_ms();
+    if (chore->error.code)
+        part_fail(part, &chore->error);
+    part_advance(part);
+}
+
+void rooted_queue_chore(struct part *part) {
+    part->chore.done = chore_done;
+    part->chore.context = part;
+    part->working = true;
+    keeper_queue(part->job->vault->keeper, &part->chore);
+}
+
+static int claim(struct part *part, struct error *err) {
+    struct job *job = part->job;
+    const struct root *root = part->calls.at[0]->trainer->root;
+    int r = root ? vault_claim(job, root, err)
+                 : error_set(err, -ECANCELED, "the root was closed during the call");
+    if (r != 0 || job->ranks.count == job->world_size ||
+        (!root->options.memory && TAILQ_EMPTY(&job->vault->shelf)))
+        return r;
+    return depot_open(job->vault, peers_reach(job).listen, 0, err);
+}
+
+bool rooted_may_join(struct part *part) {
+    if (!part->root || part->working)
+        return !part->root;
+    bool finding = part->root->act == PB__ROOT_CALL__ACT__FIND;
+    struct error err;
+    int r = claim(part, &err);
+    part->awaiting = r == -EAGAIN                            ? "the flush of an earlier job"
+                     : follows_a_snapshot(part)              ? "the snapshot before it"
+                     : finding && follows_a_plain_save(part) ? "an earlier save"
+                                                             : NULL;
+    if (r < 0 && r != -EAGAIN)
+        part_fail(part, &err);
+    if (r < 0 || part->awaiting)
+        return false;
+    if (!is_keeper(part) || part->chore.done ||
+        (!finding && (part->kind != &part_save || keeper_ready(part->job->vault->keeper))))
+        return true;
+    part->chore.kind = finding ? CHORE_SCAN : CHORE_LOCK;
+    part->chore.step = part->root->step;
+    rooted_queue_chore(part);
+    return false;
+}
+
+/* The caller frees `steps` and the join's list. */
+static bool list_stored(const vec_steps *stored, Pb__RootJoin *join, Pb__Step **steps) {
+    *steps = new_array(stored->count, sizeof **steps);
+    join->stored = new_array(stored->count, sizeof *join->stored);
+    for (size_t i = 0; *steps && join->stored && i < stored->count; i++) {
+        Pb__Step *step = &(*steps)[i];
+        pb__step__init(step);
+        step->step = stored->at[i].step;
+        if (stored->at[i].kind != STEP_UNREADABLE)
+            step->id = to_binary(checkpoint_id_span(&stored->at[i].id));
+        if (stored->at[i].kind != STEP_ABSENT)
+            join->stored[join->n_stored++] = step;
+    }
+    return *steps && join->stored;
+}
+
+int rooted_join(struct part *part, Pb__Report *report, struct error *err) {
+    struct vault *vault = part->job->vault;
+    Pb__RootJoin join = PB__ROOT_JOIN__INIT;
+    Pb__Inventory inventory = PB__INVENTORY__INIT;
+    Pb__Step *steps = NULL;
+    bool ok = true;
+    if (part->root) {
+        struct reach reach = peers_reach(part->job);
+        report->root = &join;
+        join.call = (Pb__RootCall *)part->root;
+        join.options = &vault->root.options;
+        join.needs_roster = vault->roster_due;
+        join.host = (char *)reach.advertised;
+        join.port = depot_port(vault);
+        join.plain = reach.plain;
+    }
+    if (part->root && part->root->act == PB__ROOT_CALL__ACT__FIND) {
+        join.inventory = &inventory;
+        join.root_id = part->chore.root_id;
+        ok = shelf_list(vault, &inventory) && list_stored(&part->chore.steps, &join, &steps);
+    }
+    if (ok)
+        part_report(part, report);
+    report->root = NULL;
+    inventory_clear(&inventory);
+    free(join.stored);
+    free(steps);
+    return ok ? 0 : error_memory(err);
+}
+
+void rooted_wake(struct daemon *daemon) {
+    struct job *job;
+    struct part *part;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        TAILQ_FOREACH(part, &job->parts, link)
+            if (part->awaiting)
+                part_advance(part);
+}
+
+bool rooted_busy_steps(const struct job *job, vec_u64 *steps) {
+    for (const struct part *part = job ? TAILQ_FIRST(&job->parts) : NULL; part;
+         part = TAILQ_NEXT(part, link)) {
+        const char *slash = part->kind == &part_save && !part->ended && !rooted_in_memory(part)
+                                ? strrchr(part->turn.folder.path, '/')
+                                : NULL;
+        if (slash && !vec_push(steps, (uint64_t)step_of_name(slash + 1)))
+            return false;
+    }
+    return true;
+}
+
+static struct piece *piece_of(struct stream *stream) {
+    const struct stream_files *files = &stream->files;
+    Pb__Piece record = PB__PIECE__INIT;
+    record.rank = files->rank;
+    record.n_slots = record.n_sizes = files->file_count;
+    record.slots = new_array(files->file_count, sizeof *record.slots);
+    record.sizes = new_array(files->file_count, sizeof *record.sizes);
+    record.checksums = files->checksums;
+    record.n_checksums = files->stream_size / BLOCK_SIZE_DEFAULT;
+    struct piece *piece = NULL;
+    if (record.slots && record.sizes) {
+        for (size_t i = 0; i < files->file_count; i++) {
+            record.slots[i] = files->rank_files->files.at[i].slot;
+            record.sizes[i] = files->rank_files->files.at[i].size;
+        }
+        struct image *image = stream->lease->image;
+        stream->lease->image = NULL;
+        piece = piece_new(&record, image);
+    }
+    free(record.slots);
+    free(record.sizes);
+    return piece;
+}
+
+bool rooted_shelve(struct part *part) {
+    struct vault *vault = part->job->vault;
+    struct step_id step = {part->root->step, part->id};
+    struct snapshot *snapshot = vault ? shelf_add(vault, step, part->job->world_size) : NULL;
+    bool ok = snapshot;
+    for (size_t i = 0; ok && i < part->stream_count; i++)
+        ok = shelf_put(snapshot, piece_of(&part->streams[i]));
+    return ok;
+}
+
+int rooted_add_manifest(struct job *job, struct checkpoint_id id, struct span manifest,
+                        struct error *err) {
+    struct snapshot *snapshot = job->vault ? shelf_find(job->vault, id) : NULL;
+    if (!snapshot)
+        return error_set(err, -ECANCELED, "the coordinator's own node has left the round");
+    struct piece *piece = NULL;
+    int r = piece_from_bytes(&job->daemon->images, snapshot->world_size, manifest, &piece, err);
+    if (r < 0 || !shelf_put(snapshot, piece))
+        return r < 0 ? r : error_memory(err);
+    snapshot->label = keeper_label(job->vault->keeper);
+    return 0;
+}
+
+void rooted_retire(struct part *part) {
+    struct vault *vault = part->root ? part->job->vault : NULL;
+    vec_free(&part->chore.steps);
+    part->awaiting = NULL;
+    if (!vault || part->kind != &part_save)
+        return;
+    struct snapshot *snapshot = shelf_find(vault, part->id);
+    /* Without a coordinator, nobody knows whether it has become complete. */
+    if (snapshot && snapshot->pending && !part->job->abandoned)
+        shelf_drop(vault, snapshot);
+    if (part->root->act == PB__ROOT_CALL__ACT__SAVE)
+        keeper_saved(vault->keeper, part->failed || *part->root->pin);
+    else if (part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT && !part->failed)
+        ++*(part->skipped ? &vault->skipped : &vault->taken);
+}

@@ -1,0 +1,172 @@
+#include "daemon/snapshot/conduit.h"
+
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "proto/frame.h"
+
+enum {
+    SLICE_MS = 100,
+    /* A node that is gone answers nothing, and a flush asks every node. */
+    CONNECT_MS = 5000,
+};
+
+static int resolve(const char *host, uint16_t port, struct addrinfo **found, struct error *err) {
+    char service[8];
+    snprintf(service, sizeof service, "%u", port);
+    int r = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, found);
+    return r ? error_set(err, -EHOSTUNREACH, "looking up %s: %s", host, gai_strerror(r)) : 0;
+}
+
+static int open_socket(const struct addrinfo *address) {
+    int opened = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (opened < 0)
+        return -errno;
+    /* Connections that a listener accepts inherit these. */
+    setsockopt(opened, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    setsockopt(opened, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    setsockopt(opened, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
+    return opened;
+}
+
+int conduit_listen(const char *host, uint16_t *port, struct error *err) {
+    struct addrinfo *found;
+    int r = resolve(host, *port, &found, err);
+    if (r < 0)
+        return r;
+    /* Both families have the port in this place. */
+    struct sockaddr_in6 bound = {0};
+    socklen_t size = sizeof bound;
+    int listening = r = open_socket(found);
+    if (r >= 0 && (bind(r, found->ai_addr, found->ai_addrlen) < 0 || listen(r, SOMAXCONN) < 0 ||
+                   getsockname(r, (struct sockaddr *)&bound, &size) < 0)) {
+        r = -errno;
+        close(listening);
+    }
+    freeaddrinfo(found);
+    if (r == -EAFNOSUPPORT && strcmp(host, "::") == 0)
+        return conduit_listen("0.0.0.0", port, err);
+    if (r < 0)
+        return error_system(err, r, "listening for replicas on %s", host);
+    *port = ntohs(bound.sin6_port);
+    return r;
+}
+
+static int await(const struct conduit *conduit, short events, uint64_t most_ms) {
+    for (uint64_t waited_ms = 0; waited_ms < most_ms && !*conduit->cancelled; waited_ms += SLICE_MS)
+        if (poll(&(struct pollfd){conduit->socket, events, 0}, 1, SLICE_MS) != 0)
+            return 0;
+    return *conduit->cancelled ? -ECANCELED : -ETIMEDOUT;
+}
+
+static int connect_to(struct conduit *conduit, const struct addrinfo *address) {
+    int r = open_socket(address), failure = 0;
+    if (r < 0)
+        return r;
+    conduit->socket = r;
+    r = connect(r, address->ai_addr, address->ai_addrlen) < 0 ? -errno : 0;
+    if (r == -EINPROGRESS &&
+        (r = await(conduit, POLLOUT, MIN(conduit->silence_ms, CONNECT_MS))) == 0)
+        getsockopt(conduit->socket, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
+    if (r < 0 || failure)
+        conduit_close(conduit);
+    return r < 0 ? r : -failure;
+}
+
+static int secure(struct conduit *conduit, bool as_server, struct span key, struct error *err) {
+    return tls_open_shared(conduit->socket, as_server, key, MIN(conduit->silence_ms, CONNECT_MS),
+                           &conduit->tls, err);
+}
+
+int conduit_dial(struct conduit *conduit, const Pb__Roster *roster, uint32_t to,
+                 struct error *err) {
+    if (!roster || to >= roster->n_ports || !roster->ports[to])
+        return error_set(err, -ENXIO, "it serves no snapshots");
+    struct addrinfo *found;
+    int r = resolve(roster->hosts[to], (uint16_t)roster->ports[to], &found, err);
+    if (r < 0)
+        return r;
+    r = -ECONNREFUSED;
+    for (const struct addrinfo *at = found; at && r < 0; at = at->ai_next)
+        r = connect_to(conduit, at);
+    freeaddrinfo(found);
+    if (r < 0)
+        return error_set(err, r, "connecting: %s", strerror(-r));
+    return roster->plain ? 0 : secure(conduit, false, from_binary(roster->key), err);
+}
+
+int conduit_accept(struct conduit *conduit, struct span key, bool plain, struct error *err) {
+    return plain ? 0 : secure(conduit, true, key, err);
+}
+
+static ssize_t move_some(const struct conduit *conduit, uint8_t *data, size_t size, bool sending,
+                         struct error *err) {
+    if (conduit->tls)
+        return sending ? tls_write(conduit->tls, (struct span){data, size}, err)
+                       : tls_read(conduit->tls, data, size, err);
+    ssize_t r = sending ? send(conduit->socket, data, size, MSG_NOSIGNAL)
+                        : recv(conduit->socket, data, size, 0);
+    if (r > 0 || (r < 0 && (errno == EAGAIN || errno == EINTR)))
+        return r > 0 ? r : -EAGAIN;
+    return error_set(err, -ECONNRESET, "the connection has ended");
+}
+
+static int move(const struct conduit *conduit, uint8_t *data, size_t size, bool sending,
+                struct error *err) {
+    for (size_t done = 0; done < size;) {
+        ssize_t r = *conduit->cancelled
+                        ? -EAGAIN
+                        : move_some(conduit, data + done, size - done, sending, err);
+        if (r == -EAGAIN && (r = await(conduit, sending ? POLLOUT : POLLIN, conduit->silence_ms)))
+            return error_set(err, (int)r, "it has been silent for %s",
+                             show_duration(conduit->silence_ms).text);
+        if (r < 0)
+            return (int)r;
+        done += (size_t)r;
+    }
+    return 0;
+}
+
+int conduit_send(struct conduit *conduit, struct span bytes, struct error *err) {
+    return move(conduit, (uint8_t *)bytes.data, bytes.size, true, err);
+}
+
+int conduit_receive(struct conduit *conduit, void *data, size_t size, struct error *err) {
+    return move(conduit, data, size, false, err);
+}
+
+int conduit_send_message(struct conduit *conduit, const void *message, struct error *err) {
+    struct buffer frame = {0};
+    int r = frame_pack(message, &frame, err);
+    if (r == 0)
+        r = conduit_send(conduit, buffer_span(&frame), err);
+    buffer_free(&frame);
+    return r;
+}
+
+int conduit_receive_message(struct conduit *conduit, const ProtobufCMessageDescriptor *type,
+                            size_t most, void *out, struct error *err) {
+    uint32_t size;
+    int r = conduit_receive(conduit, &size, sizeof size, err);
+    if (r < 0)
+        return r;
+    uint8_t *bytes = size <= most ? new_array(size, 1) : NULL;
+    void *message = NULL;
+    if (bytes && (r = conduit_receive(conduit, bytes, size, err)) == 0)
+        message = message_unpack(type, (struct span){bytes, size});
+    free(bytes);
+    memcpy(out, &message, sizeof message);
+    return r < 0 || message ? r : error_set(err, -EPROTO, "a message is malformed");
+}
+
+void conduit_close(struct conduit *conduit) {
+    tls_close(conduit->tls);
+    if (conduit->socket >= 0)
+        close(conduit->socket);
+    conduit->tls = NULL;
+    conduit->socket = -1;
+}

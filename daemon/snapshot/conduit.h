@@ -1,0 +1,34 @@
+/* A connection between two daemons for the bytes of snapshots. gRPC would copy each several times,
+ * so this is plain TCP, or TLS under a key that the coordinator has shared. The calls block. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/bridge/tls.h"
+#include "proto/address.h"
+#include "proto/message.h"
+#include "proto/root.pb-c.h"
+
+struct conduit {
+    int socket; /* or -1 */
+    struct tls *tls;
+    uint64_t silence_ms;          /* the longest wait for a byte */
+    const atomic_bool *cancelled; /* ends every wait */
+};
+
+/* Returns a non-blocking socket. Sets a port of 0 to the free one that it takes. */
+int conduit_listen(const char *host, uint16_t *port, struct error *err);
+
+/* These need the last two fields set, and the second the socket too. Both need conduit_close(). */
+int conduit_dial(struct conduit *conduit, const Pb__Roster *roster, uint32_t to, struct error *err);
+int conduit_accept(struct conduit *conduit, struct span key, bool plain, struct error *err);
+
+int conduit_send(struct conduit *conduit, struct span bytes, struct error *err);
+int conduit_receive(struct conduit *conduit, void *data, size_t size, struct error *err);
+
+/* The caller frees a message that it receives. */
+int conduit_send_message(struct conduit *conduit, const void *message, struct error *err);
+int conduit_receive_message(struct conduit *conduit, const ProtobufCMessageDescriptor *type,
+                            size_t most, void *out, struct error *err);
+
+void conduit_close(struct conduit *conduit);

@@ -1,0 +1,257 @@
+#include "daemon/snapshot/flush.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "common/format/shard_file.h"
+#include "common/storage/commit.h"
+#include "common/storage/folder.h"
+#include "daemon/snapshot/caller.h"
+
+enum {
+    FAN_OUT = 64,
+    /* Each is without one more node that was lost on the way. */
+    TRIES = 3,
+};
+
+struct peer {
+    struct task task;
+    struct caller caller;
+    bool due, gone;
+    Pb__Ask ask;
+    struct step_id step;
+    vec_u32 ranks;
+    Pb__Answer *answer;
+    struct error error;
+    uint64_t written;
+};
+
+struct leader {
+    struct flush *flush;
+    const struct root *root;
+    struct peer *peers;
+    size_t count;
+    bool lost_one;
+};
+
+static void ask_peer(struct task *task) {
+    struct peer *peer = CONTAINER_OF(task, struct peer, task);
+    message_free(peer->answer);
+    peer->answer = NULL;
+    caller_ask(&peer->caller, peer->ask, peer->step, &peer->answer, &peer->error);
+}
+
+/* Afterwards each peer that is due has an answer or an error. */
+static void ask_those_due(const struct leader *leader) {
+    struct pool *pool = leader->count > 1 ? pool_new(FAN_OUT) : NULL;
+    for (size_t i = 0; i < leader->count; i++) {
+        struct peer *peer = &leader->peers[i];
+        peer->task.run = ask_peer;
+        if (peer->due && pool)
+            pool_submit(pool, &peer->task);
+        else if (peer->due)
+            ask_peer(&peer->task);
+    }
+    pool_free(pool);
+}
+
+static void ask_all(const struct leader *leader, Pb__Ask__Kind kind, struct step_id step) {
+    for (size_t i = 0; i < leader->count; i++) {
+        struct peer *peer = &leader->peers[i];
+        pb__ask__init(&peer->ask);
+        peer->ask.kind = kind;
+        peer->step = step;
+        peer->due = !peer->gone;
+    }
+    ask_those_due(leader);
+}
+
+/* Returns whether any node holds anything, or an error. */
+static int take_survey(const struct leader *leader, vec_found *found, struct error *err) {
+    ask_all(leader, PB__ASK__KIND__LIST, NO_STEP);
+    Pb__Inventory **inventories = new_array(leader->count, sizeof *inventories);
+    int held = 0;
+    for (size_t i = 0; inventories && i < leader->count; i++) {
+        struct peer *peer = &leader->peers[i];
+        peer->gone |= !peer->answer;
+        inventories[i] = peer->gone ? NULL : peer->answer->inventory;
+        held |= inventories[i] && inventories[i]->n_holdings;
+    }
+    bool ok = inventories && survey_take(found, inventories, leader->count);
+    free(inventories);
+    return ok ? held : error_memory(err);
+}
+
+static bool assign(const struct leader *leader, const struct found *found,
+                   const struct checkpoint_id *as) {
+    for (size_t i = 0; i < leader->count; i++)
+        leader->peers[i].ranks.count = leader->peers[i].written = 0;
+    for (uint32_t rank = 0; rank < found->world_size; rank++)
+        if (!vec_push(&leader->peers[found->holders[rank]].ranks, rank))
+            return false;
+    for (size_t i = 0; i < leader->count; i++) {
+        struct peer *peer = &leader->peers[i];
+        peer->ask.kind = PB__ASK__KIND__WRITE;
+        peer->ask.ranks = peer->ranks.at;
+        peer->ask.n_ranks = peer->ranks.count;
+        peer->ask.written_as = to_binary(checkpoint_id_span(as));
+        peer->step = found->step;
+        peer->due = peer->ranks.count;
+    }
+    return true;
+}
+
+static bool is_loss(int code) {
+    return code == -ECONNRESET || code == -ECONNREFUSED || code == -ECONNABORTED ||
+           code == -ETIMEDOUT || code == -EHOSTUNREACH || code == -EBADMSG;
+}
+
+/* After a failure it still waits for the others, so that no file appears once it has tidied up. */
+static int await_writers(struct leader *leader, struct error *err) {
+    uint64_t start = now_ms(), progress_ms = start;
+    uint64_t timeout_ms = leader->flush->vault->tenant.timeout_ms;
+    int r = 0;
+    for (bool waiting = true; waiting;) {
+        ask_those_due(leader);
+        waiting = false;
+        for (size_t i = 0; i < leader->count; i++) {
+            struct peer *peer = &leader->peers[i];
+            if (!peer->due)
+                continue;
+            if (!peer->answer) {
+                r = error_copy(err, &peer->error);
+                leader->lost_one |= peer->gone = is_loss(r);
+            } else if (peer->answer->written != peer->written) {
+                peer->written = peer->answer->written;
+                progress_ms = now_ms();
+            }
+            waiting |= peer->due = peer->answer && !peer->answer->finished;
+        }
+        if (waiting && now_ms() - progress_ms >= timeout_ms)
+            return error_set(err, -ETIMEDOUT, "storage made no progress for %s; check it",
+                             show_duration(timeout_ms).text);
+        if (waiting)
+            usleep(1000 * (useconds_t)MIN(1 + (now_ms() - start) / 50, 250));
+    }
+    return r;
+}
+
+static int commit(const struct leader *leader, const struct found *found,
+                  const struct folder *folder, struct checkpoint_id as, struct error *err) {
+    struct caller *holder = &leader->peers[found->holders[found->world_size]].caller;
+    Pb__Answer *answer = NULL;
+    const Pb__Piece *record = NULL;
+    int r = caller_describe(holder, found->step, found->world_size, &answer, &record, err);
+    size_t size = r == 0 && record->n_sizes ? record->sizes[0] : 0;
+    message_free(answer);
+    uint8_t *bytes = r < 0 ? NULL : new_array(size, 1);
+    if (r == 0)
+        r = bytes ? caller_read(holder, found->step, found->world_size, 0, bytes, size, err)
+                  : error_memory(err);
+    struct commit request = {.folder = *folder,
+                             .file_mode = leader->root->file_mode,
+                             .created_levels = 2,
+                             .lock_wait_ms = leader->flush->vault->tenant.timeout_ms / 2,
+                             .written_as = as};
+    if (r == 0)
+        r = commit_snapshot(request, (struct span){bytes, size}, err);
+    free(bytes);
+    return r;
+}
+
+static int write_and_commit(struct leader *leader, const struct found *found, struct error *err) {
+    const struct folder *root = &leader->root->folder;
+    struct checkpoint_id as = {leader->flush->vault->daemon->id, random_u64()};
+    struct folder folder = {0};
+    int r =
+        root_open_step(root, found->step.step, OPEN_CREATE, leader->root->file_mode, &folder, err);
+    if (r < 0)
+        return r;
+    r = assign(leader, found, &as) ? await_writers(leader, err) : error_memory(err);
+    if (r == 0)
+        r = commit(leader, found, &folder, as, err);
+    if (r < 0) {
+        commit_abandon(&folder, as);
+        root->storage->remove_folder(root->descriptor, step_name(found->step.step).text);
+        error_prefix(err, "writing step %" PRId64 " from memory", found->step.step);
+    }
+    folder_free(&folder);
+    return r;
+}
+
+static int explain_incomplete(const struct leader *leader, struct error *err) {
+    const struct peer *gone = NULL;
+    for (size_t i = leader->count; i--;)
+        gone = leader->peers[i].gone ? &leader->peers[i] : gone;
+    return error_set(err, -ENODATA, "no snapshot is complete%s%s", gone ? " without " : "",
+                     gone ? gone->error.message : "");
+}
+
+static int choose_and_write(struct leader *leader, const vec_found *found, const vec_steps *stored,
+                            struct error *err) {
+    struct flush *flush = leader->flush;
+    int r = explain_incomplete(leader, err);
+    for (size_t i = 0; i < found->count; i++) {
+        const struct found *next = &found->at[i];
+        if (next->step.step > flush->up_to)
+            continue;
+        struct step_id durable = found_overtaken_by(next, stored);
+        if (durable.step < 0 && !found_counts(next, flush->root_id, stored)) {
+            r = error_set(err, -ESTALE,
+                          "step %" PRId64 " was not written: the root, or the checkpoint before "
+                          "that step, has been deleted or replaced",
+                          next->step.step);
+            continue;
+        }
+        if (durable.step < 0 && (r = write_and_commit(leader, next, err)) < 0)
+            return r;
+        flush->written = durable.step < 0;
+        flush->durable = flush->written ? next->step : durable;
+        ask_all(leader, PB__ASK__KIND__NOTE, flush->durable);
+        return 0;
+    }
+    return r;
+}
+
+static int try_once(struct leader *leader, struct error *err) {
+    vec_found found = {0};
+    vec_steps stored = {0};
+    int r = take_survey(leader, &found, err);
+    if (r > 0 && (r = root_scan(&leader->root->folder, &stored, err)) == 0)
+        r = choose_and_write(leader, &found, &stored, err);
+    survey_free(&found);
+    vec_free(&stored);
+    return r;
+}
+
+int flush_run(struct flush *flush, struct error *err) {
+    static const atomic_bool never;
+    struct vault *vault = flush->vault;
+    size_t count = flush->roster ? flush->roster->n_ports : 0;
+    struct leader leader = {flush, &vault->root, new_array(count, sizeof *leader.peers), count, false};
+    if (!leader.peers || !count) {
+        free(leader.peers);
+        return error_memory(err);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        leader.peers[i].caller =
+            caller_make(vault, flush->roster, i, vault->tenant.silence_ms, &never);
+    struct error failure;
+    int r = try_once(&leader, &failure);
+    for (int tries = 1; r < 0 && leader.lost_one && tries < TRIES; tries++) {
+        leader.lost_one = false;
+        struct error later;
+        if (try_once(&leader, &later) == 0 && flush->written)
+            r = 0;
+    }
+    if (r < 0)
+        *err = failure;
+    for (size_t i = 0; i < count; i++) {
+        caller_close(&leader.peers[i].caller);
+        message_free(leader.peers[i].answer);
+        vec_free(&leader.peers[i].ranks);
+    }
+    free(leader.peers);
+    return r;
+}

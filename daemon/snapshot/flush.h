@@ -1,0 +1,18 @@
+/* Leading a flush: finding the newest snapshot that is complete among the nodes that answer, having
+ * its holders write it, and committing it. It needs no job and no coordinator. */
+#pragma once
+
+#include "daemon/snapshot/vault.h"
+
+struct flush {
+    struct vault *vault;
+    Pb__Roster *roster;
+    int64_t up_to;
+    uint64_t root_id;
+
+    struct step_id durable; /* the snapshot, or what has overtaken it */
+    bool written;
+};
+
+/* The root is locked. Gives -ESTALE if no snapshot counts any more. Blocks; for a worker thread. */
+int flush_run(struct flush *flush, struct error *err);

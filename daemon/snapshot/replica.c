@@ -1,0 +1,251 @@
+#include "daemon/snapshot/replica.h"
+
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "daemon/member/post.h"
+#include "daemon/snapshot/caller.h"
+#include "daemon/snapshot/shelf.h"
+
+/* Small enough to be checked while it is in the cache. */
+#define BITE BLOCK_SIZE_DEFAULT
+
+/* One piece, on a connection of its own. */
+struct fetch {
+    struct work work;
+    struct copy *copy;
+    uint32_t from;
+    Pb__Piece *record;
+    struct image *image;
+    struct error error;
+};
+
+struct copy {
+    struct vault *vault;
+    struct step_id step;
+    Pb__Roster *roster;
+    uint32_t count;
+    uint64_t rate, silence_ms, started_ms;
+    atomic_bool cancelled;
+    _Atomic uint64_t received;
+
+    struct work work;
+    VEC(Pb__Answer *) answers;
+    VEC(struct fetch) fetches;
+    struct image_request memory;
+    size_t running;
+    struct error error;
+    TAILQ_ENTRY(copy) link;
+};
+
+static struct caller caller_for(struct copy *copy, uint32_t member) {
+    return caller_make(copy->vault, copy->roster, member, copy->silence_ms, &copy->cancelled);
+}
+
+static uint32_t source_of(const struct copy *copy, size_t index) {
+    return (uint32_t)((copy->roster->own + copy->roster->n_ports - 1 - index) %
+                      copy->roster->n_ports);
+}
+
+static void tell_coordinator(const struct vault *vault, struct step_id step,
+                             const struct error *err) {
+    Pb__Report report = PB__REPORT__INIT;
+    Pb__Step message = step_to_message(&step);
+    Pb__Failure failure = error_to_message(err);
+    report.kind = PB__REPORT__KIND__COPIED;
+    report.copied = &message;
+    report.failure = err->code ? &failure : NULL;
+    post_report(vault->job, &report);
+}
+
+static void shelve(struct copy *copy, struct snapshot *snapshot) {
+    for (size_t i = 0; i < copy->answers.count; i++) {
+        const Pb__Label *label = copy->answers.at[i]->inventory->holdings[0]->label;
+        struct label theirs = label_from_message(label);
+        if (label && !snapshot_has_manifest(snapshot)) {
+            snapshot->label.root = theirs.root;
+            if (theirs.base.step > snapshot->label.base.step)
+                snapshot->label.base = theirs.base;
+        }
+    }
+    for (size_t i = 0; i < copy->fetches.count; i++) {
+        struct fetch *fetch = &copy->fetches.at[i];
+        fetch->record->replica = true;
+        if (!shelf_put(snapshot, piece_new(fetch->record, fetch->image)))
+            (void)error_memory(&copy->error);
+        fetch->image = NULL;
+    }
+    shelf_settle(copy->vault, snapshot);
+    copy->vault->bytes_replicated += copy->received;
+    copy->vault->replication_ms += now_ms() - copy->started_ms;
+}
+
+static void finish(struct copy *copy) {
+    struct vault *vault = copy->vault;
+    struct snapshot *snapshot = copy->cancelled ? NULL : shelf_find(vault, copy->step.id);
+    if (snapshot && !copy->error.code)
+        shelve(copy, snapshot);
+    if (!copy->cancelled)
+        tell_coordinator(vault, copy->step, &copy->error);
+    TAILQ_REMOVE(&vault->copies, copy, link);
+    for (size_t i = 0; i < copy->fetches.count; i++)
+        if (copy->fetches.at[i].image)
+            image_release(copy->fetches.at[i].image, false);
+    for (size_t i = 0; i < copy->answers.count; i++)
+        message_free(copy->answers.at[i]);
+    vec_free(&copy->answers);
+    vec_free(&copy->fetches);
+    free(copy->memory.leases);
+    message_free(copy->roster);
+    free(copy);
+    vault->busy--;
+}
+
+static void keep_to_rate(struct copy *copy, uint64_t more) {
+    uint64_t received = copy->received += more;
+    uint64_t due_ms = copy->rate ? copy->started_ms + received * 1000 / copy->rate : 0;
+    for (uint64_t now; due_ms && !copy->cancelled && (now = now_ms()) < due_ms;)
+        usleep(1000 * (useconds_t)MIN(due_ms - now, 100));
+}
+
+static void fetch_piece(struct work *work) {
+    struct fetch *fetch = CONTAINER_OF(work, struct fetch, work);
+    struct copy *copy = fetch->copy;
+    struct caller caller = caller_for(copy, fetch->from);
+    uint64_t size = piece_size_of(fetch->record);
+    uint32_t rank = fetch->record->rank;
+    int r = size ? caller_begin_read(&caller, copy->step, rank, 0, size, &fetch->error) : 0;
+    for (uint64_t done = 0; r == 0 && done < size; done += BITE) {
+        if (!fetch->image->touched)
+            madvise(fetch->image->data + done, BITE, MADV_POPULATE_WRITE);
+        r = caller_receive(&caller, fetch->image->data + done, BITE, &fetch->error);
+        if (r == 0 && !piece_is_sound(fetch->record, fetch->image->data, done, BITE))
+            r = error_set(&fetch->error, -EBADMSG,
+                          "the image of rank %u arrived with a wrong checksum", rank);
+        keep_to_rate(copy, BITE);
+    }
+    caller_close(&caller);
+}
+
+static void fetched(struct work *work) {
+    struct fetch *fetch = CONTAINER_OF(work, struct fetch, work);
+    struct copy *copy = fetch->copy;
+    if (!copy->error.code)
+        copy->error = fetch->error;
+    if (--copy->running == 0)
+        finish(copy);
+}
+
+static void granted(struct image_request *request, const struct error *err) {
+    struct copy *copy = CONTAINER_OF(request, struct copy, memory);
+    if (err)
+        copy->error = *err;
+    for (size_t i = 0; !err && i < copy->fetches.count; i++) {
+        struct fetch *fetch = &copy->fetches.at[i];
+        if (request->leases[i].image) {
+            fetch->image = request->leases[i].image;
+            fetch->image->kept = true;
+        }
+        fetch->work = (struct work){.run = fetch_piece, .done = fetched};
+        copy->running++;
+        work_submit(copy->vault->daemon->workers, &fetch->work);
+    }
+    if (!copy->running)
+        finish(copy);
+}
+
+static int list_fetches(struct copy *copy, const struct snapshot *snapshot) {
+    for (size_t i = 0; i < copy->answers.count; i++) {
+        const Pb__Inventory *inventory = copy->answers.at[i]->inventory;
+        bool sound = inventory->n_holdings == 1;
+        for (size_t p = 0; sound && p < inventory->holdings[0]->n_pieces; p++) {
+            Pb__Piece *record = inventory->holdings[0]->pieces[p];
+            struct fetch fetch = {.copy = copy, .from = source_of(copy, i), .record = record};
+            sound = piece_size_of(record) != UINT64_MAX && record->rank <= snapshot->world_size;
+            if (!snapshot_piece(snapshot, record->rank) && !vec_push(&copy->fetches, fetch))
+                return error_memory(&copy->error);
+        }
+        if (!sound)
+            return error_set(&copy->error, -EPROTO, "a node's list of its images is malformed");
+    }
+    return 0;
+}
+
+static int ask_for_images(struct copy *copy, const struct snapshot *snapshot) {
+    struct images *images = &copy->vault->daemon->images;
+    struct lease *leases = new_array(copy->fetches.count, sizeof *leases);
+    copy->memory = (struct image_request){.owner = copy->vault->job,
+                                          .leases = leases,
+                                          .count = copy->fetches.count,
+                                          .unit = BLOCK_SIZE_DEFAULT,
+                                          .whole = true,
+                                          .answer = granted};
+    int r = leases ? 0 : error_memory(&copy->error);
+    for (size_t i = 0; r == 0 && i < copy->fetches.count; i++) {
+        struct fetch *fetch = &copy->fetches.at[i];
+        uint64_t size = piece_size_of(fetch->record);
+        if (fetch->record->rank == snapshot->world_size)
+            r = image_new_aside(images, size, &fetch->image, &copy->error);
+        else
+            leases[i] = (struct lease){.rank = fetch->record->rank, .wanted = size};
+    }
+    if (r == 0)
+        images_request(images, &copy->memory);
+    return r;
+}
+
+static void describe(struct work *work) {
+    struct copy *copy = CONTAINER_OF(work, struct copy, work);
+    Pb__Ask ask = PB__ASK__INIT;
+    ask.kind = PB__ASK__KIND__DESCRIBE;
+    for (size_t i = 0; !copy->error.code && i < copy->count; i++) {
+        struct caller caller = caller_for(copy, source_of(copy, i));
+        if (caller_ask(&caller, ask, copy->step, &copy->answers.at[i], &copy->error) == 0)
+            copy->answers.count++;
+        caller_close(&caller);
+    }
+}
+
+static void described(struct work *work) {
+    struct copy *copy = CONTAINER_OF(work, struct copy, work);
+    const struct snapshot *snapshot =
+        copy->cancelled ? NULL : shelf_find(copy->vault, copy->step.id);
+    if (!snapshot)
+        error_format(&copy->error, -ENOENT, 0, "the step has been dropped");
+    if (!snapshot || copy->error.code || list_fetches(copy, snapshot) < 0 ||
+        ask_for_images(copy, snapshot) < 0)
+        finish(copy);
+}
+
+void replicas_fetch(struct vault *vault, struct step_id step, uint32_t count) {
+    struct copy *copy = calloc(1, sizeof *copy);
+    if (!copy || !vault->roster || !vec_reserve(&copy->answers, count) ||
+        !(copy->roster = message_copy(vault->roster))) {
+        if (copy)
+            vec_free(&copy->answers);
+        free(copy);
+        tell_coordinator(vault, step, &(struct error){-ENOMEM, "out of memory"});
+        return;
+    }
+    copy->vault = vault;
+    copy->step = step;
+    copy->count = MIN(count, (uint32_t)copy->roster->n_ports - 1);
+    copy->rate = vault->root.options.replica_rate;
+    copy->silence_ms = vault->tenant.silence_ms;
+    copy->started_ms = now_ms();
+    copy->work = (struct work){.run = describe, .done = described};
+    vault->busy++;
+    TAILQ_INSERT_TAIL(&vault->copies, copy, link);
+    work_submit(vault->daemon->workers, &copy->work);
+}
+
+void replicas_cancel(struct vault *vault) {
+    struct copy *copy, *next;
+    TAILQ_FOREACH_SAFE(copy, &vault->copies, link, next) {
+        copy->cancelled = true;
+        if (copy->memory.waiting) {
+            images_cancel(&vault->daemon->images, &copy->memory);
+            finish(copy);
+        }
+    }
+}

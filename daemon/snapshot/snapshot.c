@@ -1,0 +1,137 @@
+#include "daemon/snapshot/snapshot.h"
+
+#include "common/format/checksum.h"
+
+#define BLOCK BLOCK_SIZE_DEFAULT
+
+uint64_t piece_size_of(const Pb__Piece *record) {
+    uint64_t blocks = 0;
+    for (size_t i = 0; i < record->n_sizes && blocks <= record->n_checksums; i++)
+        blocks += divide_up(record->sizes[i], BLOCK);
+    return record->n_slots == record->n_sizes && blocks == record->n_checksums ? blocks * BLOCK
+                                                                               : UINT64_MAX;
+}
+
+struct piece *piece_new(const Pb__Piece *record, struct image *image) {
+    struct piece *piece = malloc(sizeof *piece);
+    Pb__Piece *copy = message_copy(record);
+    if (piece && copy) {
+        *piece = (struct piece){1, copy, piece_size_of(record), image};
+        return piece;
+    }
+    free(piece);
+    message_free(copy);
+    if (image)
+        image_release(image, false);
+    return NULL;
+}
+
+int piece_from_bytes(struct images *images, uint32_t rank, struct span bytes, struct piece **out,
+                     struct error *err) {
+    Pb__Piece record = PB__PIECE__INIT;
+    record.rank = rank;
+    record.n_slots = record.n_sizes = 1;
+    record.slots = (uint32_t[]){0};
+    record.sizes = (uint64_t[]){bytes.size};
+    record.n_checksums = divide_up(bytes.size, BLOCK);
+    record.checksums = new_array(record.n_checksums, sizeof *record.checksums);
+    struct image *image = NULL;
+    int r = record.checksums ? image_new_aside(images, record.n_checksums * BLOCK, &image, err)
+                             : error_memory(err);
+    for (size_t done = 0; r == 0 && done < bytes.size; done += BLOCK) {
+        struct span block = {bytes.data + done, MIN(BLOCK, bytes.size - done)};
+        record.checksums[done / BLOCK] = checksum_of(block);
+        memcpy(image->data + done, block.data, block.size);
+    }
+    if (r == 0 && !(*out = piece_new(&record, image)))
+        r = error_memory(err);
+    free(record.checksums);
+    return r;
+}
+
+struct piece *piece_ref(struct piece *piece) {
+    piece->references++;
+    return piece;
+}
+
+void piece_unref(struct piece *piece) {
+    if (!piece || --piece->references)
+        return;
+    struct image *image = piece->image;
+    message_free(piece->record);
+    free(piece);
+    if (image)
+        image_release(image, false);
+}
+
+bool piece_find_file(const Pb__Piece *record, uint32_t slot, uint64_t *offset, uint64_t *size) {
+    *offset = 0;
+    for (size_t i = 0; i < record->n_slots; i++) {
+        *size = record->sizes[i];
+        if (record->slots[i] == slot)
+            return true;
+        *offset += round_up(*size, BLOCK);
+    }
+    return false;
+}
+
+bool piece_is_sound(const Pb__Piece *record, const uint8_t *data, uint64_t offset, uint64_t size) {
+    uint64_t start = 0;
+    for (size_t i = 0; i < record->n_sizes; i++) {
+        uint64_t end = start + record->sizes[i];
+        for (uint64_t at = MAX(start, offset); at < MIN(end, offset + size); at += BLOCK)
+            if (checksum_of((struct span){data + at, MIN(BLOCK, end - at)}) !=
+                record->checksums[at / BLOCK])
+                return false;
+        start = round_up(end, BLOCK);
+    }
+    return true;
+}
+
+struct piece *snapshot_piece(const struct snapshot *snapshot, uint32_t rank) {
+    for (size_t i = 0; i < snapshot->pieces.count; i++)
+        if (snapshot->pieces.at[i]->record->rank == rank)
+            return snapshot->pieces.at[i];
+    return NULL;
+}
+
+static bool is_selected(const Pb__Piece *record, struct selection selection) {
+    for (size_t i = 0; i < selection.count; i++)
+        if (selection.ranks[i] == record->rank)
+            return true;
+    return !selection.count && (selection.brief || selection.replicas || !record->replica);
+}
+
+Pb__Holding *snapshot_describe(const struct snapshot *snapshot, struct selection selection) {
+    Pb__Step step = step_to_message(&snapshot->step);
+    Pb__Step base = step_to_message(&snapshot->label.base);
+    Pb__Label label = PB__LABEL__INIT;
+    label.root = snapshot->label.root;
+    label.basis = &base;
+    Pb__Holding holding = PB__HOLDING__INIT;
+    holding.step = &step;
+    holding.world_size = snapshot->world_size;
+    holding.label = snapshot_has_manifest(snapshot) ? &label : NULL;
+    holding.durable = snapshot->durable;
+    holding.pieces = new_array(snapshot->pieces.count, sizeof *holding.pieces);
+    Pb__Piece *records = new_array(snapshot->pieces.count, sizeof *records);
+    for (size_t i = 0; holding.pieces && records && i < snapshot->pieces.count; i++) {
+        const struct piece *piece = snapshot->pieces.at[i];
+        records[i] = *piece->record;
+        records[i].inode = piece->image ? piece->image->inode : 0;
+        if (selection.brief)
+            records[i].n_slots = records[i].n_sizes = records[i].n_checksums = 0;
+        if (is_selected(&records[i], selection))
+            holding.pieces[holding.n_pieces++] = &records[i];
+    }
+    Pb__Holding *copy = holding.pieces && records ? message_copy(&holding) : NULL;
+    free(holding.pieces);
+    free(records);
+    return copy;
+}
+
+void snapshot_empty(struct snapshot *snapshot) {
+    for (size_t i = 0; i < snapshot->pieces.count; i++)
+        piece_unref(snapshot->pieces.at[i]);
+    vec_free(&snapshot->pieces);
+}

@@ -1,0 +1,80 @@
+"""A state in which every byte tells its step, and runs that checkpoint it."""
+
+import signal
+
+import dcpd
+import torch.distributed as dist
+from harness import Ranks, assert_same, die, numbered, sharded, wait_until
+
+ROWS = 600  # of 4 KB, so that an image has several blocks
+
+
+def state_at(step, dim=0, rows=ROWS):
+    return {
+        "w": sharded(numbered(rows, 1000, start=step), dim),
+        "shared": numbered(5, start=step),
+        "step": step,
+    }
+
+
+def move_to(state, step):
+    for name, leaf in state_at(step, rows=len(state["w"])).items():
+        state[name] = leaf
+
+
+def train(saver, state, first, last):
+    for step in range(first, last + 1):
+        move_to(state, step)
+        saver.step(step)
+
+
+def run(ranks, root, last, environment=None, *, killed=False, before_end=None, **options):
+    """Resumes, checks what it has got, and trains up to `last`. Returns the step and its source."""
+    dim = options.pop("dim", 0)
+    asked = options.pop("step", None)
+
+    def loop(rank):
+        state = state_at(-1, dim)
+        with dcpd.Checkpointer(root, state, **options) as saver:
+            step = saver.resume(asked)
+            assert_same(state, state_at(step if saver.resumed_from else -1, dim))
+            train(saver, state, step + 1, last)
+            if before_end:
+                before_end(rank)
+            if killed:
+                if ranks > 1:
+                    dist.barrier()
+                die()
+        return step, saver.resumed_from
+
+    results = Ranks(ranks, loop, environment).results()
+    assert len(set(results)) == 1
+    return results[0]
+
+
+def assert_stored(root, steps):
+    """These steps and no others, each with its own values only."""
+    assert dcpd.steps(root) == steps
+
+    def check(rank):
+        for step in steps:
+            saved = dcpd.read(root / f"step-{step}")
+            assert_same(dict(sorted(saved.items())), dict(sorted(state_at(step).items())))
+
+    Ranks(1, check).results()
+
+
+def root_of(daemon):
+    """What the daemon says of its one root, or nothing."""
+    return next(iter(daemon.status()["roots"]), {})
+
+
+def await_root(daemon, **wanted):
+    wait_until(lambda: wanted.items() <= root_of(daemon).items())
+
+
+def replace(daemon):
+    """As if its node had been lost, and another had taken its place."""
+    daemon.process.send_signal(signal.SIGKILL)
+    daemon.process.wait()
+    daemon.start()
