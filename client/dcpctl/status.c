@@ -113,8 +113,8 @@ static json_t *status_json(const Pb__Status *status) {
 }
 
 static void print_jobs(const Pb__Status *status) {
-    static const char *const titles[] = {"JOB",   "RANKS",    "IN FLIGHT", "SAVES",
-                                         "LOADS", "FAILURES", "WAITS",     "LAST DURABLE"};
+    static const char *const titles[] = {"JOB",   "RANKS",    "IN FLIGHT",   "SAVES",
+                                         "LOADS", "FAILURES", "LAST DURABLE"};
     struct table table = {.columns = COUNT_OF(titles)};
     for (size_t i = 0; i < COUNT_OF(titles); i++)
         table_cell(&table, "%s", titles[i]);
@@ -126,12 +126,14 @@ static void print_jobs(const Pb__Status *status) {
         table_cell(&table, "%" PRIu64, job->saves);
         table_cell(&table, "%" PRIu64, job->loads);
         table_cell(&table, "%" PRIu64, job->failures);
-        table_cell(&table, "%" PRIu64, job->waits);
         table_text(&table, job->last_durable.len ? from_binary(job->last_durable) : span_of("-"));
     }
     table_print(&table);
     for (size_t i = 0; i < status->n_jobs; i++) {
         print_transports(status->jobs[i]);
+        if (status->jobs[i]->waits)
+            printf("\n%" PRIu64 " saves of %s have waited for storage to finish earlier ones\n",
+                   status->jobs[i]->waits, show_text(from_binary(status->jobs[i]->name)).text);
         print_error("last error of", status->jobs[i]->name, status->jobs[i]->last_error);
     }
 }

@@ -170,7 +170,7 @@ void ledger_saved(struct agenda *agenda, struct keeping_message *message) {
         ledger->last_save = MAX(ledger->last_save, step.id.save);
     /* An earlier job's replicas must not be what keeps this one from making progress. */
     bool skipped = agenda->call->act == PB__ROOT_CALL__ACT__SNAPSHOT && !agenda->held;
-    if (ledger->newest.step >= 0 && (!ledger->replicas || skipped))
+    if (ledger->newest.step >= 0 && (!ledger->replicas || (skipped && ledger->copy_failed)))
         ledger->inherited = false;
     describe(agenda->coordinator, step, durable ? step : NO_STEP, message);
 }

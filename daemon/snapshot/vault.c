@@ -199,8 +199,11 @@ static uint64_t ask_for_flush(struct vault *vault, bool closing) {
 
 static void release(struct vault *vault) {
     shelf_clear(vault);
-    images_expire(&vault->daemon->images, UINT64_MAX);
     vault->clean_closes = 0;
+    if (!vault->root.options.memory)
+        return;
+    images_disown(&vault->daemon->images, vault->closer, 0);
+    images_expire(&vault->daemon->images, UINT64_MAX);
 }
 
 void vault_advance(struct vault *vault) {
@@ -307,8 +310,7 @@ void vault_close(struct job *job, const struct root *root, bool clean, struct as
     vault->clean_closes += clean;
     if (vault->job && !vault->closing_ticket)
         vault->closing_ticket = ask_for_flush(vault, true);
-    if (vault->clean_closes == vault->tenant.ranks && vault->root.options.memory)
-        images_disown(&job->daemon->images, job, 0);
+    vault->closer = job;
     add_waiter(vault, asker, 0);
 }
 

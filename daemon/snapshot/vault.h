@@ -44,7 +44,8 @@ struct vault {
     uint64_t tickets;        /* of the flushes that the coordinator has been asked for */
     uint64_t closing_ticket; /* or 0 */
     uint32_t clean_closes;
-    bool flush_tried; /* since the job has left */
+    const void *closer; /* the job of those ranks, as the owner of images */
+    bool flush_tried;   /* since the job has left */
     struct error flush_error;
     uint64_t retry_ms, expires_ms;
 

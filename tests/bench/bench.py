@@ -2,6 +2,7 @@
 every loaded byte. Exits with 1 if a target is missed."""
 
 import argparse
+import contextlib
 import json
 import os
 import pathlib
@@ -21,13 +22,14 @@ MEASURES = ("stall", "durable", "load")
 
 
 class Daemon:
-    """A daemon of the benchmark's own, whose memory beyond its images is watched."""
+    """A daemon of the benchmark's own, whose memory in its images and beyond them is watched."""
 
-    def __init__(self, folder):
-        os.environ["DCPD_ADDRESS"] = address = f"unix:{folder}/socket"
-        self.process = subprocess.Popen(["dcpd", "--listen", address], stderr=subprocess.PIPE)
+    def __init__(self, prefix, *flags):
+        os.environ["DCPD_ADDRESS"] = self.address = f"unix:{prefix}-socket"
+        command = ["dcpd", "--listen", self.address, *flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE)
         assert b"listening" in self.process.stderr.readline()
-        self.peak, self.stopping = 0, threading.Event()
+        self.peak, self.images_peak, self.stopping = 0, 0, threading.Event()
         self.watcher = threading.Thread(target=self.watch)
         self.watcher.start()
 
@@ -40,29 +42,45 @@ class Daemon:
                 if line.startswith(("RssAnon", "RssFile", "VmPTE"))
             )
             self.peak = max(self.peak, 1024 * sum(map(int, own)))
+            self.images_peak = max(self.images_peak, self.image_bytes())
 
-    def stop(self):
+    def image_bytes(self):
+        total = 0
+        for descriptor in pathlib.Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if "dcpd-image" in os.readlink(descriptor):
+                    total += 512 * descriptor.stat().st_blocks
+        return total
+
+    def close(self):
         self.stopping.set()
         self.watcher.join()
         self.process.terminate()
         self.process.communicate()
 
 
-def run_ranks(rank_main, options, *arguments):
-    """Returns what rank 0 reports, and the most memory that the daemon used beyond its images."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def spawn_ranks(rank_main, options, *arguments):
+    """Returns what rank 0 reports."""
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory(prefix="dcpd-bench-") as runtime:
-        daemon = Daemon(runtime)
-        try:
-            torch.multiprocessing.spawn(
-                rank_main, (options, port, results, *arguments), options.ranks
-            )
-        finally:
-            daemon.stop()
-    return results.get(), daemon.peak
+    torch.multiprocessing.spawn(
+        rank_main, (options, free_port(), results, *arguments), options.ranks
+    )
+    return results.get()
+
+
+def run_ranks(rank_main, options, *arguments):
+    """With a daemon. Also returns the most memory that it used beyond its images."""
+    with (
+        tempfile.TemporaryDirectory(prefix="dcpd-bench-") as runtime,
+        contextlib.closing(Daemon(f"{runtime}/only")) as daemon,
+    ):
+        return spawn_ranks(rank_main, options, *arguments), daemon.peak
 
 
 def run_workload(options, workload):

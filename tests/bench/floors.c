@@ -2,9 +2,11 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/base/util.h"
+#include "common/bridge/tls.h"
 #include "common/copy/kernel.h"
 
 struct job {
@@ -13,7 +15,7 @@ struct job {
     const uint64_t *addresses, *offsets; /* one more offset than there are addresses */
     size_t count;
     int file;
-    bool writing;
+    bool writing; /* to the file, or to the image */
     uint64_t size, chunk;
     atomic_size_t next;
     atomic_bool failed;
@@ -32,18 +34,21 @@ static void run_threads(void *(*run)(void *), struct job *job, size_t count) {
 
 static void *copy_tensors(void *argument) {
     struct job *job = argument;
-    for (size_t i; (i = job->next++) < job->count;)
-        job->kernel->copy(job->image + job->offsets[i], (const void *)job->addresses[i],
+    for (size_t i; (i = job->next++) < job->count;) {
+        uint8_t *image = job->image + job->offsets[i], *tensor = (uint8_t *)job->addresses[i];
+        job->kernel->copy(job->writing ? image : tensor, job->writing ? tensor : image,
                           job->offsets[i + 1] - job->offsets[i]);
+    }
     copy_fence();
     return NULL;
 }
 
-/* Copies every tensor into the image with the nth kernel, the last of which is memcpy(). Returns 1,
- * 0 if this processor cannot run that kernel, or -1 after the last. */
+/* Copies every tensor into the image, or out of it, with the nth kernel, the last of which is
+ * memcpy(). Returns 1, 0 if this processor cannot run that kernel, or -1 after the last. */
 int floor_copy(int kernel, uint8_t *image, const uint64_t *addresses, const uint64_t *offsets,
-               size_t count, size_t threads) {
-    struct job job = {&copy_kernels[kernel], image, addresses, offsets, .count = count};
+               size_t count, int to_image, size_t threads) {
+    struct job job = {&copy_kernels[kernel], image, addresses, offsets, .count = count,
+                      .writing = to_image};
     if (!job.kernel->name || !job.kernel->usable())
         return job.kernel->name ? 0 : -1;
     run_threads(copy_tensors, &job, threads);
@@ -75,4 +80,25 @@ int floor_disk(const char *path, int writing, uint8_t *image, size_t size, size_
     run_threads(transfer_chunks, &job, threads);
     bool failed = job.failed || (writing && fsync(job.file) < 0);
     return close(job.file) < 0 || failed ? -1 : 0;
+}
+
+/* Sends or receives the image on a blocking socket, with the cipher of replicas if it is `secure`.
+ * Returns 0 or -1. */
+int floor_stream(int socket, int secure, int sending, uint8_t *image, size_t size) {
+    struct tls *tls = NULL;
+    struct error err;
+    if (secure &&
+        tls_open_shared(socket, sending, span_of("a key for the floor"), 10000, &tls, &err))
+        return -1;
+    size_t done = 0;
+    for (ssize_t moved = 1; moved > 0 && done < size; done += (size_t)MAX(moved, 0)) {
+        if (tls)
+            moved = sending ? tls_write(tls, (struct span){image + done, size - done}, &err)
+                            : tls_read(tls, image + done, size - done, &err);
+        else
+            moved = sending ? send(socket, image + done, size - done, 0)
+                            : recv(socket, image + done, size - done, 0);
+    }
+    tls_close(tls);
+    return done == size ? 0 : -1;
 }

@@ -42,11 +42,10 @@ class Floors:
         words = (ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments)
         return getattr(self.library, name)(*words)
 
-    def copy(self, kernel):
+    def copy(self, kernel, image=None, to_image=True):
         lists = (self.addresses.buffer_info()[0], self.offsets.buffer_info()[0])
-        return self.call(
-            "floor_copy", kernel, self.start, *lists, len(self.addresses), self.threads
-        )
+        rest = (len(self.addresses), to_image, self.threads)
+        return self.call("floor_copy", kernel, image or self.start, *lists, *rest)
 
     def kernels(self):
         usable = itertools.takewhile(lambda result: result >= 0, map(self.copy, itertools.count()))
@@ -91,11 +90,11 @@ class LazyDcpd:
 
 
 class Run:
-    def __init__(self, options, workload):
+    def __init__(self, options, workload, with_target=True):
         self.root = options.folder
         self.state = workloads.build(workload, options.scale)
         self.tensors = workloads.local_tensors(self.state)
-        self.target = workloads.build(workload, options.scale)
+        self.target = workloads.build(workload, options.scale) if with_target else {}
         self.loaded = workloads.local_tensors(self.target)
         self.floors = Floors(options.floors, self.tensors)
         self.kernels = self.floors.kernels()

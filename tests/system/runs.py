@@ -41,9 +41,9 @@ def run(ranks, root, last, environment=None, *, killed=False, before_end=None, *
             train(saver, state, step + 1, last)
             if before_end:
                 before_end(rank)
+            if ranks > 1:
+                dist.barrier()
             if killed:
-                if ranks > 1:
-                    dist.barrier()
                 die()
         return step, saver.resumed_from
 

@@ -44,9 +44,9 @@ def test_a_replacement_restores_from_replicas_alone(nodes, tmp_path, victim):
     # On other nodes, and cut the other way.
     moved = spread_over(nodes[::-1])
     assert run(3, tmp_path, 5, moved, memory_every=1, dim=1) == (4, "memory")
-    assert_stored(tmp_path, [5])
     for daemon in nodes:
         wait_until(lambda daemon=daemon: daemon.status()["memory"]["held"] == 0)
+    assert_stored(tmp_path, [5])
 
 
 def test_two_replicas_outlive_two_nodes(nodes, tmp_path):

@@ -1,11 +1,13 @@
 """Daemons that are killed or stopped, and started again, under a job that goes on."""
 
 import errno
+import json
 import os
 import signal
 
 import dcpd
 import pytest
+import torch.distributed as dist
 from cluster import spread_over
 from harness import (
     FORK,
@@ -170,7 +172,16 @@ def test_restarted_daemons_flush_what_a_crash_has_left(new_store, start_daemon, 
         await_root(daemons[rank], snapshots=[3])
         os.kill(daemons[rank].pid, signal.SIGSTOP)
 
-    run(2, tmp_path, 3, spread_over(daemons), memory_every=1, replicas=0, killed=True, before_end=crash)
+    run(
+        2,
+        tmp_path,
+        3,
+        spread_over(daemons),
+        memory_every=1,
+        replicas=0,
+        killed=True,
+        before_end=crash,
+    )
     for daemon in daemons[::-1]:
         restart(daemon, signal.SIGKILL)
     wait_until(lambda: dcpd.steps(tmp_path))
@@ -188,3 +199,19 @@ def test_a_store_that_was_too_small_gives_no_half_snapshot(new_store, start_daem
     assert "step 1 is lost: an image is missing" in daemon.log.read_text()
     assert run(1, tmp_path, 0) == (0, None)
     wait_until(lambda: not store.entries)
+
+
+def test_a_node_that_counts_restarts_anew_meets_the_others(nodes, tmp_path):
+    def environment(rank):
+        return {"DCPD_ADDRESS": nodes[rank].address, "TORCHELASTIC_RESTART_COUNT": "30"[rank]}
+
+    @on_ranks(2, environment)
+    def _(rank):
+        store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
+        if rank == 0:
+            stale = {"job": "j", "attempt": "dead", "restarts": "2", "ticket": "127.0.0.1:1"}
+            store.set("dcpd/calls/0", json.dumps(stale))
+        dist.barrier()
+        if rank == 0:
+            wait_until(lambda: store.check(["dcpd/dead/alive"]))
+        save_and_check(tmp_path, 1)

@@ -35,9 +35,9 @@ def test_snapshots_write_nothing_until_the_close(daemon, tmp_path):
         assert "IN MEMORY" in dcpctl("status").stdout
 
     assert run(2, tmp_path, 7, memory_every=1, before_end=look) == (0, None)
+    wait_until(lambda: daemon.status()["memory"]["held"] == 0 and not root_of(daemon))
     assert_stored(tmp_path, [7])
     dcpctl("verify", tmp_path / "step-7")
-    wait_until(lambda: daemon.status()["memory"]["held"] == 0 and not root_of(daemon))
     assert run(1, tmp_path, 7) == (7, "storage")
 
 
