@@ -9,11 +9,6 @@
 #include "common/copy/host.h"
 #include "common/copy/mover.h"
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_READ 22
-#define MADV_POPULATE_WRITE 23
-#endif
-
 /* More threads than this for one rank only contend for the memory bus. */
 enum {
     USEFUL_THREADS = 8
@@ -62,9 +57,11 @@ static int copy_rows(void *context, const struct rows *rows) {
 static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
                       struct error *err) {
     const struct transfer *transfer = context;
-    /* One call for the chunk is far cheaper than a fault for each page. */
-    if (begin < transfer->ring_size && end > transfer->populated && !transfer->gpu)
-        madvise(image, end - begin, transfer->to_image ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+    /* One call for the chunk is far cheaper than a fault for each page. A read maps the pages
+     * around it by itself. */
+    if (transfer->to_image && begin < transfer->ring_size && end > transfer->populated &&
+        !transfer->gpu)
+        madvise(image, end - begin, MADV_POPULATE_WRITE);
     struct chunk chunk = {transfer, begin, image};
     regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
     copy_fence();
@@ -105,7 +102,7 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                                   .image = message->image,
                                   .stream_size = message->stream_size,
                                   .ring_size = message->ring_size,
-                                  .populated = message->sparse ? UINT64_MAX : mapping->populated,
+                                  .populated = mapping->populated,
                                   .to_image = message->to_image,
                                   .state = request->state,
                                   .gpu = request->gpu,
@@ -130,7 +127,7 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                   thread_count(request->client, message->node_ranks), &calls, transfer, err);
     if (r < 0)
         return r;
-    if (!message->sparse)
+    if (message->to_image)
         mapping->populated = MAX(mapping->populated, message->ring_size);
     mover_allow(transfer->mover, message->limit);
     return 0;

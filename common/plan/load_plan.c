@@ -55,8 +55,6 @@ static bool add_piece(struct planner *planner, const struct cut *cut, uint64_t o
     struct need need = {cut->file, offset, offset + reach_from(cut, 0), loan ? NULL : words,
                         words->count};
     vec_needs *needs = loan ? &planner->lent : &planner->needs;
-    if (loan)
-        loan->bytes += need.end - need.begin;
     if (!vec_push(needs, need) ||
         !vec_reserve(words, PIECE_HEAD_WORDS + (size_t)dims * PIECE_AXIS_WORDS))
         return false;

@@ -14,7 +14,6 @@ struct residence {
 struct loan {
     uint32_t image;
     vec_u64 pieces;
-    uint64_t bytes;
 };
 
 struct rank_load {

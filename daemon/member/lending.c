@@ -103,7 +103,6 @@ void lending_advance(const struct lending *lending, struct call *call,
     Pb__Transfer transfer = PB__TRANSFER__INIT;
     transfer.stream_size = transfer.limit = piece->size;
     transfer.pieces = to_binary(pieces_span(&loan->pieces));
-    transfer.sparse = loan->bytes < piece->size / 2;
     streams_open_host(call, &lease, &transfer);
 }
 

@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdio.h>
+#include <sys/sendfile.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
@@ -103,47 +104,58 @@ int conduit_accept(struct conduit *conduit, struct span key, bool plain, struct 
     return plain ? 0 : secure(conduit, true, key, err);
 }
 
-static ssize_t move_some(const struct conduit *conduit, uint8_t *data, size_t size, bool sending,
-                         struct error *err) {
+struct cargo {
+    uint8_t *data;
+    size_t size;
+    bool sending;
+    int file; /* that the data is mapped from, or -1 */
+    off_t offset;
+};
+
+static ssize_t move_some(const struct conduit *conduit, struct cargo *cargo, struct error *err) {
     if (conduit->tls)
-        return sending ? tls_write(conduit->tls, (struct span){data, size}, err)
-                       : tls_read(conduit->tls, data, size, err);
-    ssize_t r = sending ? send(conduit->socket, data, size, MSG_NOSIGNAL)
-                        : recv(conduit->socket, data, size, 0);
+        return cargo->sending
+                   ? tls_write(conduit->tls, (struct span){cargo->data, cargo->size}, err)
+                   : tls_read(conduit->tls, cargo->data, cargo->size, err);
+    ssize_t r = cargo->file >= 0
+                    ? sendfile(conduit->socket, cargo->file, &cargo->offset, cargo->size)
+                : cargo->sending ? send(conduit->socket, cargo->data, cargo->size, 0)
+                                 : recv(conduit->socket, cargo->data, cargo->size, 0);
     if (r > 0 || (r < 0 && (errno == EAGAIN || errno == EINTR)))
         return r > 0 ? r : -EAGAIN;
     return error_set(err, -ECONNRESET, "the connection has ended");
 }
 
-static int move(const struct conduit *conduit, uint8_t *data, size_t size, bool sending,
-                struct error *err) {
-    for (size_t done = 0; done < size;) {
-        ssize_t r = *conduit->cancelled
-                        ? -EAGAIN
-                        : move_some(conduit, data + done, size - done, sending, err);
-        if (r == -EAGAIN && (r = await(conduit, sending ? POLLOUT : POLLIN, conduit->silence_ms)))
+static int move(const struct conduit *conduit, struct cargo cargo, struct error *err) {
+    while (cargo.size) {
+        ssize_t r = *conduit->cancelled ? -EAGAIN : move_some(conduit, &cargo, err);
+        if (r == -EAGAIN &&
+            (r = await(conduit, cargo.sending ? POLLOUT : POLLIN, conduit->silence_ms)) < 0)
             return error_set(err, (int)r, "it has been silent for %s",
                              show_duration(conduit->silence_ms).text);
         if (r < 0)
             return (int)r;
-        done += (size_t)r;
+        cargo.data += r;
+        cargo.size -= (size_t)r;
     }
     return 0;
 }
 
-int conduit_send(struct conduit *conduit, struct span bytes, struct error *err) {
-    return move(conduit, (uint8_t *)bytes.data, bytes.size, true, err);
+int conduit_send_file(struct conduit *conduit, struct span bytes, int file, uint64_t offset,
+                      struct error *err) {
+    return move(conduit,
+                (struct cargo){(uint8_t *)bytes.data, bytes.size, true, file, (off_t)offset}, err);
 }
 
 int conduit_receive(struct conduit *conduit, void *data, size_t size, struct error *err) {
-    return move(conduit, data, size, false, err);
+    return move(conduit, (struct cargo){data, size, false, -1, 0}, err);
 }
 
 int conduit_send_message(struct conduit *conduit, const void *message, struct error *err) {
     struct buffer frame = {0};
     int r = frame_pack(message, &frame, err);
     if (r == 0)
-        r = conduit_send(conduit, buffer_span(&frame), err);
+        r = conduit_send_file(conduit, buffer_span(&frame), -1, 0, err);
     buffer_free(&frame);
     return r;
 }

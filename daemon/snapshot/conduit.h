@@ -23,7 +23,10 @@ int conduit_listen(const char *host, uint16_t *port, struct error *err);
 int conduit_dial(struct conduit *conduit, const Pb__Roster *roster, uint32_t to, struct error *err);
 int conduit_accept(struct conduit *conduit, struct span key, bool plain, struct error *err);
 
-int conduit_send(struct conduit *conduit, struct span bytes, struct error *err);
+/* `bytes` are those of the file, if that is not -1, from `offset` on. Without TLS they are sent
+ * without a copy. */
+int conduit_send_file(struct conduit *conduit, struct span bytes, int file, uint64_t offset,
+                      struct error *err);
 int conduit_receive(struct conduit *conduit, void *data, size_t size, struct error *err);
 
 /* The caller frees a message that it receives. */

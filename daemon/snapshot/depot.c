@@ -56,8 +56,9 @@ static int serve_one(struct connection *connection, struct error *err) {
     conduit->silence_ms = connection->idle_ms;
     r = errand.answer ? conduit_send_message(conduit, errand.answer, err) : -EACCES;
     if (r == 0 && errand.piece)
-        r = conduit_send(conduit, (struct span){errand.piece->image->data + ask->offset, ask->size},
-                         err);
+        r = conduit_send_file(conduit,
+                              (struct span){errand.piece->image->data + ask->offset, ask->size},
+                              errand.piece->image->descriptor, ask->offset, err);
     errand_end(&errand);
     message_free(ask);
     return r;

@@ -1,4 +1,4 @@
-"""Fine-tunes a model on 2 ranks, kills them as soon as a save is staged, and resumes on 3."""
+"""Fine-tunes a model on 2 ranks, kills them after a step that is only in memory, and resumes on 3."""
 
 import argparse
 import json
@@ -63,7 +63,7 @@ def main() -> None:
         before, after = (
             json.loads((folder / f"{n}.json").read_text()) for n in ("before", "after")
         )
-        size = sum(file.stat().st_size for file in (folder / "last").iterdir())
+        size = sum(file.stat().st_size for file in (folder / "step-1").iterdir())
 
     print(f"\nasync_save of {size / 1e9:.2f} GB, state_dict() included, in seconds")
     print(f"{'':24}{'stall':>8}{'durable':>10}")
@@ -74,7 +74,12 @@ def main() -> None:
     saved, loaded = before["fingerprints"], after["fingerprints"]
     if differing := sorted(name for name in saved | loaded if saved.get(name) != loaded.get(name)):
         sys.exit(f"\n{len(differing)} tensors differ after the resume, among them {differing[0]}")
-    print(f"\nAll {len(saved)} weight and optimizer tensors are bit-identical after the resume.")
+    if after["step"] != before["step"]:
+        sys.exit(f"\nKilled after step {before['step']}, the run resumed step {after['step']}")
+    print(
+        f"\nNo step was lost: killed after step {before['step']}, and resumed from {after['from']}."
+    )
+    print(f"All {len(saved)} weight and optimizer tensors are bit-identical after the resume.")
     print(f"The demo took {time.monotonic() - start:.0f} s.")
 
 

@@ -122,22 +122,24 @@ def train_and_die(trainer: Trainer, folder: Path) -> None:
         path = folder / f"step-{trainer.state['step']}"
         times["dcpd"].append(timed(lambda path=path: dcpd.async_save(trainer.state, path)))
         times["PyTorch"].append(timed(save_with_pytorch))
+    checkpointer = dcpd.Checkpointer(folder / "run", trainer.state, memory_every=1)
     trainer.train_step()
-    report = {"times": times, "fingerprints": trainer.fingerprints()}
+    step = trainer.state["step"]
+    report = {"times": times, "step": step, "fingerprints": trainer.fingerprints()}
     if dist.get_rank() == 0:
         (folder / "before.json").write_text(json.dumps(report))
 
-    dcpd.async_save(trainer.state, folder / "last")
-    written = (folder / "last" / "manifest.dcpd").exists()
-    say(f"the save is staged{'' if written else ', and not yet on storage'}: SIGKILL")
+    checkpointer.step(step)
+    say(f"step {step} is in the daemon's memory, and nowhere else: SIGKILL")
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def resume(trainer: Trainer, folder: Path) -> None:
     start = time.perf_counter()
-    dcpd.load(trainer.state, folder / "last")
-    say(f"loaded step {trainer.state['step']} in {time.perf_counter() - start:.1f} s")
-    report = {"fingerprints": trainer.fingerprints()}
+    with dcpd.Checkpointer(folder / "run", trainer.state, memory_every=1) as checkpointer:
+        step, source = checkpointer.resume(), checkpointer.resumed_from
+        say(f"resumed step {step} from {source} in {time.perf_counter() - start:.1f} s")
+    report = {"step": step, "from": source, "fingerprints": trainer.fingerprints()}
     if dist.get_rank() == 0:
         (folder / "after.json").write_text(json.dumps(report))
     trainer.train_step()

@@ -175,7 +175,7 @@ class Checkpointer:
             tell(self._job, f"{root} has no step yet; loaded the model from {os.fsdecode(initial)}")
         self._job.client.end_steps()
         self._start_counting(offer.step if offer else 0)
-        if self._rehearsal_due:
+        if self._rehearsal_due and self.resumed_from != "memory":
             self._rehearse()
         return self._reached
 
