@@ -23,6 +23,7 @@ struct repeat {
     struct buffer frame;
     int descriptors[4];
     size_t count;
+    unsigned times;
     bool awaited; /* the daemon has turned it down, and is about to send this rank away */
 };
 

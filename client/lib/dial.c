@@ -72,6 +72,7 @@ void line_name_node(struct line *line, const Pb__Welcome *welcome) {
 
 static int take_welcome(struct line *line, const Pb__Welcome *welcome, struct error *err) {
     line_name_node(line, welcome);
+    line->protocol = welcome->protocol;
     line->coordinates = welcome->coordinates;
     buffer_add(&line->ticket, welcome->ticket.data, welcome->ticket.len);
     return line->ticket.failed ? error_memory(err) : 0;

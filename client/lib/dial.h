@@ -9,6 +9,7 @@ struct line {
     struct remote *remote; /* over TCP */
     struct shown daemon;   /* how messages name it */
     struct buffer ticket;
+    uint32_t protocol;
     bool coordinates; /* the daemon is the job's coordinator */
 
     /* Where it leads. */

@@ -9,6 +9,8 @@
 enum {
     FIRST_PAUSE_MS = 20,
     LAST_PAUSE_MS = 500,
+    /* The request may be what makes each connection end. */
+    MAX_REPEATS = 8,
 };
 
 int rejoin_prepare(dcp_client *client, const Pb__Hello *hello, struct error *err) {
@@ -47,6 +49,7 @@ void repeat_drop(struct repeat *repeat) {
 static void send_again(dcp_request *request) {
     struct repeat *repeat = &request->repeat;
     repeat->awaited = false;
+    repeat->times++;
     Pb__ToDaemon *kept = message_unpack(&pb__to_daemon__descriptor,
                                         span_from(buffer_span(&repeat->frame), sizeof(uint32_t)));
     struct buffer frame = {0};
@@ -70,7 +73,7 @@ static void send_again(dcp_request *request) {
 static void fail_requests(dcp_client *client, bool all) {
     dcp_request *request, *next;
     TAILQ_FOREACH_SAFE(request, &client->requests, link, next) {
-        if (!all && request->repeat.frame.count)
+        if (!all && request->repeat.frame.count && request->repeat.times < MAX_REPEATS)
             continue;
         request->interrupted = !request->repeat.frame.count;
         request_finish(request, NULL, &client->broken);

@@ -120,8 +120,12 @@ static void send_success(struct agenda *agenda) {
     struct coordinator *coordinator = agenda->coordinator;
     struct keeping_message kept;
     bool saves_root = agenda->call && !agenda->round.is_load;
-    if (saves_root)
+    struct buffer warnings = {0};
+    if (saves_root) {
         ledger_saved(agenda, &kept);
+        warnings = coordinator->ledger.warnings;
+        coordinator->ledger.warnings = (struct buffer){0};
+    }
     for (size_t i = 0; i < coordinator->members.count; i++) {
         Pb__Order order = PB__ORDER__INIT;
         order.kind = PB__ORDER__KIND__END;
@@ -132,11 +136,11 @@ static void send_success(struct agenda *agenda) {
         }
         if (coordinator->members.at[i].position == 0) {
             order.differing = to_binary(buffer_span(&agenda->differing));
-            order.warnings = to_binary(buffer_span(&coordinator->ledger.warnings));
+            order.warnings = to_binary(buffer_span(&warnings));
         }
         coordinator_send(coordinator, &coordinator->members.at[i], &order);
     }
-    buffer_free(&coordinator->ledger.warnings);
+    buffer_free(&warnings);
 }
 
 static void send_plan(const struct agenda *agenda) {

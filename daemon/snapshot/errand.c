@@ -34,6 +34,7 @@ static int serve(struct errand *errand, Pb__Answer *answer, struct error *err) {
         return shelf_list(vault, answer->inventory) ? 0 : error_memory(err);
     if (ask->kind == PB__ASK__KIND__NOTE) {
         shelf_note_durable(vault, step);
+        vault->flushed |= !vault->job;
         return 0;
     }
     if (ask->kind == PB__ASK__KIND__WRITE)

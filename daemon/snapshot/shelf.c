@@ -36,6 +36,7 @@ struct snapshot *shelf_add(struct vault *vault, struct step_id step, uint32_t wo
     TAILQ_FOREACH(later, &vault->shelf, link)
         if (comes_after(vault, later->step, step))
             break;
+    vault->flushed = false;
     if (later)
         TAILQ_INSERT_BEFORE(later, snapshot, link);
     else

@@ -22,6 +22,7 @@ enum {
 struct flush_waiter {
     struct asker asker;
     uint64_t ticket; /* 0 to wait until the vault has settled without a job */
+    uint64_t since_ms;
     TAILQ_ENTRY(flush_waiter) link;
 };
 
@@ -176,15 +177,31 @@ static void answer(const struct vault *vault, struct asker asker, const struct e
     buffer_free(&path);
 }
 
+static void dismiss(struct vault *vault, struct flush_waiter *waiter, const struct error *err) {
+    TAILQ_REMOVE(&vault->waiters, waiter, link);
+    answer(vault, waiter->asker, err);
+    free(waiter);
+}
+
 /* Those with a ticket up to this one, or with 0 those without. */
 static void answer_waiters(struct vault *vault, uint64_t ticket, const struct error *err) {
     struct flush_waiter *waiter, *next;
+    TAILQ_FOREACH_SAFE(waiter, &vault->waiters, link, next)
+        if (waiter->ticket <= ticket && !waiter->ticket == !ticket)
+            dismiss(vault, waiter, err);
+}
+
+static void limit_waiting(struct vault *vault, uint64_t now) {
+    struct flush_waiter *waiter, *next;
     TAILQ_FOREACH_SAFE(waiter, &vault->waiters, link, next) {
-        if (waiter->ticket > ticket || !waiter->ticket != !ticket)
+        if (now < MAX(waiter->since_ms, vault->daemon->progress_ms) + vault->tenant.timeout_ms)
             continue;
-        TAILQ_REMOVE(&vault->waiters, waiter, link);
-        answer(vault, waiter->asker, err);
-        free(waiter);
+        struct error err;
+        error_format(&err, -ETIMEDOUT, 0,
+                     "the flush to %s made no progress for %s; check the storage, or raise "
+                     "DCPD_TIMEOUT",
+                     vault->root.folder.path, show_duration(vault->tenant.timeout_ms).text);
+        dismiss(vault, waiter, &err);
     }
 }
 
@@ -226,6 +243,7 @@ void vault_advance(struct vault *vault) {
 
 static void note_flush(struct vault *vault, const struct error *err) {
     vault->flush_tried = true;
+    vault->flushed = !err || !err->code;
     vault->flush_error = err ? *err : (struct error){0};
     vault->retry_ms = now_ms() + RETRY_MS;
 }
@@ -284,7 +302,7 @@ void vault_obey(struct vault *vault, const Pb__Order *order) {
 static void add_waiter(struct vault *vault, struct asker asker, uint64_t ticket) {
     struct flush_waiter *waiter = malloc(sizeof *waiter);
     if (waiter) {
-        *waiter = (struct flush_waiter){.asker = asker, .ticket = ticket};
+        *waiter = (struct flush_waiter){.asker = asker, .ticket = ticket, .since_ms = now_ms()};
         TAILQ_INSERT_TAIL(&vault->waiters, waiter, link);
     } else {
         struct error err;
@@ -349,6 +367,7 @@ void vaults_tick(struct daemon *daemon) {
         if (vault->flush_error.code && now >= vault->retry_ms && !daemon->stopping)
             vault->flush_tried = false;
         keeper_tick(vault->keeper, is_live(vault), now);
+        limit_waiting(vault, now);
         depot_tick(vault);
         writings_tick(vault, now);
         vault_advance(vault);
@@ -373,8 +392,8 @@ void vaults_reclaim(struct daemon *daemon) {
     struct vault *vault;
     TAILQ_FOREACH(vault, &daemon->vaults, link) {
         const struct snapshot *newest = shelf_newest(vault);
-        if (newest && newest->durable && (vault->job ? newest->inherited : is_settled(vault)) &&
-            TAILQ_EMPTY(&vault->recalls))
+        if (newest && (newest->durable || vault->flushed) &&
+            (vault->job ? newest->inherited : is_settled(vault)) && TAILQ_EMPTY(&vault->recalls))
             shelf_keep(vault, &(Pb__Keeping)PB__KEEPING__INIT);
     }
 }

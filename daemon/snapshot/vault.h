@@ -46,6 +46,7 @@ struct vault {
     uint32_t clean_closes;
     const void *closer; /* the job of those ranks, as the owner of images */
     bool flush_tried;   /* since the job has left */
+    bool flushed;       /* and with success, so that any later snapshot is incomplete */
     struct error flush_error;
     uint64_t retry_ms, expires_ms;
 

@@ -13,6 +13,7 @@ import types
 import dcpd
 import pytest
 import torch
+from dcpd import _native
 from driver import CHUNK, KINDS, connect, load, save, views
 from harness import (
     ROOT,
@@ -379,3 +380,24 @@ def test_the_simulator_is_as_strict_as_it_claims(simulator):
             assert os.WTERMSIG(os.waitpid(child, 0)[1]) == number
 
     (simulator.folder / "violations").unlink()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_gpu_shards_resume_from_a_snapshot(daemon, tmp_path, kind):
+    @on_ranks(1)
+    def _(rank):
+        gpu, client, block = simulated_gpu(), connect(), numbered(1100, 2000, start=1)
+        client.open_root(bytes(tmp_path), _native.RootOptions(True, 0, 0, 0, 0))
+        saved = gpu.state(gpu.put(block, kind), {"w": block}, {"step": numbered(1, start=9)})
+        client.save_step(saved, _native.RootStep(9, _native.TO_MEMORY)).wait(_native.STAGED)
+
+        address, step = gpu.put(block * 0, kind), numbered(1)
+        client.begin_resume(None)
+        offer = client.next_offer()
+        load(client, gpu.state(address, {"w": block}, {"step": step}), os.fsdecode(offer.folder))
+        client.end_resume()
+        assert offer.in_memory and not dcpd.steps(tmp_path)
+        assert torch.equal(gpu.get(address, block), block) and step == 9
+        client.close()
+
+    assert dcpd.steps(tmp_path) == [9]

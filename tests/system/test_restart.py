@@ -215,3 +215,30 @@ def test_a_node_that_counts_restarts_anew_meets_the_others(nodes, tmp_path):
         if rank == 0:
             wait_until(lambda: store.check(["dcpd/dead/alive"]))
         save_and_check(tmp_path, 1)
+
+
+@pytest.mark.filterwarnings("ignore:a snapshot was skipped")
+def test_what_the_last_job_has_left_does_not_crowd_out_new_snapshots(start_daemon, tmp_path):
+    daemons = [start_daemon("--memory", "6400K") for _ in range(2)]
+
+    def loop(rank):
+        state = state_at(0)
+        saver = dcpd.Checkpointer(tmp_path, state, memory_every=1, replica_rate="640KiB")
+        train(saver, state, 1, 1)
+        await_root(daemons[rank], replicated=1)
+        train(saver, state, 2, 3)
+        await_root(daemons[rank], snapshots=[1, 2, 3])
+        meeting.wait(60)
+        meeting.wait(60)
+        train(saver, state, 4, 6)
+        saver.close()
+
+    meeting = FORK.Barrier(3)
+    ranks = Ranks(2, loop, spread_over(daemons))
+    try:
+        meeting.wait(60)
+        restart(daemons[1], signal.SIGKILL)
+        meeting.wait(60)
+    finally:
+        ranks.results()
+    assert_stored(tmp_path, [1, 6])

@@ -291,3 +291,16 @@ def test_a_script_that_never_closes_leaves_its_last_step(daemon, tmp_path):
     subprocess.run([sys.executable, "-c", script], check=True)
     assert dcpd.steps(tmp_path) == [1]
     wait_until(lambda: not root_of(daemon), 5)
+
+
+def test_a_close_does_not_wait_for_ever_on_storage_that_hangs(daemon, tmp_path):
+    @on_ranks(1, lambda rank: {"DCPD_TIMEOUT": "1s"})
+    def _(rank):
+        saver = dcpd.Checkpointer(tmp_path, state_at(1), memory_every=1)
+        saver.step(1)
+        daemon.stall("fsync", "-4294967294.")
+        with raises("the flush to .* made no progress for 1"):
+            saver.close()
+
+    daemon.mend()
+    assert run(1, tmp_path, 1) == (1, "memory")

@@ -7,6 +7,7 @@ import dcpd
 import pytest
 from cluster import Authority, free_port
 from harness import BUILD, assert_same, dcpctl, numbered, on_ranks, raises, sharded
+from runs import assert_stored, run
 
 
 @pytest.fixture
@@ -142,3 +143,17 @@ def test_exports_and_single_files_stay_within_the_roots(start_gateway, tmp_path)
         dcpd.save({"w": numbered(4)}, root / "in")
 
     assert (root / "second" / "config.json").exists() and not (tmp_path / "out").exists()
+
+
+def test_a_rank_over_tcp_resumes_from_memory(start_gateway, tmp_path):
+    daemon = start_gateway()
+
+    def mixed(rank):
+        return {"DCPD_ADDRESS": daemon.address} if rank == 1 else {}
+
+    run(2, tmp_path / "root/run", 3, mixed, memory_every=1, killed=True)
+    assert run(2, tmp_path / "root/run", 4, mixed, memory_every=1, dim=1, keep=1) == (3, "memory")
+    assert_stored(tmp_path / "root/run", [4])
+    with pytest.raises(pytest.fail.Exception, match="not within the daemon's --root"):
+        run(1, tmp_path / "elsewhere", 1, memory_every=1)
+    assert not (tmp_path / "elsewhere").exists()
