@@ -274,7 +274,6 @@ void ledger_advance(struct coordinator *coordinator) {
         Pb__Order order = PB__ORDER__INIT;
         order.kind = PB__ORDER__KIND__FLUSH;
         order.step = ledger->newest.step < 0 ? INT64_MAX : ledger->newest.step;
-        order.closing = ledger->closing;
         coordinator_send(coordinator, keeper, &order);
     }
     if (ledger->flush_running && keeper->lost) {

@@ -6,6 +6,11 @@
 #include "common/base/vec.h"
 #include "daemon/work.h"
 
+/* How long a job's idle images wait for its next attempt. */
+enum {
+    IDLE_IMAGES_MS = 60000
+};
+
 struct image {
     uint64_t id, size;
     int descriptor;
@@ -84,7 +89,7 @@ int image_new_aside(struct images *store, uint64_t size, struct image **out, str
 int image_adopt(struct images *store, int descriptor, uint32_t rank, bool aside, struct image **out,
                 struct error *err);
 
-/* The owner's images stay this much longer, for its next attempt. */
+/* The owner's images stay this much longer, for any other. With NULL, those without an owner. */
 void images_disown(struct images *store, const void *owner, uint64_t linger_ms);
 
 /* Drops the idle images that have expired by then. */

@@ -12,11 +12,6 @@
 #include "daemon/member/steering.h"
 #include "daemon/snapshot/vault.h"
 
-/* How long a job's idle images wait for its next attempt. */
-enum {
-    IDLE_IMAGES_MS = 60000
-};
-
 void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outcome,
                     const struct error *err) {
     Pb__Failure failure;

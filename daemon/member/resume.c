@@ -30,7 +30,6 @@ static void adopt(const struct part *part) {
     bool from_memory = checkpoint_id_read(&chosen.id, from_binary(part->root->snapshot));
     vault->durable = from_memory ? NO_STEP : chosen;
     vault->replicated = NO_STEP;
-    vault->flushed = false;
     replicas_cancel(vault);
     recalls_adopt(vault, from_memory ? chosen : NO_STEP);
     if (chosen.step >= 0)

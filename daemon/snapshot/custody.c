@@ -224,7 +224,7 @@ static void restore_snapshot(const struct estate *estate, const Pb__Record *reco
     }
     snapshot->label = label_from_message(holding->label);
     snapshot->pending = false;
-    snapshot->durable = holding->durable;
+    snapshot->durable = snapshot->spare = holding->durable;
     snapshot->records = record->serial;
     snapshot->stored = snapshot->pieces.count;
     if (snapshot->durable && step.step > vault->durable.step)

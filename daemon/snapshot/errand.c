@@ -34,7 +34,8 @@ static int serve(struct errand *errand, Pb__Answer *answer, struct error *err) {
         return shelf_list(vault, answer->inventory) ? 0 : error_memory(err);
     if (ask->kind == PB__ASK__KIND__NOTE) {
         shelf_note_durable(vault, step);
-        vault->flushed |= !vault->job;
+        if (!vault->job)
+            shelf_mark_spare(vault);
         return 0;
     }
     if (ask->kind == PB__ASK__KIND__WRITE)

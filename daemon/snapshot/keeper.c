@@ -19,11 +19,18 @@ struct keeper {
     struct vault *vault;
     struct knowledge known;
     int64_t committed; /* the newest step that this job has made durable, or -1 */
-    bool untidy, sweep_due;
+    bool untidy, sweep_queued;
 
     TAILQ_HEAD(, chore) chores;
     struct chore sweep, flush;
-    bool flushing;
+    /* A flush is answered after one more sweep: it may have made a checkpoint obsolete, and what
+     * was being read at the last sweep may be free now. */
+    enum {
+        FLUSH_NONE,
+        FLUSH_WRITING,
+        FLUSH_ENDED,
+        FLUSH_SWEEPING
+    } flush_phase;
 
     /* Of the chore that is under way. */
     struct work work;
@@ -41,11 +48,13 @@ struct keeper {
 };
 
 static void proceed(struct keeper *keeper);
+static void swept(struct chore *chore);
 
 struct keeper *keeper_new(struct vault *vault) {
     struct keeper *keeper = calloc(1, sizeof *keeper);
     if (keeper) {
         keeper->vault = vault;
+        keeper->sweep = (struct chore){CHORE_SWEEP, .done = swept, .context = keeper};
         keeper_unlock(keeper);
         TAILQ_INIT(&keeper->chores);
     }
@@ -163,53 +172,55 @@ static void chore_done(struct work *work) {
 }
 
 static void swept(struct chore *chore) {
-    const struct vault *vault = chore->context;
-    if (!chore->error.code)
-        return;
-    if (vault->job && !(vault->job->warned & WARNED_OF_RETENTION))
+    struct keeper *keeper = chore->context;
+    struct vault *vault = keeper->vault;
+    if (chore->error.code && vault->job && !(vault->job->warned & WARNED_OF_RETENTION))
         job_warn(vault->job, WARNED_OF_RETENTION, "an old checkpoint stays: %s",
                  chore->error.message);
-    else
+    else if (chore->error.code)
         log_line("job %s: an old checkpoint stays: %s", vault->tenant.name, chore->error.message);
+    if (keeper->flush_phase != FLUSH_SWEEPING)
+        return;
+    const struct error *err = &keeper->flush.error;
+    keeper->flush_phase = FLUSH_NONE;
+    vault_flushed(vault, keeper->flush_job.durable, err->code ? err : NULL);
 }
 
+static void queue_sweep(struct keeper *keeper) {
+    if (!keeper->sweep_queued)
+        TAILQ_INSERT_TAIL(&keeper->chores, &keeper->sweep, link);
+    keeper->sweep_queued = true;
+}
+
+/* Returns whether it has anything to do. */
 static bool prepare_sweep(struct keeper *keeper) {
     const Pb__RootOptions *options = &keeper->vault->root.options;
-    bool due = keeper->sweep_due && keeper->committed >= 0 && (options->keep || keeper->untidy);
-    keeper->sweep_due = false;
-    if (!due || !rooted_busy_steps(keeper->vault->job, &keeper->busy))
+    keeper->sweep_queued = false;
+    keeper->sweep.error.code = 0;
+    if (keeper->flush_phase == FLUSH_ENDED)
+        keeper->flush_phase = FLUSH_SWEEPING;
+    if (keeper->committed < 0 || !(options->keep || keeper->untidy) ||
+        !rooted_busy_steps(keeper->vault->job, &keeper->busy))
         return false;
     keeper->untidy = false;
     keeper->retention =
         (struct retention){keeper->committed, options->keep, options->keep_every, &keeper->busy};
-    keeper->sweep = (struct chore){CHORE_SWEEP, .done = swept, .context = keeper->vault};
     return true;
 }
 
-/* The answer has waited for the sweep that the flush has made due. */
-static void tell_flushed(struct keeper *keeper) {
-    const struct error *err = &keeper->flush.error;
-    if (!keeper->flushing)
-        return;
-    keeper->flushing = false;
-    vault_flushed(keeper->vault, keeper->flush_job.durable, err->code ? err : NULL);
-}
-
 static void proceed(struct keeper *keeper) {
-    if (keeper->chore)
-        return;
-    if (keeper->sweep_due && prepare_sweep(keeper))
-        keeper->chore = &keeper->sweep;
-    else if ((keeper->chore = TAILQ_FIRST(&keeper->chores)))
-        TAILQ_REMOVE(&keeper->chores, keeper->chore, link);
-    if (!keeper->chore) {
-        tell_flushed(keeper);
-        return;
+    for (struct chore *chore; !keeper->chore && (chore = TAILQ_FIRST(&keeper->chores));) {
+        TAILQ_REMOVE(&keeper->chores, chore, link);
+        if (chore == &keeper->sweep && !prepare_sweep(keeper)) {
+            swept(chore);
+            continue;
+        }
+        keeper->chore = chore;
+        keeper->learnt = keeper->known;
+        keeper->work = (struct work){.run = run_chore, .done = chore_done};
+        keeper->vault->busy++;
+        work_submit(keeper->vault->daemon->workers, &keeper->work);
     }
-    keeper->learnt = keeper->known;
-    keeper->work = (struct work){.run = run_chore, .done = chore_done};
-    keeper->vault->busy++;
-    work_submit(keeper->vault->daemon->workers, &keeper->work);
 }
 
 void keeper_queue(struct keeper *keeper, struct chore *chore) {
@@ -238,29 +249,30 @@ static void flushed(struct chore *chore) {
         log_line("job %s: flushed step %" PRId64 " to %s", vault->tenant.name, flush->durable.step,
                  vault->root.folder.path);
     message_free(flush->roster);
-    keeper->sweep_due |= flush->written;
+    keeper->flush_phase = FLUSH_ENDED;
+    queue_sweep(keeper);
 }
 
-void keeper_flush(struct keeper *keeper, int64_t step, bool last) {
+void keeper_flush(struct keeper *keeper, int64_t step) {
     struct vault *vault = keeper->vault;
-    if (keeper->flushing)
+    if (keeper->flush_phase != FLUSH_NONE)
         return;
-    keeper->flushing = true;
     keeper->flush_job = (struct flush){.vault = vault, .up_to = step, .durable = NO_STEP};
     keeper->flush = (struct chore){CHORE_FLUSH, .done = flushed, .context = keeper};
-    /* What was being read at the last sweep may be free now. */
-    keeper->sweep_due |= last;
     const struct snapshot *newest = shelf_newest(vault);
     if (newest ? !newest->durable : vault->root.options.memory && vault->roster) {
         keeper->flush_job.roster = vault->roster ? message_copy(vault->roster) : NULL;
+        keeper->flush_phase = FLUSH_WRITING;
         TAILQ_INSERT_TAIL(&keeper->chores, &keeper->flush, link);
+    } else {
+        flushed(&keeper->flush);
     }
     proceed(keeper);
 }
 
 void keeper_note_durable(struct vault *vault, struct step_id durable) {
     struct keeper *keeper = vault->keeper;
-    if (!keeper->known.locked && !keeper->flushing)
+    if (!keeper->known.locked && keeper->flush_phase == FLUSH_NONE)
         return;
     keeper->committed = MAX(keeper->committed, durable.step);
     if (durable.step >= keeper->known.label.base.step)
@@ -269,7 +281,7 @@ void keeper_note_durable(struct vault *vault, struct step_id durable) {
 
 void keeper_saved(struct keeper *keeper, bool untidy) {
     keeper->untidy |= untidy;
-    keeper->sweep_due = keeper->known.locked;
+    queue_sweep(keeper);
     proceed(keeper);
 }
 
@@ -312,5 +324,5 @@ void keeper_tick(struct keeper *keeper, bool live, uint64_t now) {
 }
 
 bool keeper_idle(const struct keeper *keeper) {
-    return !keeper->chore && !keeper->beating && !keeper->flushing && TAILQ_EMPTY(&keeper->chores);
+    return !keeper->chore && !keeper->beating && TAILQ_EMPTY(&keeper->chores);
 }

@@ -39,7 +39,7 @@ bool keeper_ready(const struct keeper *keeper);
 struct label keeper_label(const struct keeper *keeper);
 
 /* Leads to vault_flushed(), for the newest complete snapshot up to `step`. */
-void keeper_flush(struct keeper *keeper, int64_t step, bool last);
+void keeper_flush(struct keeper *keeper, int64_t step);
 
 void keeper_note_durable(struct vault *vault, struct step_id durable);
 

@@ -250,8 +250,10 @@ void recalls_adopt(struct vault *vault, struct step_id chosen) {
     keeping.n_kept = COUNT_OF(steps);
     shelf_keep(vault, &keeping);
     struct snapshot *snapshot;
-    TAILQ_FOREACH(snapshot, &vault->shelf, link)
+    TAILQ_FOREACH(snapshot, &vault->shelf, link) {
         snapshot->inherited = true;
+        snapshot->spare = durable;
+    }
     if (durable)
         shelf_note_durable(vault, chosen);
 }

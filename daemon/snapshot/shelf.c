@@ -36,7 +36,6 @@ struct snapshot *shelf_add(struct vault *vault, struct step_id step, uint32_t wo
     TAILQ_FOREACH(later, &vault->shelf, link)
         if (comes_after(vault, later->step, step))
             break;
-    vault->flushed = false;
     if (later)
         TAILQ_INSERT_BEFORE(later, snapshot, link);
     else
@@ -82,6 +81,21 @@ static void drop_where(struct vault *vault, bool (*goes)(const struct snapshot *
 
 void shelf_clear(struct vault *vault) {
     drop_where(vault, NULL, NULL);
+}
+
+void shelf_mark_spare(struct vault *vault) {
+    struct snapshot *snapshot;
+    TAILQ_FOREACH(snapshot, &vault->shelf, link)
+        snapshot->spare = true;
+}
+
+static bool is_spare(const struct snapshot *snapshot, const void *context) {
+    (void)context;
+    return snapshot->spare;
+}
+
+void shelf_drop_spare(struct vault *vault) {
+    drop_where(vault, is_spare, NULL);
 }
 
 static bool is_unlisted(const struct snapshot *snapshot, const void *context) {

@@ -20,6 +20,10 @@ void shelf_settle(struct vault *vault, struct snapshot *snapshot);
 void shelf_drop(struct vault *vault, struct snapshot *snapshot);
 void shelf_clear(struct vault *vault);
 
+/* The job's last flush has succeeded, so each one is durable, outdated or incomplete. */
+void shelf_mark_spare(struct vault *vault);
+void shelf_drop_spare(struct vault *vault);
+
 /* Drops what the coordinator has no more use for. */
 void shelf_keep(struct vault *vault, const Pb__Keeping *keeping);
 

@@ -41,6 +41,7 @@ struct snapshot {
     bool pending;       /* its round has not ended */
     bool inherited;     /* from an earlier job */
     bool durable;
+    bool spare;             /* it may go when room is short */
     size_t stored, records; /* how many pieces and records the descriptor store has been given */
     TAILQ_ENTRY(snapshot) link;
 };

@@ -161,6 +161,8 @@ static void detach(struct vault *vault) {
     struct flush_waiter *waiter;
     TAILQ_FOREACH(waiter, &vault->waiters, link)
         waiter->ticket = 0;
+    if (vault->root.options.memory)
+        images_disown(&vault->daemon->images, vault->job, IDLE_IMAGES_MS);
     vault->job->vault = NULL;
     vault->job = NULL;
     vault->expires_ms = now_ms() + vault->daemon->options.linger_ms;
@@ -219,8 +221,8 @@ static void release(struct vault *vault) {
     vault->clean_closes = 0;
     if (!vault->root.options.memory)
         return;
-    images_disown(&vault->daemon->images, vault->closer, 0);
-    images_expire(&vault->daemon->images, UINT64_MAX);
+    images_disown(&vault->daemon->images, NULL, 0);
+    images_expire(&vault->daemon->images, now_ms());
 }
 
 void vault_advance(struct vault *vault) {
@@ -231,7 +233,7 @@ void vault_advance(struct vault *vault) {
     if (vault->job || !keeper_idle(vault->keeper))
         return;
     if (owes_flush(vault)) {
-        keeper_flush(vault->keeper, INT64_MAX, true);
+        keeper_flush(vault->keeper, INT64_MAX);
         return;
     }
     keeper_unlock(vault->keeper);
@@ -243,7 +245,8 @@ void vault_advance(struct vault *vault) {
 
 static void note_flush(struct vault *vault, const struct error *err) {
     vault->flush_tried = true;
-    vault->flushed = !err || !err->code;
+    if (!err || !err->code)
+        shelf_mark_spare(vault);
     vault->flush_error = err ? *err : (struct error){0};
     vault->retry_ms = now_ms() + RETRY_MS;
 }
@@ -293,7 +296,7 @@ void vault_obey(struct vault *vault, const Pb__Order *order) {
             replicas_fetch(vault, step_from_message(keeping->copy), keeping->replicas);
     }
     if (order->kind == PB__ORDER__KIND__FLUSH)
-        keeper_flush(vault->keeper, order->step, order->closing);
+        keeper_flush(vault->keeper, order->step);
     if (order->kind == PB__ORDER__KIND__FLUSHED)
         hear_of_flush(vault, order);
     vault_advance(vault);
@@ -328,7 +331,6 @@ void vault_close(struct job *job, const struct root *root, bool clean, struct as
     vault->clean_closes += clean;
     if (vault->job && !vault->closing_ticket)
         vault->closing_ticket = ask_for_flush(vault, true);
-    vault->closer = job;
     add_waiter(vault, asker, 0);
 }
 
@@ -390,12 +392,9 @@ bool vaults_in_flight(const struct daemon *daemon) {
 
 void vaults_reclaim(struct daemon *daemon) {
     struct vault *vault;
-    TAILQ_FOREACH(vault, &daemon->vaults, link) {
-        const struct snapshot *newest = shelf_newest(vault);
-        if (newest && (newest->durable || vault->flushed) &&
-            (vault->job ? newest->inherited : is_settled(vault)) && TAILQ_EMPTY(&vault->recalls))
-            shelf_keep(vault, &(Pb__Keeping)PB__KEEPING__INIT);
-    }
+    TAILQ_FOREACH(vault, &daemon->vaults, link)
+        if (vault->job ? TAILQ_EMPTY(&vault->recalls) : is_settled(vault))
+            shelf_drop_spare(vault);
 }
 
 void vaults_stop(struct daemon *daemon) {

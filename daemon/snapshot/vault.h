@@ -44,9 +44,7 @@ struct vault {
     uint64_t tickets;        /* of the flushes that the coordinator has been asked for */
     uint64_t closing_ticket; /* or 0 */
     uint32_t clean_closes;
-    const void *closer; /* the job of those ranks, as the owner of images */
-    bool flush_tried;   /* since the job has left */
-    bool flushed;       /* and with success, so that any later snapshot is incomplete */
+    bool flush_tried; /* since the job has left */
     struct error flush_error;
     uint64_t retry_ms, expires_ms;
 
@@ -95,7 +93,7 @@ void vaults_tick(struct daemon *daemon);
 /* Whether one has a job, work or a waiter. */
 bool vaults_in_flight(const struct daemon *daemon);
 
-/* Gives up, to make room, the snapshots that earlier jobs have left and that are durable. */
+/* Gives up, to make room, the snapshots that are spare. */
 void vaults_reclaim(struct daemon *daemon);
 
 /* The daemon is stopping: a flush that has failed gets one more try. */

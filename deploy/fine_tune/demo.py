@@ -1,4 +1,4 @@
-"""Fine-tunes a model on 2 ranks, kills them after a step that is only in memory, and resumes on 3."""
+"""Fine-tunes a model on 2 ranks, kills them after a snapshot in memory, and resumes on 3."""
 
 import argparse
 import json

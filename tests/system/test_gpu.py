@@ -394,7 +394,7 @@ def test_gpu_shards_resume_from_a_snapshot(daemon, tmp_path, kind):
         address, step = gpu.put(block * 0, kind), numbered(1)
         client.begin_resume(None)
         offer = client.next_offer()
-        load(client, gpu.state(address, {"w": block}, {"step": step}), os.fsdecode(offer.folder))
+        load(client, gpu.state(address, {"w": block}, {"step": step}), offer.folder)
         client.end_resume()
         assert offer.in_memory and not dcpd.steps(tmp_path)
         assert torch.equal(gpu.get(address, block), block) and step == 9

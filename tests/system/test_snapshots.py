@@ -303,4 +303,5 @@ def test_a_close_does_not_wait_for_ever_on_storage_that_hangs(daemon, tmp_path):
             saver.close()
 
     daemon.mend()
-    assert run(1, tmp_path, 1) == (1, "memory")
+    wait_until(lambda: dcpd.steps(tmp_path))
+    assert_stored(tmp_path, [1])
