@@ -27,7 +27,8 @@ static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
         request->step = outcome->saved->step;
 }
 
-void request_finish(dcp_request *request, const Pb__Outcome *outcome, const struct error *failure) {
+static void conclude(dcp_request *request, const Pb__Outcome *outcome,
+                     const struct error *failure) {
     dcp_client *client = request->client;
     transfer_stop(request);
     if (!outcome)
@@ -55,6 +56,11 @@ void request_finish(dcp_request *request, const Pb__Outcome *outcome, const stru
     request->done = true;
     TAILQ_REMOVE(&client->requests, request, link);
     pthread_cond_broadcast(&client->changed);
+}
+
+void request_finish(dcp_request *request, const Pb__Outcome *outcome, const struct error *failure) {
+    dcp_client *client = request->client;
+    conclude(request, outcome, failure);
     if (request->owned)
         return;
     if (request->staged && !client->unheard.code)
@@ -130,9 +136,9 @@ void dcp_request_free(dcp_request *request) {
     struct error cause;
     error_format(&cause, -ECANCELED, 0, "the call was interrupted");
     /* No daemon has one that is waiting to be sent again. */
-    if (!has_reached(request, DCP_STAGED) && (client->broken.code || request->repeat.awaited))
-        request_finish(request, NULL, &cause);
-    if (!has_reached(request, DCP_STAGED)) {
+    if (!has_reached(request, DCP_STAGED) && (client->broken.code || request->repeat.awaited)) {
+        conclude(request, NULL, &cause);
+    } else if (!has_reached(request, DCP_STAGED)) {
         repeat_drop(&request->repeat);
         transfer_stop(request);
         request->cancelled = true;

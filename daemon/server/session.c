@@ -302,7 +302,7 @@ void sessions_tick(struct daemon *daemon) {
     TAILQ_FOREACH_SAFE(session, &daemon->sessions, link, next) {
         const struct trainer *trainer = &session->trainer;
         bool interrupted = trainer->job && trainer->job->interrupted;
-        if (trainer->waiting || interrupted || (trainer->beacon && trainer->job->holding))
+        if (trainer->waiting || interrupted || (trainer->job && trainer->job->holding))
             channel_send(session->trainer.copier.channel,
                          FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat), -1);
         if (!session->welcomed && now_ms() - session->opened_ms > HELLO_MS)

@@ -37,7 +37,7 @@ static Pb__Status__Root *describe_root(const struct vault *vault) {
         ok &= snapshot->pending || vec_push(&steps, snapshot->step.step);
         for (size_t i = 0; i < snapshot->pieces.count; i++)
             if (snapshot->pieces.at[i]->record->rank < snapshot->world_size)
-            root.bytes += snapshot->pieces.at[i]->size;
+                root.bytes += snapshot->pieces.at[i]->size;
     }
     root.path = to_binary(span_of(vault->root.folder.path));
     root.job = to_binary(span_of(vault->tenant.name));

@@ -162,7 +162,7 @@ int conduit_send_message(struct conduit *conduit, const void *message, struct er
 
 int conduit_receive_message(struct conduit *conduit, const ProtobufCMessageDescriptor *type,
                             size_t most, void *out, struct error *err) {
-    uint32_t size;
+    uint32_t size = 0;
     int r = conduit_receive(conduit, &size, sizeof size, err);
     if (r < 0)
         return r;

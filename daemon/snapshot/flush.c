@@ -229,7 +229,8 @@ int flush_run(struct flush *flush, struct error *err) {
     static const atomic_bool never;
     struct vault *vault = flush->vault;
     size_t count = flush->roster ? flush->roster->n_ports : 0;
-    struct leader leader = {flush, &vault->root, new_array(count, sizeof *leader.peers), count, false};
+    struct leader leader = {flush, &vault->root, new_array(count, sizeof *leader.peers), count,
+                            false};
     if (!leader.peers || !count) {
         free(leader.peers);
         return error_memory(err);

@@ -102,7 +102,7 @@ static void finish(struct copy *copy) {
 }
 
 static void keep_to_rate(struct copy *copy, uint64_t more) {
-    uint64_t received = copy->received += more;
+    uint64_t received = atomic_fetch_add(&copy->received, more) + more;
     uint64_t due_ms = copy->rate ? copy->started_ms + received * 1000 / copy->rate : 0;
     for (uint64_t now; due_ms && !copy->cancelled && (now = now_ms()) < due_ms;)
         usleep(1000 * (useconds_t)MIN(due_ms - now, 100));

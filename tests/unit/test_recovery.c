@@ -97,7 +97,7 @@ static void list_shelf(const struct machine *machine, Pb__Inventory *inventory) 
         for (uint32_t rank = 0; rank <= held->world_size; rank++) {
             pb__piece__init(&pieces[i][rank]);
             pieces[i][rank].rank = rank;
-            pieces[i][rank].replica = held->replicas >> rank & 1;
+            pieces[i][rank].replica = (held->replicas >> rank & 1) != 0;
             if ((held->own | held->replicas) >> rank & 1)
                 lists[i][holdings[i].n_pieces++] = &pieces[i][rank];
         }
