@@ -287,8 +287,8 @@ void images_pause(struct images *store) {
 }
 
 void images_resume(struct images *store) {
-    store->paused--;
-    grant_waiting(store);
+    if (--store->paused == 0)
+        grant_waiting(store);
 }
 
 void images_request(struct images *store, struct image_request *request) {

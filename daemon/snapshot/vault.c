@@ -161,8 +161,7 @@ static void detach(struct vault *vault) {
     struct flush_waiter *waiter;
     TAILQ_FOREACH(waiter, &vault->waiters, link)
         waiter->ticket = 0;
-    if (vault->root.options.memory)
-        images_disown(&vault->daemon->images, vault->job, IDLE_IMAGES_MS);
+    images_disown(&vault->daemon->images, vault->job, IDLE_IMAGES_MS);
     vault->job->vault = NULL;
     vault->job = NULL;
     vault->expires_ms = now_ms() + vault->daemon->options.linger_ms;
@@ -219,8 +218,6 @@ static uint64_t ask_for_flush(struct vault *vault, bool closing) {
 static void release(struct vault *vault) {
     shelf_clear(vault);
     vault->clean_closes = 0;
-    if (!vault->root.options.memory)
-        return;
     images_disown(&vault->daemon->images, NULL, 0);
     images_expire(&vault->daemon->images, now_ms());
 }

@@ -388,7 +388,8 @@ def test_gpu_shards_resume_from_a_snapshot(daemon, tmp_path, kind):
     def _(rank):
         gpu, client, block = simulated_gpu(), connect(), numbered(1100, 2000, start=1)
         client.open_root(bytes(tmp_path), _native.RootOptions(True, 0, 0, 0, 0))
-        saved = gpu.state(gpu.put(block, kind), {"w": block}, {"step": numbered(1, start=9)})
+        on_host = {"step": numbered(1, start=9)}
+        saved = gpu.state(gpu.put(block, kind), {"w": block}, on_host)
         client.save_step(saved, _native.RootStep(9, _native.TO_MEMORY)).wait(_native.STAGED)
 
         address, step = gpu.put(block * 0, kind), numbered(1)

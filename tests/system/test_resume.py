@@ -72,6 +72,7 @@ def test_again_in_mid_run_and_it_says_from_where(daemon, tmp_path, capfd):
                 assert saver.resume() == first + 1 and saver.resumed_from == "memory"
                 assert_same(state, state_at(first + 1))
             assert dcpd.steps(tmp_path) == []
+            torch.distributed.barrier()
 
     assert capfd.readouterr().err.count(f"dcpd: resumed step 4 of {tmp_path} from memory\n") == 1
     assert_stored(tmp_path, [4])
