@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
-project(dcpd VERSION 0.1.0 LANGUAGES C)
+project(dcpd VERSION 0.3.0 DESCRIPTION "A checkpoint daemon for distributed training" LANGUAGES C)
 
 option(DCPD_TESTS "Build the tests and the examples" OFF)
 option(DCPD_BENCH "Build the benchmark's helpers" OFF)
+option(DCPD_STATIC "Link every library but libc statically, from Debian's or Ubuntu's archives" OFF)
 option(DCPD_WERROR "Treat warnings as errors" OFF)
 set(DCPD_SANITIZE "" CACHE STRING "What to give -fsanitize=, such as address,undefined")
 
@@ -43,14 +44,4 @@ endif()
 if(DCPD_TESTS OR DCPD_BENCH)
   add_subdirectory(tests/bench)
 endif()
-
-if(SKBUILD)
-  # The package carries its own daemon, so that it finds the matching one without PATH.
-  install(FILES $<TARGET_FILE:dcp> DESTINATION dcpd/lib RENAME libdcp.so)
-  install(TARGETS dcpd DESTINATION dcpd/bin)
-  install(TARGETS dcpd dcpctl DESTINATION ${SKBUILD_SCRIPTS_DIR})
-  install(FILES client/include/dcp.h DESTINATION dcpd/include)
-else()
-  install(TARGETS dcpd dcpctl dcp)
-  install(FILES client/include/dcp.h TYPE INCLUDE)
-endif()
+include(cmake/install.cmake)

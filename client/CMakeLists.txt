@@ -5,13 +5,13 @@ target_link_libraries(dcp_objects PUBLIC dcpd_shards)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/lib/libdcp.map)
 add_library(dcp SHARED)
-target_include_directories(dcp INTERFACE include)
+target_include_directories(dcp INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(dcp PRIVATE dcp_objects)
 # nodelete: its fork handlers and threads must not outlive its code.
 target_link_options(dcp PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
 set_target_properties(dcp PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
 
-file(GLOB commands CONFIGURE_DEPENDS dcpctl/*.c)
+file(GLOB_RECURSE commands CONFIGURE_DEPENDS dcpctl/*.c)
 add_executable(dcpctl ${commands})
 target_link_libraries(dcpctl PRIVATE dcp_objects dcpd_checkpoints dep::jansson)
 

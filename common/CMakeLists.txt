@@ -10,4 +10,4 @@ set_source_files_properties(copy/convert.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-
 
 file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c storage/*.c source/*.c export/*.c)
 add_library(dcpd_checkpoints STATIC ${checkpoints})
-target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dep::jansson PRIVATE dep::isal)
+target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dep::jansson)

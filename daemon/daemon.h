@@ -3,15 +3,17 @@
 
 #include <uv.h>
 
+#include "daemon/config/options.h"
 #include "daemon/io/folders.h"
 #include "daemon/io/images.h"
-#include "daemon/options.h"
+#include "daemon/metrics/tally.h"
 
 struct daemon {
     struct options options;
     uint64_t id; /* new at each start */
     char node[256];
     unsigned cpus;
+    struct sockaddr_un address; /* its first Unix socket */
     uv_loop_t loop;
     struct workers *workers;
     struct images images;
@@ -19,6 +21,7 @@ struct daemon {
     struct gpu_link *gpu;
     struct peers *peers;
     struct gateway *gateway;
+    struct endpoint *endpoint;
 
     TAILQ_HEAD(, listener) listeners;
     TAILQ_HEAD(, session) sessions;
@@ -26,7 +29,8 @@ struct daemon {
     TAILQ_HEAD(, job) jobs;
     TAILQ_HEAD(, vault) vaults;
 
-    bool stopping; /* it finishes what is in flight and takes nothing new */
-    uint64_t bytes_written, bytes_read, bytes_relayed;
+    bool stopping;  /* it finishes what is in flight and takes nothing new */
+    bool unwritten; /* and meanwhile a staged save has failed, or a snapshot has been lost */
+    struct tally tally;
     uint64_t progress_ms; /* when any job last moved a byte */
 };

@@ -5,28 +5,38 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "daemon/detach.h"
+#include "common/bridge/openssl.h"
+#include "daemon/config/command.h"
 #include "daemon/gpu/link.h"
 #include "daemon/gpu/worker.h"
-#include "daemon/log.h"
 #include "daemon/member/job.h"
+#include "daemon/metrics/endpoint.h"
 #include "daemon/peer/peers.h"
 #include "daemon/server/gateway.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/query.h"
 #include "daemon/server/session.h"
+#include "daemon/service/detach.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/custody.h"
 #include "proto/address.h"
 
+/* As long as DCPD_TIMEOUT lets storage make no progress, and a little more. */
+#define STOP_PATIENCE_US 660000000
+
 struct program {
     struct daemon daemon;
-    uv_timer_t tick;
-    uv_signal_t signals[2];
-    uint64_t busy_ms; /* when it last had a client or a job in flight */
+    uv_timer_t tick, watchdog;
+    uv_prepare_t waking;
+    uv_signal_t signals[3];
+    uv_poll_t tether;
+    uint64_t busy_ms;     /* when it last had a client or a job in flight */
+    uint64_t extended_ms; /* the progress that systemd has been told of */
 };
 
 static void stop(struct daemon *daemon) {
     daemon->stopping = true;
+    manager_notify(-1, "STOPPING=1\nSTATUS=Finishing saves and flushing snapshots");
     listeners_close(daemon);
     jobs_stop(daemon);
     vaults_stop(daemon);
@@ -34,12 +44,23 @@ static void stop(struct daemon *daemon) {
 
 static void on_signal(uv_signal_t *handle, int number) {
     struct daemon *daemon = handle->data;
+    /* A terminal that closes sends more than one. */
+    if (daemon->stopping && number == SIGHUP)
+        return;
     if (daemon->stopping) {
-        log_line("exiting at once on a second signal");
+        log_line(LOG_WARNING, "exiting at once on a second signal");
         _exit(1);
     }
-    log_line("%s: finishing what is in flight", strsignal(number));
+    log_line(LOG_NOTICE, "%s: finishing what is in flight", strsignal(number));
     stop(daemon);
+}
+
+static void on_tether(uv_poll_t *tether, int status, int events) {
+    (void)status;
+    (void)events;
+    uv_poll_stop(tether);
+    log_line(LOG_NOTICE, "the command has ended: finishing what is in flight");
+    stop(tether->data);
 }
 
 /* Takes one more step towards an empty loop. */
@@ -52,15 +73,28 @@ static void wind_down(struct program *program) {
     images_expire(&daemon->images, UINT64_MAX);
     folders_expire(&daemon->folders, UINT64_MAX);
     if (!TAILQ_EMPTY(&daemon->jobs) || !TAILQ_EMPTY(&daemon->vaults) || daemon->gpu ||
-        !gateway_stop(daemon) || !peers_stop(daemon) || !workers_idle(daemon->workers)) {
+        !gateway_stop(daemon) || !peers_stop(daemon) || !endpoint_stop(daemon) ||
+        !workers_idle(daemon->workers)) {
         uv_timer_set_repeat(&program->tick, 10);
         uv_timer_again(&program->tick);
         return;
     }
     workers_close(daemon->workers);
     uv_close((uv_handle_t *)&program->tick, NULL);
+    uv_close((uv_handle_t *)&program->watchdog, NULL);
+    uv_close((uv_handle_t *)&program->waking, NULL);
     for (size_t i = 0; i < COUNT_OF(program->signals); i++)
         uv_close((uv_handle_t *)&program->signals[i], NULL);
+    if (daemon->options.tethered)
+        uv_close((uv_handle_t *)&program->tether, NULL);
+}
+
+/* Whether nothing has a deadline. */
+static bool is_at_rest(const struct daemon *daemon) {
+    return !daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->sessions) &&
+           TAILQ_EMPTY(&daemon->queries) && TAILQ_EMPTY(&daemon->jobs) &&
+           TAILQ_EMPTY(&daemon->vaults) && TAILQ_EMPTY(&daemon->folders.all) &&
+           !daemon->images.held && !daemon->gpu && !listeners_paused(daemon);
 }
 
 static void on_tick(uv_timer_t *tick) {
@@ -75,6 +109,7 @@ static void on_tick(uv_timer_t *tick) {
     gpu_link_tick(daemon);
     images_expire(&daemon->images, now);
     folders_expire(&daemon->folders, now);
+    tally_tick(&daemon->tally, now);
 
     bool in_flight =
         jobs_in_flight(daemon) || vaults_in_flight(daemon) || !TAILQ_EMPTY(&daemon->queries);
@@ -83,8 +118,27 @@ static void on_tick(uv_timer_t *tick) {
     if (daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->vaults) &&
         now - program->busy_ms > daemon->options.idle_exit_ms)
         stop(daemon);
+    if (daemon->stopping && daemon->progress_ms > program->extended_ms) {
+        program->extended_ms = daemon->progress_ms;
+        manager_notify(-1, "EXTEND_TIMEOUT_USEC=%d", STOP_PATIENCE_US);
+    }
     if (daemon->stopping && !in_flight)
         wind_down(program);
+    else if (is_at_rest(daemon))
+        uv_timer_stop(tick);
+}
+
+static void before_waiting(uv_prepare_t *waking) {
+    struct program *program = CONTAINER_OF(waking, struct program, waking);
+    if (uv_is_active((uv_handle_t *)&program->tick) || is_at_rest(&program->daemon))
+        return;
+    tally_tick(&program->daemon.tally, now_ms());
+    uv_timer_start(&program->tick, on_tick, HEARTBEAT_MS, HEARTBEAT_MS);
+}
+
+static void on_watchdog(uv_timer_t *watchdog) {
+    (void)watchdog;
+    manager_notify(-1, "WATCHDOG=1");
 }
 
 static void forget_image(void *daemon, uint64_t id) {
@@ -94,25 +148,6 @@ static void forget_image(void *daemon, uint64_t id) {
 
 static void reclaim_images(void *daemon) {
     vaults_reclaim(daemon);
-}
-
-/* Without a Unix socket among the flags, it listens on the default one. */
-static int listen_everywhere(struct daemon *daemon, struct sockaddr_un *address,
-                             struct error *err) {
-    const struct options *options = &daemon->options;
-    int r = peers_start(daemon, err);
-    *address = (struct sockaddr_un){0};
-    for (size_t i = 0; r == 0 && i < options->listen.count; i++) {
-        const char *text = options->listen.at[i];
-        if (strncmp(text, "tcp:", 4) == 0)
-            r = listener_open_tcp(daemon, text + 4, err);
-        else if ((r = address_parse(text, address, err)) == 0)
-            r = listener_open(daemon, address, err);
-    }
-    if (r < 0 || *address->sun_path)
-        return r;
-    r = address_default(options->embedded ? DAEMON_EMBEDDED : DAEMON_SERVICE, address, err);
-    return r < 0 ? r : listener_open(daemon, address, err);
 }
 
 static void prepare_process(void) {
@@ -128,9 +163,81 @@ static void prepare_process(void) {
     }
 }
 
+/* Slurm and Kubernetes may signal every process, and the trainers may then want to save. */
+static int listen_for_the_end(struct program *program, struct error *err) {
+    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
+    struct daemon *daemon = &program->daemon;
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        struct sigaction present;
+        uv_signal_init(&daemon->loop, &program->signals[i]);
+        program->signals[i].data = daemon;
+        sigaction(numbers[i], NULL, &present);
+        if (daemon->options.tethered)
+            signal(numbers[i], SIG_IGN);
+        else if (numbers[i] != SIGHUP || present.sa_handler != SIG_IGN)
+            uv_signal_start(&program->signals[i], on_signal, numbers[i]);
+    }
+    if (!daemon->options.tethered)
+        return 0;
+    signal(SIGUSR1, SIG_IGN);
+    signal(SIGUSR2, SIG_IGN);
+    if (uv_poll_init(&daemon->loop, &program->tether, STDIN_FILENO) < 0)
+        return error_set(err, -EINVAL, "--tethered needs a pipe or socket for standard input");
+    program->tether.data = daemon;
+    uv_poll_start(&program->tether, UV_READABLE | UV_DISCONNECT, on_tether);
+    return 0;
+}
+
+static void start_clocks(struct program *program) {
+    uv_loop_t *loop = &program->daemon.loop;
+    uv_timer_init(loop, &program->tick);
+    program->tick.data = program;
+    program->busy_ms = now_ms();
+    uv_prepare_init(loop, &program->waking);
+    uv_prepare_start(&program->waking, before_waiting);
+    uv_timer_init(loop, &program->watchdog);
+    if (manager_watchdog_ms())
+        uv_timer_start(&program->watchdog, on_watchdog, 0, manager_watchdog_ms());
+}
+
+static int open_doors(struct daemon *daemon, struct error *err) {
+    vec_passed passed = {0};
+    manager_take_passed(&passed);
+    int r = options_check_guards(&daemon->options, err);
+    if (r == 0)
+        r = peers_start(daemon, err);
+    if (r == 0)
+        r = listeners_open(daemon, &passed, err);
+    if (r == 0)
+        r = endpoint_start(daemon, err);
+    if (r == 0)
+        custody_restore(daemon, &passed);
+    else
+        listeners_close(daemon);
+    manager_free_passed(&passed);
+    return r;
+}
+
+static void announce(const struct daemon *daemon) {
+    const char *path = daemon->address.sun_path;
+    if (daemon->options.embedded) {
+        char log_path[sizeof daemon->address.sun_path + 8];
+        snprintf(log_path, sizeof log_path, "%s.log", path);
+        detach_ready(log_path);
+    }
+    log_line(LOG_INFO, "dcpd " DCPD_VERSION " (pid %d) is listening on unix:%s, with %s of memory",
+             getpid(), path, show_size(daemon->options.memory).text);
+    manager_notify(-1, "READY=1\nSTATUS=Listening on unix:%s", path);
+    if (daemon->options.tethered)
+        (void)!write(STDIN_FILENO, "", 1);
+}
+
 static int start(struct program *program, struct error *err) {
     struct daemon *daemon = &program->daemon;
-    int r = daemon->options.embedded ? detach(err) : 0;
+    /* The manager of the trainer or launcher that has started it is not its own. */
+    int r = daemon->options.embedded   ? detach(err)
+            : daemon->options.tethered ? 0
+                                       : manager_open(err);
     if (r < 0)
         return r;
     prepare_process();
@@ -150,33 +257,12 @@ static int start(struct program *program, struct error *err) {
     images_init(&daemon->images, daemon->workers, daemon->options.memory, forget_image,
                 reclaim_images, daemon);
 
-    static const int numbers[] = {SIGTERM, SIGINT};
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        uv_signal_init(&daemon->loop, &program->signals[i]);
-        program->signals[i].data = daemon;
-        uv_signal_start(&program->signals[i], on_signal, numbers[i]);
-    }
-    uv_timer_init(&daemon->loop, &program->tick);
-    program->tick.data = program;
-    program->busy_ms = now_ms();
-    uv_timer_start(&program->tick, on_tick, HEARTBEAT_MS, HEARTBEAT_MS);
-
-    struct sockaddr_un address;
-    if ((r = listen_everywhere(daemon, &address, err)) < 0) {
-        listeners_close(daemon);
+    start_clocks(program);
+    if ((r = listen_for_the_end(program, err)) < 0 || (r = open_doors(daemon, err)) < 0)
         return r;
-    }
-    if (daemon->options.embedded) {
-        char log_path[sizeof address.sun_path + 8];
-        snprintf(log_path, sizeof log_path, "%s.log", address.sun_path);
-        detach_ready(log_path);
-    } else {
-        custody_restore(daemon);
-    }
     /* Keeps no file system from being unmounted. */
     (void)!chdir("/");
-    log_line("dcpd " DCPD_VERSION " (pid %d) is listening on unix:%s, with %s of memory", getpid(),
-             address.sun_path, show_size(daemon->options.memory).text);
+    announce(daemon);
     return 0;
 }
 
@@ -184,7 +270,8 @@ int main(int argc, char **argv) {
     static struct program program;
     struct daemon *daemon = &program.daemon;
     struct error err;
-    int r = options_parse(&daemon->options, argc, argv, &err);
+    tls_use(&(struct openssl){SSL_FUNCTIONS(SYMBOL_LINKED)});
+    int r = command_read(&daemon->options, argc, argv, &err);
     if (r != 0) {
         if (r < 0)
             fprintf(stderr, "dcpd: %s\n", err.message);
@@ -199,6 +286,7 @@ int main(int argc, char **argv) {
     uv_run(&daemon->loop, UV_RUN_DEFAULT);
     uv_loop_close(&daemon->loop);
     options_free(&daemon->options);
-    log_line("stopped");
-    return 0;
+    tally_free(&daemon->tally);
+    log_line(LOG_INFO, "stopped");
+    return daemon->options.tethered && daemon->unwritten;
 }

@@ -1,4 +1,4 @@
-# Sourced by deploy/demo, tests/run and tests/bench/run: installs what is missing, and says so.
+# Sourced by the scripts in deploy/ and tests/: installs what is missing, and says so.
 # shellcheck shell=bash
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -28,13 +28,14 @@ need_packages() {
 
 need_build_packages() {
     need_packages build-essential cmake ninja-build pkg-config libuv1-dev libprotobuf-c-dev \
-        protobuf-c-compiler libisal-dev libxxhash-dev libjansson-dev libgrpc-dev libssl-dev \
-        libsystemd-dev python3-venv
+        protobuf-c-compiler libxxhash-dev libjansson-dev libgrpc-dev libssl-dev \
+        libsystemd-dev libinih-dev libevent-dev python3-venv
 }
 
-# Activates an environment outside the checkout, with PyTorch and the given requirements. If the
-# user's Python has PyTorch, the environment sees that Python's packages instead of fetching them.
-need_python() {
+# Activates an environment outside the checkout, with what a build needs and the given requirements.
+# If the user's Python has PyTorch, the environment sees that Python's packages instead of fetching
+# them.
+need_environment() {
     local python=${PYTHON:-python3} identity borrowed
     identity=$("$python" -c 'import sys; print(sys.prefix, sys.version)')
     if [[ $identity != "$environment "* && $identity != "$(cat "$environment/made-from" 2>/dev/null)" ]]; then
@@ -59,19 +60,30 @@ print(os.path.dirname(os.path.dirname(found.origin)) if found and found.origin e
         echo "$identity" >"$environment/made-from"
     fi
     export PATH=$environment/bin:$PATH
-    local wanted=('torch>=2.11' numpy 'scikit-build-core>=0.10' 'nvidia-cuda-runtime>=13.0' "$@")
+    local wanted=('scikit-build-core>=0.10' 'nvidia-cuda-runtime>=13.0' "$@")
     # Another build of NCCL must not be put over the one that a borrowed PyTorch brings.
     python -c 'import importlib.util as u; u.find_spec("nvidia.nccl").name' 2>/dev/null ||
-        wanted+=(nvidia-nccl-cu13)
+        wanted+=('nvidia-nccl-cu13<2.33')
     if ! python -m pip install -q --no-index "${wanted[@]}" >/dev/null 2>&1; then
-        say "Installing Python packages (PyTorch takes some minutes the first time): ${wanted[*]}"
+        say "Installing Python packages (PyTorch, if it is among them, takes some minutes): ${wanted[*]}"
         python -m pip install -q "${wanted[@]}"
     fi
 }
 
-# Installs this checkout into the environment. Only what has changed is compiled.
+need_python() {
+    need_environment 'torch>=2.11' numpy "$@"
+}
+
+# Runs `pip install` or `pip wheel` on this checkout. Only what has changed is compiled.
+pip_build() {
+    local static=OFF
+    ! command -v dpkg-query >/dev/null || static=ON
+    python -m pip "$@" -q --no-deps --no-build-isolation \
+        --config-settings build-dir="${DCPD_WHEEL_BUILD:-$root/build/wheel}" \
+        --config-settings cmake.define.DCPD_STATIC=$static "$root"
+}
+
 need_dcpd() {
     say "Building and installing dcpd"
-    python -m pip install -q --no-deps --no-build-isolation --force-reinstall \
-        --config-settings build-dir="$root/build/wheel" "$root"
+    pip_build install --force-reinstall
 }

@@ -1,12 +1,14 @@
 #include "proto/address.h"
 
 #include <arpa/inet.h>
+#include <glob.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/machine.h"
 #include "proto/frame.h"
 
 int address_parse(const char *text, struct sockaddr_un *address, struct error *err) {
@@ -75,17 +77,37 @@ int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct e
     /* Releases that cannot talk to each other get separate embedded daemons. */
     if (kind == DAEMON_EMBEDDED)
         snprintf(text, sizeof text, "unix:%s/embedded-%d.sock", folder, PROTOCOL_NEWEST);
+    else if (kind == DAEMON_TETHERED)
+        snprintf(text, sizeof text, "unix:%s/run-%d-%04x.sock", folder, getpid(),
+                 (unsigned)(random_u64() & 0xffff));
     else
         snprintf(text, sizeof text, "unix:%s/dcpd.sock", folder);
     return address_parse(text, address, err);
 }
 
-int address_check_peer(int socket, pid_t *pid, struct error *err) {
+bool address_of_unit(struct sockaddr_un *address) {
+    const char *chosen = getenv("DCPD_RUNTIME_DIR");
+    glob_t found;
+    if ((chosen && *chosen) || glob("/run/dcpd/*.sock", 0, NULL, &found) != 0)
+        return false;
+    /* A unit may name its user in several ways, but the socket's owner is that user. */
+    bool own = false;
+    for (size_t i = 0; !own && i < found.gl_pathc; i++) {
+        struct stat status;
+        struct error ignored;
+        own = lstat(found.gl_pathv[i], &status) == 0 && status.st_uid == geteuid() &&
+              address_parse(found.gl_pathv[i], address, &ignored) == 0;
+    }
+    globfree(&found);
+    return own;
+}
+
+int address_check_peer(int socket, bool or_root, pid_t *pid, struct error *err) {
     struct ucred peer;
     socklen_t size = sizeof peer;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
         return error_system(err, -errno, "reading the peer's credentials");
-    if (peer.uid != geteuid())
+    if (peer.uid != geteuid() && !(or_root && peer.uid == 0))
         return error_set(err, -EACCES,
                          "a dcpd serves one user, but users %u and %u met on its socket; give "
                          "each their own daemon",

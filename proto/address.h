@@ -24,11 +24,17 @@ bool host_is_loopback(const char *host);
 enum daemon_kind {
     DAEMON_SERVICE,
     DAEMON_EMBEDDED,
+    DAEMON_TETHERED, /* to this process, a `dcpctl run` */
 };
 
 /* The address of this user's daemon: a socket in $DCPD_RUNTIME_DIR, or else /tmp/dcpd-UID.
  * Creates that folder, and refuses one that another user controls. */
 int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct error *err);
 
-/* Fails unless the process at the other end runs as this user. `pid` may be NULL. */
-int address_check_peer(int socket, pid_t *pid, struct error *err);
+/* The socket that systemd holds for this user in /run/dcpd. False if there is none, or if
+ * DCPD_RUNTIME_DIR is set. */
+bool address_of_unit(struct sockaddr_un *address);
+
+/* Fails unless the process at the other end runs as this user, or with `or_root` as root: systemd
+ * listens for a daemon that it has yet to start. `pid` may be NULL. */
+int address_check_peer(int socket, bool or_root, pid_t *pid, struct error *err);

@@ -8,22 +8,30 @@
 #include "proto/frame.h"
 
 struct arguments {
-    const char *folder;
+    VEC(char *) words; /* the command, and what follows it; a NULL comes after them */
     const char *address, *job;
     bool json, wait, stop;
 
     /* For an export. */
-    const char *out, *key, *dtype, *max_file_size, *mapping, *copy_from;
+    const char *key, *dtype, *max_file_size, *mapping, *copy_from;
     VEC(char *) renames;
+
+    /* For the doctor. */
+    const char *size;
+    VEC(char *) peers;
 };
 
-/* On success the caller frees `answer`: a Status if that was asked for, or else a saved Outcome. */
-int ask_daemon(const struct arguments *arguments, const Pb__ToDaemon *message,
-               Pb__FromDaemon **answer, struct error *err);
+enum {
+    EXIT_USAGE = 2
+};
 
+/* These give an exit code, or a negative errno. */
+int command_status(const struct arguments *arguments, struct error *err);
 int command_save(const struct arguments *arguments, struct error *err);
 int command_flush(const struct arguments *arguments, struct error *err);
-int command_status(const struct arguments *arguments, struct error *err);
+int command_doctor(const struct arguments *arguments, struct error *err);
+int command_run(const struct arguments *arguments, struct error *err);
+int command_list(const struct arguments *arguments, const struct folder *root, struct error *err);
 int command_inspect(const struct arguments *arguments, const struct folder *folder,
                     const struct catalogue *catalogue, struct error *err);
 int command_verify(const struct arguments *arguments, const struct folder *folder,

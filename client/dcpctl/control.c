@@ -1,37 +1,14 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "client/dcpctl/ask.h"
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
-#include "client/lib/dial.h"
-
-int ask_daemon(const struct arguments *arguments, const Pb__ToDaemon *message,
-               Pb__FromDaemon **answer, struct error *err) {
-    struct line line;
-    Pb__Hello hello = PB__HELLO__INIT;
-    int r = dial(&line, arguments->address, false, &hello, err);
-    if (r < 0)
-        return r;
-    r = frame_send(line.socket, message, -1, err);
-    while (r == 0 && (r = line_receive(&line, answer, err)) == 0) {
-        Pb__FromDaemon__BodyCase body = (*answer)->body_case;
-        bool is_outcome = body == PB__FROM_DAEMON__BODY_OUTCOME;
-        if (is_outcome && (*answer)->outcome->failure)
-            r = error_from_message((*answer)->outcome->failure, err);
-        else if (message->body_case == PB__TO_DAEMON__BODY_STATUS
-                     ? body == PB__FROM_DAEMON__BODY_STATUS
-                     : is_outcome && (*answer)->outcome->saved)
-            break;
-        message_free(*answer);
-    }
-    line_close(&line);
-    return r;
-}
 
 static int ask_and_show(const struct arguments *arguments, const Pb__ToDaemon *message,
                         struct error *err) {
     Pb__FromDaemon *answer;
-    int r = ask_daemon(arguments, message, &answer, err);
+    int r = ask_daemon(arguments->address, message, &answer, err);
     if (r != 0)
         return r;
     const Dcpd__SaveReply *reply = answer->outcome->saved;

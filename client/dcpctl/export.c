@@ -4,18 +4,15 @@
 #include <signal.h>
 #include <stdio.h>
 #include <strings.h>
-#include <unistd.h>
 
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
+#include "client/dcpctl/progress.h"
 #include "client/lib/export_order.h"
-#include "common/base/machine.h"
 #include "common/source/json.h"
 
 enum {
-    LOCK_WAIT_MS = 60000,
-    REDRAW_MS = 100,
-    BAR_WIDTH = 30,
+    LOCK_WAIT_MS = 60000
 };
 
 /* The options, and what they point to. */
@@ -74,7 +71,7 @@ static int read_mapping(struct wishes *wishes, const char *path, struct error *e
 static int read_wishes(struct wishes *wishes, const struct arguments *arguments,
                        struct error *err) {
     struct dcp_export *options = &wishes->options;
-    *options = (struct dcp_export){sizeof *options, arguments->out, arguments->key,
+    *options = (struct dcp_export){sizeof *options, arguments->words.at[2], arguments->key,
                                    .copy_from = arguments->copy_from};
     for (size_t i = 0; i < arguments->renames.count; i++) {
         char *to = arguments->renames.at[i], *from = strsep(&to, "=");
@@ -93,7 +90,6 @@ static int read_wishes(struct wishes *wishes, const struct arguments *arguments,
 }
 
 static struct export *running;
-static atomic_bool ended;
 
 /* The export then removes its unfinished files. A second signal ends the program at once. */
 static void interrupt(int signal) {
@@ -101,30 +97,15 @@ static void interrupt(int signal) {
     running->cancelled = true;
 }
 
-static void *draw_progress(void *unused) {
-    for (; !ended; usleep(REDRAW_MS * 1000)) {
-        uint64_t total = running->total, done = running->done;
-        if (!done)
-            continue;
-        char bar[BAR_WIDTH + 1] = "";
-        memset(bar, '#', MIN(done * BAR_WIDTH / total, BAR_WIDTH));
-        fprintf(stderr, "\rexporting [%-*s] %s of %s\033[K", BAR_WIDTH, bar, show_size(done).text,
-                show_size(total).text);
-    }
-    fputs("\r\033[K", stderr);
-    return unused;
-}
-
 static int run(const struct folder *folder, const struct catalogue *catalogue, struct error *err) {
     struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESETHAND};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
-    pthread_t thread;
-    bool drawing = isatty(STDERR_FILENO) && thread_start(&thread, draw_progress, NULL) == 0;
+    struct progress progress = {
+        .doing = "exporting", .done = &running->done, .total = &running->total};
+    progress_start(&progress);
     int r = export_run(running, folder, catalogue, LOCK_WAIT_MS, err);
-    ended = true;
-    if (drawing)
-        pthread_join(thread, NULL);
+    progress_end(&progress);
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
     return r;

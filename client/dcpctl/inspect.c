@@ -1,5 +1,4 @@
 #include <stdio.h>
-#include <time.h>
 
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
@@ -12,19 +11,6 @@ static uint32_t shard_count(const struct catalogue *catalogue, uint32_t leaf) {
 static const char *dtype_name(const struct layout *layout, uint32_t leaf) {
     return dtype_get(layout->leaves.at[leaf].type)->name;
 }
-
-static struct shown show_created(const struct catalogue *catalogue) {
-    struct shown shown = {""};
-    time_t seconds = (time_t)(catalogue->created_ms / 1000);
-    struct tm parts;
-    if (seconds && gmtime_r(&seconds, &parts))
-        strftime(shown.text, sizeof shown.text, "%FT%TZ", &parts);
-    return shown;
-}
-
-static const char *const formats[] = {[SOURCE_NATIVE] = "dcpd",
-                                      [SOURCE_SAFETENSORS] = "safetensors",
-                                      [SOURCE_STOCK] = "torch.distributed.checkpoint"};
 
 static json_t *numbers_json(const uint64_t *numbers, size_t count) {
     json_t *array = json_array();
@@ -69,19 +55,16 @@ static json_t *catalogue_json(const struct catalogue *catalogue) {
             values, json_pack("{so sI ss}", "name", json_text(blobs_get(&catalogue->names, leaf)),
                               "bytes", (json_int_t)value.size, "shown", show_value(value).text));
     }
-    return json_pack("{ss si ss si so so so}", "format", formats[catalogue->kind], "format_version",
-                     catalogue->version, "created", show_created(catalogue).text, "world_size",
-                     catalogue->world_size, "files", files, "tensors", tensors, "values", values);
+    return json_pack("{ss si ss si so so so}", "format", source_name(catalogue->kind),
+                     "format_version", catalogue->version, "created",
+                     show_date(catalogue->created_ms).text, "world_size", catalogue->world_size,
+                     "files", files, "tensors", tensors, "values", values);
 }
 
 static void print_tables(const struct folder *folder, const struct catalogue *catalogue) {
     const struct layout *layout = &catalogue->layout;
-    static const char *const titles[] = {"TENSOR", "DTYPE", "SHAPE", "SHARDS", "SIZE"};
-    struct table tensors = {.columns = COUNT_OF(titles)}, values = {.columns = 2};
-    for (size_t i = 0; i < COUNT_OF(titles); i++)
-        table_cell(&tensors, "%s", titles[i]);
-    table_cell(&values, "VALUE");
-    table_cell(&values, "CONTENT");
+    struct table tensors = TABLE("TENSOR", "DTYPE", "SHAPE", "SHARDS", "SIZE");
+    struct table values = TABLE("VALUE", "CONTENT");
     size_t value_count = 0;
     uint64_t bytes = 0;
     for (uint32_t leaf = 0; leaf < layout->leaves.count; leaf++) {
@@ -101,10 +84,10 @@ static void print_tables(const struct folder *folder, const struct catalogue *ca
     }
     printf("checkpoint: %s\n", folder->path);
     if (catalogue->kind == SOURCE_NATIVE)
-        printf("saved:      %s, world size %u, format version %u\n", show_created(catalogue).text,
-               catalogue->world_size, catalogue->version);
+        printf("saved:      %s, world size %u, format version %u\n",
+               show_date(catalogue->created_ms).text, catalogue->world_size, catalogue->version);
     else
-        printf("format:     %s\n", formats[catalogue->kind]);
+        printf("format:     %s\n", source_name(catalogue->kind));
     printf("contents:   %s; tensors: %zu, values: %zu, shard files: %zu\n", show_size(bytes).text,
            layout->leaves.count - value_count, value_count, catalogue->files.count);
     struct table *tables[] = {&tensors, &values};

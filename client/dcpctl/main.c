@@ -3,68 +3,77 @@
 #include <unistd.h>
 
 #include "client/dcpctl/commands.h"
+#include "client/dcpctl/help.h"
 #include "client/lib/folder.h"
 #include "common/source/source.h"
 #include "common/storage/folder.h"
 #include "common/storage/retention.h"
 
-static const char usage[] =
-    "Usage: dcpctl status [--json] [--job NAME] [--address unix:PATH]\n"
-    "       dcpctl save [--wait] [--stop] [--json] [--job NAME] [--address unix:PATH]\n"
-    "       dcpctl flush [--json] [--job NAME] [--address unix:PATH]\n"
-    "       dcpctl inspect [--json] DIR\n"
-    "       dcpctl verify [--json] DIR\n"
-    "       dcpctl export [--json] [OPTIONS] DIR OUT\n"
-    "\n"
-    "  status    the daemon's memory and jobs\n"
-    "  save      makes a running job save; --wait until that is durable, --stop the job there\n"
-    "  flush     waits until the job's saves in flight are durable\n"
-    "  inspect   a checkpoint's tensors, values and files; needs no daemon\n"
-    "  verify    reads a checkpoint and checks every byte; needs no daemon\n"
-    "  export    writes a checkpoint's tensors, whole, as a Hugging Face folder; needs no daemon\n"
-    "      --key NAME            only this sub-tree, such as model\n"
-    "      --dtype DTYPE         cast floating-point tensors, such as to bf16\n"
-    "      --max-file-size SIZE  default 5GB\n"
-    "      --mapping FILE        the files of tensors, from JSON: an index, or {name: number}\n"
-    "      --rename OLD=NEW      a name, or the levels that names start with; may be repeated\n"
-    "      --copy-from DIR       copy config and tokenizer files from there\n"
-    "\n"
-    "DIR is a checkpoint of dcpd's or of PyTorch's, or a safetensors file or folder.\n"
-    "\n"
-    "Example: dcpctl verify checkpoints/step-1000\n"
-    "Exit codes: 0 done, 1 failed or found damage, 2 wrong usage.\n";
-
-enum {
-    EXIT_USAGE = 2
+static const struct option flags[] = {
+    {"json", no_argument, NULL, 'j'},
+    {"job", required_argument, NULL, 'b'},
+    {"address", required_argument, NULL, 'a'},
+    {"help", no_argument, NULL, 'h'},
+    {"version", no_argument, NULL, 'v'},
+    {"wait", no_argument, NULL, 'w'},
+    {"stop", no_argument, NULL, 's'},
+    {"key", required_argument, NULL, 'k'},
+    {"dtype", required_argument, NULL, 'd'},
+    {"max-file-size", required_argument, NULL, 'z'},
+    {"mapping", required_argument, NULL, 'm'},
+    {"rename", required_argument, NULL, 'r'},
+    {"copy-from", required_argument, NULL, 'c'},
+    {"size", required_argument, NULL, 'S'},
+    {"peer", required_argument, NULL, 'p'},
+    {0},
 };
 
+/* That a script may give to every command. */
+#define COMMON_FLAGS "jbahv"
+
 static const struct command {
-    const char *name;
-    int (*on_daemon)(const struct arguments *, struct error *);
+    const char *name, *own_flags;
+    size_t least, most; /* words after the name */
+    const char *takes;
+    int (*on_nothing)(const struct arguments *, struct error *);
+    int (*on_folder)(const struct arguments *, const struct folder *, struct error *);
     int (*on_checkpoint)(const struct arguments *, const struct folder *, const struct catalogue *,
                          struct error *);
 } commands[] = {
-    {"status", command_status, NULL}, {"save", command_save, NULL},
-    {"flush", command_flush, NULL},   {"inspect", NULL, command_inspect},
-    {"verify", NULL, command_verify}, {"export", NULL, command_export},
+    {"status", "", 0, 0, "takes no argument", .on_nothing = command_status},
+    {"save", "ws", 0, 0, "takes no argument", .on_nothing = command_save},
+    {"flush", "", 0, 0, "takes no argument", .on_nothing = command_flush},
+    {"doctor", "Sp", 0, 1, "takes one folder or none", .on_nothing = command_doctor},
+    {"run", "", 1, SIZE_MAX, "takes a command, after --", .on_nothing = command_run},
+    {"list", "", 1, 1, "takes one folder", .on_folder = command_list},
+    {"inspect", "", 1, 1, "takes one folder", .on_checkpoint = command_inspect},
+    {"verify", "", 1, 1, "takes one folder", .on_checkpoint = command_verify},
+    {"export", "kdzmrc", 2, 2, "takes two folders", .on_checkpoint = command_export},
 };
 
 static int run_on_checkpoint(const struct command *command, const struct arguments *arguments,
-                             struct error *err) {
-    struct open_folder opened;
+                             const struct folder *folder, struct error *err) {
     struct catalogue *catalogue = NULL;
-    int r = folder_open(&opened, arguments->folder, false, err);
-    struct folder folder = {0};
+    int hold = retention_hold(folder);
+    int r = checkpoint_open(folder, &catalogue, err);
     if (r == 0)
-        r = folder_from_message(&folder, &opened.message, dup(opened.descriptor), err);
-    int hold = r == 0 ? retention_hold(&folder) : -1;
-    if (r == 0)
-        r = checkpoint_open(&folder, &catalogue, err);
-    if (r == 0)
-        r = command->on_checkpoint(arguments, &folder, catalogue, err);
+        r = command->on_checkpoint(arguments, folder, catalogue, err);
     catalogue_unref(catalogue);
     if (hold >= 0)
         close(hold);
+    return r;
+}
+
+static int run_on_folder(const struct command *command, const struct arguments *arguments,
+                         struct error *err) {
+    struct open_folder opened;
+    struct folder folder = {0};
+    int r = folder_open(&opened, arguments->words.at[1], false, err);
+    if (r == 0)
+        r = folder_from_message(&folder, &opened.message, dup(opened.descriptor), err);
+    if (r == 0)
+        r = command->on_folder ? command->on_folder(arguments, &folder, err)
+                               : run_on_checkpoint(command, arguments, &folder, err);
     folder_free(&folder);
     folder_close(&opened);
     return r;
@@ -76,109 +85,103 @@ static int misuse(const char *subject, const char *complaint) {
     return EXIT_USAGE;
 }
 
-static int run(int count, char **words, struct arguments *arguments) {
-    if (count == 0) {
-        fputs(usage, stderr);
-        return EXIT_USAGE;
-    }
-    const struct command *command = NULL;
+static const struct command *find_command(const char *name) {
+    const char *names[COUNT_OF(commands)];
     for (size_t i = 0; i < COUNT_OF(commands); i++)
-        if (strcmp(commands[i].name, words[0]) == 0)
-            command = &commands[i];
+        if (strcmp(names[i] = commands[i].name, name) == 0)
+            return &commands[i];
+    char complaint[64];
+    snprintf(complaint, sizeof complaint, "is not a command; the nearest is %s",
+             names[text_nearest(name, names, COUNT_OF(names))]);
+    misuse(name, complaint);
+    return NULL;
+}
+
+static int run(const struct arguments *arguments, const bool *given) {
+    size_t count = arguments->words.count;
+    if (count == 0) {
+        help_print(NULL, given['h'] ? stdout : stderr);
+        return given['h'] ? 0 : EXIT_USAGE;
+    }
+    const struct command *command = find_command(arguments->words.at[0]);
     if (!command)
-        return misuse(words[0], "is not a command");
-    bool exports = command->on_checkpoint == command_export;
-    if (count != (exports ? 3 : command->on_checkpoint ? 2 : 1))
-        return misuse(words[0], exports                  ? "takes two folders"
-                                : command->on_checkpoint ? "takes one folder"
-                                                         : "takes no argument");
-    if (!exports && (arguments->key || arguments->dtype || arguments->max_file_size ||
-                     arguments->mapping || arguments->copy_from || arguments->renames.count))
-        return misuse(words[0], "takes none of the options of export");
-    if ((arguments->wait || arguments->stop) && command->on_daemon != command_save)
-        return misuse(words[0], "takes neither --wait nor --stop");
-    arguments->folder = words[1];
-    arguments->out = exports ? words[2] : NULL;
+        return EXIT_USAGE;
+    if (given['h']) {
+        help_print(command->name, stdout);
+        return 0;
+    }
+    if (count - 1 < command->least || count - 1 > command->most)
+        return misuse(command->name, command->takes);
+    for (const struct option *flag = flags; flag->name; flag++) {
+        char complaint[64];
+        snprintf(complaint, sizeof complaint, "does not take --%s", flag->name);
+        if (given[flag->val] && !strchr(COMMON_FLAGS, flag->val) &&
+            !strchr(command->own_flags, flag->val))
+            return misuse(command->name, complaint);
+    }
 
     struct error err;
-    int r = command->on_checkpoint ? run_on_checkpoint(command, arguments, &err)
-                                   : command->on_daemon(arguments, &err);
+    int r = command->on_nothing ? command->on_nothing(arguments, &err)
+                                : run_on_folder(command, arguments, &err);
     if (fflush(stdout) != 0 && r == 0)
         r = error_system(&err, -errno, "writing the output");
     if (r < 0)
         fprintf(stderr, "dcpctl: %s\n", err.message);
-    return r < 0;
+    return r < 0 ? EXIT_FAILURE : r;
+}
+
+static const char **text_of(struct arguments *arguments, int flag) {
+    static const char letters[] = "bakdzmcS";
+    const char **texts[] = {&arguments->job,       &arguments->address,       &arguments->key,
+                            &arguments->dtype,     &arguments->max_file_size, &arguments->mapping,
+                            &arguments->copy_from, &arguments->size};
+    const char *found = strchr(letters, flag);
+    return found ? texts[found - letters] : NULL;
+}
+
+/* What follows the first word of a command to run is that command's. */
+static bool has_command_to_run(const struct arguments *arguments) {
+    return arguments->words.count > 1 && strcmp(arguments->words.at[0], "run") == 0;
 }
 
 static int parse_and_run(int argc, char **argv, struct arguments *arguments) {
-    static const struct option flags[] = {
-        {"json", no_argument, NULL, 'j'},
-        {"job", required_argument, NULL, 'b'},
-        {"address", required_argument, NULL, 'a'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},
-        {"wait", no_argument, NULL, 'w'},
-        {"stop", no_argument, NULL, 's'},
-        {"key", required_argument, NULL, 'k'},
-        {"dtype", required_argument, NULL, 'd'},
-        {"max-file-size", required_argument, NULL, 'z'},
-        {"mapping", required_argument, NULL, 'm'},
-        {"rename", required_argument, NULL, 'r'},
-        {"copy-from", required_argument, NULL, 'c'},
-        {0},
-    };
-    for (int flag; (flag = getopt_long(argc, argv, ":h", flags, NULL)) != -1;) {
-        switch (flag) {
-        case 'j':
-            arguments->json = true;
-            break;
-        case 'w':
-            arguments->wait = true;
-            break;
-        case 's':
-            arguments->stop = true;
-            break;
-        case 'b':
-            arguments->job = optarg;
-            break;
-        case 'a':
-            arguments->address = optarg;
-            break;
-        case 'k':
-            arguments->key = optarg;
-            break;
-        case 'd':
-            arguments->dtype = optarg;
-            break;
-        case 'z':
-            arguments->max_file_size = optarg;
-            break;
-        case 'm':
-            arguments->mapping = optarg;
-            break;
-        case 'c':
-            arguments->copy_from = optarg;
-            break;
-        case 'r':
-            if (!strchr(optarg, '=') || !vec_push(&arguments->renames, optarg))
-                return misuse(optarg, "is not of the form OLD=NEW");
-            break;
-        case 'h':
-            fputs(usage, stdout);
-            return 0;
-        case 'v':
-            puts("dcpctl " DCPD_VERSION);
-            return 0;
-        default:
+    bool given[128] = {false};
+    size_t most = (size_t)argc + 1;
+    if (!vec_reserve(&arguments->words, most) || !vec_reserve(&arguments->renames, most) ||
+        !vec_reserve(&arguments->peers, most))
+        return EXIT_FAILURE;
+    for (int flag; !has_command_to_run(arguments) &&
+                   (flag = getopt_long(argc, argv, "-:h", flags, NULL)) != -1;) {
+        if (flag == ':' || flag == '?')
             return misuse(argv[optind - 1], flag == ':' ? "needs a value" : "is not an option");
-        }
+        if (flag == 'r' && !strchr(optarg, '='))
+            return misuse(optarg, "is not of the form OLD=NEW");
+        given[flag] = true;
+        if (flag == 1)
+            arguments->words.at[arguments->words.count++] = optarg;
+        else if (flag == 'r')
+            arguments->renames.at[arguments->renames.count++] = optarg;
+        else if (flag == 'p')
+            arguments->peers.at[arguments->peers.count++] = optarg;
+        else if (text_of(arguments, flag))
+            *text_of(arguments, flag) = optarg;
     }
-    return run(argc - optind, argv + optind, arguments);
+    while (optind < argc)
+        arguments->words.at[arguments->words.count++] = argv[optind++];
+    arguments->words.at[arguments->words.count] = NULL;
+    arguments->json = given['j'];
+    arguments->wait = given['w'];
+    arguments->stop = given['s'];
+    if (given['v'])
+        puts("dcpctl " DCPD_VERSION);
+    return given['v'] ? 0 : run(arguments, given);
 }
 
 int main(int argc, char **argv) {
     struct arguments arguments = {0};
     int code = parse_and_run(argc, argv, &arguments);
+    vec_free(&arguments.words);
     vec_free(&arguments.renames);
+    vec_free(&arguments.peers);
     return code;
 }

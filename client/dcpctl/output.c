@@ -1,7 +1,9 @@
 #include "client/dcpctl/output.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <time.h>
 
 enum {
     MAX_COLUMNS = 16,
@@ -15,6 +17,20 @@ void table_cell(struct table *table, const char *format, ...) {
     vsnprintf(text, sizeof text, format, args);
     va_end(args);
     blobs_add(&table->cells, span_of(text));
+}
+
+struct table table_new(const char *const *titles) {
+    struct table table = {0};
+    while (titles[table.columns])
+        table_cell(&table, "%s", titles[table.columns++]);
+    return table;
+}
+
+void table_number(struct table *table, int64_t number) {
+    if (number < 0)
+        table_cell(table, "-");
+    else
+        table_cell(table, "%" PRId64, number);
 }
 
 void table_text(struct table *table, struct span text) {
@@ -45,6 +61,22 @@ void table_print(struct table *table) {
             putchar('\n');
     }
     blobs_free(&table->cells);
+}
+
+void print_escaped(const char *start, struct span text) {
+    struct buffer escaped = {0};
+    buffer_add_escaped(&escaped, text);
+    printf("%s%s\n", start, buffer_text(&escaped));
+    buffer_free(&escaped);
+}
+
+struct shown show_date(uint64_t ms) {
+    struct shown shown = {""};
+    time_t seconds = (time_t)(ms / 1000);
+    struct tm parts;
+    if (seconds && gmtime_r(&seconds, &parts))
+        strftime(shown.text, sizeof shown.text, "%FT%TZ", &parts);
+    return shown;
 }
 
 json_t *json_text(struct span text) {

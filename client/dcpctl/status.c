@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "client/dcpctl/ask.h"
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
 #include "common/cuda/transport.h"
@@ -18,11 +19,10 @@ static json_t *transports_json(const Pb__Status__Job *job) {
 }
 
 static void print_error(const char *title, ProtobufCBinaryData name, ProtobufCBinaryData error) {
-    struct buffer text = {0};
-    buffer_add_escaped(&text, from_binary(error));
-    if (text.count)
-        printf("\n%s %s: %s\n", title, show_text(from_binary(name)).text, buffer_text(&text));
-    buffer_free(&text);
+    if (!error.len)
+        return;
+    printf("\n%s %s: ", title, show_text(from_binary(name)).text);
+    print_escaped("", from_binary(error));
 }
 
 static void print_transports(const Pb__Status__Job *job) {
@@ -55,27 +55,17 @@ static json_t *root_json(const Pb__Status__Root *root) {
                      text_or_null(root->flush_error));
 }
 
-static void step_cell(struct table *table, int64_t step) {
-    if (step < 0)
-        table_cell(table, "-");
-    else
-        table_cell(table, "%" PRId64, step);
-}
-
 static void print_roots(const Pb__Status *status) {
-    static const char *const titles[] = {"ROOT",    "JOB",     "IN MEMORY", "REPLICATED",
-                                         "DURABLE", "SKIPPED", "SIZE"};
-    struct table table = {.columns = COUNT_OF(titles)};
-    for (size_t i = 0; i < COUNT_OF(titles); i++)
-        table_cell(&table, "%s", titles[i]);
+    struct table table =
+        TABLE("ROOT", "JOB", "IN MEMORY", "REPLICATED", "DURABLE", "SKIPPED", "SIZE");
     for (size_t i = 0; i < status->n_roots; i++) {
         const Pb__Status__Root *root = status->roots[i];
         table_text(&table, from_binary(root->path));
         table_cell(&table, "%s%s", show_text(from_binary(root->job)).text,
                    root->in_use ? "" : " (ended)");
-        step_cell(&table, root->n_snapshots ? root->snapshots[root->n_snapshots - 1] : -1);
-        step_cell(&table, root->replicated);
-        step_cell(&table, root->durable);
+        table_number(&table, root->n_snapshots ? root->snapshots[root->n_snapshots - 1] : -1);
+        table_number(&table, root->replicated);
+        table_number(&table, root->durable);
         table_cell(&table, "%" PRIu64, root->skipped);
         table_cell(&table, "%s", show_size(root->bytes).text);
     }
@@ -85,39 +75,108 @@ static void print_roots(const Pb__Status *status) {
         print_error("failed flush of", status->roots[i]->path, status->roots[i]->flush_error);
 }
 
+/* A daemon from before 0.3 has none. */
+static Pb__Status__Career career_of(const Pb__Status__Job *job) {
+    return job->career ? *job->career
+                       : (Pb__Status__Career){.staged = -1, .replicated = -1, .durable = -1};
+}
+
+static json_t *members_json(const Pb__Status__Job *job) {
+    json_t *members = json_array();
+    for (size_t i = 0; i < job->n_members; i++)
+        json_array_append_new(
+            members, json_pack("{so si sb}", "node", text_or_null(job->members[i]->node), "ranks",
+                               job->members[i]->ranks, "lost", job->members[i]->lost));
+    return members;
+}
+
+static json_t *job_json(const Pb__Status__Job *job) {
+    Pb__Status__Career career = career_of(job);
+    json_t *last_save = career.saved_us
+                            ? json_pack("{sI sf}", "bytes", (json_int_t)career.saved_bytes,
+                                        "seconds", (double)career.saved_us / 1e6)
+                            : json_null();
+    return json_pack("{so si si si sI sI sI sI so so so so sI so s{so so so} sI so}", "name",
+                     text_or_null(job->name), "world_size", job->world_size, "connected",
+                     job->connected, "in_flight", job->in_flight, "saves", (json_int_t)job->saves,
+                     "loads", (json_int_t)job->loads, "failures", (json_int_t)job->failures,
+                     "plans", (json_int_t)job->plans, "last_durable",
+                     text_or_null(job->last_durable), "last_error", text_or_null(job->last_error),
+                     "coordinator", text_or_null(job->coordinator), "gpu_bytes",
+                     transports_json(job), "waits", (json_int_t)job->waits, "members",
+                     members_json(job), "steps", "staged", step_json(career.staged), "replicated",
+                     step_json(career.replicated), "durable", step_json(career.durable),
+                     "durable_age_ms", (json_int_t)career.durable_age_ms, "last_save", last_save);
+}
+
 static json_t *status_json(const Pb__Status *status) {
     json_t *jobs = json_array(), *roots = json_array();
     for (size_t i = 0; i < status->n_roots; i++)
         json_array_append_new(roots, root_json(status->roots[i]));
+    for (size_t i = 0; i < status->n_jobs; i++)
+        json_array_append_new(jobs, job_json(status->jobs[i]));
+    return json_pack(
+        "{so so si so s{sI sI sI} sI sI sI sI sI so so}", "version", text_or_null(status->version),
+        "node", text_or_null(status->node), "pid", status->pid, "cuda_worker_pid",
+        status->cuda_worker_pid ? json_integer(status->cuda_worker_pid) : json_null(), "memory",
+        "limit", (json_int_t)status->memory_limit, "held", (json_int_t)status->memory_held, "busy",
+        (json_int_t)status->memory_busy, "bytes_written", (json_int_t)status->bytes_written,
+        "bytes_read", (json_int_t)status->bytes_read, "bytes_relayed",
+        (json_int_t)status->bytes_relayed, "write_rate", (json_int_t)status->write_rate,
+        "read_rate", (json_int_t)status->read_rate, "jobs", jobs, "roots", roots);
+}
+
+static void print_steps(const Pb__Status *status) {
+    struct table table = TABLE("JOB", "STAGED", "REPLICATED", "DURABLE", "AGE", "LAST SAVE HERE");
     for (size_t i = 0; i < status->n_jobs; i++) {
-        const Pb__Status__Job *job = status->jobs[i];
-        json_array_append_new(
-            jobs,
-            json_pack("{so si si si sI sI sI sI so so so so sI}", "name", text_or_null(job->name),
-                      "world_size", job->world_size, "connected", job->connected, "in_flight",
-                      job->in_flight, "saves", (json_int_t)job->saves, "loads",
-                      (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
-                      (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable),
-                      "last_error", text_or_null(job->last_error), "coordinator",
-                      text_or_null(job->coordinator), "gpu_bytes", transports_json(job), "waits",
-                      (json_int_t)job->waits));
+        Pb__Status__Career career = career_of(status->jobs[i]);
+        table_text(&table, from_binary(status->jobs[i]->name));
+        table_number(&table, career.staged);
+        table_number(&table, career.replicated);
+        table_number(&table, career.durable);
+        if (career.durable >= 0 || career.saved_us)
+            table_cell(&table, "%s", show_duration(round_down(career.durable_age_ms, 1000)).text);
+        else
+            table_cell(&table, "-");
+        if (career.saved_us)
+            table_cell(
+                &table, "%s at %s/s", show_size(career.saved_bytes).text,
+                show_size(career.saved_bytes * 1000 / divide_up(career.saved_us, 1000)).text);
+        else
+            table_cell(&table, "-");
     }
-    return json_pack("{so si so s{sI sI sI} sI sI sI so so}", "version",
-                     text_or_null(status->version), "pid", status->pid, "cuda_worker_pid",
-                     status->cuda_worker_pid ? json_integer(status->cuda_worker_pid) : json_null(),
-                     "memory", "limit", (json_int_t)status->memory_limit, "held",
-                     (json_int_t)status->memory_held, "busy", (json_int_t)status->memory_busy,
-                     "bytes_written", (json_int_t)status->bytes_written, "bytes_read",
-                     (json_int_t)status->bytes_read, "bytes_relayed",
-                     (json_int_t)status->bytes_relayed, "jobs", jobs, "roots", roots);
+    putchar('\n');
+    table_print(&table);
+}
+
+/* Of a large job, the first few and those that are lost. */
+static void print_members(const Pb__Status__Job *job) {
+    enum {
+        SHOWN = 8
+    };
+    size_t hidden = 0;
+    if (job->n_members < 2 && !job->coordinator.len)
+        return;
+    printf("\nmembers of %s:", show_text(from_binary(job->name)).text);
+    for (size_t i = 0; i < job->n_members; i++) {
+        const Pb__Status__Member *member = job->members[i];
+        if (i >= SHOWN && !member->lost)
+            hidden++;
+        else
+            printf("%s %s (%u rank%s%s)", i ? "," : "", show_text(from_binary(member->node)).text,
+                   member->ranks, member->ranks == 1 ? "" : "s", member->lost ? ", lost" : "");
+    }
+    if (hidden)
+        printf(" and %zu more", hidden);
+    if (job->coordinator.len)
+        printf("; the coordinator at %s knows the others",
+               show_text(from_binary(job->coordinator)).text);
+    putchar('\n');
 }
 
 static void print_jobs(const Pb__Status *status) {
-    static const char *const titles[] = {"JOB",   "RANKS",    "IN FLIGHT",   "SAVES",
-                                         "LOADS", "FAILURES", "LAST DURABLE"};
-    struct table table = {.columns = COUNT_OF(titles)};
-    for (size_t i = 0; i < COUNT_OF(titles); i++)
-        table_cell(&table, "%s", titles[i]);
+    struct table table =
+        TABLE("JOB", "RANKS", "IN FLIGHT", "SAVES", "LOADS", "FAILURES", "LAST DURABLE");
     for (size_t i = 0; i < status->n_jobs; i++) {
         const Pb__Status__Job *job = status->jobs[i];
         table_text(&table, from_binary(job->name));
@@ -129,7 +188,9 @@ static void print_jobs(const Pb__Status *status) {
         table_text(&table, job->last_durable.len ? from_binary(job->last_durable) : span_of("-"));
     }
     table_print(&table);
+    print_steps(status);
     for (size_t i = 0; i < status->n_jobs; i++) {
+        print_members(status->jobs[i]);
         print_transports(status->jobs[i]);
         if (status->jobs[i]->waits)
             printf("\n%" PRIu64 " saves of %s have waited for storage to finish earlier ones\n",
@@ -140,6 +201,8 @@ static void print_jobs(const Pb__Status *status) {
 
 static void print_status(const Pb__Status *status) {
     printf("dcpd %s, pid %u", show_text(from_binary(status->version)).text, status->pid);
+    if (status->node.len)
+        printf(", on node %s", show_text(from_binary(status->node)).text);
     if (status->cuda_worker_pid)
         printf(", CUDA worker pid %u", status->cuda_worker_pid);
     printf("\nmemory:  %s in images, %s of it in use, of at most %s\n",
@@ -149,7 +212,8 @@ static void print_status(const Pb__Status *status) {
            show_size(status->bytes_read).text);
     if (status->bytes_relayed)
         printf(", %s had from other nodes through NCCL", show_size(status->bytes_relayed).text);
-    puts("\n");
+    printf("\nrates:   %s/s written, %s/s read\n\n", show_size(status->write_rate).text,
+           show_size(status->read_rate).text);
     if (status->n_jobs)
         print_jobs(status);
     else
@@ -191,7 +255,7 @@ static int show(const struct arguments *arguments, const Pb__Status *all, struct
 int command_status(const struct arguments *arguments, struct error *err) {
     Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
     Pb__FromDaemon *answer;
-    int r = ask_daemon(arguments, TO_DAEMON(1, STATUS, status, &request), &answer, err);
+    int r = ask_daemon(arguments->address, TO_DAEMON(1, STATUS, status, &request), &answer, err);
     if (r < 0)
         return r;
     r = show(arguments, answer->status, err);

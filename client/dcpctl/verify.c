@@ -2,6 +2,7 @@
 
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
+#include "client/dcpctl/progress.h"
 #include "common/base/machine.h"
 
 #define CHUNK (4 * MIB)
@@ -18,6 +19,7 @@ struct check {
     uint64_t offset;
     char **faults; /* for each file, the first that was found */
     bool out_of_memory;
+    _Atomic uint64_t done, total;
 };
 
 static bool claim(struct check *check, uint32_t *file, uint64_t *offset) {
@@ -42,12 +44,14 @@ static void *check_chunks(void *argument) {
     uint64_t offset;
     while (data && claim(check, &file, &offset)) {
         struct error err;
+        uint64_t size = MIN(check->catalogue->files.at[file].size - offset, CHUNK);
         int descriptor = checkpoint_open_file(folder, check->catalogue, file, &err), r = descriptor;
         if (descriptor >= 0) {
-            r = checkpoint_read(folder, check->catalogue, file, descriptor, offset, data,
-                                MIN(check->catalogue->files.at[file].size - offset, CHUNK), &err);
+            r = checkpoint_read(folder, check->catalogue, file, descriptor, offset, data, size,
+                                &err);
             folder->storage->close(descriptor);
         }
+        check->done += size;
         pthread_mutex_lock(&check->mutex);
         if (r < 0 && !check->faults[file] && !(check->faults[file] = strdup(err.message)))
             check->out_of_memory = true;
@@ -61,15 +65,14 @@ static int report(const struct arguments *arguments, const struct check *check, 
     const struct catalogue *catalogue = check->catalogue;
     json_t *faults = json_array();
     size_t damaged = 0;
-    uint64_t bytes = 0;
+    uint64_t bytes = check->total;
     for (size_t i = 0; i < catalogue->files.count; i++) {
-        bytes += catalogue->files.at[i].size;
         if (!check->faults[i])
             continue;
         damaged++;
         json_array_append_new(faults, json_text(span_of(check->faults[i])));
         if (!arguments->json)
-            puts(check->faults[i]);
+            print_escaped("", span_of(check->faults[i]));
     }
     int r = 0;
     if (arguments->json)
@@ -101,6 +104,10 @@ int command_verify(const struct arguments *arguments, const struct folder *folde
                           .faults = new_array(catalogue->files.count, sizeof *check.faults)};
     if (!check.faults)
         return error_memory(err);
+    for (size_t i = 0; i < catalogue->files.count; i++)
+        check.total += catalogue->files.at[i].size;
+    struct progress progress = {.doing = "verifying", .done = &check.done, .total = &check.total};
+    progress_start(&progress);
     pthread_t threads[THREADS - 1];
     size_t started = 0;
     while (started < COUNT_OF(threads) &&
@@ -109,6 +116,7 @@ int command_verify(const struct arguments *arguments, const struct folder *folde
     check_chunks(&check);
     while (started)
         pthread_join(threads[--started], NULL);
+    progress_end(&progress);
 
     int r = check.out_of_memory || check.file < catalogue->files.count
                 ? error_memory(err)

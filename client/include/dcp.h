@@ -65,6 +65,9 @@ int dcp_connect(const struct dcp_options *options, dcp_client **out);
  */
 const char *dcp_ticket(const dcp_client *client);
 
+/* What libdcp would print of a save or load, it keeps from now on for dcp_request_notices(). */
+void dcp_keep_notices(dcp_client *client);
+
 /* Waits for the requests in flight, then frees the client. Fails if a save failed after its request
  * had been freed. Requests may still be waited for and must still be freed. */
 int dcp_disconnect(dcp_client *client);
@@ -363,6 +366,23 @@ void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total)
  * values and small host tensors that differed between the ranks which hold them. Gives dotted names
  * end to end, each with a NUL, that live as long as the request. Returns their size in bytes. */
 size_t dcp_request_names(dcp_request *request, const char **names);
+
+/* In the same form, after dcp_keep_notices(). */
+size_t dcp_request_notices(dcp_request *request, const char **notices);
+
+/* How a save went. The times are in seconds, and follow each other from the call to its end. */
+struct dcp_report {
+    size_t size;         /* of this struct, so that it can grow; the caller sets it */
+    uint64_t bytes;      /* in the shard files of all ranks */
+    uint64_t rank_bytes; /* in this rank's */
+    double plan;         /* waiting for the other ranks' calls, and for the plan */
+    double copy;         /* until it was staged */
+    double write;        /* until this node's files were synced */
+    double commit;       /* until it was durable, which waits for the other nodes' files */
+};
+
+/* Fails with -ENODATA unless it is a save that has succeeded, through dcpd 0.3 or newer. */
+int dcp_request_report(dcp_request *request, struct dcp_report *report);
 
 /* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
  * state's data is no longer touched. */

@@ -27,6 +27,10 @@ const char *dcp_ticket(const dcp_client *client) {
     return buffer_text(&client->line.ticket);
 }
 
+void dcp_keep_notices(dcp_client *client) {
+    client->keeps_notices = true;
+}
+
 void client_send(dcp_client *client, struct span frame, const int *descriptors, size_t count) {
     pthread_mutex_lock(&client->send_mutex);
     if (frame_send_with(client->line.socket, frame, descriptors, count) < 0)

@@ -43,7 +43,8 @@ struct dcp_request {
     int64_t step; /* that the closing of a root has left durable */
     bool owned;   /* by a caller, who will free it */
     struct error error;
-    struct buffer names, warnings;
+    struct buffer names, warnings, notices;
+    struct dcp_report report;   /* with a size of 0 until there is one */
     uint64_t written, to_write; /* by an export */
     TAILQ_ENTRY(dcp_request) link;
 };
@@ -76,6 +77,7 @@ struct dcp_client {
     struct error broken;         /* while there is no connection */
     uint64_t lost_ms;            /* when that began, until a daemon has welcomed it again */
     bool closing;
+    atomic_bool keeps_notices;
     struct client_root root;
     struct error unheard; /* the first failure of a save whose request had been freed */
     TAILQ_ENTRY(dcp_client) link;
@@ -101,6 +103,8 @@ static inline bool request_is_call(const dcp_request *request) {
 }
 
 /* In request.c; the client's mutex is held. */
+
+void request_warn(dcp_request *request, const char *warning);
 
 /* Stops the copy, and gives the state back. The daemon has let go of the GPU shards. */
 void request_release(dcp_request *request);

@@ -132,8 +132,9 @@ static int connect_to(struct line *line, Pb__Hello *hello, struct error *err) {
     }
     pid_t pid = 0;
     if (r == 0)
-        r = address_check_peer(line->socket, &pid, err);
-    snprintf(line->daemon.text, sizeof line->daemon.text, "dcpd (pid %d)", pid);
+        r = address_check_peer(line->socket, true, &pid, err);
+    /* 0 is a process of another container, and 1 is systemd. */
+    snprintf(line->daemon.text, sizeof line->daemon.text, pid > 1 ? "dcpd (pid %d)" : "dcpd", pid);
     if (r == 0)
         r = shake_hands(line, hello, err);
     if (r < 0)
@@ -185,6 +186,8 @@ int dial(struct line *line, const char *given, bool may_start, Pb__Hello *hello,
         r = address_parse(given, &line->address, err);
         return r < 0 ? r : connect_to(line, hello, err);
     }
+    if (address_of_unit(&line->address) && !nobody_there(r = connect_to(line, hello, err)))
+        return r;
     static const enum daemon_kind kinds[] = {DAEMON_SERVICE, DAEMON_EMBEDDED};
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         line->embedded = kinds[i] == DAEMON_EMBEDDED;

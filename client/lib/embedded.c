@@ -37,8 +37,7 @@ void embedded_unlock(int lock) {
     close(lock);
 }
 
-/* The daemon that was installed with this library, or else the one on PATH. */
-static const char *find_program(char *found) {
+const char *embedded_program(char *found) {
     static const char *const relative[] = {"dcpd", "../bin/dcpd", "../../bin/dcpd"};
     const char *chosen = getenv("DCPD_PROGRAM");
     if (chosen && *chosen)
@@ -98,7 +97,7 @@ static bool read_complaints(int pipe, char *text, size_t size, uint64_t timeout_
 
 int embedded_start(const char *socket_path, uint64_t timeout_ms, struct error *err) {
     char found[PATH_MAX], complaints[768] = "";
-    const char *program = find_program(found);
+    const char *program = embedded_program(found);
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
         return error_system(err, -errno, "starting dcpd");

@@ -11,3 +11,7 @@ void embedded_unlock(int lock);
 
 /* Returns once the daemon listens, or with what it printed when it failed. */
 int embedded_start(const char *socket_path, uint64_t timeout_ms, struct error *err);
+
+/* The daemon that was installed with this library, or else the one on PATH. `found` has room for
+ * PATH_MAX bytes. */
+const char *embedded_program(char *found);

@@ -46,16 +46,6 @@ static mode_t current_umask(void) {
     return mask;
 }
 
-static void spell_out(struct buffer *out, const char *path) {
-    char *here = *path == '/' ? NULL : getcwd(NULL, 0);
-    if (here)
-        buffer_print(out, "%s/", strcmp(here, "/") ? here : "");
-    free(here);
-    buffer_print(out, "%s", path);
-    while (out->count > 1 && out->at[out->count - 1] == '/')
-        buffer_truncate(out, out->count - 1);
-}
-
 static int open_path(const char *path) {
     int descriptor = (int)TEMP_FAILURE_RETRY(open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return descriptor < 0 ? -errno : descriptor;
@@ -100,7 +90,7 @@ int folder_name(struct open_folder *folder, const char *path, bool for_save, str
                          "%s is a URL, and dcpd works with folders; mount that storage and give "
                          "its path",
                          show_text(span_of(path)).text);
-    spell_out(&folder->path, path);
+    path_spell_out(&folder->path, path);
     folder->message.path = to_binary(buffer_span(&folder->path));
     folder->message.file_mode = for_save ? 0666 & ~current_umask() : 0;
     return folder->path.failed ? error_memory(err) : 0;

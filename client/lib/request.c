@@ -1,4 +1,6 @@
 /* A request once it has been sent: its end, and the functions of dcp.h that await and free it. */
+#include <stdio.h>
+
 #include "client/lib/client.h"
 #include "client/lib/gpu/shards.h"
 #include "client/lib/library.h"
@@ -7,6 +9,13 @@
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "proto/message.h"
+
+void request_warn(dcp_request *request, const char *warning) {
+    if (!request->client->keeps_notices)
+        fprintf(stderr, "dcpd: warning: %s\n", warning);
+    else if (request->owned)
+        buffer_add(&request->notices, warning, strlen(warning) + 1);
+}
 
 void request_release(dcp_request *request) {
     repeat_drop(&request->repeat);
@@ -25,6 +34,15 @@ static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
         buffer_add(&request->warnings, outcome->warnings.data, outcome->warnings.len);
     if (outcome->saved)
         request->step = outcome->saved->step;
+    const Pb__Phases *phases = outcome->phases;
+    if (phases)
+        request->report = (struct dcp_report){sizeof request->report,
+                                              phases->bytes,
+                                              phases->rank_bytes,
+                                              (double)phases->plan_us / 1e6,
+                                              (double)phases->copy_us / 1e6,
+                                              (double)phases->write_us / 1e6,
+                                              (double)phases->commit_us / 1e6};
 }
 
 static void conclude(dcp_request *request, const Pb__Outcome *outcome,
@@ -98,20 +116,37 @@ void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total)
     pthread_mutex_unlock(&request->client->mutex);
 }
 
-size_t dcp_request_names(dcp_request *request, const char **names) {
+static size_t lend(dcp_request *request, const struct buffer *texts, const char **out) {
     pthread_mutex_lock(&request->client->mutex);
-    size_t size = request->names.count;
-    *names = buffer_text(&request->names);
+    size_t size = texts->count;
+    *out = buffer_text(texts);
     pthread_mutex_unlock(&request->client->mutex);
     return size;
 }
 
+size_t dcp_request_names(dcp_request *request, const char **names) {
+    return lend(request, &request->names, names);
+}
+
 size_t dcp_request_warnings(dcp_request *request, const char **warnings) {
+    return lend(request, &request->warnings, warnings);
+}
+
+size_t dcp_request_notices(dcp_request *request, const char **notices) {
+    return lend(request, &request->notices, notices);
+}
+
+int dcp_request_report(dcp_request *request, struct dcp_report *report) {
     pthread_mutex_lock(&request->client->mutex);
-    size_t size = request->warnings.count;
-    *warnings = buffer_text(&request->warnings);
+    struct dcp_report own = request->report;
     pthread_mutex_unlock(&request->client->mutex);
-    return size;
+    if (report->size < sizeof *report)
+        return error_set(last_error(), -EINVAL, "set the report's size to that of its struct");
+    if (!own.size)
+        return error_set(last_error(), -ENODATA,
+                         "only a save that has succeeded has a report, and from dcpd 0.3 on");
+    *report = own;
+    return 0;
 }
 
 int64_t dcp_request_step(dcp_request *request) {
@@ -151,6 +186,7 @@ void dcp_request_free(dcp_request *request) {
     request->owned = false;
     buffer_free(&request->names);
     buffer_free(&request->warnings);
+    buffer_free(&request->notices);
     if (request->done)
         free(request);
     pthread_mutex_unlock(&client->mutex);

@@ -89,6 +89,18 @@ static unsigned thread_count(const dcp_client *client, uint32_t node_ranks) {
     return MIN(MIN(share, machine_cpus()), USEFUL_THREADS);
 }
 
+static void warn_of_refusal(dcp_request *request, const Pb__Failure *refusal) {
+    struct error cause, warning;
+    error_from_message(refusal, &cause);
+    error_format(&warning, 0, 0,
+                 "this process copies its GPU shards itself, since the daemon cannot reach them: "
+                 "%s. DCPD_GPU_TRANSPORT=copy says so from the start.",
+                 cause.message);
+    if (!request->client->gpu_trust.warned)
+        request_warn(request, warning.message);
+    request->client->gpu_trust.warned = true;
+}
+
 int transfer_start(dcp_request *request, const Pb__Transfer *message, struct mapping *mapping,
                    struct error *err) {
     static const struct mover_calls calls = {copy_chunk, progress, finished};
@@ -116,6 +128,8 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                           err);
     if (r < 0)
         return r;
+    if (message->gpu_refused)
+        warn_of_refusal(request, message->gpu_refused);
     if (!transfer->host.list.count && !transfer->device.list.count) {
         finished(transfer, NULL);
         return 0;

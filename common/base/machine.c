@@ -11,10 +11,14 @@
 
 #include "common/base/util.h"
 
-uint64_t now_ms(void) {
+uint64_t now_us(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
-    return (uint64_t)time.tv_sec * 1000 + (uint64_t)time.tv_nsec / 1000000;
+    return (uint64_t)time.tv_sec * 1000000 + (uint64_t)time.tv_nsec / 1000;
+}
+
+uint64_t now_ms(void) {
+    return now_us() / 1000;
 }
 
 void condition_init(pthread_cond_t *condition) {

@@ -4,7 +4,8 @@
 #include <pthread.h>
 #include <stdint.h>
 
-/* Milliseconds on a clock that never steps. */
+/* On a clock that never steps. */
+uint64_t now_us(void);
 uint64_t now_ms(void);
 
 /* A condition variable whose deadlines are now_ms() times. Waiting returns 0 or ETIMEDOUT. */

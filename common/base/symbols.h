@@ -5,6 +5,9 @@
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a member's name. */
 #define SYMBOL_FIELD(name) __typeof__(name) *name;
 
+/* For a table of functions that are linked after all. */
+#define SYMBOL_LINKED(name) name,
+
 #define SYMBOL_QUOTED(text) #text
 #define SYMBOL_NAME(name) SYMBOL_QUOTED(name),
 #define SYMBOL_NAMES(LIST) ((const char *const[]){LIST(SYMBOL_NAME) NULL})

@@ -1,9 +1,11 @@
 #include "common/base/text.h"
 
 #include <ctype.h>
+#include <iconv.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <strings.h>
+#include <unistd.h>
 
 struct unit {
     const char *name;
@@ -56,8 +58,10 @@ int parse_size(const char *text, uint64_t whole, uint64_t *bytes, struct error *
 
 int parse_duration(const char *text, uint64_t *ms, struct error *err) {
     static const struct unit units[] = {
-        {"", 1e3},    {"ms", 1},        {"s", 1e3},  {"sec", 1e3},    {"seconds", 1e3}, {"m", 6e4},
-        {"min", 6e4}, {"minutes", 6e4}, {"h", 36e5}, {"hours", 36e5}, {NULL, 0},
+        {"", 1e3},       {"ms", 1},       {"s", 1e3},       {"sec", 1e3},    {"seconds", 1e3},
+        {"m", 6e4},      {"min", 6e4},    {"minutes", 6e4}, {"second", 1e3}, {"secs", 1e3},
+        {"minute", 6e4}, {"mins", 6e4},   {"hour", 36e5},   {"hr", 36e5},    {"d", 864e5},
+        {"day", 864e5},  {"days", 864e5}, {"h", 36e5},      {"hours", 36e5}, {NULL, 0},
     };
     if (!parse_quantity(text, units, ms))
         return error_set(err, -EINVAL, "'%s' is not a time; write it like 250ms, 30s or 10min",
@@ -188,4 +192,81 @@ bool text_matches(const char *text, const char *pattern) {
         text += length;
     }
     return !*text;
+}
+
+static void from_utf16(struct buffer *text) {
+    if (text->count < 2 ||
+        (memcmp(text->at, "\xff\xfe", 2) != 0 && memcmp(text->at, "\xfe\xff", 2) != 0))
+        return;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1)
+        return;
+    struct buffer converted = {0};
+    size_t left = text->count, room = 2 * left;
+    char *from = (char *)text->at, *to = (char *)buffer_extend(&converted, room);
+    if (to && iconv(converter, &from, &left, &to, &room) != SIZE_MAX) {
+        buffer_truncate(&converted, converted.count - room);
+        buffer_free(text);
+        *text = converted;
+    } else {
+        buffer_free(&converted);
+    }
+    iconv_close(converter);
+}
+
+void text_to_utf8(struct buffer *text) {
+    from_utf16(text);
+    struct span mark = span_of("\xef\xbb\xbf");
+    if (!span_starts_with(buffer_span(text), mark))
+        return;
+    memmove(text->at, text->at + mark.size, text->count - mark.size);
+    buffer_truncate(text, text->count - mark.size);
+}
+
+void path_spell_out(struct buffer *out, const char *path) {
+    char *here = *path == '/' ? NULL : getcwd(NULL, 0);
+    if (here)
+        buffer_print(out, "%s/", strcmp(here, "/") ? here : "");
+    free(here);
+    buffer_print(out, "%s", path);
+    while (out->count > 1 && out->at[out->count - 1] == '/')
+        buffer_truncate(out, out->count - 1);
+}
+
+/* The edits that make one of the other. Leaving off the end of `known` costs a quarter. */
+static unsigned distance(const char *typed, const char *known) {
+    enum {
+        EDIT = 4,
+        LONGEST = 63
+    };
+    unsigned row[LONGEST + 1], least = UINT32_MAX;
+    size_t length = strnlen(known, LONGEST);
+    for (unsigned k = 0; k <= length; k++)
+        row[k] = EDIT * k;
+    for (; *typed; typed++) {
+        unsigned diagonal = row[0];
+        row[0] += EDIT;
+        for (size_t k = 1; k <= length; k++) {
+            unsigned replaced = diagonal + (*typed == known[k - 1] ? 0 : EDIT);
+            diagonal = row[k];
+            row[k] = MIN(replaced, MIN(row[k], row[k - 1]) + EDIT);
+        }
+    }
+    for (size_t k = 0; k <= length; k++)
+        least = MIN(least, row[k] + (unsigned)(length - k));
+    return least;
+}
+
+size_t text_nearest(const char *typed, const char *const *known, size_t count) {
+    size_t best = 0;
+    unsigned least = UINT32_MAX;
+    for (size_t i = 0; i < count; i++) {
+        /* One with words added, such as "max-memory", is far by its edits alone. */
+        unsigned far = distance(typed, known[i]) / (strstr(typed, known[i]) ? 4 : 1);
+        if (far < least) {
+            least = far;
+            best = i;
+        }
+    }
+    return best;
 }

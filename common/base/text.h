@@ -32,3 +32,13 @@ bool is_utf8(struct span text);
 
 /* In a pattern, # stands for one or more digits and % for 16 hexadecimal ones. */
 bool text_matches(const char *text, const char *pattern);
+
+/* Converts UTF-16, which some Windows tools write, and drops a byte order mark. Bytes that do not
+ * convert are left for a parser to refuse. */
+void text_to_utf8(struct buffer *text);
+
+/* Appends the path, absolute if the current folder is known, and without slashes at its end. */
+void path_spell_out(struct buffer *out, const char *path);
+
+/* The number of the known word that a wrong one was most likely meant to be. */
+size_t text_nearest(const char *typed, const char *const *known, size_t count);

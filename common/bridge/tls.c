@@ -1,30 +1,23 @@
 #include "common/bridge/tls.h"
 
 #include <dlfcn.h>
-#include <openssl/err.h>
-#include <openssl/ssl.h>
 #include <poll.h>
 #include <stdio.h>
 
 #include "common/base/machine.h"
-#include "common/base/symbols.h"
+#include "common/bridge/openssl.h"
 
-/* clang-format off */
-#define SSL_FUNCTIONS(X) \
-    X(TLS_method) X(SSL_CTX_new) X(SSL_CTX_free) X(SSL_CTX_ctrl) X(SSL_CTX_set_verify) \
-    X(SSL_CTX_load_verify_locations) X(SSL_CTX_use_certificate_chain_file) \
-    X(SSL_CTX_use_PrivateKey_file) X(SSL_CTX_set_num_tickets) X(SSL_new) X(SSL_free) \
-    X(SSL_set_fd) X(SSL_add1_host) X(SSL_accept) X(SSL_connect) X(SSL_read) X(SSL_write) \
-    X(SSL_get_error) X(SSL_get_verify_result) X(X509_verify_cert_error_string) X(ERR_get_error) \
-    X(ERR_clear_error) X(ERR_reason_error_string) X(SSL_set_ex_data) X(SSL_get_ex_data) \
-    X(SSL_CTX_set_psk_client_callback) X(SSL_CTX_set_psk_server_callback) \
-    X(SSL_CTX_set_ciphersuites)
-/* clang-format on */
-
-static struct { SSL_FUNCTIONS(SYMBOL_FIELD) } ssl;
+static struct openssl ssl;
 static bool loaded;
 
+void tls_use(const struct openssl *linked) {
+    ssl = *linked;
+    loaded = true;
+}
+
 static void load(void) {
+    if (loaded)
+        return;
     void *library = dlopen("libssl.so.3", RTLD_NOW | RTLD_LOCAL);
     loaded = library && !symbols_find(library, SYMBOL_NAMES(SSL_FUNCTIONS), &ssl);
 }

@@ -40,3 +40,18 @@ bool vmm_free(struct vmm_range *range) {
     *range = (struct vmm_range){0};
     return healthy;
 }
+
+int vmm_allocate(struct vmm_range *range, CUdevice device, struct error *err) {
+    CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
+    CUmemGenericAllocationHandle handle;
+    size_t size;
+    int r = CUDA_CALL(err, cuMemGetAllocationGranularity, &size, &kind,
+                      CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (r < 0 || (r = vmm_reserve(range, size, err)) < 0 ||
+        (r = CUDA_CALL(err, cuMemCreate, &handle, size, &kind, 0)) < 0 ||
+        (r = vmm_map_next(range, handle, size, err)) < 0)
+        return r;
+    return vmm_grant(range, device, err);
+}

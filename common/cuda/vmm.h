@@ -23,3 +23,6 @@ int vmm_grant(const struct vmm_range *range, CUdevice device, struct error *err)
 
 /* No copy is queued on it. False if the driver has failed. */
 bool vmm_free(struct vmm_range *range);
+
+/* Fills a zeroed range with one chunk that can be shared. It needs vmm_free() even on failure. */
+int vmm_allocate(struct vmm_range *range, CUdevice device, struct error *err);

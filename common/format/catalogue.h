@@ -48,6 +48,12 @@ enum source_kind {
     SOURCE_STOCK,
 };
 
+static inline const char *source_name(enum source_kind kind) {
+    return kind == SOURCE_NATIVE        ? "dcpd"
+           : kind == SOURCE_SAFETENSORS ? "safetensors"
+                                        : "torch.distributed.checkpoint";
+}
+
 /* In a stock checkpoint, a shard's place is that of the torch.save() archive that holds it. */
 struct archive {
     uint64_t size;

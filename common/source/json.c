@@ -1,31 +1,8 @@
 #include "common/source/json.h"
 
-#include <iconv.h>
-
 #include "common/source/source.h"
 
 #define JSON_MAX GIB
-
-/* Some Windows tools write UTF-16. Bytes that do not convert are left for the parser to refuse. */
-static void to_utf8(struct buffer *text) {
-    if (text->count < 2 ||
-        (memcmp(text->at, "\xff\xfe", 2) != 0 && memcmp(text->at, "\xfe\xff", 2) != 0))
-        return;
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    if ((intptr_t)converter == -1)
-        return;
-    struct buffer converted = {0};
-    size_t left = text->count, room = 2 * left;
-    char *from = (char *)text->at, *to = (char *)buffer_extend(&converted, room);
-    if (to && iconv(converter, &from, &left, &to, &room) != SIZE_MAX) {
-        buffer_truncate(&converted, converted.count - room);
-        buffer_free(text);
-        *text = converted;
-    } else {
-        buffer_free(&converted);
-    }
-    iconv_close(converter);
-}
 
 static void add_standard(struct span text, struct buffer *out) {
     static const char *const words[] = {"NaN", "Infinity", "-Infinity"};
@@ -46,10 +23,9 @@ static void add_standard(struct span text, struct buffer *out) {
 }
 
 static int parse(struct buffer *bytes, json_t **out, struct error *err) {
-    to_utf8(bytes);
-    struct span text = buffer_span(bytes), mark = span_of("\xef\xbb\xbf");
+    text_to_utf8(bytes);
     struct buffer standard = {0};
-    add_standard(span_starts_with(text, mark) ? span_from(text, mark.size) : text, &standard);
+    add_standard(buffer_span(bytes), &standard);
     json_error_t fault;
     json_t *document = json_loadb(buffer_text(&standard), standard.count,
                                   JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &fault);

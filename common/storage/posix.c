@@ -1,6 +1,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -10,6 +11,12 @@
 #include "common/storage/storage.h"
 
 #define CALL(expression) checked(TEMP_FAILURE_RETRY(expression))
+
+static _Atomic uint64_t direct_refusals;
+
+uint64_t storage_direct_refusals(void) {
+    return direct_refusals;
+}
 
 static long checked(long result) {
     return result < 0 ? -errno : result;
@@ -42,8 +49,10 @@ static int open_with(int how, int folder, const char *name, unsigned flags, mode
     if (file >= 0 && flags & OPEN_CACHED && is_cached(file))
         flags = 0;
     /* Set afterwards, since an open that refuses O_DIRECT leaves the new file behind. */
-    if (file >= 0 && (!(flags & OPEN_DIRECT) || fcntl(file, F_SETFL, O_DIRECT) < 0))
+    if (file >= 0 && (!(flags & OPEN_DIRECT) || fcntl(file, F_SETFL, O_DIRECT) < 0)) {
+        direct_refusals += (flags & OPEN_DIRECT) != 0;
         fcntl(file, F_SETFL, 0);
+    }
     return file;
 }
 
@@ -74,7 +83,9 @@ static int posix_reserve(int file, uint64_t size) {
 
 /* Some file systems accept O_DIRECT and then refuse the transfer. */
 static bool fall_back(int file, ssize_t result) {
-    return (result == -EINVAL || result == -EFAULT) && fcntl(file, F_SETFL, 0) == 0;
+    bool refused = result == -EINVAL || result == -EFAULT;
+    direct_refusals += refused;
+    return refused && fcntl(file, F_SETFL, 0) == 0;
 }
 
 static ssize_t posix_read(int file, void *data, size_t size, uint64_t offset) {

@@ -17,9 +17,16 @@ static struct file_name pin_name(const char *pin) {
     return name;
 }
 
+struct span retention_pin_of(const char *name) {
+    struct span whole = span_of(name);
+    if (!span_starts_with(whole, span_of(PIN_START)) || !span_ends_with(whole, PIN_END))
+        return (struct span){0};
+    whole.size -= strlen(PIN_END);
+    return span_from(whole, strlen(PIN_START));
+}
+
 static bool is_pin_name(const char *name) {
-    return span_starts_with(span_of(name), span_of(PIN_START)) &&
-           span_ends_with(span_of(name), PIN_END);
+    return retention_pin_of(name).size;
 }
 
 int retention_pin(const struct folder *folder, const char *pin, mode_t file_mode,

@@ -24,3 +24,6 @@ int retention_hold(const struct folder *folder);
 int retention_pin(const struct folder *folder, const char *pin, mode_t file_mode,
                   struct error *err);
 void retention_unpin(const struct folder *folder, const char *pin);
+
+/* The pin that a file of this name is the mark of, or nothing. */
+struct span retention_pin_of(const char *name);

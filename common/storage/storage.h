@@ -62,6 +62,9 @@ struct storage {
 /* The second follows no symbolic link. */
 extern const struct storage storage_posix, storage_confined;
 
+/* How often those two have gone through the page cache because OPEN_DIRECT was refused. */
+uint64_t storage_direct_refusals(void);
+
 /* Reads at least `least` of `size` bytes; -ENODATA if the file ends before that. */
 int storage_read(const struct storage *storage, int file, void *data, size_t size, size_t least,
                  uint64_t offset);

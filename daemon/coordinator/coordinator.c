@@ -116,11 +116,22 @@ static void pass_invitation(const struct agenda *agenda, const struct member *fr
     }
 }
 
+static uint64_t bytes_saved(const struct agenda *agenda) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; agenda->finished && i < agenda->coordinator->members.count; i++) {
+        const Pb__WrittenFiles *files = agenda->finished[i] ? agenda->finished[i]->files : NULL;
+        for (size_t f = 0; files && f < files->n_sizes; f++)
+            bytes += files->sizes[f];
+    }
+    return bytes;
+}
+
 static void send_success(struct agenda *agenda) {
     struct coordinator *coordinator = agenda->coordinator;
     struct keeping_message kept;
     bool saves_root = agenda->call && !agenda->round.is_load;
     struct buffer warnings = {0};
+    uint64_t bytes = bytes_saved(agenda);
     if (saves_root) {
         ledger_saved(agenda, &kept);
         warnings = coordinator->ledger.warnings;
@@ -130,6 +141,7 @@ static void send_success(struct agenda *agenda) {
         Pb__Order order = PB__ORDER__INIT;
         order.kind = PB__ORDER__KIND__END;
         order.sequence = agenda->sequence;
+        order.bytes = bytes;
         if (saves_root) {
             order.keeping = &kept.keeping;
             order.skipped = agenda->call->act != PB__ROOT_CALL__ACT__SAVE && !agenda->held;
@@ -300,6 +312,15 @@ uint32_t coordinator_add_member(struct coordinator *coordinator, const char *nod
     return (uint32_t)coordinator->members.count - 1;
 }
 
+bool coordinator_list_members(const struct coordinator *coordinator, vec_members *members) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < coordinator->members.count; i++) {
+        const struct member *member = &coordinator->members.at[i];
+        ok = vec_push(members, (struct member_summary){member->node, member->ranks, member->lost});
+    }
+    return ok;
+}
+
 static void seat(struct coordinator *coordinator, uint32_t member, const Pb__Report *report) {
     struct error err;
     for (size_t i = 0; i < report->n_ranks; i++) {
@@ -313,6 +334,7 @@ static void seat(struct coordinator *coordinator, uint32_t member, const Pb__Rep
         }
         coordinator->first_sequence = MAX(coordinator->first_sequence, report->sequence);
         coordinator->seats[rank] = member;
+        coordinator->members.at[member].ranks++;
         coordinator->seated++;
     }
     if (!report->n_ranks || coordinator->seated < coordinator->world_size)

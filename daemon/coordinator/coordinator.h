@@ -45,6 +45,17 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
 /* The member will not be heard from again, and is sent nothing more. */
 void coordinator_lose(struct coordinator *coordinator, uint32_t member, const struct error *cause);
 
+struct member_summary {
+    const char *node; /* borrowed */
+    uint32_t ranks;
+    bool lost;
+};
+
+typedef VEC(struct member_summary) vec_members;
+
+/* Appends them. False if memory runs out. */
+bool coordinator_list_members(const struct coordinator *coordinator, vec_members *members);
+
 /* Whether every rank is seated. */
 bool coordinator_complete(const struct coordinator *coordinator);
 

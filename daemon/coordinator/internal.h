@@ -11,6 +11,7 @@ struct member {
     char *node;
     void *peer;
     bool lost;
+    uint32_t ranks;
     uint32_t position;                  /* among the members, by lowest rank */
     struct shared_layout *layout;       /* the last that it sent */
     uint64_t plan_sent;                 /* the serial of the last plan that it was sent */

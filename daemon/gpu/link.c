@@ -5,7 +5,7 @@
 
 #include "common/base/machine.h"
 #include "daemon/gpu/worker.h"
-#include "daemon/log.h"
+#include "daemon/service/log.h"
 
 enum {
     CANCEL_MS = 5000,
@@ -51,7 +51,7 @@ static void on_exit_of(uv_process_t *process, int64_t status, int signal) {
                  "DCPD_GPU_TRANSPORT=copy does without one",
                  signal ? "signal" : "status", signal ? signal : (int)status);
     if (!TAILQ_EMPTY(&link->copier.ports))
-        log_line("%s", cause.message);
+        log_line(LOG_ERR, "%s", cause.message);
     link->daemon->gpu = NULL;
     copier_lose(&link->copier, &cause);
     channel_close(link->copier.channel);

@@ -8,8 +8,8 @@
 #include "common/copy/mapping.h"
 #include "common/copy/mover.h"
 #include "daemon/gpu/imports.h"
-#include "daemon/log.h"
 #include "daemon/relay/service.h"
+#include "daemon/service/log.h"
 #include "proto/frame.h"
 
 enum {
@@ -55,7 +55,7 @@ static void conclude(void *context, const struct error *err) {
     struct copy *copy = context;
     if (!imports_close(&copy->imports)) {
         /* Only the end of the process now lets go of the trainer's memory for certain. */
-        log_line("CUDA worker: %s; exiting", err ? err->message : "the driver has failed");
+        log_line(LOG_ERR, "CUDA worker: %s; exiting", err ? err->message : "the driver has failed");
         _exit(1);
     }
     struct worker *worker = copy->worker;
@@ -82,7 +82,7 @@ static void pin(const struct copy *copy) {
     pthread_mutex_lock(&worker->mappings_mutex);
     struct mapping *mapping = mappings_find(&worker->mappings, copy->message->transfer->image);
     if (mapping && gpu_pin(mapping, copy->imports.lanes.at, &err) < 0)
-        log_line("CUDA worker: copying without pinned memory, since %s", err.message);
+        log_line(LOG_WARNING, "CUDA worker: copying without pinned memory, since %s", err.message);
     pthread_mutex_unlock(&worker->mappings_mutex);
 }
 

@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "daemon/log.h"
 #include "daemon/member/node_plan.h"
 #include "daemon/member/part.h"
 #include "daemon/member/post.h"
 #include "daemon/member/steering.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/vault.h"
 
 void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outcome,
@@ -151,6 +151,9 @@ int job_seat(struct daemon *daemon, struct trainer *trainer, const Pb__Hello *he
     trainer->rank = hello->rank;
     trainer->next_sequence = hello->first_sequence;
     TAILQ_INSERT_TAIL(&job->trainers, trainer, link);
+    log_about(LOG_INFO, (struct subject){job->name, -1, hello->rank},
+              "rank %u of %u (pid %d) has %s", hello->rank, job->world_size, trainer->pid,
+              job->rejoined ? "come back" : "connected");
 
     Pb__Report report = PB__REPORT__INIT;
     report.kind = PB__REPORT__KIND__SEATED;
@@ -325,7 +328,7 @@ void job_warn(struct job *job, enum job_warning kind, const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     buffer_add(&job->warnings, text, strlen(text) + 1);
-    log_line("job %s: %s", job->name, text);
+    log_about(LOG_WARNING, about_job(job->name), "%s", text);
 }
 
 unsigned job_in_flight(const struct job *job) {
@@ -365,6 +368,8 @@ void jobs_tick(struct daemon *daemon) {
         struct part *part, *next;
         TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
             part_tick(part, now);
+        if (!TAILQ_EMPTY(&job->trainers))
+            tally_career(&daemon->tally, job->name);
         limit_rejoining(job, now);
         post_tick(job);
         steering_tick(job, now);

@@ -170,10 +170,10 @@ static void hear(struct part *part, const Pb__Order *order) {
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    Pb__Blobs *scratch) {
+                    union outcome_parts *scratch) {
     const struct rank_load *rank = &part->load->ranks[call];
-    *scratch = blobs_to_message(&rank->values);
-    outcome->values = scratch;
+    scratch->values = blobs_to_message(&rank->values);
+    outcome->values = &scratch->values;
     outcome->names = to_binary(buffer_span(&part->names));
     outcome->missing = rank->missing.at;
     outcome->n_missing = rank->missing.count;

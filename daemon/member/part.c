@@ -1,12 +1,10 @@
 #include "daemon/member/part.h"
 
-#include <inttypes.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "common/cuda/transport.h"
 #include "common/state/value.h"
-#include "daemon/log.h"
+#include "daemon/member/account.h"
 #include "daemon/member/post.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/steering.h"
@@ -19,7 +17,9 @@ struct part *part_new(struct job *job, uint64_t sequence) {
         return NULL;
     part->job = job;
     part->sequence = sequence;
-    part->called_ms = part->progress_ms = now_ms();
+    part->times.called = now_us();
+    part->progress_ms = now_ms();
+    part->culprit = -1;
     TAILQ_INSERT_TAIL(&job->parts, part, link);
     return part;
 }
@@ -48,11 +48,17 @@ void part_fail(struct part *part, const struct error *cause) {
     part_report(part, &report);
 }
 
-static void fail_for_rank(struct part *part, uint32_t rank, const struct error *cause) {
+static void blame(struct part *part, uint32_t rank, const struct error *cause) {
+    if (!part->failed)
+        part->culprit = rank;
+    part_fail(part, cause);
+}
+
+void part_fail_for_rank(struct part *part, uint32_t rank, const struct error *cause) {
     struct error err = *cause;
     if (part->job->world_size > 1)
         error_prefix(&err, "rank %u", rank);
-    part_fail(part, &err);
+    blame(part, rank, &err);
 }
 
 static int check_values(struct call *call, struct error *err) {
@@ -110,7 +116,7 @@ static bool is_worth_repeating(const struct part *part) {
 
 static void answer(struct part *part, struct trainer *trainer, uint64_t request, size_t call) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
-    Pb__Blobs scratch;
+    union outcome_parts scratch;
     outcome.sequence = part->sequence;
     struct job *job = part->job;
     outcome.interrupted =
@@ -145,6 +151,7 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
     *call = (struct call){.part = part,
                           .trainer = trainer,
                           .rank = trainer->rank,
+                          .called_us = now_us(),
                           .message = message,
                           .gpu_socket = -1,
                           .layout = layout ? shared_layout_ref(layout) : NULL};
@@ -154,11 +161,11 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
     }
 
     if (refusal) {
-        fail_for_rank(part, call->rank, refusal);
+        part_fail_for_rank(part, call->rank, refusal);
         if (descriptor >= 0)
             close(descriptor);
     } else if (accept_call(part, call, descriptor, &err) < 0) {
-        fail_for_rank(part, call->rank, &err);
+        part_fail_for_rank(part, call->rank, &err);
     }
     if (job->daemon->stopping)
         part_fail(part, &(struct error){-ESHUTDOWN, "dcpd is shutting down"});
@@ -195,7 +202,7 @@ void part_cancel_call(struct part *part, const struct trainer *trainer, uint64_t
                       const struct error *cause) {
     struct call *call = call_of(part, trainer);
     if (call && call->message->request == request && !has_done_its_share(part, call))
-        fail_for_rank(part, call->rank, cause);
+        part_fail_for_rank(part, call->rank, cause);
 }
 
 void part_drop_trainer(struct part *part, const struct trainer *trainer,
@@ -204,7 +211,7 @@ void part_drop_trainer(struct part *part, const struct trainer *trainer,
     if (!call)
         return;
     if (!has_done_its_share(part, call))
-        part_fail(part, cause);
+        blame(part, call->rank, cause);
     port_abandon(&call->host);
     call->trainer = NULL;
 }
@@ -236,11 +243,13 @@ void part_obey(struct part *part, const Pb__Order *order) {
     if (order->kind == PB__ORDER__KIND__END && (part->aborted || part->finished)) {
         /* A failure here after this node had finished did not stop the commit. */
         part->failed = part->aborted;
+        part->times.ended = now_us();
         part->ended = true;
     } else if (part->failed) {
         /* The abort is on its way. */
     } else if (order->kind == PB__ORDER__KIND__PLAN && part->joined && !part->planned) {
         part->planned = true;
+        part->times.planned = now_us();
         checkpoint_id_read(&part->id, from_binary(order->checkpoint_id));
         if (part->root && !part->job->vault)
             part_fail(part, &(struct error){-ECANCELED, "the root was closed during the call"});
@@ -248,8 +257,11 @@ void part_obey(struct part *part, const Pb__Order *order) {
             part->kind->start(part, order);
     } else if (order->kind == PB__ORDER__KIND__ALL_READY && part->ready && !part->all_ready) {
         part->all_ready = true;
-        if (part->kind == &part_save)
+        part->times.staged = now_us();
+        if (part->kind == &part_save) {
             tell_staged(part);
+            account_staged(part);
+        }
     }
     part_advance(part);
 }
@@ -282,31 +294,8 @@ static void join(struct part *part) {
     buffer_free(&scratch);
 }
 
-static void count_outcome(const struct part *part) {
-    struct job *job = part->job;
-    for (size_t i = 0; !part->failed && i < part->calls.count; i++) {
-        const Pb__Call *call = part->calls.at[i]->message->call;
-        for (size_t t = 0; t < MIN(call->n_transport_bytes, TRANSPORTS); t++)
-            job->transport_bytes[part->calls.at[i]->gpu_refusal ? TRANSPORT_COPY : t] +=
-                call->transport_bytes[t];
-    }
-    if (part->failed) {
-        job->failures++;
-        job->last_error = part->error;
-        log_line("job %s, call %" PRIu64 " failed: %s", job->name, part->sequence,
-                 part->error.message);
-    } else if (part->kind == &part_load) {
-        job->loads++;
-    } else if (part->kind == &part_save && !rooted_in_memory(part)) {
-        job->saves++;
-        free(job->last_durable);
-        job->last_durable = strdup(part->turn.folder.path);
-        log_line("job %s: %s is durable", job->name, part->turn.folder.path);
-    }
-}
-
 static void retire(struct part *part) {
-    count_outcome(part);
+    account_close(part);
     rooted_retire(part);
     streams_free(part);
     if (part->kind)
@@ -400,6 +389,7 @@ static void report_late(struct part *part) {
     report.n_ranks = absent.count;
     report.path = part->calls.at[0]->message->call->folder->path;
     part->failed = true;
+    part->culprit = absent.count ? (int64_t)absent.at[0] : -1;
     error_format(&part->error, -ETIMEDOUT, 0, "not every rank called in time");
     part_report(part, &report);
     vec_free(&absent);

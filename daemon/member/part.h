@@ -12,6 +12,7 @@ struct call {
     struct part *part;
     struct trainer *trainer; /* NULL once it has been answered or has gone */
     uint32_t rank;
+    uint64_t called_us;
     Pb__ToDaemon *message;
     struct shared_layout *layout;
     struct blobs values; /* a view of the message's */
@@ -34,6 +35,11 @@ struct stream {
     struct lease *lease;
 };
 
+/* When it got that far, in microseconds; or 0. */
+struct part_times {
+    uint64_t called, planned, staged, written, ended;
+};
+
 struct part {
     struct job *job;
     uint64_t sequence;
@@ -42,13 +48,15 @@ struct part {
     struct turn turn;
     mode_t file_mode;
     unsigned created_levels;
-    uint64_t called_ms, progress_ms;
+    struct part_times times;
+    uint64_t progress_ms;
 
     /* What has been reported, and what has been ordered. */
     bool gathered, joined, ready, finished, stopped;
     bool planned, all_ready, aborted, ended;
     bool failed;
     struct error error;
+    int64_t culprit; /* the rank of this node that caused it, or -1 */
     struct buffer missed_path;
     bool retired; /* answered and emptied; a failed one stays for the ranks that have yet to call */
 
@@ -60,6 +68,7 @@ struct part {
 
     struct node_plan *plan; /* of a save */
     struct export *export;  /* to follow it, until the coordinator takes that */
+    uint64_t total_bytes;   /* that all ranks have saved */
     struct load *load;
     struct buffer names; /* for the outcome */
     bool working;
@@ -74,6 +83,12 @@ struct part {
     TAILQ_ENTRY(part) link;
 };
 
+/* What an outcome points to. */
+union outcome_parts {
+    Pb__Blobs values;
+    Pb__Phases phases;
+};
+
 /* How the kinds of round differ. */
 struct part_kind {
     const char *name;
@@ -86,7 +101,8 @@ struct part_kind {
     /* Takes what an order that carries no failure says for the outcome. */
     void (*hear)(struct part *part, const Pb__Order *order);
     /* Adds to a successful call's outcome. What it borrows goes into `scratch`. */
-    void (*outcome)(const struct part *part, size_t call, Pb__Outcome *outcome, Pb__Blobs *scratch);
+    void (*outcome)(const struct part *part, size_t call, Pb__Outcome *outcome,
+                    union outcome_parts *scratch);
     void (*release)(struct part *part);
 };
 
@@ -115,6 +131,7 @@ void part_tick(struct part *part, uint64_t now);
 
 /* Tells the coordinator, whose abort will stop the round. Only the first failure counts. */
 void part_fail(struct part *part, const struct error *cause);
+void part_fail_for_rank(struct part *part, uint32_t rank, const struct error *cause);
 
 /* `report` has its kind and contents. */
 void part_report(struct part *part, Pb__Report *report);

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "daemon/gpu/link.h"
-#include "daemon/log.h"
+#include "daemon/member/account.h"
 #include "proto/message.h"
 
 /* Of all members together, so that the coordinator's choice stays quick. */
@@ -27,8 +27,9 @@ void relaying_offer(struct relaying *relaying, struct part *part, const struct l
 }
 
 static void tell_fault(const struct relaying *relaying, const struct error *fault) {
-    log_line("job %s: this node reads without NCCL, since %s", relaying->part->job->name,
-             fault->message);
+    relaying->part->job->daemon->tally.fallbacks[FALLBACK_NO_NCCL]++;
+    log_about(LOG_WARNING, account_subject(relaying->part, -1),
+              "this node reads without NCCL, since %s", fault->message);
 }
 
 static void invite(struct work *work) {
@@ -61,6 +62,8 @@ static void begin(struct relaying *relaying, const Pb__RelayPart *message) {
         /* Without a worker, the socket is found closed. */
         gpu_link_relay(part->job->daemon, socket, &err);
         close(socket);
+        /* Only the relay knows what it reads and what it is sent. */
+        part->streams->pump.bytes_moved = NULL;
         files->detour = relay_read;
         files->detour_context = relaying->relay;
     }
@@ -94,8 +97,7 @@ void relaying_end(struct relaying *relaying) {
     relay_free(relaying->relay, &totals);
     if (totals.fault.code && !relaying->part->failed)
         tell_fault(relaying, &totals.fault);
-    /* The pump has counted whatever it was given as read. */
-    struct daemon *daemon = relaying->part->job->daemon;
-    daemon->bytes_read += totals.read - MIN(totals.taken, daemon->bytes_read);
-    daemon->bytes_relayed += totals.taken - MIN(totals.read, totals.taken);
+    struct tally *tally = &relaying->part->job->daemon->tally;
+    tally->bytes_read += totals.read + totals.read_alone;
+    tally->bytes_relayed += totals.taken - MIN(totals.read, totals.taken);
 }

@@ -1,9 +1,9 @@
 /* A node's part in the rounds around a resume's load: finding what there is, and adopting one. */
 #include <inttypes.h>
 
-#include "daemon/log.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/recall.h"
 #include "daemon/snapshot/replica.h"
 
@@ -32,9 +32,14 @@ static void adopt(const struct part *part) {
     vault->replicated = NO_STEP;
     replicas_cancel(vault);
     recalls_adopt(vault, from_memory ? chosen : NO_STEP);
+    struct career *career = tally_career(&vault->daemon->tally, part->job->name);
+    career->staged = chosen.step;
+    career->replicated = -1;
+    career->durable = from_memory ? MIN(career->durable, chosen.step) : chosen.step;
     if (chosen.step >= 0)
-        log_line("job %s: resumed step %" PRId64 " of %s from %s", part->job->name, chosen.step,
-                 vault->root.folder.path, from_memory ? "memory" : "storage");
+        log_about(LOG_INFO, about_step(part->job->name, chosen.step),
+                  "resumed step %" PRId64 " of %s from %s", chosen.step, vault->root.folder.path,
+                  from_memory ? "memory" : "storage");
 }
 
 static void start(struct part *part, const Pb__Order *order) {
@@ -76,7 +81,7 @@ static void hear(struct part *part, const Pb__Order *order) {
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    Pb__Blobs *scratch) {
+                    union outcome_parts *scratch) {
     (void)call;
     (void)scratch;
     outcome->offers = part->offers;

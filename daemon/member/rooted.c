@@ -49,7 +49,7 @@ static bool follows_a_plain_save(const struct part *part) {
             const char *slash = other->kind == &part_save && other->planned && !other->ended
                                     ? strrchr(other->turn.folder.path, '/')
                                     : NULL;
-            if (slash && !other->root && other->called_ms <= part->called_ms &&
+            if (slash && !other->root && other->times.called <= part->times.called &&
                 step_of_name(slash + 1) >= 0)
                 return true;
         }

@@ -1,5 +1,7 @@
 /* A node's part in a save. */
+#include "common/base/machine.h"
 #include "common/state/layout_wire.h"
+#include "daemon/member/account.h"
 #include "daemon/member/node_plan.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
@@ -79,6 +81,7 @@ static void note_waiting(struct part *part) {
     if (!earlier)
         return;
     part->job->waits++;
+    part->job->daemon->tally.fallbacks[FALLBACK_WAITED]++;
     job_warn(
         part->job, WARNED_OF_WAITING,
         "training waits for storage on node %s: earlier saves are still being written, and "
@@ -192,7 +195,9 @@ static void report(struct part *part) {
     bool ok = true;
     if (!part->ready && !part->memory.waiting && streams_copied(part))
         ok = part->ready = report_values(part);
-    if (part->ready && !part->finished && part->turn.held && streams_done(part))
+    if (part->ready && !part->times.written && streams_done(part))
+        part->times.written = now_us();
+    if (part->times.written && !part->finished && part->turn.held)
         ok = part->finished = report_files(part);
     if (!ok) {
         struct error err;
@@ -206,11 +211,13 @@ static void hear(struct part *part, const Pb__Order *order) {
         buffer_add(&part->names, order->differing.data, order->differing.len);
     buffer_add(&part->job->warnings, order->warnings.data, order->warnings.len);
     part->skipped |= (bool)order->skipped;
+    part->total_bytes = order->bytes;
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    Pb__Blobs *scratch) {
-    (void)scratch;
+                    union outcome_parts *scratch) {
+    scratch->phases = account_phases(part, call);
+    outcome->phases = &scratch->phases;
     outcome->skipped = part->skipped;
     if (part->calls.at[call]->rank == 0)
         outcome->names = to_binary(buffer_span(&part->names));

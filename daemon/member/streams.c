@@ -4,7 +4,7 @@
 
 #include "common/base/machine.h"
 #include "daemon/gpu/link.h"
-#include "daemon/log.h"
+#include "daemon/member/account.h"
 #include "daemon/member/rooted.h"
 
 bool streams_allocate(struct part *part, size_t count) {
@@ -39,8 +39,9 @@ static bool fall_back(struct call *call, const struct error *cause) {
         return false;
     *call->gpu_refusal = *cause;
     call->gpu.state = PORT_UNUSED;
-    log_line("job %s: rank %u copies its GPU shards itself: %s", call->part->job->name, call->rank,
-             cause->message);
+    call->part->job->daemon->tally.fallbacks[FALLBACK_GPU_COPY]++;
+    log_about(LOG_WARNING, account_subject(call->part, call->rank),
+              "rank %u copies its GPU shards itself: %s", call->rank, cause->message);
     return true;
 }
 
@@ -57,9 +58,9 @@ static void on_port(struct port *port, const struct error *cause) {
     else if (port == &call->gpu && port->state == PORT_DONE && call->trainer &&
              channel_hung_up(call->trainer->copier.channel))
         error_format(&err, -ECONNRESET, 0, "it exited during the copy of its GPU shards");
-    if (err.code && call->part->job->world_size > 1)
-        error_prefix(&err, "rank %u", call->rank);
-    on_change(call->part, err.code ? &err : NULL);
+    if (err.code)
+        part_fail_for_rank(call->part, call->rank, &err);
+    on_change(call->part, NULL);
 }
 
 static void start_pumps(struct part *part) {
@@ -70,8 +71,8 @@ static void start_pumps(struct part *part) {
             .workers = daemon->workers,
             .files = &stream->files,
             .bytes_moved = stream->files.in_memory || part->turn.snapshot.daemon ? NULL
-                           : stream->files.writing ? &daemon->bytes_written
-                                                   : &daemon->bytes_read,
+                           : stream->files.writing ? &daemon->tally.bytes_written
+                                                   : &daemon->tally.bytes_read,
             .changed = on_change,
             .context = part,
         };

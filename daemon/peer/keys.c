@@ -76,3 +76,13 @@ void credentials_free(struct credentials *credentials) {
     free(credentials->key);
     *credentials = (struct credentials){0};
 }
+
+uint64_t certificate_expiry(const char *certificate) {
+    BIO *text = BIO_new_mem_buf(certificate, -1);
+    X509 *parsed = text ? PEM_read_bio_X509(text, NULL, NULL, NULL) : NULL;
+    struct tm parts;
+    bool known = parsed && ASN1_TIME_to_tm(X509_get0_notAfter(parsed), &parts) == 1;
+    X509_free(parsed);
+    BIO_free(text);
+    return known ? (uint64_t)timegm(&parts) : 0;
+}

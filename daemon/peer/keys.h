@@ -12,3 +12,6 @@ int credentials_read(struct credentials *credentials, const struct tls_files *fi
 int credentials_generate(struct credentials *credentials, const char *host, struct error *err);
 
 void credentials_free(struct credentials *credentials);
+
+/* The Unix time at which the first in this PEM text expires; 0 if it cannot be read. */
+uint64_t certificate_expiry(const char *certificate);

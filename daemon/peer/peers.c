@@ -65,16 +65,6 @@ static void serve_job(void *context, struct rpc_incoming *call, const char *meth
     rpc_answer(call, NULL, &err);
 }
 
-static int check_protected(const struct daemon *daemon, const char *host, struct error *err) {
-    if (daemon->peers->credentials.key || daemon->options.insecure_peers || host_is_loopback(host))
-        return 0;
-    return error_set(
-        err, -EACCES,
-        "peers at %s need mutual TLS: give dcpd --tls-ca, --tls-cert and --tls-key, or "
-        "on a network that you trust --insecure-peers",
-        host);
-}
-
 static int serve(struct daemon *daemon, struct rpc_service service, struct host_port *address,
                  struct rpc_server **out, struct error *err) {
     struct shown text = show_host_port(address->host, address->port);
@@ -92,14 +82,9 @@ int peers_start(struct daemon *daemon, struct error *err) {
     if (!peers)
         return error_memory(err);
     int r = options->tls.key ? credentials_read(&peers->credentials, &options->tls, err) : 0;
-    if (r < 0 || !options->peer_listen)
+    peers->address = options->peer_listen;
+    if (r < 0 || !*peers->address.host)
         return r;
-    if ((r = host_port_parse(options->peer_listen, &peers->address, err)) < 0 ||
-        (r = check_protected(daemon, peers->address.host, err)) < 0)
-        return r;
-    if (!*peers->address.port)
-        return error_set(err, -EINVAL, "--peer-listen needs a port, as in %s:7420",
-                         peers->address.host);
     struct rpc_service service = {
         NULL,  &peers->credentials, options->allowed.at, options->allowed.count, serve_daemon,
         daemon};
@@ -235,23 +220,49 @@ int peers_invite_again(struct job *job, const char *text, struct error *err) {
     return r;
 }
 
+/* The services of a cluster are taken to listen on one port. */
+static int locate(const struct daemon *daemon, const char *text, bool own_key,
+                  struct host_port *address, struct error *err) {
+    int r = host_port_parse(text, address, err);
+    if (r == 0 && !*address->port)
+        memcpy(address->port, daemon->peers->address.port, sizeof address->port);
+    return r < 0 || own_key ? r : options_check_peer(&daemon->options, address->host, err);
+}
+
+int peers_dial(struct daemon *daemon, const char *text, struct rpc_channel **out,
+               struct error *err) {
+    struct host_port address;
+    int r = locate(daemon, text, false, &address, err);
+    if (r < 0)
+        return r;
+    if (!*address.port)
+        return error_set(err, -EINVAL, "give its port too, as in %s:7420", address.host);
+    struct rpc *rpc = peers_rpc(daemon);
+    *out = rpc ? rpc_dial(rpc, show_host_port(address.host, address.port).text,
+                          &daemon->peers->credentials)
+               : NULL;
+    return *out ? 0 : error_memory(err);
+}
+
+uint64_t peers_certificate_expiry(const struct daemon *daemon) {
+    const char *certificate = daemon->peers ? daemon->peers->credentials.certificate : NULL;
+    return certificate ? certificate_expiry(certificate) : 0;
+}
+
 static int join_at(struct job *job, const char *text, const struct credentials *own,
                    struct error *err) {
-    const struct peers *peers = job->daemon->peers;
     struct host_port address;
-    int r = host_port_parse(text, &address, err);
-    if (r < 0 || (!own && (r = check_protected(job->daemon, address.host, err)) < 0))
+    int r = locate(job->daemon, text, own, &address, err);
+    if (r < 0)
         return r;
-    /* The services of a cluster are taken to listen on one port. */
-    const char *port = *address.port ? address.port : peers->address.port;
-    if (!*port)
+    if (!*address.port)
         return error_set(err, -EINVAL,
                          "the job's coordinator is on %s, but at which port? Run dcpd with "
                          "--peer-listen on every node, or hand the ranks rank 0's ticket",
                          address.host);
     note_meeting(job, address.host, own);
-    return uplink_open(job, show_host_port(address.host, port).text,
-                       own ? own : &peers->credentials, err);
+    return uplink_open(job, show_host_port(address.host, address.port).text,
+                       own ? own : &job->daemon->peers->credentials, err);
 }
 
 int peers_join(struct job *job, const char *coordinator, struct error *err) {

@@ -27,6 +27,13 @@ bool peers_stop(struct daemon *daemon);
 /* NULL if it cannot be started. */
 struct rpc *peers_rpc(struct daemon *daemon);
 
+/* To the daemon at HOST[:PORT], with this one's certificate. The caller closes the channel. */
+int peers_dial(struct daemon *daemon, const char *address, struct rpc_channel **out,
+               struct error *err);
+
+/* As certificate_expiry(), for this daemon's own. */
+uint64_t peers_certificate_expiry(const struct daemon *daemon);
+
 /* Lets other nodes join a job that is coordinated here, and appends the ticket that they need. */
 int peers_invite(struct job *job, const char *host, struct buffer *ticket, struct error *err);
 

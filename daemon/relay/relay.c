@@ -283,12 +283,16 @@ int relay_read(void *context, uint32_t file, uint64_t offset, uint8_t *data, siz
         if (shared)
             part = MIN(part,
                        relay->parcel_size - (at->place + offset - at->begin) % relay->parcel_size);
-        if ((!shared || !take(relay, at, offset, data, part)) &&
-            reader_read(relay->reader, file, offset, data, part, err) < 0) {
+        if (shared && take(relay, at, offset, data, part))
+            continue;
+        if (reader_read(relay->reader, file, offset, data, part, err) < 0) {
             /* Later reads would wait for this one's share of the parcel. */
             fail(relay, err);
             return error_code(err);
         }
+        pthread_mutex_lock(&relay->mutex);
+        relay->totals.read_alone += part;
+        pthread_mutex_unlock(&relay->mutex);
     }
     return 0;
 }

@@ -35,6 +35,7 @@ void relay_interrupt(struct relay *relay);
 struct relay_totals {
     uint64_t taken; /* out of parcels */
     uint64_t read;  /* into them */
+    uint64_t read_alone;
     struct error fault;
 };
 

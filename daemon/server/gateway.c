@@ -1,15 +1,15 @@
 #include "daemon/server/gateway.h"
 
-#include <netdb.h>
 #include <netinet/tcp.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
 #include "common/bridge/bridge.h"
 #include "common/copy/mapping.h"
-#include "daemon/log.h"
+#include "daemon/io/tcp.h"
 #include "daemon/server/roots.h"
 #include "daemon/server/session.h"
+#include "daemon/service/log.h"
 #include "proto/address.h"
 
 enum {
@@ -163,7 +163,7 @@ static void *serve(void *argument) {
     struct error err;
     if (tls_open(connection->daemon->gateway->tls, bridge->remote, true, options->allowed.at,
                  options->allowed.count, HANDSHAKE_MS, &bridge->tls, &err) < 0)
-        log_line("refused a client over TCP: %s", err.message);
+        log_line(LOG_WARNING, "refused a client over TCP: %s", err.message);
     else
         bridge_run(bridge, &err);
     bridge_close(bridge);
@@ -207,34 +207,14 @@ void gateway_accept(struct daemon *daemon, int socket) {
     }
 }
 
-static int listen_on(const struct host_port *address, const char *text, struct error *err) {
-    struct addrinfo hints = {.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM}, *found;
-    int r =
-        *address->port ? getaddrinfo(address->host, address->port, &hints, &found) : EAI_SERVICE;
-    if (r != 0)
-        return error_set(err, -EINVAL, "cannot listen on tcp:%s: %s", text,
-                         *address->port ? gai_strerror(r) : "it needs a port");
-    int listening = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (listening < 0 ||
-        setsockopt(listening, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) < 0 ||
-        bind(listening, found->ai_addr, found->ai_addrlen) < 0 || listen(listening, SOMAXCONN) < 0)
-        r = error_system(err, -errno, "listening on tcp:%s", text);
-    freeaddrinfo(found);
-    if (r < 0 && listening >= 0)
-        close(listening);
-    return r < 0 ? r : listening;
-}
-
 int gateway_listen(struct daemon *daemon, const char *text, struct error *err) {
-    if (!daemon->options.roots.count)
-        return error_set(err, -EINVAL, "clients over TCP need a --root to be confined to");
     if (!daemon->gateway && !(daemon->gateway = calloc(1, sizeof *daemon->gateway)))
         return error_memory(err);
     struct host_port address;
     int r = host_port_parse(text, &address, err);
     if (r == 0 && !daemon->gateway->tls)
         r = tls_context_new(&daemon->options.tls, &daemon->gateway->tls, err);
-    return r < 0 ? r : listen_on(&address, text, err);
+    return r < 0 ? r : tcp_listen_at(&address, err);
 }
 
 bool gateway_stop(struct daemon *daemon) {

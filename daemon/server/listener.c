@@ -7,42 +7,36 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/log.h"
+#include "daemon/io/acceptor.h"
 #include "daemon/server/gateway.h"
 #include "daemon/server/session.h"
 
 struct listener {
-    uv_poll_t poll;
+    struct acceptor acceptor;
     struct daemon *daemon;
     int socket, lock;
     char *path; /* absolute, once the socket is there */
     void (*accepted)(struct daemon *daemon, int socket);
-    bool paused;
     TAILQ_ENTRY(listener) link;
 };
 
-static void on_connection(uv_poll_t *poll, int status, int events) {
-    (void)status;
-    (void)events;
-    struct listener *listener = poll->data;
-    int socket;
-    while ((socket = accept4(listener->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0)
-        listener->accepted(listener->daemon, socket);
-    /* Out of descriptors, the socket stays readable, and polling it would spin. */
-    if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-        log_line("cannot accept a connection: %s", strerror(errno));
-        uv_poll_stop(poll);
-        listener->paused = true;
-    }
+static void on_connection(struct acceptor *acceptor, int socket) {
+    struct listener *listener = CONTAINER_OF(acceptor, struct listener, acceptor);
+    listener->accepted(listener->daemon, socket);
 }
 
 void listeners_tick(struct daemon *daemon) {
     struct listener *listener;
-    TAILQ_FOREACH(listener, &daemon->listeners, link) {
-        if (listener->paused)
-            uv_poll_start(&listener->poll, UV_READABLE, on_connection);
-        listener->paused = false;
-    }
+    TAILQ_FOREACH(listener, &daemon->listeners, link)
+        acceptor_tick(&listener->acceptor);
+}
+
+bool listeners_paused(const struct daemon *daemon) {
+    const struct listener *listener;
+    TAILQ_FOREACH(listener, &daemon->listeners, link)
+        if (listener->acceptor.paused)
+            return true;
+    return false;
 }
 
 /* The lock, held for the daemon's life, is what makes a socket that is found here a stale one. */
@@ -96,7 +90,7 @@ static void close_socket(const struct listener *listener) {
 }
 
 static void release(uv_handle_t *poll) {
-    struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
+    struct listener *listener = CONTAINER_OF(poll, struct listener, acceptor.poll);
     close_socket(listener);
     free(listener);
 }
@@ -106,9 +100,8 @@ static int start(const struct listener *opened, int result, struct error *err) {
     struct listener *listener = result < 0 ? NULL : malloc(sizeof *listener);
     if (listener) {
         *listener = *opened;
-        if (uv_poll_init(&listener->daemon->loop, &listener->poll, listener->socket) == 0) {
-            listener->poll.data = listener;
-            uv_poll_start(&listener->poll, UV_READABLE, on_connection);
+        if (acceptor_start(&listener->acceptor, &listener->daemon->loop, listener->socket,
+                           on_connection) == 0) {
             TAILQ_INSERT_TAIL(&listener->daemon->listeners, listener, link);
             return 0;
         }
@@ -119,22 +112,73 @@ static int start(const struct listener *opened, int result, struct error *err) {
     return result < 0 ? result : error_memory(err);
 }
 
-int listener_open(struct daemon *daemon, const struct sockaddr_un *address, struct error *err) {
+static int open_unix(struct daemon *daemon, const struct sockaddr_un *address, struct error *err) {
     struct listener opened = {.daemon = daemon, .socket = -1, .lock = -1, .accepted = session_open};
     int r = take_path(&opened, address->sun_path, err);
     return start(&opened, r < 0 ? r : bind_socket(&opened, address, err), err);
 }
 
-int listener_open_tcp(struct daemon *daemon, const char *address, struct error *err) {
+static int open_tcp(struct daemon *daemon, const char *address, struct error *err) {
     struct listener opened = {.daemon = daemon, .lock = -1, .accepted = gateway_accept};
     opened.socket = gateway_listen(daemon, address, err);
     return start(&opened, opened.socket, err);
+}
+
+/* The path stays systemd's, so callers queue there while the daemon is restarted. */
+static int adopt(struct daemon *daemon, struct passed *passed, struct error *err) {
+    struct listener opened = {
+        .daemon = daemon, .socket = passed->descriptor, .lock = -1, .accepted = session_open};
+    struct sockaddr_un address = {0};
+    socklen_t size = sizeof address - 1;
+    passed->descriptor = -1;
+    /* Listening anew gives callers this process for their peer, in the place of systemd. */
+    int r = getsockname(opened.socket, (struct sockaddr *)&address, &size) == 0 &&
+                    address.sun_family == AF_UNIX && listen(opened.socket, SOMAXCONN) == 0
+                ? 0
+                : error_set(err, -EINVAL,
+                            "%s must be a Unix stream socket with Accept=no; for TCP, set `listen` "
+                            "in the configuration file",
+                            passed->name);
+    daemon->address = address;
+    return start(&opened, r, err);
+}
+
+static bool is_socket(int descriptor) {
+    struct stat status;
+    return descriptor >= 0 && fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode);
+}
+
+static int open_named(struct daemon *daemon, const char *text, struct error *err) {
+    if (strncmp(text, "tcp:", 4) == 0)
+        return open_tcp(daemon, text + 4, err);
+    struct sockaddr_un address;
+    int r = address_parse(text, &address, err);
+    if (r < 0 || strcmp(address.sun_path, daemon->address.sun_path) == 0)
+        return r;
+    if (!*daemon->address.sun_path)
+        daemon->address = address;
+    return open_unix(daemon, &address, err);
+}
+
+int listeners_open(struct daemon *daemon, vec_passed *passed, struct error *err) {
+    const struct options *options = &daemon->options;
+    int r = 0;
+    for (size_t i = 0; r == 0 && i < passed->count; i++)
+        if (is_socket(passed->at[i].descriptor))
+            r = adopt(daemon, &passed->at[i], err);
+    for (size_t i = 0; r == 0 && i < options->listen.count; i++)
+        r = open_named(daemon, options->listen.at[i], err);
+    if (r < 0 || daemon->address.sun_family)
+        return r;
+    r = address_default(options->embedded ? DAEMON_EMBEDDED : DAEMON_SERVICE, &daemon->address,
+                        err);
+    return r < 0 ? r : open_unix(daemon, &daemon->address, err);
 }
 
 void listeners_close(struct daemon *daemon) {
     for (struct listener *listener; (listener = TAILQ_FIRST(&daemon->listeners));) {
         TAILQ_REMOVE(&daemon->listeners, listener, link);
         give_up_path(listener);
-        uv_close((uv_handle_t *)&listener->poll, release);
+        uv_close((uv_handle_t *)&listener->acceptor.poll, release);
     }
 }

@@ -1,7 +1,7 @@
 /* Opening a folder for a client that cannot hand over a descriptor. */
 #pragma once
 
-#include "daemon/options.h"
+#include "daemon/config/options.h"
 #include "proto/client.pb-c.h"
 
 /* Opens the folder, which must lie within a --root and be reached from there without ".." or a

@@ -3,10 +3,11 @@
 #include "common/base/hash.h"
 #include "common/base/machine.h"
 #include "common/storage/folder.h"
-#include "daemon/log.h"
 #include "daemon/member/steering.h"
+#include "daemon/peer/probe.h"
 #include "daemon/server/query.h"
 #include "daemon/server/status.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/vault.h"
 #include "proto/address.h"
 
@@ -25,6 +26,8 @@ struct session {
     struct trainer trainer;
     bool welcomed;
     uint64_t opened_ms;
+    struct probe probe;
+    struct asker prober;
     struct cached_layout layouts[2]; /* of its last save and its last load */
     TAILQ_ENTRY(session) link;
 };
@@ -38,6 +41,7 @@ static void free_root(struct trainer *trainer) {
 
 static void session_close(struct session *session) {
     TAILQ_REMOVE(&session->daemon->sessions, session, link);
+    probe_cancel(&session->probe);
     free_root(&session->trainer);
     vaults_drop_asker(session->daemon, &session->trainer);
     queries_drop(session->daemon, &session->trainer);
@@ -52,7 +56,11 @@ static void session_close(struct session *session) {
 /* Request 0 stands for the connection as a whole. */
 static void dismiss(struct session *session, const struct error *err) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
-    log_line("sent pid %d away: %s", session->trainer.pid, err->message);
+    const struct job *job = session->trainer.job;
+    log_about(
+        LOG_WARNING,
+        (struct subject){job ? job->name : NULL, -1, job ? (int64_t)session->trainer.rank : -1},
+        "sent pid %d away: %s", session->trainer.pid, err->message);
     session->trainer.waiting++;
     trainer_answer(&session->trainer, 0, &outcome, err);
     session_close(session);
@@ -194,6 +202,10 @@ static bool control(struct session *session, const Pb__ToDaemon *message) {
     trainer->waiting++;
     if (body == PB__TO_DAEMON__BODY_STATUS) {
         status_report(session->daemon, answer_status, &asker);
+    } else if (body == PB__TO_DAEMON__BODY_PROBE && !session->probe.call) {
+        session->prober = asker;
+        session->probe = (struct probe){.answer = answer_status, .context = &session->prober};
+        probe_start(&session->probe, session->daemon, message->probe->address);
     } else if (body == PB__TO_DAEMON__BODY_SAVE) {
         steering_save(session->daemon, message->save, asker);
     } else if (body == PB__TO_DAEMON__BODY_FLUSH) {
@@ -271,7 +283,7 @@ void session_open(struct daemon *daemon, int socket) {
     static const struct channel_calls calls = {on_message, on_broken};
     struct error err;
     pid_t pid = 0;
-    int allowed = address_check_peer(socket, &pid, &err);
+    int allowed = address_check_peer(socket, false, &pid, &err);
     struct session *session = calloc(1, sizeof *session);
     struct channel *channel = channel_open(&daemon->loop, socket, &calls, session);
     if (!session || !channel) {

@@ -3,7 +3,8 @@
 
 #include "daemon/daemon.h"
 
-/* Calls `answer` at once, with the status or else with an error. */
-void status_report(const struct daemon *daemon,
-                   void (*answer)(void *context, Pb__Status *status, const struct error *err),
-                   void *context);
+/* With the status, which it borrows, or else with an error. */
+typedef void status_answer(void *context, Pb__Status *status, const struct error *err);
+
+/* Answers at once. */
+void status_report(struct daemon *daemon, status_answer *answer, void *context);

@@ -1,13 +1,12 @@
 #include "daemon/snapshot/conduit.h"
 
-#include <netdb.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/sendfile.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "daemon/io/tcp.h"
 #include "proto/frame.h"
 
 enum {
@@ -15,47 +14,6 @@ enum {
     /* A node that is gone answers nothing, and a flush asks every node. */
     CONNECT_MS = 5000,
 };
-
-static int resolve(const char *host, uint16_t port, struct addrinfo **found, struct error *err) {
-    char service[8];
-    snprintf(service, sizeof service, "%u", port);
-    int r = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, found);
-    return r ? error_set(err, -EHOSTUNREACH, "looking up %s: %s", host, gai_strerror(r)) : 0;
-}
-
-static int open_socket(const struct addrinfo *address) {
-    int opened = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (opened < 0)
-        return -errno;
-    /* Connections that a listener accepts inherit these. */
-    setsockopt(opened, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    setsockopt(opened, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    setsockopt(opened, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
-    return opened;
-}
-
-int conduit_listen(const char *host, uint16_t *port, struct error *err) {
-    struct addrinfo *found;
-    int r = resolve(host, *port, &found, err);
-    if (r < 0)
-        return r;
-    /* Both families have the port in this place. */
-    struct sockaddr_in6 bound = {0};
-    socklen_t size = sizeof bound;
-    int listening = r = open_socket(found);
-    if (r >= 0 && (bind(r, found->ai_addr, found->ai_addrlen) < 0 || listen(r, SOMAXCONN) < 0 ||
-                   getsockname(r, (struct sockaddr *)&bound, &size) < 0)) {
-        r = -errno;
-        close(listening);
-    }
-    freeaddrinfo(found);
-    if (r == -EAFNOSUPPORT && strcmp(host, "::") == 0)
-        return conduit_listen("0.0.0.0", port, err);
-    if (r < 0)
-        return error_system(err, r, "listening for replicas on %s", host);
-    *port = ntohs(bound.sin6_port);
-    return r;
-}
 
 static int await(const struct conduit *conduit, short events, uint64_t most_ms) {
     for (uint64_t waited_ms = 0; waited_ms < most_ms && !*conduit->cancelled; waited_ms += SLICE_MS)
@@ -65,7 +23,7 @@ static int await(const struct conduit *conduit, short events, uint64_t most_ms) 
 }
 
 static int connect_to(struct conduit *conduit, const struct addrinfo *address) {
-    int r = open_socket(address), failure = 0;
+    int r = tcp_socket(address), failure = 0;
     if (r < 0)
         return r;
     conduit->socket = r;
@@ -88,7 +46,7 @@ int conduit_dial(struct conduit *conduit, const Pb__Roster *roster, uint32_t to,
     if (!roster || to >= roster->n_ports || !roster->ports[to])
         return error_set(err, -ENXIO, "it serves no snapshots");
     struct addrinfo *found;
-    int r = resolve(roster->hosts[to], (uint16_t)roster->ports[to], &found, err);
+    int r = tcp_resolve(roster->hosts[to], (uint16_t)roster->ports[to], &found, err);
     if (r < 0)
         return r;
     r = -ECONNREFUSED;

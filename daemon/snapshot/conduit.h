@@ -16,9 +16,6 @@ struct conduit {
     const atomic_bool *cancelled; /* ends every wait */
 };
 
-/* Returns a non-blocking socket. Sets a port of 0 to the free one that it takes. */
-int conduit_listen(const char *host, uint16_t *port, struct error *err);
-
 /* These need the last two fields set, and the second the socket too. Both need conduit_close(). */
 int conduit_dial(struct conduit *conduit, const Pb__Roster *roster, uint32_t to, struct error *err);
 int conduit_accept(struct conduit *conduit, struct span key, bool plain, struct error *err);

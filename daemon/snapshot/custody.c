@@ -3,10 +3,9 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/stat.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-#include "daemon/log.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/depot.h"
 #include "daemon/snapshot/shelf.h"
 
@@ -29,15 +28,14 @@ static struct entry_name snapshot_name(const char *kind, const struct snapshot *
 }
 
 static void put(struct entry_name name, int descriptor) {
-    char state[128];
-    snprintf(state, sizeof state, "FDSTORE=1\nFDPOLL=0\nFDNAME=%s", name.text);
-    int r = sd_pid_notify_with_fds(0, 0, state, &descriptor, 1);
+    int r = manager_notify(descriptor, "FDSTORE=1\nFDPOLL=0\nFDNAME=%s", name.text);
     if (r < 0)
-        log_line("a snapshot will not outlive a restart: telling systemd: %s", strerror(-r));
+        log_line(LOG_WARNING, "a snapshot will not outlive a restart: telling systemd: %s",
+                 strerror(-r));
 }
 
 static void withdraw(const char *name) {
-    sd_notifyf(0, "FDSTOREREMOVE=1\nFDNAME=%s", name);
+    manager_notify(-1, "FDSTOREREMOVE=1\nFDNAME=%s", name);
 }
 
 static void put_record(const struct vault *vault, const struct snapshot *snapshot) {
@@ -71,7 +69,7 @@ static void put_record(const struct vault *vault, const struct snapshot *snapsho
 }
 
 void custody_store(struct vault *vault, struct snapshot *snapshot) {
-    if (!getenv("NOTIFY_SOCKET") || vault->daemon->options.embedded)
+    if (!manager_present())
         return;
     if (!vault->in_custody)
         put(name_of(ROOT, vault->root.device, vault->root.inode), vault->root.folder.descriptor);
@@ -204,7 +202,7 @@ static void restore_depot(struct vault *vault, const Pb__Record *record) {
     if (vault->roster && *record->depot_host &&
         depot_open(vault, record->depot_host, (uint16_t)vault->roster->ports[vault->roster->own],
                    &err) < 0)
-        log_line("job %s: %s", vault->tenant.name, err.message);
+        log_about(LOG_WARNING, about_job(vault->tenant.name), "%s", err.message);
 }
 
 static void restore_snapshot(const struct estate *estate, const Pb__Record *record) {
@@ -217,7 +215,8 @@ static void restore_snapshot(const struct estate *estate, const Pb__Record *reco
     for (size_t i = 0; r == 0 && i < holding->n_pieces; i++)
         r = restore_piece(estate, snapshot, holding->pieces[i], &err);
     if (r < 0) {
-        log_line("job %s: step %" PRId64 " is lost: %s", record->job, step.step, err.message);
+        log_about(LOG_ERR, about_step(record->job, step.step), "step %" PRId64 " is lost: %s",
+                  step.step, err.message);
         if (snapshot)
             shelf_drop(vault, snapshot);
         return;
@@ -233,8 +232,12 @@ static void restore_snapshot(const struct estate *estate, const Pb__Record *reco
         restore_depot(vault, record);
     want(estate, snapshot_name(RECORD, snapshot));
     want(estate, snapshot_name(IMAGE, snapshot));
-    log_line("job %s: step %" PRId64 " of %s has outlived the restart", record->job, step.step,
-             vault->root.folder.path);
+    tally_career(&estate->daemon->tally, record->job)->staged = shelf_newest(vault)->step.step;
+    if (snapshot->durable)
+        tally_flushed(&estate->daemon->tally, record->job, step.step);
+    log_about(LOG_INFO, about_step(record->job, step.step),
+              "step %" PRId64 " of %s has outlived the restart", step.step,
+              vault->root.folder.path);
 }
 
 static bool is_latest(const struct estate *estate, const struct entry *entry) {
@@ -251,18 +254,17 @@ static bool is_of_kind(const char *name, const char *kind) {
     return span_starts_with(span_of(name), span_of(kind)) && name[strlen(kind)] == '-';
 }
 
-void custody_restore(struct daemon *daemon) {
-    char **names = NULL;
-    int passed = sd_listen_fds_with_names(true, &names);
-    struct estate estate = {daemon, new_array((size_t)MAX(passed, 0), sizeof *estate.entries), 0};
-    for (int i = 0; estate.entries && i < passed; i++) {
-        struct entry entry = {.name = names[i], .descriptor = SD_LISTEN_FDS_START + i};
+void custody_restore(struct daemon *daemon, vec_passed *passed) {
+    struct estate estate = {daemon, new_array(passed->count, sizeof *estate.entries), 0};
+    for (size_t i = 0; estate.entries && i < passed->count; i++) {
+        struct entry entry = {.name = passed->at[i].name, .descriptor = passed->at[i].descriptor};
         bool is_record = is_of_kind(entry.name, RECORD);
         if (!(is_record || is_of_kind(entry.name, IMAGE) || is_of_kind(entry.name, ROOT)) ||
             fstat(entry.descriptor, &entry.status) < 0)
             continue;
         entry.record = is_record ? read_record(&entry) : NULL;
         estate.entries[estate.count++] = entry;
+        passed->at[i].descriptor = -1;
     }
     for (size_t i = 0; i < estate.count; i++)
         if (is_latest(&estate, &estate.entries[i]))
@@ -276,7 +278,4 @@ void custody_restore(struct daemon *daemon) {
         message_free(entry->record);
     }
     free(estate.entries);
-    for (int i = 0; i < passed; i++)
-        free(names[i]);
-    free(names);
 }

@@ -2,10 +2,11 @@
  * Without a service manager all of this does nothing. */
 #pragma once
 
+#include "daemon/service/manager.h"
 #include "daemon/snapshot/vault.h"
 
 /* Makes vaults of what the last run has left. */
-void custody_restore(struct daemon *daemon);
+void custody_restore(struct daemon *daemon, vec_passed *passed);
 
 /* Hands over the pieces that are new, and a record of the snapshot as it is now. */
 void custody_store(struct vault *vault, struct snapshot *snapshot);

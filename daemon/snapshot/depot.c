@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "daemon/io/acceptor.h"
+#include "daemon/io/tcp.h"
 #include "daemon/snapshot/conduit.h"
 
 #define ASK_MAX (8 * MIB)
@@ -15,13 +17,11 @@ enum {
 };
 
 struct depot {
-    uv_poll_t poll;
+    struct acceptor acceptor;
     struct vault *vault;
-    int socket;
     char *host;
     uint16_t port;
     unsigned references; /* the poll's, and one for each connection */
-    bool paused;
     atomic_bool closed;
 };
 
@@ -105,27 +105,14 @@ static bool admit(struct depot *depot, int socket) {
     return false;
 }
 
-static void on_connection(uv_poll_t *poll, int status, int events) {
-    (void)status;
-    (void)events;
-    struct depot *depot = poll->data;
-    int socket;
-    while ((socket = accept4(depot->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0)
-        if (!admit(depot, socket))
-            close(socket);
-    /* Out of descriptors, polling would spin. */
-    if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-        uv_poll_stop(poll);
-        depot->paused = true;
-    }
+static void on_connection(struct acceptor *acceptor, int socket) {
+    if (!admit(CONTAINER_OF(acceptor, struct depot, acceptor), socket))
+        close(socket);
 }
 
 void depot_tick(struct vault *vault) {
-    struct depot *depot = vault->depot;
-    if (depot && depot->paused) {
-        depot->paused = false;
-        uv_poll_start(&depot->poll, UV_READABLE, on_connection);
-    }
+    if (vault->depot)
+        acceptor_tick(&vault->depot->acceptor);
 }
 
 static int listen_in_range(const struct options *options, const char *host, uint16_t *port,
@@ -134,7 +121,7 @@ static int listen_in_range(const struct options *options, const char *host, uint
     for (unsigned next = options->replica_ports[0];
          r == -EADDRINUSE && next <= options->replica_ports[1]; next++) {
         *port = (uint16_t)next;
-        r = conduit_listen(host, port, err);
+        r = tcp_listen(host, port, err);
     }
     if (r == -EADDRINUSE)
         error_prefix(err, "every port of --replica-ports is taken");
@@ -145,26 +132,25 @@ int depot_open(struct vault *vault, const char *host, uint16_t port, struct erro
     if (vault->depot && strcmp(vault->depot->host, host) == 0)
         return 0;
     depot_close(vault);
-    int socket = port ? conduit_listen(host, &port, err)
+    int socket = port ? tcp_listen(host, &port, err)
                       : listen_in_range(&vault->daemon->options, host, &port, err);
     if (socket < 0)
         return socket;
     struct depot *depot = calloc(1, sizeof *depot);
     char *own = strdup(host);
-    if (!depot || !own || uv_poll_init(&vault->daemon->loop, &depot->poll, socket) < 0) {
+    if (!depot || !own ||
+        acceptor_start(&depot->acceptor, &vault->daemon->loop, socket, on_connection) < 0) {
         close(socket);
         free(depot);
         free(own);
         return error_memory(err);
     }
-    depot->poll.data = vault->depot = depot;
+    vault->depot = depot;
     depot->vault = vault;
-    depot->socket = socket;
     depot->host = own;
     depot->port = port;
     depot->references = 1;
     vault->busy++;
-    uv_poll_start(&depot->poll, UV_READABLE, on_connection);
     return 0;
 }
 
@@ -190,8 +176,8 @@ void depot_set_roster(struct vault *vault, const Pb__Roster *roster) {
 }
 
 static void on_closed(uv_handle_t *poll) {
-    struct depot *depot = poll->data;
-    close(depot->socket);
+    struct depot *depot = CONTAINER_OF(poll, struct depot, acceptor.poll);
+    close(depot->acceptor.socket);
     depot_unref(depot);
 }
 
@@ -199,6 +185,6 @@ void depot_close(struct vault *vault) {
     if (!vault->depot)
         return;
     vault->depot->closed = true;
-    uv_close((uv_handle_t *)&vault->depot->poll, on_closed);
+    uv_close((uv_handle_t *)&vault->depot->acceptor.poll, on_closed);
     vault->depot = NULL;
 }

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 
 #include "common/storage/retention.h"
-#include "daemon/log.h"
 #include "daemon/member/rooted.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/flush.h"
 #include "daemon/snapshot/shelf.h"
 
@@ -178,7 +178,8 @@ static void swept(struct chore *chore) {
         job_warn(vault->job, WARNED_OF_RETENTION, "an old checkpoint stays: %s",
                  chore->error.message);
     else if (chore->error.code)
-        log_line("job %s: an old checkpoint stays: %s", vault->tenant.name, chore->error.message);
+        log_about(LOG_WARNING, about_job(vault->tenant.name), "an old checkpoint stays: %s",
+                  chore->error.message);
     if (keeper->flush_phase != FLUSH_SWEEPING)
         return;
     const struct error *err = &keeper->flush.error;
@@ -240,14 +241,15 @@ static void flushed(struct chore *chore) {
     struct keeper *keeper = chore->context;
     struct vault *vault = keeper->vault;
     struct flush *flush = &keeper->flush_job;
+    vault->daemon->tally.failures[OP_FLUSH] += chore->error.code != 0;
     if (chore->error.code)
-        log_line("job %s: the flush to %s failed: %s", vault->tenant.name, vault->root.folder.path,
-                 chore->error.message);
+        log_about(LOG_ERR, about_job(vault->tenant.name), "the flush to %s failed: %s",
+                  vault->root.folder.path, chore->error.message);
     if (chore->error.code == -ESTALE && !vault->job)
         shelf_clear(vault);
     if (flush->written)
-        log_line("job %s: flushed step %" PRId64 " to %s", vault->tenant.name, flush->durable.step,
-                 vault->root.folder.path);
+        log_about(LOG_INFO, about_step(vault->tenant.name, flush->durable.step),
+                  "flushed step %" PRId64 " to %s", flush->durable.step, vault->root.folder.path);
     message_free(flush->roster);
     keeper->flush_phase = FLUSH_ENDED;
     queue_sweep(keeper);

@@ -3,7 +3,7 @@
 #include "common/format/manifest.h"
 #include "common/format/shard_file.h"
 #include "common/storage/folder.h"
-#include "daemon/log.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/caller.h"
 #include "daemon/snapshot/shelf.h"
 
@@ -90,7 +90,7 @@ static int give_caller(struct recall *recall, struct caller *caller, const struc
         caller_close(caller);
     pthread_mutex_unlock(&recall->mutex);
     if (err->code)
-        log_line("a snapshot cannot be fetched: %s", err->message);
+        log_line(LOG_WARNING, "a snapshot cannot be fetched: %s", err->message);
     return err->code ? -EREMOTEIO : 0;
 }
 

@@ -77,6 +77,7 @@ static void shelve(struct copy *copy, struct snapshot *snapshot) {
     }
     shelf_settle(copy->vault, snapshot);
     copy->vault->bytes_replicated += copy->received;
+    copy->vault->daemon->tally.bytes_replicated += copy->received;
     copy->vault->replication_ms += now_ms() - copy->started_ms;
 }
 

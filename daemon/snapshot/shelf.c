@@ -118,6 +118,7 @@ void shelf_note_durable(struct vault *vault, struct step_id durable) {
     if (durable.step >= vault->durable.step)
         vault->durable = durable;
     keeper_note_durable(vault, durable);
+    tally_flushed(&vault->daemon->tally, vault->tenant.name, durable.step);
     struct snapshot *snapshot;
     TAILQ_FOREACH(snapshot, &vault->shelf, link) {
         if (snapshot->step.step < durable.step || snapshot->label.base.step > durable.step)

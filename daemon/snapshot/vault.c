@@ -4,9 +4,9 @@
 
 #include "common/base/machine.h"
 #include "common/storage/folder.h"
-#include "daemon/log.h"
 #include "daemon/member/post.h"
 #include "daemon/member/rooted.h"
+#include "daemon/service/log.h"
 #include "daemon/snapshot/custody.h"
 #include "daemon/snapshot/depot.h"
 #include "daemon/snapshot/keeper.h"
@@ -288,6 +288,8 @@ void vault_obey(struct vault *vault, const Pb__Order *order) {
         if (keeping->durable)
             shelf_note_durable(vault, step_from_message(keeping->durable));
         vault->replicated = step_from_message(keeping->replicated);
+        tally_career(&vault->daemon->tally, vault->tenant.name)->replicated =
+            vault->replicated.step;
         shelf_keep(vault, keeping);
         if (keeping->copy)
             replicas_fetch(vault, step_from_message(keeping->copy), keeping->replicas);
@@ -347,8 +349,9 @@ void vaults_drop_asker(struct daemon *daemon, const void *context) {
 static void expire(struct vault *vault) {
     const struct snapshot *newest = shelf_newest(vault);
     if (vault_has_unflushed(vault))
-        log_line("job %s: step %" PRId64 " of %s is dropped without having reached storage",
-                 vault->tenant.name, newest->step.step, vault->root.folder.path);
+        log_about(LOG_ERR, about_step(vault->tenant.name, newest->step.step),
+                  "step %" PRId64 " of %s is dropped without having reached storage",
+                  newest->step.step, vault->root.folder.path);
     shelf_clear(vault);
 }
 
@@ -365,6 +368,7 @@ void vaults_tick(struct daemon *daemon) {
     TAILQ_FOREACH_SAFE(vault, &daemon->vaults, link, next) {
         if (vault->flush_error.code && now >= vault->retry_ms && !daemon->stopping)
             vault->flush_tried = false;
+        tally_career(&daemon->tally, vault->tenant.name);
         keeper_tick(vault->keeper, is_live(vault), now);
         limit_waiting(vault, now);
         depot_tick(vault);
@@ -405,6 +409,7 @@ void vaults_close(struct daemon *daemon) {
     TAILQ_FOREACH_SAFE(vault, &daemon->vaults, link, next) {
         if (!come_to_rest(vault))
             continue;
+        daemon->unwritten |= vault->flush_error.code && vault_has_unflushed(vault);
         custody_leave(vault);
         expire(vault);
         vault_free(vault);

@@ -46,7 +46,7 @@ static void release(struct writing *writing) {
         piece_unref(writing->outflows[i].piece);
     }
     folder_free(&writing->folder);
-    daemon->bytes_written += writing->written;
+    daemon->tally.bytes_written += writing->written;
     writing->over = true;
 }
 

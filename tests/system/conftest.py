@@ -27,6 +27,7 @@ def clean_environment(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("DCPD_TIMEOUT", "60s")
+    monkeypatch.setenv("DCPD_CONFIG", os.devnull)
     # No test reaches the user's own daemon by accident.
     monkeypatch.setenv("DCPD_ADDRESS", "unix:/nonexistent/dcpd-test")
 

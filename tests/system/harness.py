@@ -2,6 +2,7 @@
 forks the ranks, which is much quicker than importing PyTorch in each."""
 
 import contextlib
+import fcntl
 import json
 import multiprocessing.connection
 import os
@@ -46,6 +47,18 @@ def dcpctl(*arguments, check=True):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0 or not check, done.stderr
     return done
+
+
+def built_once(tmp_path_factory, script):
+    """What a script of deploy/ builds, shared by all of a run's workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / script
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            subprocess.run([ROOT / "deploy" / script, folder], check=True)
+    (built,) = folder.iterdir()
+    return built
 
 
 def inspect(folder):

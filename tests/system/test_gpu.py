@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 import os
 import pathlib
 import signal
@@ -90,6 +91,7 @@ def test_what_cannot_be_shared_is_copied(
 
     @on_ranks(1)
     def _(rank):
+        logging.getLogger().handlers.clear()
         gpu, client = simulated_gpu(), connect()
         for _ in range(2):
             round_trip(gpu, client, tmp_path, kind)

@@ -163,10 +163,11 @@ def test_a_depot_answers_only_those_with_the_key(start_daemon, tmp_path, secured
         for ask in (b"\0\0\0\0", b"\x22\0\0\0\x12\x20" + bytes(32), b"\xff" * 64):
             with socket.create_connection(("127.0.0.1", port), 20) as connection:
                 connection.sendall(ask)
-                connection.shutdown(socket.SHUT_WR)
                 try:
+                    connection.shutdown(socket.SHUT_WR)
                     answer = connection.recv(100)
-                except ConnectionResetError:
+                except OSError as error:
+                    assert error.errno in (errno.ECONNRESET, errno.ENOTCONN)
                     answer = b""
             # At most an alert of TLS.
             assert answer[:1] in (b"", b"\x15")

@@ -5,24 +5,13 @@
 /* The driver packs smaller allocations together, and shares them only as a whole. */
 #define PROBE_BYTES (2 * MIB)
 
-static bool allocate_vmm(struct vmm_range *range, CUdevice device) {
-    CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device}};
-    CUmemGenericAllocationHandle handle;
-    struct error err;
-    size_t size;
-    return !cuda.cuMemGetAllocationGranularity(&size, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM) &&
-           vmm_reserve(range, size, &err) == 0 && !cuda.cuMemCreate(&handle, size, &kind, 0) &&
-           vmm_map_next(range, handle, size, &err) == 0 && vmm_grant(range, device, &err) == 0;
-}
-
 int share_probe(struct gpu_shards *gpu, uint32_t number, enum transport transport,
                 struct error *err) {
     struct source *source = &gpu->sources.at[number];
+    struct error unshared;
     bool legacy = transport == TRANSPORT_IPC;
     if (legacy ? cuda.cuMemAlloc(&source->ipc_probe, PROBE_BYTES) != CUDA_SUCCESS
-               : !allocate_vmm(&source->vmm_probe, gpu->lanes.at[number].device))
+               : vmm_allocate(&source->vmm_probe, gpu->lanes.at[number].device, &unshared) < 0)
         return 0;
     CUdeviceptr address = legacy ? source->ipc_probe : source->vmm_probe.base;
     uint64_t seed = random_u64() | 1;

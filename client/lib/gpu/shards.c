@@ -1,4 +1,3 @@
-#include <stdio.h>
 #include <strings.h>
 
 #include "client/lib/gpu/internal.h"
@@ -202,12 +201,6 @@ static int take_back(struct gpu_shards *gpu, const Pb__Failure *refusal, struct 
                      transport_name(gpu->forced));
         return r;
     }
-    if (!gpu->trust->warned)
-        fprintf(stderr,
-                "dcpd: warning: this process copies its GPU shards itself, since the daemon cannot "
-                "reach them: %s. DCPD_GPU_TRANSPORT=copy says so from the start.\n",
-                err->message);
-    gpu->trust->warned = true;
     for (size_t shard = 0; shard < gpu->state->held.count; shard++)
         gpu->shards[shard].transport = TRANSPORT_COPY;
     r = 0;

@@ -10,12 +10,12 @@ from ._load import LoadResult, load, load_sharded_optimizer_state_dict, read
 from ._native import version as _version
 from ._pending import PendingSave
 from ._rank_local import RNG, RankLocal
+from ._report import SaveReport
 from ._save import async_save, save
 from ._steps import steps
 
 if TYPE_CHECKING:
-    from ._steps import steps
-from ._storage import StorageReader, StorageWriter
+    from ._storage import StorageReader, StorageWriter
 
 __version__ = _version()
 
@@ -27,6 +27,7 @@ __all__ = [
     "LoadResult",
     "PendingSave",
     "RankLocal",
+    "SaveReport",
     "StorageReader",
     "StorageWriter",
     "async_save",

@@ -1,13 +1,13 @@
 import contextlib
 import errno
 import functools
+import logging
 import math
 import multiprocessing.util
 import operator
 import os
 import sys
 import time
-import warnings
 from types import TracebackType
 from typing import Any
 
@@ -16,8 +16,10 @@ from ._errors import CheckpointError
 from ._fence import Fence
 from ._job import find_job
 from ._load import load
+from ._messages import tell, warn
 from ._pending import PendingSave, Started, finish_saves
-from ._resume import load_initial, restore, tell
+from ._report import SaveReport
+from ._resume import load_initial, restore
 from ._save import start_save
 from ._steps import step_folder, steps
 from ._tree import check_top, is_stateful
@@ -168,16 +170,20 @@ class Checkpointer:
         self.resumed_from = None
         if offer:
             self.resumed_from = "memory" if offer.in_memory else "storage"
-            tell(self._job, f"resumed step {offer.step} of {root} from {self.resumed_from}")
+            self._tell(f"resumed step {offer.step} of {root} from {self.resumed_from}")
         elif initial is not None:
             load_initial(self._job, self._state, initial, self._load)
             self.resumed_from = "initial"
-            tell(self._job, f"{root} has no step yet; loaded the model from {os.fsdecode(initial)}")
+            self._tell(f"{root} has no step yet; loaded the model from {os.fsdecode(initial)}")
         self._job.client.end_steps()
         self._start_counting(offer.step if offer else 0)
         if self._rehearsal_due and self.resumed_from != "memory":
             self._rehearse()
         return self._reached
+
+    def _tell(self, message: str) -> None:
+        if self._job.rank == 0:
+            tell(message)
 
     def _restore(self, step: int | None) -> _native.Offer | None:
         try:
@@ -251,10 +257,10 @@ class Checkpointer:
         )
 
     def _follow(self, started: Started) -> PendingSave:
-        def when_done() -> None:
+        def when_done() -> SaveReport:
             if started.request.skipped():
                 self._note_skipped()
-            started.when_durable()
+            return started.when_durable()
 
         pending = PendingSave(started._replace(when_durable=when_done))
         self._pending = [*(save for save in self._pending if not save.done()), pending]
@@ -263,7 +269,7 @@ class Checkpointer:
     def _note_skipped(self) -> None:
         self.skipped += 1
         if self.skipped == 1 and self._job.rank == 0:
-            warnings.warn(
+            warn(
                 "a snapshot was skipped, since writes and replicas fill the daemons' --memory or a "
                 "daemon was restarted; `skipped` and `dcpctl status` count them",
                 stacklevel=2,
@@ -296,7 +302,7 @@ class Checkpointer:
         if connected:
             self._saved = max(self._saved, self._job.client.close_root(clean))
         if self._reached > self._saved and self._job.rank == 0:
-            warnings.warn(
+            warn(
                 f"steps {self._saved + 1} to {self._reached} were not saved to "
                 f"{os.fsdecode(self._root)}; call save() before closing",
                 stacklevel=3,
@@ -307,7 +313,7 @@ class Checkpointer:
         try:
             self._close(clean=not hasattr(sys, "last_value"))
         except CheckpointError as error:
-            print(f"dcpd: {error}", file=sys.stderr, flush=True)
+            tell(str(error), logging.ERROR)
 
     def __enter__(self) -> "Checkpointer":
         return self

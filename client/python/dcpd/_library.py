@@ -37,6 +37,18 @@ class COffer(ctypes.Structure):
     _fields_ = (("step", c_int64), ("in_memory", c_int), ("folder", c_char_p))
 
 
+class CReport(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("bytes", ctypes.c_uint64),
+        ("rank_bytes", ctypes.c_uint64),
+        ("plan", ctypes.c_double),
+        ("copy", ctypes.c_double),
+        ("write", ctypes.c_double),
+        ("commit", ctypes.c_double),
+    )
+
+
 class CKey(ctypes.Structure):
     _fields_ = (("kind", c_int), ("name", c_char_p), ("number", c_int64))
 
@@ -151,6 +163,9 @@ def _open_library() -> ctypes.CDLL:
         "request_step": (c_int64, p),
         "request_skipped": (c_int, p),
         "request_warnings": (c_size_t, p, p),
+        "request_notices": (c_size_t, p, p),
+        "request_report": (c_int, p, p),
+        "keep_notices": (None, p),
         "wait": (c_int, p, c_int, c_int64),
         "request_free": (None, p),
     }

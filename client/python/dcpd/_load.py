@@ -1,6 +1,5 @@
 import errno
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from . import _native
 from ._binding import Bound
 from ._errors import CheckpointError
 from ._job import Job, find_job
+from ._messages import warn
 from ._optimizer import OptimizerState
 from ._paths import NOTES, Path, assemble, dotted, listed, unwrapped
 from ._slot import new_tensor
@@ -63,7 +63,7 @@ def _under(names: list[str], keys: Iterable[str]) -> list[str]:
 def _warn_of_unused(state: Any, unused: list[str], folder: bytes) -> None:
     asked = _under(unused, map(str, state)) if isinstance(state, Mapping) else unused
     if asked:
-        warnings.warn(
+        warn(
             f"{os.fsdecode(folder)} also has {listed(asked)}, which no rank has loaded; "
             "strict=False accepts that in silence",
             stacklevel=3,

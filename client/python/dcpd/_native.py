@@ -1,7 +1,9 @@
 """libdcp's states, clients and requests as Python objects."""
 
 import ctypes
+import logging
 import os
+import threading
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_uint32, c_void_p
@@ -19,11 +21,13 @@ from ._library import (
     COffer,
     COptions,
     CRename,
+    CReport,
     CRootOptions,
     CShard,
     CValue,
 )
 from ._library import lib as _lib
+from ._messages import tell
 from ._paths import NAME, NUMBER, Key, Path, Position, dotted
 
 STAGED, DONE = 0, 1
@@ -272,6 +276,7 @@ class Request:
     def __init__(self) -> None:
         self.handle = c_void_p()
         self._free = _lib.dcp_request_free
+        self._untold = threading.Lock()
 
     def close(self) -> None:
         """Cancels what is not yet staged. No other thread may be waiting."""
@@ -281,7 +286,11 @@ class Request:
     __del__ = close
 
     def poll(self, milestone: int, timeout_ms: int = 0) -> bool:
-        return _check(_lib.dcp_wait(self.handle, milestone, timeout_ms)) != _PENDING
+        reached = _check(_lib.dcp_wait(self.handle, milestone, timeout_ms)) != _PENDING
+        if reached and milestone == DONE and self._untold.acquire(blocking=False):
+            for notice in self._texts(_lib.dcp_request_notices):
+                tell(notice, logging.WARNING)
+        return reached
 
     def is_over(self) -> bool:
         return int(_lib.dcp_wait(self.handle, DONE, 0)) != _PENDING
@@ -302,6 +311,12 @@ class Request:
 
     def warnings(self) -> list[str]:
         return self._texts(_lib.dcp_request_warnings)
+
+    def report(self) -> dict[str, Any]:
+        """The fields of a SaveReport that the daemon knows."""
+        report = CReport(ctypes.sizeof(CReport))
+        _lib.dcp_request_report(self.handle, byref(report))
+        return {field[0]: getattr(report, field[0]) for field in CReport._fields_[1:]}
 
     def skipped(self) -> bool:
         return bool(_lib.dcp_request_skipped(self.handle))
@@ -339,6 +354,7 @@ class Client:
         options.many_nodes = many_nodes
         self.handle = c_void_p()
         _check(_lib.dcp_connect(byref(options), byref(self.handle)))
+        _lib.dcp_keep_notices(self.handle)
 
     def close(self) -> None:
         handle, self.handle = self.handle, c_void_p()

@@ -1,9 +1,9 @@
 """Saves that go on in the background, and making sure that no failure of theirs goes unseen."""
 
+import logging
 import multiprocessing.util
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from . import _native
 from ._errors import CheckpointError
+from ._messages import tell
+from ._report import SaveReport
 
 
 class Started(NamedTuple):
     request: _native.Request
     folder: bytes
     borrowed: object  # until the save is staged
-    when_durable: Callable[[], None]
+    when_durable: Callable[[], SaveReport]
 
 
 class PendingSave(Future[None]):
@@ -31,6 +33,8 @@ class PendingSave(Future[None]):
         self.set_running_or_notify_cancel()
         self.staging_completion: Future[None] = Future()
         """With `upload_completion`, as in PyTorch's AsyncSaveResponse."""
+        self.report: SaveReport | None = None
+        """Its bytes and times, once it is durable."""
         self._request, folder, self._borrowed, self._when_durable = started
         self._folder = os.fsdecode(folder)
         _watch(self)
@@ -65,7 +69,7 @@ class PendingSave(Future[None]):
             self.staging_completion.set_result(None)
             self._request.block(_native.DONE)
             _unseen.pop(self, None)
-            self._when_durable()
+            self.report = self._when_durable()
         # A warning is raised where the user has made errors of warnings.
         except (CheckpointError, Warning) as error:
             if not self.staging_completion.done():
@@ -170,4 +174,4 @@ def _finish_at_exit() -> None:
     while _followed:
         time.sleep(0.005)
     for failure in _take_failures(wait=True):
-        print(f"dcpd: {failure}", file=sys.stderr, flush=True)
+        tell(str(failure), logging.ERROR)

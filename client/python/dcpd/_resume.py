@@ -1,9 +1,6 @@
 """Loading what libdcp offers for a resume, or else the weights that a run starts from."""
 
-import logging
 import os
-import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,21 +9,10 @@ import torch
 from . import _native
 from ._errors import CheckpointError
 from ._job import Job
+from ._messages import warn
 from ._paths import dotted, unwrapped
 
-_log = logging.getLogger("dcpd")
-
 Load = Callable[[Any, _native.Folder], object]
-
-
-def tell(job: Job, message: str) -> None:
-    """Where a run has resumed from is worth a line even if logging has not been set up."""
-    if job.rank != 0:
-        return
-    if _log.hasHandlers():
-        _log.info(message)
-    else:
-        print(f"dcpd: {message}", file=sys.stderr, flush=True)
 
 
 def restore(job: Job, state: Any, step: int | None, load: Load) -> _native.Offer | None:
@@ -43,7 +29,7 @@ def restore(job: Job, state: Any, step: int | None, load: Load) -> _native.Offer
                 damaged, offer = offer, job.client.next_offer()
                 if not offer:
                     raise
-                warnings.warn(
+                warn(
                     f"DAMAGED CHECKPOINT: {os.fsdecode(damaged.folder)} does not load, so the run "
                     f"goes back to {os.fsdecode(offer.folder)}. The cause: {error}",
                     RuntimeWarning,

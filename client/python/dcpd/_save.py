@@ -1,6 +1,7 @@
 import errno
-import functools
-import warnings
+import logging
+import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from ._export import Export
 from ._fence import Fence
 from ._flatten import Flattener
 from ._job import Job, find_job
+from ._messages import log, warn
 from ._paths import NOTES, RANK, Position, dotted, listed
 from ._pending import PendingSave, Started
+from ._report import SaveReport
 from ._stock import destination_of
 from ._values import encode
 
@@ -31,15 +34,15 @@ def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
 
 def _warn(job: Job, request: _native.Request, may_differ: list[str]) -> None:
     for warning in request.warnings():
-        warnings.warn(warning, stacklevel=3)
+        warn(warning, stacklevel=4)
     exempt = tuple(f"{name}." for name in may_differ)
     names = [n for n in request.names() if n not in job.warned and not f"{n}.".startswith(exempt)]
     if names:
         job.warned.update(names)
-        warnings.warn(
+        warn(
             f"the ranks hold different contents under {listed(names)}, and the lowest rank's was "
             "saved; mark what is each rank's own with dcpd.RankLocal",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -57,6 +60,7 @@ def start_save(
 ) -> Started:
     """Returns once the save is staged, or if `lazy` once it is sent. With a `fence`, all that it
     does not guard has been captured by then. With `in_root`, the folder is only for messages."""
+    called = time.perf_counter()
     with job.calling():
         with job.preparing():
             folder, options = destination_of(checkpoint_id, writer, planner, export)
@@ -72,14 +76,24 @@ def start_save(
             request = job.client.save_step(bound.state, in_root)
         else:
             request = job.client.save(bound.state, folder, options)
+        prepare = time.perf_counter() - called
         if lazy:
             job.unstaged = request
         else:
             request.wait_or_cancel(_native.STAGED)
         if options:
             job.note_export(options.out, request)
-    warn = functools.partial(_warn, job, request, flattener.may_differ)
-    return Started(request, folder, bound if lazy else None, warn)
+    stall, may_differ = time.perf_counter() - called, flattener.may_differ
+
+    def when_durable() -> SaveReport:
+        _warn(job, request, may_differ)
+        report = SaveReport(os.fsdecode(folder), stall, prepare, **request.report())
+        routine = job.rank != 0 or (in_root and in_root.flags)
+        if not request.skipped():
+            log.log(logging.DEBUG if routine else logging.INFO, "%s", report)
+        return report
+
+    return Started(request, folder, bound if lazy else None, when_durable)
 
 
 def save(
@@ -93,8 +107,8 @@ def save(
     storage_writer: Any = None,
     planner: Any = None,
     use_collectives: bool = True,
-) -> None:
-    """Saves a state to the folder `checkpoint_id`, and returns once it is durable.
+) -> SaveReport:
+    """Saves a state to the folder `checkpoint_id`, and returns its bytes and times once durable.
 
     Every rank of `process_group` (by default, all) must call, unless `no_dist` is set. A checkpoint
     that is already there is replaced atomically. Objects other than tensors, plain values and those
@@ -106,7 +120,7 @@ def save(
         job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, False
     )
     started.request.wait(_native.DONE)
-    started.when_durable()
+    return started.when_durable()
 
 
 def async_save(

@@ -1,4 +1,4 @@
-#include "daemon/detach.h"
+#include "daemon/service/detach.h"
 
 #include <dirent.h>
 #include <fcntl.h>

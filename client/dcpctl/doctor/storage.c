@@ -1,0 +1,160 @@
+/* The checks of the folder that checkpoints are to go to. */
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "client/dcpctl/doctor/exam.h"
+#include "client/dcpctl/progress.h"
+#include "common/base/machine.h"
+
+/* Bytes a second. At less, a node's share of a large model takes many minutes. */
+#define SLOW (100 * MIB)
+
+static const struct storage *const storage = &storage_posix;
+
+static void check_direct(struct exam *exam, int folder) {
+    static _Alignas(DIRECT_ALIGNMENT) const uint8_t page[DIRECT_ALIGNMENT] = {1};
+    uint64_t refusals = storage_direct_refusals();
+    int file = storage->open(folder, "direct", OPEN_CREATE | OPEN_DIRECT, 0600);
+    int r = file < 0 ? file : storage_write(storage, file, (struct span){page, sizeof page}, 0);
+    if (file >= 0)
+        storage->close(file);
+    if (r < 0)
+        exam_note(exam, "direct I/O", VERDICT_FAULT, "free some space, or choose another folder",
+                  "writing a file: %s", strerror(-r));
+    else if (storage_direct_refusals() != refusals)
+        exam_note(exam, "direct I/O", VERDICT_WARNING,
+                  "use a file system or mount option that allows O_DIRECT",
+                  "it is refused, so saves go through the page cache, which is slower");
+    else
+        exam_note(exam, "direct I/O", VERDICT_OK, NULL, "it is allowed");
+}
+
+/* Says what is wrong, or NULL. */
+static const char *try_commit(int folder, int *code) {
+    struct folder own = {storage, folder, "", NULL};
+    if ((*code = folder_write(&own, "new", 0600, span_of("x"))) < 0)
+        return "write and sync a file";
+    if ((*code = storage->rename(folder, "new", "old")) < 0)
+        return "rename a file";
+    return (*code = storage->sync_folder(folder, 0)) < 0 ? "sync a folder" : NULL;
+}
+
+static bool has_locks(int folder) {
+    int first = storage->lock_file(folder, "old", LOCK_ALONE, 0);
+    int second = storage->lock_file(folder, "old", LOCK_ALONE, 0);
+    for (size_t i = 0; i < 2; i++)
+        if ((i ? second : first) >= 0)
+            storage->close(i ? second : first);
+    return second == -EAGAIN;
+}
+
+static void check_abilities(struct exam *exam, int folder, const char *parent) {
+    struct statfs system = {0};
+    int code;
+    const char *missing = try_commit(folder, &code);
+    fstatfs(folder, &system);
+    if (missing)
+        exam_note(exam, "folder", VERDICT_FAULT,
+                  "choose a folder with room, on a file system that has an atomic rename",
+                  "cannot %s in %s: %s", missing, parent, strerror(-code));
+    else if (!has_locks(folder))
+        exam_note(exam, "folder", VERDICT_WARNING, "mount it with locks, as with Lustre's -o flock",
+                  "%s has no flock, so a second job on a root would not be refused", parent);
+    else if (system.f_type == TMPFS_MAGIC || system.f_type == OVERLAYFS_SUPER_MAGIC)
+        exam_note(exam, "folder", VERDICT_WARNING, "save to a mounted volume or shared storage",
+                  "%s is %s", parent,
+                  system.f_type == TMPFS_MAGIC ? "in memory, and goes with the node"
+                                               : "on an overlay, which goes with its container");
+    else
+        exam_note(exam, "folder", VERDICT_OK, NULL, "%s can rename, sync and lock, and has %s free",
+                  parent, show_size(system.f_bavail * (uint64_t)system.f_bsize).text);
+}
+
+void check_folder(struct exam *exam, const char *parent) {
+    struct buffer whole = {0};
+    path_spell_out(&whole, parent);
+    buffer_print(&exam->folder, "%s/dcpd-doctor-XXXXXX", buffer_text(&whole));
+    int folder = !exam->folder.failed && mkdtemp((char *)exam->folder.at)
+                     ? storage->open_folder(AT_FDCWD, buffer_text(&exam->folder), 0, 0)
+                     : -errno;
+    if (folder < 0) {
+        exam_note(exam, "folder", VERDICT_FAULT,
+                  "name a folder that this user can write to, as in `dcpctl doctor /checkpoints`",
+                  "cannot make a folder in %s: %s", buffer_text(&whole), strerror(-folder));
+        buffer_free(&exam->folder);
+    } else {
+        check_abilities(exam, folder, buffer_text(&whole));
+        check_direct(exam, folder);
+        storage->close(folder);
+    }
+    buffer_free(&whole);
+}
+
+static uint64_t word_at(size_t index) {
+    return (index + 1) * 0x9e3779b97f4a7c15;
+}
+
+/* Two saves, since the first also touches the daemon's memory, and a load. */
+static int time_moves(struct exam *exam, uint64_t *words, uint64_t size, uint64_t *rates) {
+    _Atomic uint64_t done = 0, total = 3 * size;
+    struct progress progress = {.doing = "timing storage", .done = &done, .total = &total};
+    progress_start(&progress);
+    int r = 0;
+    for (size_t turn = 0; r == 0 && turn < 3; turn++, done += size) {
+        bool save = turn < 2;
+        for (size_t i = 0; i < size / sizeof *words; i++)
+            words[i] = save ? word_at(i) : 0;
+        uint64_t start = now_us();
+        r = exam_move(exam, save, words, size, DCP_HOST);
+        rates[!save] = (uint64_t)((double)size * 1e6 / (double)(now_us() - start + 1));
+    }
+    progress_end(&progress);
+    return r;
+}
+
+void check_speed(struct exam *exam, uint64_t size) {
+    uint64_t *words = exam->client && exam->folder.count ? malloc(size) : NULL, rates[2] = {0};
+    if (!words) {
+        exam_note(exam, "disk speed", VERDICT_SKIPPED, NULL,
+                  "it needs a daemon, a folder and %s of memory", show_size(size).text);
+        return;
+    }
+    int r = time_moves(exam, words, size, rates);
+    bool same = true;
+    for (size_t i = 0; r == 0 && i < size / sizeof *words; i++)
+        same &= words[i] == word_at(i);
+    free(words);
+    /* A small save's time is that of its syncs. */
+    bool slow = size >= 64 * MIB && MIN(rates[0], rates[1]) < SLOW;
+    if (r < 0)
+        exam_note(exam, "disk speed", VERDICT_FAULT,
+                  "see to what is named, or choose another folder; the daemon's log says more",
+                  "%s", dcp_last_error());
+    else if (!same)
+        exam_note(exam, "disk speed", VERDICT_FAULT,
+                  "train nothing on this node until its memory has been tested",
+                  "a load gave other bytes than were saved");
+    else
+        exam_note(exam, "disk speed", slow ? VERDICT_WARNING : VERDICT_OK,
+                  slow ? "use faster storage, or save seldom and take snapshots (memory_every)"
+                       : NULL,
+                  "%s was saved at %s/s and loaded at %s/s", show_size(size).text,
+                  show_size(rates[0]).text, show_size(rates[1]).text);
+}
+
+void remove_folder(struct exam *exam) {
+    const char *path = buffer_text(&exam->folder);
+    int folder = *path ? storage->open_folder(AT_FDCWD, path, 0, 0) : -1;
+    struct blobs names = {0};
+    if (folder >= 0) {
+        storage->list(folder, &names);
+        for (size_t i = 0; i < blobs_count(&names); i++)
+            storage->remove(folder, (const char *)blobs_get(&names, i).data);
+        storage->close(folder);
+        storage->remove_folder(AT_FDCWD, path);
+    }
+    blobs_free(&names);
+    buffer_free(&exam->folder);
+}

@@ -1,0 +1,133 @@
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "client/dcpctl/commands.h"
+#include "client/dcpctl/output.h"
+#include "common/source/source.h"
+#include "common/storage/folder.h"
+#include "common/storage/retention.h"
+
+struct entry {
+    int64_t step;
+    const char *state;
+    struct catalogue *catalogue; /* if it is committed */
+    struct error fault;
+    json_t *pins;
+};
+
+/* `taken` has the pins of later steps, whose marks here are only left over. */
+static void read_pins(const struct folder *folder, struct intern *taken, struct entry *entry) {
+    struct blobs names = {0};
+    folder->storage->list(folder->descriptor, &names);
+    for (size_t i = 0; i < blobs_count(&names); i++) {
+        struct span pin = retention_pin_of((const char *)blobs_get(&names, i).data);
+        if (pin.size && intern_add(taken, pin, NULL) != 0)
+            json_array_append_new(entry->pins, json_text(pin));
+    }
+    blobs_free(&names);
+}
+
+static struct entry look_at(const struct folder *root, struct stored_step step,
+                            struct intern *pins) {
+    struct entry entry = {step.step, "unfinished", .pins = json_array()};
+    struct folder folder = {0};
+    if (step.kind == STEP_ABSENT)
+        return entry;
+    bool sound = root_open_step(root, step.step, 0, 0, &folder, &entry.fault) == 0 &&
+                 checkpoint_open(&folder, &entry.catalogue, &entry.fault) == 0;
+    entry.state = sound ? "committed" : "unreadable";
+    if (sound) {
+        entry.fault.code = 0;
+        read_pins(&folder, pins, &entry);
+    }
+    folder_free(&folder);
+    return entry;
+}
+
+static uint64_t bytes_of(const struct catalogue *catalogue) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < catalogue->files.count; i++)
+        bytes += catalogue->files.at[i].size;
+    return bytes;
+}
+
+static json_t *entry_json(const struct folder *root, const struct entry *entry) {
+    const struct catalogue *catalogue = entry->catalogue;
+    struct buffer path = {0};
+    buffer_print(&path, "%s/%s", root->path, step_name(entry->step).text);
+    json_t *object = json_pack(
+        "{sI so ss ss? so so so sO so}", "step", (json_int_t)entry->step, "path",
+        json_text(buffer_span(&path)), "state", entry->state, "format",
+        catalogue ? source_name(catalogue->kind) : NULL, "created",
+        catalogue && catalogue->created_ms ? json_string(show_date(catalogue->created_ms).text)
+                                           : json_null(),
+        "bytes", catalogue ? json_integer((json_int_t)bytes_of(catalogue)) : json_null(),
+        "world_size",
+        catalogue && catalogue->world_size ? json_integer(catalogue->world_size) : json_null(),
+        "pins", entry->pins, "error",
+        entry->fault.code ? json_text(span_of(entry->fault.message)) : json_null());
+    buffer_free(&path);
+    return object;
+}
+
+static const char *text_or_dash(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "-";
+}
+
+static void add_pins(struct table *table, const json_t *pins) {
+    struct buffer text = {0};
+    for (size_t i = 0; i < json_array_size(pins); i++)
+        buffer_print(&text, "%s%s", i ? ", " : "", json_string_value(json_array_get(pins, i)));
+    table_text(table, text.count ? buffer_span(&text) : span_of("-"));
+    buffer_free(&text);
+}
+
+static void print_steps(const json_t *steps) {
+    struct table table = TABLE("STEP", "STATE", "SAVED", "SIZE", "RANKS", "FORMAT", "PINS");
+    size_t count = json_array_size(steps);
+    for (size_t i = 0; i < count; i++) {
+        const json_t *step = json_array_get(steps, i), *bytes = json_object_get(step, "bytes");
+        json_int_t ranks = json_integer_value(json_object_get(step, "world_size"));
+        table_cell(&table, "%lld", json_integer_value(json_object_get(step, "step")));
+        table_cell(&table, "%s", text_or_dash(step, "state"));
+        table_cell(&table, "%s", text_or_dash(step, "created"));
+        table_cell(&table, "%s",
+                   json_is_null(bytes) ? "-" : show_size((uint64_t)json_integer_value(bytes)).text);
+        table_number(&table, ranks ? ranks : -1);
+        table_cell(&table, "%s", text_or_dash(step, "format"));
+        add_pins(&table, json_object_get(step, "pins"));
+    }
+    table_print(&table);
+    for (size_t i = 0; i < count; i++) {
+        const char *fault = json_string_value(json_object_get(json_array_get(steps, i), "error"));
+        if (fault)
+            print_escaped("\n", span_of(fault));
+    }
+}
+
+int command_list(const struct arguments *arguments, const struct folder *root, struct error *err) {
+    vec_steps stored = {0};
+    struct intern taken = {0};
+    json_t *steps = json_array();
+    int r = root->file ? error_set(err, -ENOTDIR, "%s is a file, and no root", root->path)
+                       : root_scan(root, &stored, err);
+    for (size_t i = stored.count; r == 0 && i--;) {
+        struct entry entry = look_at(root, stored.at[i], &taken);
+        if (json_array_insert_new(steps, 0, entry_json(root, &entry)) < 0)
+            r = error_memory(err);
+        catalogue_unref(entry.catalogue);
+        json_decref(entry.pins);
+    }
+    if (r == 0 && arguments->json)
+        r = json_print(json_pack("{so sO}", "root", json_text(span_of(root->path)), "steps", steps),
+                       err);
+    else if (r == 0 && stored.count)
+        print_steps(steps);
+    else if (r == 0)
+        printf("%s has no step-N folder; for one checkpoint, use `dcpctl inspect`\n", root->path);
+    json_decref(steps);
+    intern_free(&taken);
+    vec_free(&stored);
+    return r;
+}

@@ -1,0 +1,14 @@
+/* CRC32C without its first and last inversion, so that the sums of neighbouring stretches join. */
+#pragma once
+
+#include "common/base/util.h"
+
+/* The sum so far, taken on over `data`. */
+uint32_t crc_extend(uint32_t crc, struct span data);
+
+/* Likewise over this many zeros. The sum of a and then b is crc_skip(a's, b's size) ^ b's from 0.
+ */
+uint32_t crc_skip(uint32_t crc, uint64_t size);
+
+/* For tests: without the processor's instruction. */
+uint32_t crc_extend_portable(uint32_t crc, struct span data);

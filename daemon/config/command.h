@@ -1,0 +1,8 @@
+/* The daemon's command line. */
+#pragma once
+
+#include "daemon/config/options.h"
+
+/* Reads flags, variables and the file into zeroed options, which need options_free() in any case.
+ * Returns 0, 1 if it has printed all that was asked for, or an error. */
+int command_read(struct options *options, int argc, char **argv, struct error *err);

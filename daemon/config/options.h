@@ -1,0 +1,38 @@
+/* What the daemon's settings mean: flags over environment over file over defaults. */
+#pragma once
+
+#include "common/bridge/tls.h"
+#include "daemon/config/settings.h"
+#include "proto/address.h"
+
+typedef VEC(const char *) vec_texts;
+
+struct options {
+    struct settings settings; /* owns the texts below */
+    vec_texts listen, roots, allowed;
+    const char *node;
+    struct host_port peer_listen, metrics_listen; /* with an empty host if they are off */
+    struct tls_files tls;                         /* all or none */
+    bool insecure_peers;
+    uint64_t memory;
+    uint64_t idle_exit_ms;     /* for an embedded daemon */
+    uint64_t linger_ms;        /* for the snapshots of a job that has not closed cleanly */
+    uint16_t replica_ports[2]; /* the first and the last; 0 for any */
+
+    /* How it was started. */
+    bool embedded, tethered, cuda_worker;
+};
+
+/* Whether the text is well formed for that setting. */
+int option_check(enum setting_key key, const char *text, struct error *err);
+
+/* Fills the options from their settings, and checks that those go together. */
+int options_settle(struct options *options, struct error *err);
+
+/* Fails if a port would be opened without the guard that it needs. */
+int options_check_guards(const struct options *options, struct error *err);
+
+/* Fails unless peers at this host may be talked to: over TLS, on loopback or by leave. */
+int options_check_peer(const struct options *options, const char *host, struct error *err);
+
+void options_free(struct options *options);

@@ -1,0 +1,113 @@
+#include "daemon/member/account.h"
+
+#include <inttypes.h>
+
+#include "daemon/member/rooted.h"
+
+int64_t account_step(const struct part *part) {
+    const char *slash = part->kind ? strrchr(part->turn.folder.path, '/') : NULL;
+    return part->root ? part->root->step : slash ? step_of_name(slash + 1) : -1;
+}
+
+struct subject account_subject(const struct part *part, int64_t rank) {
+    return (struct subject){part->job->name, account_step(part), rank};
+}
+
+/* A round whose every call was refused has no kind. */
+static enum operation operation_of(const struct part *part) {
+    return part->kind == &part_load     ? OP_LOAD
+           : part->kind == &part_resume ? OP_RESUME
+           : rooted_in_memory(part)     ? OP_SNAPSHOT
+                                        : OP_SAVE;
+}
+
+void account_staged(const struct part *part) {
+    struct tally *tally = &part->job->daemon->tally;
+    if (part->skipped)
+        return;
+    histogram_add(&tally->stall[operation_of(part)], part->times.staged - part->times.called);
+    tally_career(tally, part->job->name)->staged = account_step(part);
+    bool streamed = false;
+    for (size_t i = 0; i < part->stream_count; i++)
+        streamed |= part->streams[i].lease->ring_size < part->streams[i].lease->wanted;
+    tally->fallbacks[FALLBACK_STREAMED] += streamed;
+}
+
+static uint64_t bytes_of(const struct stream *stream) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < stream->files.file_count; i++)
+        bytes += stream->files.rank_files->files.at[i].size;
+    return bytes;
+}
+
+Pb__Phases account_phases(const struct part *part, size_t call) {
+    const struct part_times *times = &part->times;
+    /* A small save may be written before the last node has staged. */
+    uint64_t staged = times->staged ? times->staged : times->ended;
+    uint64_t written = MAX(times->written, staged);
+    Pb__Phases phases = PB__PHASES__INIT;
+    phases.bytes = part->skipped ? 0 : part->total_bytes;
+    phases.rank_bytes = part->skipped ? 0 : bytes_of(&part->streams[call]);
+    phases.plan_us = times->planned - part->calls.at[call]->called_us;
+    phases.copy_us = staged - times->planned;
+    phases.write_us = written - staged;
+    phases.commit_us = times->ended - written;
+    return phases;
+}
+
+static void count_transports(const struct part *part) {
+    for (size_t i = 0; i < part->calls.count; i++) {
+        const Pb__Call *call = part->calls.at[i]->message->call;
+        for (size_t t = 0; t < MIN(call->n_transport_bytes, TRANSPORTS); t++) {
+            size_t used = part->calls.at[i]->gpu_refusal ? TRANSPORT_COPY : t;
+            part->job->transport_bytes[used] += call->transport_bytes[t];
+            part->job->daemon->tally.gpu_bytes[used] += call->transport_bytes[t];
+        }
+    }
+}
+
+static void count_failure(const struct part *part) {
+    struct job *job = part->job;
+    enum operation operation = operation_of(part);
+    job->failures++;
+    job->last_error = part->error;
+    job->daemon->tally.failures[operation]++;
+    job->daemon->unwritten |= operation == OP_SAVE && part->all_ready && job->daemon->stopping;
+    log_about(LOG_ERR, account_subject(part, part->culprit), "call %" PRIu64 " failed: %s",
+              part->sequence, part->error.message);
+}
+
+static void count_durable(const struct part *part) {
+    struct job *job = part->job;
+    struct career *career = tally_career(&job->daemon->tally, job->name);
+    job->saves++;
+    free(job->last_durable);
+    job->last_durable = strdup(part->turn.folder.path);
+    career->durable = account_step(part);
+    career->durable_ms = part->times.ended / 1000;
+    career->saved_us = part->times.ended - part->times.called;
+    career->saved_bytes = 0;
+    for (size_t i = 0; i < part->stream_count; i++)
+        career->saved_bytes += bytes_of(&part->streams[i]);
+    histogram_add(&job->daemon->tally.durable, career->saved_us);
+    log_about(LOG_INFO, account_subject(part, -1),
+              "%s is durable, with %s from this node, after %s", part->turn.folder.path,
+              show_size(career->saved_bytes).text, show_duration(career->saved_us / 1000).text);
+}
+
+void account_close(const struct part *part) {
+    struct tally *tally = &part->job->daemon->tally;
+    if (part->failed) {
+        count_failure(part);
+        return;
+    }
+    count_transports(part);
+    if (operation_of(part) == OP_SAVE) {
+        count_durable(part);
+    } else if (operation_of(part) == OP_LOAD) {
+        part->job->loads++;
+        histogram_add(&tally->load, part->times.ended - part->times.called);
+    } else if (part->root && part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT) {
+        tally->fallbacks[FALLBACK_SKIPPED] += part->skipped;
+    }
+}
