@@ -1,0 +1,98 @@
+"""The example batch script under a real Slurm of one node. That has no authentication, and so lives
+in namespaces of its own."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+
+import dcpd
+import pytest
+from harness import ROOT, wait_until
+
+pytestmark = pytest.mark.long
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+SlurmctldLogFile={folder}/controller.log
+SlurmdLogFile={folder}/node.log
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+ReturnToService=2
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=1
+PartitionName=low Nodes=localhost Default=YES PriorityTier=1
+PartitionName=high Nodes=localhost PriorityTier=2
+"""
+
+# The resolver takes a machine with only loopback for one without IPv4.
+BOOT = """
+hostname localhost && ip link set lo up && ip address add 10.77.1.1/32 dev lo
+slurmctld -c && slurmd -c && exec sleep infinity
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    if not shutil.which("slurmctld") or os.geteuid() != 0:
+        pytest.skip("needs Slurm, and the right to make namespaces")
+    (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path))
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    process = subprocess.Popen(
+        ["unshare", "-npuf", "--mount-proc", "--kill-child", "sh", "-c", BOOT]
+    )
+    children = pathlib.Path(f"/proc/{process.pid}/task/{process.pid}/children")
+    first = wait_until(children.read_text).strip()
+
+    def run(*command):
+        enter = ["nsenter", "-t", first, "-npum", f"--wd={ROOT}/deploy/examples"]
+        return subprocess.run([*enter, *command], capture_output=True, text=True).stdout
+
+    try:
+        wait_until(lambda: "idle" in run("sinfo"), 60)
+        yield run
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.timeout(900)
+def test_a_job_loses_no_step_to_a_preemption_or_its_time_limit(slurm, tmp_path):
+    root, output = tmp_path / "run", tmp_path / "output"
+    job = slurm("sbatch", "--parsable", "-o", output, "train.sbatch", root).strip()
+
+    def state():
+        return slurm("squeue", "-h", "-j", job, "-o", "%T").strip()
+
+    def staged():
+        text = slurm("dcpctl", "status", "--address", f"/tmp/dcpd-job-{job}.sock")
+        rows = [line.split() for line in text.partition("\nROOT")[2].splitlines()]
+        return int(rows[1][2]) if rows and rows[1][2].isdigit() else -1
+
+    def preempt():
+        slurm("sbatch", "-p", "high", "-o", os.devnull, "--wrap", "sleep 1")
+
+    def warn_of_the_time_limit():
+        slurm("scancel", "--batch", "--signal=USR1", job)
+
+    saved = 0
+    for interrupt in (preempt, warn_of_the_time_limit):
+        wait_until(lambda saved=saved: staged() > saved + 20, 200)
+        reached = staged()
+        interrupt()
+        wait_until(lambda: state() == "PENDING", 100)
+        saved = dcpd.steps(root)[-1]
+        assert saved >= reached
+        slurm("scontrol", "update", f"job={job}", "StartTime=now")
+        wait_until(lambda saved=saved: f"dcpd: resumed step {saved} " in output.read_text(), 200)
