@@ -90,6 +90,9 @@ bool rooted_may_join(struct part *part) {
     bool finding = part->root->act == PB__ROOT_CALL__ACT__FIND;
     struct error err;
     int r = claim(part, &err);
+    /* The last flush of a broken job waits for its rounds, so none of them may wait for that. */
+    if (r == -EAGAIN && part->job->broken_from != UINT64_MAX)
+        r = error_copy(&err, &part->job->broken);
     part->awaiting = r == -EAGAIN                            ? "the flush of an earlier job"
                      : follows_a_snapshot(part)              ? "the snapshot before it"
                      : finding && follows_a_plain_save(part) ? "an earlier save"

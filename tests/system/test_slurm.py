@@ -56,7 +56,7 @@ def slurm(tmp_path, monkeypatch):
     first = wait_until(children.read_text).strip()
 
     def run(*command):
-        enter = ["nsenter", "-t", first, "-npum", f"--wd={ROOT}/deploy/examples"]
+        enter = ["nsenter", "-t", first, "-n", "-p", "-u", "-m", f"--wd={ROOT}/deploy/examples"]
         return subprocess.run([*enter, *command], capture_output=True, text=True).stdout
 
     try:
