@@ -21,3 +21,9 @@ if(DCPD_TESTS)
   add_executable(example-resilient examples/resilient.c)
   target_link_libraries(example-resilient PRIVATE dcp)
 endif()
+
+# For the Python package. Its interpreter has the symbols that this lacks.
+add_library(walk MODULE python/walk/walk.c ../common/base/vec.c)
+set_target_properties(walk PROPERTIES C_VISIBILITY_PRESET hidden)
+target_compile_options(walk PRIVATE -fno-sanitize=all)
+target_link_options(walk PRIVATE -fno-sanitize=all)

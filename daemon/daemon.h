@@ -12,7 +12,7 @@ struct daemon {
     struct options options;
     uint64_t id; /* new at each start */
     char node[256];
-    unsigned cpus;
+    unsigned cpus, io_threads;
     struct sockaddr_un address; /* its first Unix socket */
     uv_loop_t loop;
     struct workers *workers;

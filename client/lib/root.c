@@ -49,8 +49,8 @@ int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_op
                          "start the options from dcp_default_root_options()");
     if (client->line.protocol < PROTOCOL_OF_ROOTS)
         return error_set(last_error(), -EPROTONOSUPPORT,
-                         "the running dcpd is of an earlier release, which knows no roots; restart "
-                         "it from this one");
+                         "the running dcpd is of an earlier release, which knows no roots; upgrade "
+                         "the daemon, and restart it");
     if (client->root.open)
         return error_set(last_error(), -EBUSY,
                          "this job has a root open already; close that first");

@@ -1,8 +1,5 @@
 #include "client/lib/transfer.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "client/lib/gpu/shards.h"
 #include "client/lib/state_wire.h"
 #include "common/base/machine.h"
@@ -57,11 +54,10 @@ static int copy_rows(void *context, const struct rows *rows) {
 static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
                       struct error *err) {
     const struct transfer *transfer = context;
-    /* One call for the chunk is far cheaper than a fault for each page. A read maps the pages
-     * around it by itself. */
+    /* A read maps the pages around it by itself, and pinning has mapped them all. */
     if (transfer->to_image && begin < transfer->ring_size && end > transfer->populated &&
         !transfer->gpu)
-        madvise(image, end - begin, MADV_POPULATE_WRITE);
+        image_populate(image, end - begin);
     struct chunk chunk = {transfer, begin, image};
     regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
     copy_fence();
@@ -85,7 +81,7 @@ static void finished(void *context, const struct error *err) {
 static unsigned thread_count(const dcp_client *client, uint32_t node_ranks) {
     if (client->copy_threads)
         return client->copy_threads;
-    unsigned share = (unsigned)sysconf(_SC_NPROCESSORS_ONLN) / MAX(node_ranks, 1);
+    unsigned share = machine_node_cpus() / MAX(node_ranks, 1);
     return MIN(MIN(share, machine_cpus()), USEFUL_THREADS);
 }
 

@@ -46,52 +46,76 @@ int thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
     return -r;
 }
 
-unsigned machine_cpus(void) {
-    cpu_set_t set;
-    if (sched_getaffinity(0, sizeof set, &set) == 0)
-        return (unsigned)CPU_COUNT(&set);
-    return (unsigned)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+/* A number from a cgroup's file, or 0 if it has none there. */
+static uint64_t read_number(const char *group, const char *file, unsigned word) {
+    char path[2 * PATH_MAX], text[64], *rest = text;
+    snprintf(path, sizeof path, "%s/%s", group, file);
+    FILE *stream = fopen(path, "re");
+    bool found = stream && fgets(text, sizeof text, stream);
+    if (stream)
+        fclose(stream);
+    while (found && word--)
+        rest += strcspn(rest, " ");
+    return found && *rest != '-' ? strtoull(rest, NULL, 10) : 0;
 }
 
-/* The least of the limits in `file` from `group` up to the top of the hierarchy. Shortens `group`.
- */
-static uint64_t cgroup_limit(const char *mount, char *group, const char *file) {
-    uint64_t least = UINT64_MAX;
-    for (;;) {
-        char path[2 * PATH_MAX], text[32];
-        snprintf(path, sizeof path, "%s%s/%s", mount, group, file);
-        FILE *stream = fopen(path, "re");
-        if (stream) {
-            uint64_t limit = fgets(text, sizeof text, stream) ? strtoull(text, NULL, 10) : 0;
-            if (limit)
-                least = MIN(least, limit);
-            fclose(stream);
+static uint64_t memory_of(const char *group) {
+    return read_number(group, "memory.max", 0) + read_number(group, "memory.limit_in_bytes", 0);
+}
+
+static uint64_t cpus_of(const char *group) {
+    uint64_t quota = read_number(group, "cpu.max", 0) + read_number(group, "cpu.cfs_quota_us", 0);
+    uint64_t period = read_number(group, "cpu.max", 1) + read_number(group, "cpu.cfs_period_us", 0);
+    return period ? divide_up(quota, period) : 0;
+}
+
+static bool has_controller(const char *list, const char *controller) {
+    char padded[PATH_MAX], wanted[32];
+    snprintf(padded, sizeof padded, ",%s,", list);
+    snprintf(wanted, sizeof wanted, ",%s,", controller);
+    return strstr(padded, wanted);
+}
+
+/* The least of `least` and the limits of the cgroups around this process, of version 2 or 1. */
+static uint64_t cgroup_limit(const char *controller, uint64_t (*limit_of)(const char *group),
+                             uint64_t least) {
+    FILE *stream = fopen("/proc/self/cgroup", "re");
+    char line[PATH_MAX], group[PATH_MAX + 64];
+    while (stream && fgets(line, sizeof line, stream)) {
+        char *rest = line + strcspn(line, ":") + 1, *list = strsep(&rest, ":");
+        if (!rest || (*list && !has_controller(list, controller)))
+            continue;
+        int top = snprintf(group, sizeof group, "/sys/fs/cgroup/%s", *list ? controller : "");
+        snprintf(group + top, sizeof group - (size_t)top, "%s", strsep(&rest, "\n"));
+        for (char *end = group + strlen(group); end && end >= group + top;
+             end = strrchr(group, '/')) {
+            *end = '\0';
+            uint64_t limit = limit_of(group);
+            least = limit ? MIN(least, limit) : least;
         }
-        char *slash = strrchr(group, '/');
-        if (!slash)
-            return least;
-        *slash = '\0';
     }
+    if (stream)
+        fclose(stream);
+    return least;
+}
+
+unsigned machine_node_cpus(void) {
+    static _Atomic unsigned known;
+    if (!known)
+        known =
+            (unsigned)cgroup_limit("cpu", cpus_of, (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1));
+    return known;
+}
+
+unsigned machine_cpus(void) {
+    cpu_set_t set;
+    unsigned all = machine_node_cpus();
+    return sched_getaffinity(0, sizeof set, &set) == 0 ? MIN((unsigned)CPU_COUNT(&set), all) : all;
 }
 
 uint64_t machine_memory(void) {
-    uint64_t least = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    FILE *stream = fopen("/proc/self/cgroup", "re");
-    if (!stream)
-        return least;
-    char line[PATH_MAX];
-    while (fgets(line, sizeof line, stream)) {
-        line[strcspn(line, "\n")] = '\0';
-        char *version1 = strstr(line, ":memory:");
-        uint64_t limit = UINT64_MAX;
-        if (strncmp(line, "0::", 3) == 0)
-            limit = cgroup_limit("/sys/fs/cgroup", line + 3, "memory.max");
-        else if (version1)
-            limit = cgroup_limit("/sys/fs/cgroup/memory", version1 + 8, "memory.limit_in_bytes");
-        least = MIN(least, limit);
-    }
-    fclose(stream);
-    return least;
+    return cgroup_limit("memory", memory_of,
+                        (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE));
 }
 
 uint64_t random_u64(void) {

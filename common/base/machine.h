@@ -15,6 +15,9 @@ int condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, uint
 /* Starts a thread that takes no signals. Returns 0 or a negative errno. */
 int thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 
+/* The cores of the machine, or as many as a cgroup's quota is worth; and of those, the ones that
+ * this thread may run on. */
+unsigned machine_node_cpus(void);
 unsigned machine_cpus(void);
 
 /* Bytes of memory: the machine's, or the limit of the tightest cgroup around this process. */

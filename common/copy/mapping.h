@@ -20,6 +20,13 @@ struct mappings {
     VEC(struct mapping) list;
 };
 
+/* Maps an image so that it can have huge pages, and so that no child or core dump has it. Fails as
+ * mmap() does. */
+void *image_map(int descriptor, size_t size);
+
+/* Gives a stretch of an image its pages, which is far cheaper than a fault for each. */
+void image_populate(uint8_t *data, size_t size);
+
 /* The transfer's image, mapped from `descriptor` if it is new. Takes the descriptor, which may be
  * -1. *out is valid until the next change of the mappings. */
 int mappings_get(struct mappings *mappings, const Pb__Transfer *transfer, int descriptor,

@@ -52,6 +52,7 @@ int gpu_pin(struct mapping *mapping, const struct gpu_lane *lane, struct error *
         return MIN(r, 0);
     mapping->pin_tried = true;
     place_near(mapping, lane->device);
+    image_populate(mapping->data, mapping->size);
     r = CUDA_CALL(err, cuMemHostRegister, mapping->data, mapping->size,
                   CU_MEMHOSTREGISTER_PORTABLE);
     if (r == 0) {

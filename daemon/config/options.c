@@ -27,6 +27,17 @@ static int read_memory(const char *text, uint64_t *bytes, struct error *err) {
     return r;
 }
 
+static int read_threads(const char *text, unsigned *threads, struct error *err) {
+    char *end;
+    unsigned long count = strtoul(text, &end, 10);
+    if (strcasecmp(text, "auto") != 0 &&
+        (end[strspn(end, " \t\r\n")] || count < 1 || count > IO_THREADS_MAX))
+        return error_set(err, -EINVAL, "'%s' is neither auto nor a number from 1 to %d",
+                         show_text(span_of(text)).text, IO_THREADS_MAX);
+    *threads = (unsigned)count;
+    return 0;
+}
+
 static int read_switch(const char *text, bool *on, struct error *err) {
     static const char *const words[] = {"no", "yes", "false", "true", "off", "on", "0", "1"};
     for (size_t i = 0; i < COUNT_OF(words); i++) {
@@ -64,6 +75,8 @@ static int apply(struct options *options, enum setting_key key, const char *text
         return check_listen(text, err) < 0 ? error_code(err) : append(&options->listen, text, err);
     case SET_MEMORY:
         return read_memory(text, &options->memory, err);
+    case SET_IO_THREADS:
+        return read_threads(text, &options->io_threads, err);
     case SET_LINGER:
         return parse_duration(text, &options->linger_ms, err);
     case SET_IDLE_EXIT:

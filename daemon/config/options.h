@@ -7,6 +7,10 @@
 
 typedef VEC(const char *) vec_texts;
 
+enum {
+    IO_THREADS_MAX = 64
+};
+
 struct options {
     struct settings settings; /* owns the texts below */
     vec_texts listen, roots, allowed;
@@ -15,6 +19,7 @@ struct options {
     struct tls_files tls;                         /* all or none */
     bool insecure_peers;
     uint64_t memory;
+    unsigned io_threads;       /* 0 to choose */
     uint64_t idle_exit_ms;     /* for an embedded daemon */
     uint64_t linger_ms;        /* for the snapshots of a job that has not closed cleanly */
     uint16_t replica_ports[2]; /* the first and the last; 0 for any */

@@ -13,6 +13,10 @@ const struct setting setting_table[SETTINGS] = {
     [SET_LINGER] = {"linger", "TIME", 0, "10min",
                     "how long the snapshots of a job that has died stay in memory"},
     [SET_IDLE_EXIT] = {"idle-exit", "TIME", 0, "30s", "how long an embedded daemon stays idle"},
+    [SET_IO_THREADS] =
+        {"io-threads", "COUNT", 0, "auto",
+         "the reads or writes that a save or load has in flight on this node, up to 64;\n"
+         "auto is half of the cores, and at least 8"},
     [SET_NODE] = {"node", "NAME", 0, NULL, "this node's name in messages (default: its host name)"},
     [SET_METRICS_LISTEN] = {"metrics-listen", "HOST:PORT", IS_HOST, NULL,
                             "where to serve /metrics for Prometheus"},

@@ -7,6 +7,7 @@
 enum setting_key {
     SET_LISTEN,
     SET_MEMORY,
+    SET_IO_THREADS,
     SET_IDLE_EXIT,
     SET_LINGER,
     SET_NODE,

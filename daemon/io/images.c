@@ -7,6 +7,7 @@
 
 #include "common/base/machine.h"
 #include "common/base/text.h"
+#include "common/copy/mapping.h"
 
 #define CHUNK_MAX (4 * MIB)
 
@@ -36,8 +37,7 @@ static int wrap(struct images *store, int descriptor, bool aside, struct image *
     struct stat status = {0};
     void *data = MAP_FAILED;
     if (image && fstat(descriptor, &status) == 0)
-        data =
-            mmap(NULL, (size_t)status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+        data = image_map(descriptor, (size_t)status.st_size);
     uint64_t size = (uint64_t)status.st_size;
     if (data == MAP_FAILED) {
         int r = error_system(err, -errno, "mapping an image of %s", show_size(size).text);
@@ -45,9 +45,6 @@ static int wrap(struct images *store, int descriptor, bool aside, struct image *
         free(image);
         return r;
     }
-    madvise(data, size, MADV_HUGEPAGE);
-    madvise(data, size, MADV_DONTDUMP);
-    madvise(data, size, MADV_DONTFORK);
     *image = (struct image){.id = ++store->next_id,
                             .size = size,
                             .descriptor = descriptor,

@@ -1,11 +1,5 @@
 #include "daemon/io/pump.h"
 
-/* Enough to keep a device busy while the next chunk's checksums are taken. More would only take
- * cores from the trainer's copy. */
-enum {
-    WRITE_DEPTH = 4
-};
-
 static void proceed(struct pump *pump);
 
 static struct pump_step *step_of(struct work *work) {
@@ -85,8 +79,7 @@ static const struct segment *next_segment(struct pump *pump) {
 static void move_chunks(struct pump *pump) {
     bool writing = pump->files->writing;
     const struct segment *segment;
-    while ((segment = next_segment(pump)) && pump->lease &&
-           pump->busy < (writing ? WRITE_DEPTH : PUMP_DEPTH)) {
+    while ((segment = next_segment(pump)) && pump->lease && pump->busy < pump->depth) {
         uint64_t chunk = pump->lease->chunk_size;
         uint64_t end =
             MIN(round_down(pump->next, chunk) + chunk, segment->stream_offset + segment->size);
@@ -123,7 +116,7 @@ void pump_feed(struct pump *pump, const struct lease *lease, uint64_t copied) {
 
 uint64_t pump_limit(const struct pump *pump, const struct lease *lease) {
     uint64_t moved = pump->next;
-    for (size_t i = 0; i < PUMP_DEPTH; i++) {
+    for (size_t i = 0; i < pump->depth; i++) {
         const struct pump_step *step = &pump->steps[i];
         if (step->segment && (step->busy || step->result < 0))
             moved = MIN(moved, step->begin);

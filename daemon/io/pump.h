@@ -3,11 +3,8 @@
 #pragma once
 
 #include "common/storage/stream_files.h"
+#include "daemon/config/options.h"
 #include "daemon/io/images.h"
-
-enum {
-    PUMP_DEPTH = 8
-};
 
 enum pump_phase {
     PUMP_OPENING,
@@ -32,6 +29,7 @@ struct pump {
     /* Set by the owner before pump_start(). */
     struct workers *workers;
     struct stream_files *files;
+    unsigned depth;        /* steps at a time, from 1 to IO_THREADS_MAX */
     uint64_t *bytes_moved; /* a counter to add to, or NULL */
     /* After every step. The owner may free the pump if it is done or stopped. */
     void (*changed)(void *context, const struct error *err);
@@ -44,8 +42,13 @@ struct pump {
     size_t segment;
     uint64_t next;
     unsigned busy;
-    struct pump_step steps[PUMP_DEPTH];
+    struct pump_step steps[IO_THREADS_MAX];
 };
+
+/* The depth of one of so many streams that share the threads. */
+static inline unsigned pump_share(unsigned io_threads, size_t streams) {
+    return (unsigned)divide_up(io_threads, MAX(streams, 1));
+}
 
 /* Opens the files. None of these functions calls back. */
 void pump_start(struct pump *pump);

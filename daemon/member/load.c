@@ -5,7 +5,7 @@
 
 /* Room for the reads in flight and for each rank to lag a little. A larger ring would only add
  * pages to touch. */
-#define RING_BYTES (48 * MIB)
+#define RING_BYTES_PER_THREAD (6 * MIB)
 #define RING_BYTES_PER_RANK (8 * MIB)
 
 struct load {
@@ -74,7 +74,7 @@ static void plan(struct work *work) {
         error_prefix(err, "%s", part->turn.folder.path);
     if (r == 0)
         r = lending_check(&load->lending, &part->turn.folder, load->catalogue, &load->plan,
-                          part->job->daemon->cpus, err);
+                          MIN(part->job->daemon->cpus, part->job->daemon->io_threads), err);
     load->result = r;
 }
 
@@ -88,7 +88,8 @@ static int prepare(struct part *part, struct error *err) {
         relaying_offer(&part->load->relaying, part, &load->plan);
     part->streams->lease->rank = NO_INDEX;
     part->streams->lease->wanted =
-        MIN(load->plan.stream_size, RING_BYTES + RING_BYTES_PER_RANK * load->rank_count);
+        MIN(load->plan.stream_size, RING_BYTES_PER_THREAD * part->job->daemon->io_threads +
+                                        RING_BYTES_PER_RANK * load->rank_count);
     for (size_t i = 0; i < part->calls.count; i++) {
         struct call *call = part->calls.at[i];
         call->pieces = pieces_span(&load->ranks[i].pieces);

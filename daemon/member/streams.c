@@ -65,11 +65,15 @@ static void on_port(struct port *port, const struct error *cause) {
 
 static void start_pumps(struct part *part) {
     struct daemon *daemon = part->job->daemon;
+    size_t busy = 0;
+    for (size_t i = 0; i < part->stream_count; i++)
+        busy += part->streams[i].files.stream_size > 0;
     for (size_t i = 0; i < part->stream_count; i++) {
         struct stream *stream = &part->streams[i];
         stream->pump = (struct pump){
             .workers = daemon->workers,
             .files = &stream->files,
+            .depth = pump_share(daemon->io_threads, busy),
             .bytes_moved = stream->files.in_memory || part->turn.snapshot.daemon ? NULL
                            : stream->files.writing ? &daemon->tally.bytes_written
                                                    : &daemon->tally.bytes_read,

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/copy/mapping.h"
 #include "daemon/member/post.h"
 #include "daemon/snapshot/caller.h"
 #include "daemon/snapshot/shelf.h"
@@ -118,7 +119,7 @@ static void fetch_piece(struct work *work) {
     int r = size ? caller_begin_read(&caller, copy->step, rank, 0, size, &fetch->error) : 0;
     for (uint64_t done = 0; r == 0 && done < size; done += BITE) {
         if (!fetch->image->touched)
-            madvise(fetch->image->data + done, BITE, MADV_POPULATE_WRITE);
+            image_populate(fetch->image->data + done, MIN(BITE, fetch->image->size - done));
         r = caller_receive(&caller, fetch->image->data + done, BITE, &fetch->error);
         if (r == 0 && !piece_is_sound(fetch->record, fetch->image->data, done, BITE))
             r = error_set(&fetch->error, -EBADMSG,

@@ -20,7 +20,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import workloads
-from bench import ROOT, print_ratios, run_ranks
+from floors import Floors
+from processes import run_ranks
+from report import print_ratios
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch.distributed.checkpoint._consolidate_hf_safetensors import (
@@ -120,7 +122,7 @@ def time_quantized(run, rounds, times):
         for who in loads
     }
     ours, theirs = (workloads.local_tensors(states[who]) for who in ("dcpd", "PyTorch"))
-    floors = measure.Floors(run.floors.library._name, ours)
+    floors = Floors(ours)
     for _ in range(rounds):
         for what in ("FP8, cold", "FP8, cached"):
             for who, load in loads.items():
@@ -153,7 +155,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    options.scale, options.floors = 1, ROOT / "build/bench/lib/libfloors.so"
+    options.scale = 1
     with tempfile.TemporaryDirectory(prefix="dcpd-bench-", dir=options.folder) as folder:
         options.folder = pathlib.Path(folder)
         times, _ = run_ranks(rank_main, options)

@@ -1,118 +1,83 @@
 """What each rank of the benchmark does. Every time is the slowest rank's."""
 
 import collections
-import ctypes
-import functools
-import itertools
-import logging
-import mmap
 import os
-import resource
 import shutil
+import statistics
 import time
 import warnings
-from array import array
 
-import dcpd
+import contestants
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import workloads
-from stagers import stagers
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from floors import DEPTHS, Floors
+from processes import cores_each
 
-# At import, so that it holds in the process that PyTorch starts too.
-logging.disable(logging.INFO)
-
-# The first saves touch memory and fill caches, and are reported apart.
+# The first saves touch memory and fill caches.
 WARM_UP = 2
 
 
-class Floors:
-    def __init__(self, library, tensors):
-        self.library = ctypes.CDLL(str(library))
-        self.addresses = array("Q", (tensor.data_ptr() for tensor in tensors))
-        self.offsets = array("Q", itertools.accumulate((t.nbytes for t in tensors), initial=0))
-        self.size = -(-self.offsets[-1] // 4096) * 4096
-        self.image = mmap.mmap(-1, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self.start = ctypes.addressof(ctypes.c_char.from_buffer(self.image))
-        self.threads = max(1, len(os.sched_getaffinity(0)) // dist.get_world_size())
-
-    def call(self, name, *arguments):
-        words = (ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments)
-        return getattr(self.library, name)(*words)
-
-    def copy(self, kernel, image=None, to_image=True):
-        lists = (self.addresses.buffer_info()[0], self.offsets.buffer_info()[0])
-        rest = (len(self.addresses), to_image, self.threads)
-        return self.call("floor_copy", kernel, image or self.start, *lists, *rest)
-
-    def kernels(self):
-        usable = itertools.takewhile(lambda result: result >= 0, map(self.copy, itertools.count()))
-        return [kernel for kernel, result in enumerate(usable) if result]
-
-    def disk(self, folder, writing):
-        path = bytes(folder / str(dist.get_rank()))
-        assert self.call("floor_disk", path, writing, self.start, self.size, 4 << 20, 4) == 0
+def join(rank, options, port):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(cores_each(options.ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", rank=rank, world_size=options.ranks)
+    torch.manual_seed(rank)
 
 
-class PyTorch:
-    """async_save at its best: a stager that is reused, and a cached plan."""
-
-    def __init__(self, kind):
-        self.kind = kind
-        self.group = dist.new_group(backend="gloo")
-        self.planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
-        self.planner._cached_plans_key += kind.name
-        self.stagers = stagers(shared=kind == AsyncCheckpointerType.PROCESS)
-
-    def save(self, state, folder):
-        return dcp.async_save(
-            state,
-            storage_writer=dcp.FileSystemWriter(folder, sync_files=True),
-            planner=self.planner,
-            process_group=self.group,
-            async_checkpointer_type=self.kind,
-            async_stager=next(self.stagers),
-        )
-
-    def load(self, state, folder):
-        dcp.load(state, checkpoint_id=folder)
+def leave(results, found):
+    if dist.get_rank() == 0:
+        results.put(found)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
-class Dcpd:
-    save, load = staticmethod(dcpd.async_save), staticmethod(dcpd.load)
+def cpu_seconds():
+    """Of this rank; and for rank 0 of the daemon too, through the clock that Linux has for it."""
+    daemon = int(os.environ.get("BENCH_DAEMON", 0)) if dist.get_rank() == 0 else 0
+    return time.process_time() + (time.clock_gettime(~daemon << 3 | 2) if daemon else 0)
 
 
-class LazyDcpd:
-    save = staticmethod(functools.partial(dcpd.async_save, lazy=True))
-    load = staticmethod(dcpd.load)
+def python_step():
+    """Stands for a training step that is bound by the interpreter."""
+    total = 0
+    for number in range(20_000):
+        total += number * number % 7
+    return total
 
 
 class Run:
-    def __init__(self, options, workload, with_target=True):
-        self.root = options.folder
-        self.state = workloads.build(workload, options.scale)
+    def __init__(self, options, workload, scale=None, with_floors=True):
+        self.root, self.workload = options.folder, workload
+        self.scale = options.scale if scale is None else scale
+        self.state = workloads.build(workload, self.scale)
         self.tensors = workloads.local_tensors(self.state)
-        self.target = workloads.build(workload, options.scale) if with_target else {}
-        self.loaded = workloads.local_tensors(self.target)
-        self.floors = Floors(options.floors, self.tensors)
-        self.kernels = self.floors.kernels()
+        self.version = 0
+        workloads.fill(self.state)
+        if with_floors:
+            self.floors = Floors(self.tensors)
+            self.kernels = self.floors.kernels()
         self.times = collections.defaultdict(list)
 
-    def start_together(self):
-        dist.barrier()
-        return time.perf_counter()
+    def gather(self, operation, *numbers):
+        gathered = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(gathered, operation)
+        return gathered.tolist()
 
     def slowest(self, *seconds):
-        times = torch.tensor(seconds, dtype=torch.float64)
-        dist.all_reduce(times, dist.ReduceOp.MAX)
-        return times.tolist()
+        return self.gather(dist.ReduceOp.MAX, *seconds)
+
+    def costs(self, function, *arguments):
+        """The slowest rank's seconds, and all ranks' seconds of CPU."""
+        dist.barrier()
+        cpu, start = cpu_seconds(), time.perf_counter()
+        function(*arguments)
+        seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu
+        return self.slowest(seconds)[0], self.gather(dist.ReduceOp.SUM, cpu)[0]
 
     def timed(self, function, *arguments):
-        start = self.start_together()
-        function(*arguments)
-        return self.slowest(time.perf_counter() - start)[0]
+        return self.costs(function, *arguments)[0]
 
     def drop_cached(self, folder):
         for path in folder.iterdir() if dist.get_rank() == 0 else ():
@@ -121,72 +86,154 @@ class Run:
 
     def remove(self, folder):
         """Synced, so that the next contestant does not pay for it."""
+        dist.barrier()
         if dist.get_rank() == 0:
             shutil.rmtree(folder)
             os.sync()
         dist.barrier()
 
     def measure_floors(self):
-        folder = self.root / "floor"
+        folder, writes, reads = self.root / "floor", [], []
+        copy = min(self.costs(self.floors.copy, kernel) for kernel in self.kernels)
+        for depth in DEPTHS:
+            folder.mkdir(exist_ok=True)
+            writes.append(self.costs(self.floors.disk, folder, True, depth))
+            reads.append(self.timed(self.floors.disk, folder, False, depth))
+            self.remove(folder)
+        self.times["floor", "stall"].append(copy[0])
+        self.times["floor", "durable"].append(min(writes)[0])
+        self.times["floor", "load"].append(min(reads))
+        self.times["floor", "cpu"].append(copy[1] + min(writes)[1])
+
+    def measure_fio(self):
+        folder = self.root / "fio"
         folder.mkdir(exist_ok=True)
-        self.times["floor", "stall"].append(
-            min(self.timed(self.floors.copy, k) for k in self.kernels)
-        )
-        self.times["floor", "durable"].append(self.timed(self.floors.disk, folder, True))
-        self.times["floor", "load"].append(self.timed(self.floors.disk, folder, False))
+        for what in ("durable", "load"):
+            dist.barrier()
+            if seconds := self.slowest(self.floors.fio(folder, what == "durable") or 0)[0]:
+                self.times["fio", what].append(seconds)
         self.remove(folder)
 
-    def measure(self, name, library, with_load):
-        folder = self.root / "checkpoint"
-        for tensor in self.tensors:
-            tensor.view(-1)[:1] += 1
-        start = self.start_together()
-        pending = library.save(self.state, folder)
-        stall = time.perf_counter() - start
-        pending.result()
-        stall, durable = self.slowest(stall, time.perf_counter() - start)
-        self.times[name, "stall"].append(stall)
+    def measure_save(self, name, contestant, folder):
+        def save():
+            start = time.perf_counter()
+            pending = contestant.save(self.state, folder)
+            stalls.append(time.perf_counter() - start)
+            pending.result()
+
+        stalls = []
+        durable, cpu = self.costs(save)
+        self.times[name, "stall"] += self.slowest(*stalls)
         self.times[name, "durable"].append(durable)
-        if with_load:
-            for tensor in self.loaded:
-                tensor.zero_()
-            self.drop_cached(folder)
-            self.times[name, "load"].append(self.timed(library.load, self.target, folder))
-            assert all(map(torch.equal, self.loaded, self.tensors)), f"{name} loaded wrong bytes"
+        if name.startswith("dcpd"):
+            self.times[name, "cpu"].append(cpu)
+
+    def measure_load(self, name, contestant, folder, state=None, what="load"):
+        """Into the saved tensors, unless others are given."""
+        state = state or self.state
+        for tensor in workloads.local_tensors(state):
+            tensor.zero_()
+        self.drop_cached(folder)
+        self.times[name, what].append(self.timed(contestant.load, state, folder))
+        assert workloads.holds(state, self.version), f"{name} loaded wrong bytes"
+
+    def measure_slowdown(self, name, contestant, folder):
+        """How much longer steps take while a save is written, and the seconds that this costs."""
+
+        def step_time():
+            start = time.perf_counter()
+            for _ in range(200):
+                python_step()
+            return (time.perf_counter() - start) / 200
+
+        dist.barrier()
+        before = step_time()
+        dist.barrier()
+        pending = contestant.save(self.state, folder)
+        steps, start = 0, time.perf_counter()
+        while not pending.done() or not steps:
+            python_step()
+            steps += 1
+        elapsed = time.perf_counter() - start
+        pending.result()
+        dist.barrier()
+        undisturbed = steps * statistics.mean((before, step_time()))
+        slowdown, lost = self.slowest(elapsed / undisturbed - 1, elapsed - undisturbed)
+        self.times[name, "slowdown"].append(slowdown)
+        self.times[name, "lost"].append(lost)
         self.remove(folder)
 
+    def measure(self, name, contestant, warm, columns):
+        folder = self.root / "checkpoint"
+        if contestant.saves:
+            self.measure_save(name, contestant, folder)
+        elif warm:
+            contestant.prepare(self.state, folder)
+        else:
+            return
+        if warm and contestant.loads:
+            self.measure_load(name, contestant, folder)
+        if warm and columns and name in ("dcpd", "dcp.save, dcp.load"):
+            self.measure_load(name, contestant, folder, columns, "columns")
+        self.remove(folder)
+        if warm and columns and contestant.in_background and "lazy" not in name:
+            self.measure_slowdown(name, contestant, folder)
 
-def join(rank, options, port):
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    dist.init_process_group("gloo", rank=rank, world_size=options.ranks)
-    torch.manual_seed(rank)
+    def next_version(self):
+        self.version += 1
+        workloads.fill(self.state, self.version)
+
+    def summary(self, rounds):
+        return {
+            "bytes": workloads.bytes_of(self.workload, self.scale),
+            "tensors": len(self.tensors),
+            "times": {key: seconds[-rounds:] for key, seconds in self.times.items()},
+        }
 
 
-def rank_main(rank, options, port, results, workload):
+def compare(rank, options, port, results, workload, rounds):
+    """Every contestant in turn, round after round."""
     join(rank, options, port)
     run = Run(options, workload)
-    libraries = {"dcpd": Dcpd(), "dcpd, lazy": LazyDcpd()}
-    kinds = list(AsyncCheckpointerType)
-    # PyTorch's process mode holds a few descriptors for each tensor.
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
-    if 4 * len(run.tensors) > files:
-        kinds.remove(AsyncCheckpointerType.PROCESS)
-        if rank == 0:
-            print(f"{workload}: PyTorch's process mode needs more than {files} open files")
-    libraries |= {f"PyTorch, {kind.value}": PyTorch(kind) for kind in kinds}
-    for number in range(WARM_UP + options.rounds):
-        run.measure_floors()
-        for name, library in libraries.items():
-            # Both of PyTorch's modes write the same files.
-            run.measure(name, library, number >= WARM_UP and "process" not in name)
-        if rank == 0:
-            print(f"{workload}: round {number + 1} of {WARM_UP + options.rounds}", flush=True)
-    size = torch.tensor(run.floors.offsets[-1])
-    dist.all_reduce(size)
-    if rank == 0:
-        results.put((int(size), len(run.tensors), dict(run.times)))
-    dist.barrier()
-    dist.destroy_process_group()
+    entered, absent = contestants.enter(options.contestants, len(run.tensors))
+    columns = workloads.build(workload, options.scale, dim=1) if workload == "dense" else None
+    model, optimizer = workloads.as_objects(run.state)
+    for number in range(WARM_UP + rounds):
+        warm = number >= WARM_UP
+        run.next_version()
+        if warm:
+            run.measure_floors()
+            seconds = run.timed(lambda: (model.state_dict(), optimizer.state_dict()))
+            run.times["state_dict()", "stall"].append(seconds)
+        if warm and columns:
+            run.measure_fio()
+        for name, contestant in entered.items():
+            run.measure(name, contestant, warm, columns)
+        if rank == 0 and workload != "small":
+            print(f"{workload}: round {number + 1} of {WARM_UP + rounds}", flush=True)
+    for contestant in entered.values():
+        contestant.close()
+    leave(results, run.summary(rounds) | {"absent": absent})
+
+
+def first_save(rank, options, port, results, name):
+    """In processes, and with a daemon, that have done nothing else."""
+    join(rank, options, port)
+    run = Run(options, "dense", with_floors=False)
+    entered, _ = contestants.enter([name], len(run.tensors))
+    for contestant in entered.values():
+        run.measure_save(name, contestant, options.folder / "first")
+        if name == "dcpd":
+            run.measure_load(name, contestant, options.folder / "first")
+        run.remove(options.folder / "first")
+        contestant.close()
+    leave(results, run.summary(1))
+
+
+def alone(rank, options, port, results, workload, scale, rounds):
+    """dcpd by itself, at another size."""
+    join(rank, options, port)
+    run = Run(options, workload, scale, with_floors=False)
+    for number in range(WARM_UP + rounds):
+        run.measure("dcpd", contestants.Dcpd(), number >= WARM_UP, None)
+    leave(results, run.summary(rounds))

@@ -11,7 +11,8 @@ import warnings
 
 import dcpd
 import torch
-from bench import ROOT, Daemon, print_ratios
+from processes import ROOT, Daemon
+from report import print_ratios
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -66,7 +67,7 @@ def time_pytorch():
 def time_step(count=200000):
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory(prefix="dcpd-bench-") as folder:
-        daemon = Daemon(folder)
+        daemon = Daemon(f"{folder}/daemon")
         try:
             with dcpd.Checkpointer(folder, {}, every="10h") as checkpointer:
                 start = time.perf_counter()
@@ -74,7 +75,7 @@ def time_step(count=200000):
                     checkpointer.step(step)
                 return (time.perf_counter() - start) / count
         finally:
-            daemon.stop()
+            daemon.close()
 
 
 def main():

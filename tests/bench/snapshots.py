@@ -19,9 +19,10 @@ import time
 
 import dcpd
 import measure
-import torch
 import torch.distributed as dist
-from bench import ROOT, Daemon, free_port, print_ratios, spawn_ranks
+import workloads
+from processes import Daemon, free_port, spawn_ranks
+from report import print_ratios
 
 # Until every image has been touched.
 WARM_UP = 4
@@ -63,17 +64,15 @@ def restore(rank, options, port, results):
     """The first of these processes takes the snapshot. Each ends without closing."""
     measure.join(rank, options, port)
     run = measure.Run(options, "dense")
-    saver = dcpd.Checkpointer(options.folder / "restored", run.target, memory_every=1)
+    saver = dcpd.Checkpointer(options.folder / "restored", run.state, memory_every=1)
     if dcpd.steps(options.folder / "restored"):
         floor = copy_floor(run)
-        for tensor in run.loaded:
+        for tensor in run.tensors:
             tensor.zero_()
         seconds = run.timed(saver.resume)
-        assert saver.resumed_from == "memory" and all(map(torch.equal, run.loaded, run.tensors))
+        assert saver.resumed_from == "memory" and workloads.holds(run.state)
     else:
         floor = seconds = None
-        for tensor, saved in zip(run.loaded, run.tensors, strict=True):
-            tensor.copy_(saved)
         saver.step(1)
     if rank == 0:
         results.put((floor, seconds))
@@ -107,7 +106,7 @@ def connect_pairwise(stack):
 def replicate(rank, options, port, results, addresses, secure):
     os.environ["DCPD_ADDRESS"] = addresses[rank]
     measure.join(rank, options, port)
-    run = measure.Run(options, "dense", with_target=False)
+    run = measure.Run(options, "dense")
     spent = 0
     with dcpd.Checkpointer(options.folder / f"{secure}", run.state, memory_every=1) as saver:
         for step in range(1, WARM_UP + options.rounds + 1):
@@ -160,7 +159,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.parts) - {"restore", "replicas"}:
         parser.error(f"there is no part {unknown.pop()}")
-    options.ranks, options.floors = 2, ROOT / "build/bench/lib/libfloors.so"
+    options.ranks = 2
 
     rows, ratios = {}, []
     with (

@@ -66,6 +66,7 @@ def two_dimensional(model):
     return fully_shard(model, mesh=mesh["dp"])
 
 
+@pytest.mark.xfail(torch.__version__ < "2.16", reason="its own state_dict() raises with offload")
 def test_the_state_dict_types_of_fsdp1(daemon, tmp_path):
     kinds = [
         (StateDictType.FULL_STATE_DICT, fsdp.FullStateDictConfig),

@@ -41,10 +41,12 @@ def test_floats_convert_as_copy_does(daemon, tmp_path):
             for name, numbers in saved.items():
                 expected = torch.empty_like(numbers, dtype=dtype).copy_(numbers)
                 kept = torch.ones_like(numbers, dtype=torch.bool)
-                # Older releases round float64 twice, and give NaN past the range of e4m3fn.
+                # Older releases round float64 twice, give NaN past the range of e4m3fn,
+                # and round what is below e8m0's otherwise.
                 if torch.__version__ < "2.16":
                     kept &= ~(numbers.float().abs() > 448) | (dtype != torch.float8_e4m3fn)
                     kept &= numbers.dtype != torch.float64
+                    kept &= ~(numbers.float().abs() < 2.0**-126) | (dtype != torch.float8_e8m0fnu)
                 assert_same_numbers(loaded[name][kept], expected[kept], f"{name} to {dtype}")
 
 

@@ -69,6 +69,7 @@ def test_blocks_are_scaled_as_pytorch_scales_them(daemon, tmp_path, block):
         assert_same(ours, theirs)
 
 
+@pytest.mark.xfail(torch.__version__ < "2.16", reason="its reader differs from later ones")
 def test_mxfp4_is_unpacked_as_pytorch_unpacks_it(daemon, tmp_path):
     torch.manual_seed(0)
     data = {"up_blocks": random_bytes(3, 70, 5, 16), "o.weight_packed": random_bytes(9, 48)}

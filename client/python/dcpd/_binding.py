@@ -1,7 +1,8 @@
 """Handing a flat list of leaves to libdcp."""
 
-from collections.abc import Container, Sequence
-from typing import Any
+from array import array
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +12,7 @@ from ._fence import memory_of
 from ._paths import Path, dotted
 from ._shards import Held, Pieces, ShardFinder
 from ._values import dtype_name
+from ._walk import Form, Survey
 
 # A tensor, or an encoded value.
 Leaf = tuple[Path, torch.Tensor | Pieces | bytes]
@@ -23,10 +25,24 @@ class Bound:
 
     state: _native.State
 
-    def __init__(self) -> None:
-        self.tensors: list[torch.Tensor] = []
+    def __init__(self, surveyed: list[Any]) -> None:
+        self._surveyed = surveyed
+        self.further: list[torch.Tensor] = []
         # For a load: tensors that libdcp cannot write to, each with the one that stands in for it.
         self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for tensor in self._surveyed if tensor is not False] + self.further
+
+
+class _Last(NamedTuple):
+    """What a Binder has made of the leaves that it was last given."""
+
+    form: Form
+    streams: dict[int, int]
+    layout: list[Any]
+    awkward: list[int]  # the leaves that were anything but one shard in their own memory
+    state: _native.State
 
 
 class Binder:
@@ -35,60 +51,86 @@ class Binder:
 
     def __init__(self, for_load: bool) -> None:
         self._for_load = for_load
-        self._layout: list[Any] | None = None
-        self._state = _native.State()
+        self._last: _Last | None = None
         self._finder: ShardFinder | None = None
 
-    def bind(self, leaves: Sequence[Leaf], guarded: Container[int] | None = None) -> Bound:
+    def bind(self, leaves: list[Leaf], guarded: Container[int] | None = None) -> Bound:
         """With `guarded`, shards in any other memory are captured now."""
-        bound = Bound()
+        survey = Survey(leaves)
+        bound, last = Bound(survey.tensors), self._last
         self._finder = finder = ShardFinder(self._for_load, self._finder)
-        layout: list[Any] = []
-        addresses: list[int] = []
-        values: list[tuple[int, bytes]] = []
-        streams: dict[int, int] = {}
-        for path, leaf in leaves:
-            if isinstance(leaf, bytes):
-                values.append((len(layout), leaf))
-                layout.append((path, None, None, None))
-                continue
-            try:
-                if type(leaf) in _PLAIN and not leaf.__dict__:
-                    held: Held = leaf.shape, ((leaf, None),)  # type: ignore[assignment]
-                else:
-                    held = finder.find(path, leaf)
-                shards = []
-                for local, offset in held[1]:
-                    on_host = local.is_cpu
-                    if not (on_host or local.is_cuda) or local.is_conj() or local.is_neg():
-                        local, on_host = self._stand_in(path, local, bound), True
-                    elif guarded is not None and memory_of(local) not in guarded:
-                        local = local.detach().clone()
-                    stream = None
-                    if not on_host:
-                        local, stream = self._in_rows(local, bound), _stream_of(local, streams)
-                    shards.append((offset, local.shape, local.stride(), stream))
-                    addresses.append(local.data_ptr())
-                    bound.tensors.append(local)
-            except RuntimeError as error:
-                if not isinstance(leaf, torch.Tensor):
-                    raise
-                kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
-                raise CheckpointError(
-                    f"'{dotted(path)}' is a {kind} tensor without plain memory ({error}); save its "
-                    "parts as dense tensors"
-                ) from error
-            if len(shards) > 1 and len({local.dtype for local, _ in held[1]}) > 1:
-                raise CheckpointError(f"the shards of '{dotted(path)}' differ in their dtype")
-            layout.append((path, (local if shards else leaf).dtype, held[0], shards))
+        streams = {device: _current_stream(device) for device in (last.streams if last else ())}
+        due: Sequence[int] = range(len(leaves))
+        if last and last.streams == streams and last.form.holds_for(survey.form):
+            due = sorted({*last.awkward, *_unguarded(survey, guarded)})
+        else:
+            streams = {}
 
-        if layout != self._layout:
-            self._state, self._layout = _build(layout), layout
-        bound.state = self._state
+        entries, awkward, values = [], [], []
+        addresses, copied = array("Q"), 0
+        for number in due:
+            path, leaf = leaves[number]
+            shards: list[torch.Tensor] = []
+            if isinstance(leaf, bytes):
+                values.append((number, leaf))
+                entries.append((path, None, None, None))
+            else:
+                entry, shards = self._describe(path, leaf, finder, bound, guarded, streams)
+                entries.append(entry)
+            if not survey.has_found(number, shards):
+                awkward.append(number)
+                bound.further += shards
+                addresses += survey.addresses[copied:number]
+                addresses.extend(shard.data_ptr() for shard in shards)
+                copied = number + 1
+        addresses += survey.addresses[copied:]
+
+        layout, bound.state = _revised(last, len(leaves), due, entries)
+        self._last = _Last(survey.form, streams, layout, awkward, bound.state)
         bound.state.set_data(addresses)
         for number, encoded in values:
             bound.state.set_value(number, encoded)
         return bound
+
+    def _describe(
+        self,
+        path: Path,
+        leaf: torch.Tensor | Pieces,
+        finder: ShardFinder,
+        bound: Bound,
+        guarded: Container[int] | None,
+        streams: dict[int, int],
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """A tensor's entry in the layout, and the memory of each shard."""
+        try:
+            if type(leaf) in _PLAIN and not leaf.__dict__:
+                held: Held = leaf.shape, ((leaf, None),)  # type: ignore[assignment]
+            else:
+                held = finder.find(path, leaf)
+            shards, tensors = [], []
+            for local, offset in held[1]:
+                on_host = local.is_cpu
+                if not (on_host or local.is_cuda) or local.is_conj() or local.is_neg():
+                    local, on_host = self._stand_in(path, local, bound), True
+                elif guarded is not None and memory_of(local) not in guarded:
+                    local = local.detach().clone()
+                stream = None
+                if not on_host:
+                    local, stream = self._in_rows(local, bound), _stream_of(local, streams)
+                shards.append((offset, local.shape, local.stride(), stream))
+                local.data_ptr()  # This fails without plain memory.
+                tensors.append(local)
+        except RuntimeError as error:
+            if not isinstance(leaf, torch.Tensor):
+                raise
+            kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
+            raise CheckpointError(
+                f"'{dotted(path)}' is a {kind} tensor without plain memory ({error}); save its "
+                "parts as dense tensors"
+            ) from error
+        if len(shards) > 1 and len({local.dtype for local, _ in held[1]}) > 1:
+            raise CheckpointError(f"the shards of '{dotted(path)}' differ in their dtype")
+        return (path, (local if shards else leaf).dtype, held[0], shards), tensors
 
     def _in_rows(self, tensor: torch.Tensor, bound: Bound) -> torch.Tensor:
         """A GPU's copy engines move rows, and would take a transposed tensor element by element."""
@@ -115,10 +157,33 @@ class Binder:
         return copy
 
 
+def _unguarded(survey: Survey, guarded: Container[int] | None) -> Iterator[int]:
+    if guarded is not None:
+        for number, tensor in enumerate(survey.tensors):
+            if tensor is not False and memory_of(tensor) not in guarded:
+                yield number
+
+
+def _revised(
+    last: _Last | None, count: int, numbers: Sequence[int], entries: list[Any]
+) -> tuple[list[Any], _native.State]:
+    """The layout with these entries in the place of the last ones, and a state for it."""
+    if last and len(last.layout) == count and [last.layout[n] for n in numbers] == entries:
+        return last.layout, last.state
+    if last and len(entries) < count:
+        revisions = dict(zip(numbers, entries, strict=True))
+        entries = [revisions.get(number, entry) for number, entry in enumerate(last.layout)]
+    return entries, _build(entries)
+
+
+def _current_stream(device: int) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
 def _stream_of(tensor: torch.Tensor, streams: dict[int, int]) -> int:
     device = tensor.get_device()
     if device not in streams:
-        streams[device] = torch.cuda.current_stream(device).cuda_stream
+        streams[device] = _current_stream(device)
     return streams[device]
 
 

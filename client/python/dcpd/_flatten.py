@@ -11,6 +11,7 @@ from ._paths import MAPPING_TYPES, NOTES, RANK, Path, Position, dotted
 from ._rank_local import RankLocal
 from ._tree import as_key, check_depth, check_top, children, holds_tensors, is_stateful, is_tensor
 from ._values import encode
+from ._walk import walk
 
 
 def _has_keys(node: Any, path: Path, depth: int = 0) -> bool:
@@ -44,14 +45,7 @@ class Flattener:
             self._visit(note, (NOTES, *below))
 
     def _visit(self, node: Any, path: Path, of_object: bool = False) -> None:
-        if type(node) is dict and node and set(map(type, node)) == {str}:
-            # Nearly all of a state is such dicts, so they take the shortest way.
-            check_depth(path, 1)
-            for key, item in node.items():
-                if isinstance(item, torch.Tensor):
-                    self.leaves.append(((*path, key), item))
-                else:
-                    self._visit(item, (*path, key))
+        if type(node) is dict and walk(node, path, self.leaves, self._visit):
             return
         if is_stateful(node):
             self._visit_object(node, path)
@@ -67,14 +61,16 @@ class Flattener:
         elif not path or _has_keys(node, path) or holds_tensors(node, path):
             if path and not of_object and type(node) in MAPPING_TYPES.values():
                 self._notes.append((("types", dotted(path)), type(node).__name__))
+            if walk(node, path, self.leaves, self._visit):
+                return
             for _, below, item in children(node, path):
                 if isinstance(item, torch.Tensor):
                     self.leaves.append((below, item))
                 else:
                     self._visit(item, below)
         else:
-            plain = {} if isinstance(node, Mapping) and not node else node
-            self.leaves.append((path, encode(plain, path, self._allow_pickle)))
+            value = {} if isinstance(node, Mapping) and not node else node
+            self.leaves.append((path, encode(value, path, self._allow_pickle)))
 
     def _visit_object(self, node: Any, path: Path) -> None:
         check_depth(path, len(self._scopes) // 2)

@@ -112,13 +112,17 @@ class CExport(ctypes.Structure):
     )
 
 
-def _open_library() -> ctypes.CDLL:
-    beside = os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib", "libdcp.so")
-    path = os.environ.get("DCPD_LIBRARY") or beside
+def open_beside(name: str, kind: type[ctypes.CDLL], instead: str | None = None) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(path)
+        return kind(
+            instead or os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib", name)
+        )
     except OSError as error:
-        raise ImportError(f"dcpd cannot load libdcp ({error}); install it with pip") from error
+        raise ImportError(f"dcpd cannot load {name} ({error}); install it with pip") from error
+
+
+def _open_library() -> ctypes.CDLL:
+    library = open_beside("libdcp.so", ctypes.CDLL, os.environ.get("DCPD_LIBRARY"))
     p = c_void_p
     signatures: dict[str, tuple[Any, ...]] = {
         "version": (c_char_p,),

@@ -45,7 +45,7 @@ def fill(job: Job, bound: Bound, source: Source, described: _native.State | None
         for tensor, stand_in in bound.stand_ins:
             tensor.copy_(stand_in)
     # Autograd, and caches of a tensor's casts, must learn that it has changed.
-    torch.autograd.graph.increment_version(bound.tensors)
+    torch.autograd.graph.increment_version(bound.tensors())
     return request.names()
 
 

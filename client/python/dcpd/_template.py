@@ -1,6 +1,7 @@
 """A state as the target of a load: tensors to fill in place, and slots to fill whole."""
 
 import errno
+import functools
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ._slot import Slot, refill
 from ._ties import find_ties
 from ._tree import check_depth, check_top, children, holds_tensors, is_stateful, is_tensor
 from ._values import decode
+from ._walk import Survey, walk
 
 Saved = Sequence[tuple[Path, SavedTensor | bytes]]
 
@@ -25,7 +27,8 @@ Saved = Sequence[tuple[Path, SavedTensor | bytes]]
 class Template:
     def __init__(self, state: Any, rank: int) -> None:
         self._state, self._own = state, Position(RANK, rank)
-        self._tensors: dict[Path, Any] = {}
+        self._found: list[tuple[Path, Any]] = []
+        self._of_objects: set[int] = set()  # by their numbers in that list
         self._values: list[Path] = []
         self._slots: dict[Path, Slot] = {}
         self._rank_locals: dict[Path, RankLocal[Any]] = {}
@@ -37,16 +40,30 @@ class Template:
         self.kept: list[Path] = []
         """The rank-local parts that another world size has saved, and that stay as they are."""
         self._visit(state, ())
-        self._ties = find_ties(self._tensors)
+        survey = Survey(self._found)
+        for number in survey.others:
+            path, tensor = self._found[number]
+            # An object could not take a new tensor in the place of its own.
+            if number not in self._of_objects and _is_meta(tensor):
+                self._allocated[path] = _allocate(tensor)
+                self._found[number] = (path, self._allocated[path])
+        self._ties = find_ties(self._found, survey)
+
+    @functools.cached_property
+    def _tensors(self) -> dict[Path, Any]:
+        """Made only if what is to be loaded depends on the checkpoint."""
+        return dict(self._found)
 
     def _visit(self, node: Any, path: Path) -> None:
         if type(node) is not dict and is_stateful(node):
             self._visit_object(node, path)
             return
+        if walk(node, path, self._found, self._visit):
+            return
         if not path:
             check_top(node)
         if is_tensor(node):
-            self._add_tensor(node, path)
+            self._found.append((path, node))
         elif isinstance(node, RankLocal):
             check_depth(path, 1)
             self._rank_locals[path] = node
@@ -56,17 +73,11 @@ class Template:
         elif node is self._state or holds_tensors(node, path):
             for _, below, item in children(node, path):
                 if isinstance(item, torch.Tensor):
-                    self._add_tensor(item, below)
+                    self._found.append((below, item))
                 else:
                     self._visit(item, below)
         else:
             self._slots[path] = Slot()
-
-    def _add_tensor(self, tensor: Any, path: Path) -> None:
-        # An object could not take a new tensor in the place of its own.
-        if len(self._scopes) == 1 and _is_meta(tensor):
-            tensor = self._allocated[path] = _allocate(tensor)
-        self._tensors[path] = tensor
 
     def _visit_object(self, node: Any, path: Path) -> None:
         if not callable(getattr(node, "load_state_dict", None)):
@@ -81,8 +92,10 @@ class Template:
             # A data loader's state may have other keys and shapes than when it was fresh.
             self._slots[path] = Slot(state)
         else:
+            first = len(self._found)
             self._scopes.append(state)
             self._visit(state, path)
+            self._of_objects.update(range(first, len(self._found)))
             self._scopes.pop()
 
     def is_complete(self) -> bool:
@@ -169,6 +182,8 @@ class Template:
 
     def leaves(self) -> list[Leaf]:
         """The values are there already, and are listed so that they count as used."""
+        if self.is_complete():
+            return self._found
         return [*self._tensors.items(), *((path, b"N") for path in self._values)]
 
     def write_back(self) -> None:

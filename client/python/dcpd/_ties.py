@@ -1,28 +1,40 @@
 """Tensors that a state has under several names, as it has tied weights."""
 
-from collections.abc import Mapping
+import collections
 from typing import Any
 
 import torch
 
 from ._paths import Path
+from ._walk import Survey
 
 
-def find_ties(tensors: Mapping[Path, Any]) -> list[list[Path]]:
-    by_address: dict[int, list[tuple[Path, torch.Tensor]]] = {}
-    for path, tensor in tensors.items():
-        local = getattr(tensor, "_local_tensor", tensor)
-        plain = type(local) in (torch.Tensor, torch.nn.Parameter)
-        if plain and local.layout is torch.strided and not local.is_nested:
+def _plain_memory(tensor: Any) -> torch.Tensor | None:
+    local = getattr(tensor, "_local_tensor", tensor)
+    plain = type(local) in (torch.Tensor, torch.nn.Parameter)
+    return local if plain and local.layout is torch.strided and not local.is_nested else None
+
+
+def find_ties(tensors: list[tuple[Path, Any]], survey: Survey) -> list[list[Path]]:
+    addresses = survey.addresses.tolist()
+    for number in survey.others:
+        local = _plain_memory(tensors[number][1])
+        addresses[number] = 0 if local is None else local.data_ptr()
+    if len(set(addresses)) == len(addresses):
+        return []
+    counts = collections.Counter(addresses)
+    by_address: dict[int, list[tuple[Path, Any, torch.Tensor]]] = {}
+    for (path, tensor), address in zip(tensors, addresses, strict=True):
+        if counts[address] > 1 and (local := _plain_memory(tensor)) is not None:
             # An empty shard has no address, but its storage is still its own.
-            address = local.data_ptr() or local.untyped_storage()._cdata
-            by_address.setdefault(address, []).append((path, local))
+            address = address or local.untyped_storage()._cdata
+            by_address.setdefault(address, []).append((path, tensor, local))
 
     ties: dict[Any, list[Path]] = {}
     for address, found in by_address.items():
-        for path, local in found if len(found) > 1 else ():
+        for path, tensor, local in found if len(found) > 1 else ():
             if not hasattr(local, "global_shape"):
                 view = (local.dtype, local.shape, local.stride(), local.storage_offset())
-                marks = (local.device, local.is_conj(), local.is_neg(), tensors[path].shape)
+                marks = (local.device, local.is_conj(), local.is_neg(), tensor.shape)
                 ties.setdefault((address, view, marks), []).append(path)
     return [paths for paths in ties.values() if len(paths) > 1]

@@ -1,0 +1,149 @@
+"""The parts of the benchmark. Each returns tables of times, and ratios with their targets."""
+
+import collections
+import os
+import pathlib
+import statistics
+import tempfile
+from typing import NamedTuple
+
+import measure
+import plan
+import snapshots
+import workloads
+from processes import run_ranks
+
+
+class Ratio(NamedTuple):
+    name: str
+    value: float
+    most: float | None = None
+    least: float | None = None
+
+
+class Table:
+    def __init__(self, title, found, daemon_bytes=None):
+        self.title, self.times = title, found["times"]
+        self.bytes, self.tensors = found["bytes"], found["tensors"]
+        self.absent, self.daemon_bytes = found.get("absent", {}), daemon_bytes
+
+    def median(self, name, what):
+        return statistics.median(self.times[name, what])
+
+    def over_floor(self, what, name="dcpd"):
+        return self.median(name, what) / self.median("floor", what)
+
+    def peers(self, what, among=""):
+        """Each with its median, the best first."""
+        others = ("dcpd", "floor", "fio", "state_dict")
+        names = [n for n, w in self.times if w == what and not n.startswith(others) and among in n]
+        return sorted((self.median(name, what), name) for name in names)
+
+    def leads(self, what, least=None, among=""):
+        """How many times better than the best peer; nothing if none has run."""
+        for best, name in self.peers(what, among)[:1]:
+            yield Ratio(
+                f"{what}: {name} / dcpd", best / max(self.median("dcpd", what), 1e-9), least=least
+            )
+
+
+def compared(options, workload, rounds):
+    return Table(workload, *run_ranks(measure.compare, options, workload, rounds))
+
+
+def dense(options):
+    table = compared(options, "dense", options.rounds)
+    ratios = [
+        Ratio("stall / copy floor", table.over_floor("stall"), 1.25),
+        Ratio("lazy stall / copy floor", table.over_floor("stall", "dcpd, lazy"), 0.05),
+        Ratio("durable / disk floor", table.over_floor("durable"), 1.25),
+        Ratio("CPU time / that of both floors", table.over_floor("cpu"), 1.5),
+        Ratio("cold load: share of the read rate", 1 / table.over_floor("load"), least=0.85),
+        Ratio(
+            "to columns: share of the read rate",
+            table.median("floor", "load") / table.median("dcpd", "columns"),
+            least=0.7,
+        ),
+        *(ratio for what in ("stall", "durable", "load") for ratio in table.leads(what, 1)),
+        *table.leads("slowdown", 3, "dcp."),
+        *table.leads("lost", among="dcp."),
+        Ratio("daemon's MiB beyond its images", table.daemon_bytes / 2**20, 64),
+    ]
+    # A floor that is much slower than fio would flatter dcpd.
+    for what in ("durable", "load") if ("fio", "load") in table.times else ():
+        ratios.append(Ratio(f"{what}: floor / fio", 1 / table.over_floor(what, "fio"), 1.15))
+    return [table], ratios
+
+
+def many(options):
+    table = compared(options, "many", options.rounds)
+    ratios = [*table.leads("stall", 50), *table.leads("durable", 25), *table.leads("load", 25)]
+    for what in ("stall", "durable", "load"):
+        if table.peers(what, "dcp.")[:1] != table.peers(what)[:1]:
+            ratios += table.leads(what, among="dcp.")
+        ratios.append(Ratio(f"{what} / floor", table.over_floor(what)))
+    return [table], ratios
+
+
+def small(options):
+    table = compared(options, "small", 5 * options.rounds)
+    return [table], [*table.leads("stall", 20), *table.leads("stall", among="dcp.")]
+
+
+def first(options):
+    names = [name for name in options.contestants if name == "dcpd" or name.startswith("dcp.")]
+    times = collections.defaultdict(list)
+    for number in range(options.rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            found, _ = run_ranks(measure.first_save, options, name)
+            for key, seconds in found["times"].items():
+                times[key] += seconds
+    table = Table("the very first save of dense", found | {"times": times})
+    return [table], [*table.leads("stall", 1), *table.leads("durable", 1)]
+
+
+def restore(options):
+    with tempfile.TemporaryDirectory(prefix="dcpd-bench-") as runtime:
+        found = snapshots.time_restores(options, runtime)
+    times = {("floor", "load"): found["copy floor"], ("dcpd", "load"): found["restore"]}
+    size = {"bytes": workloads.bytes_of("dense", options.scale), "tensors": None}
+    table = Table("a restore of dense from memory", size | {"times": times})
+    return [table], [Ratio("restore / copy floor", table.over_floor("load"), 1.5)]
+
+
+def largest_scale(options):
+    """State and images may take 80% of the free memory, and images half of all."""
+    lines = (line.split() for line in pathlib.Path("/proc/meminfo").read_text().splitlines())
+    memory = {name: 1024 * int(number) for name, number, *_ in lines}
+    disk = os.statvfs(options.folder)
+    most = min(0.4 * memory["MemAvailable:"], 0.5 * disk.f_bavail * disk.f_frsize)
+    return max(int(most / workloads.bytes_of("dense", options.scale)), 1) * options.scale
+
+
+def scaling(options):
+    tables, ratios = [], []
+    larger = (("many", 10 * options.scale, "tensors"), ("dense", largest_scale(options), "bytes"))
+    for workload, scale, unit in larger:
+        for size in (options.scale, scale):
+            found = run_ranks(measure.alone, options, workload, size, options.rounds)
+            tables.append(Table(f"{workload}, {size:g} times", *found))
+        base, large = tables[-2:]
+        growth = getattr(large, unit) / getattr(base, unit)
+        costs = {
+            w: large.median("dcpd", w) / base.median("dcpd", w)
+            for w in ("stall", "durable", "load")
+        }
+        costs["daemon's memory"] = large.daemon_bytes / base.daemon_bytes
+        ratios += [
+            Ratio(f"{growth:.0f}x the {unit}: {w} a unit", cost / growth, 1.3)
+            for w, cost in costs.items()
+        ]
+    base, large = plan.time_coordinator([plan.RANKS, 10 * plan.RANKS]).values()
+    for key, what in (("first", "planning"), ("memory", "memory")):
+        ratios.append(
+            Ratio(f"10x the ranks, simulated: {what} a rank", large[key] / base[key] / 10, 1.3)
+        )
+    return tables, ratios
+
+
+PARTS = {part.__name__: part for part in (dense, first, restore, many, small, scaling)}
