@@ -10,7 +10,7 @@
 enum {
     PROTOCOL_OLDEST = 1,
     PROTOCOL_OF_ROOTS = 2,
-    PROTOCOL_OF_REPORTS = 3, /* and of probes */
+    PROTOCOL_OF_REPORTS = 3, /* and of probes, and of checksums that a rank takes */
     PROTOCOL_NEWEST = 3,
     FRAME_MAX = 1 << 30,
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */

@@ -2,8 +2,8 @@
 
 #include "client/lib/gpu/shards.h"
 #include "client/lib/state_wire.h"
+#include "client/lib/sums.h"
 #include "common/base/machine.h"
-#include "common/copy/host.h"
 #include "common/copy/mover.h"
 
 /* More threads than this for one rank only contend for the memory bus. */
@@ -21,6 +21,7 @@ struct transfer {
     const struct copy_kernel *kernel;
     struct regions host, device;
     struct mover *mover;
+    struct sums sums;
 };
 
 static int locate_host(void *context, uint64_t shard, struct shard_memory *memory) {
@@ -46,8 +47,8 @@ struct chunk {
 
 static int copy_rows(void *context, const struct rows *rows) {
     const struct chunk *chunk = context;
-    host_copy_rows(chunk->transfer->kernel, rows, chunk->image + (rows->stream - chunk->begin),
-                   chunk->transfer->to_image);
+    sums_copy_rows(&chunk->transfer->sums, chunk->transfer->kernel, rows,
+                   chunk->image + (rows->stream - chunk->begin));
     return 0;
 }
 
@@ -61,6 +62,7 @@ static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *imag
     struct chunk chunk = {transfer, begin, image};
     regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
     copy_fence();
+    sums_complete(&transfer->sums, begin, end, image);
     if (!transfer->device.list.count)
         return 0;
     return gpu_copy(gpu_shards_lanes(transfer->gpu), &transfer->device, begin, end, image,
@@ -68,13 +70,25 @@ static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *imag
 }
 
 static void progress(void *context, uint64_t done) {
-    const struct transfer *transfer = context;
-    client_send_progress(transfer->client, transfer->request, done, NULL);
+    struct transfer *transfer = context;
+    vec_u64 found = {0};
+    pthread_mutex_lock(&transfer->sums.telling);
+    sums_collect(&transfer->sums, done, &found);
+    Pb__Progress message = PB__PROGRESS__INIT;
+    message.done = done;
+    message.checksums = found.at;
+    message.n_checksums = found.count;
+    client_tell(transfer->client, TO_DAEMON(transfer->request, PROGRESS, progress, &message), -1);
+    pthread_mutex_unlock(&transfer->sums.telling);
+    vec_free(&found);
 }
 
 static void finished(void *context, const struct error *err) {
-    const struct transfer *transfer = context;
-    client_send_progress(transfer->client, transfer->request, transfer->stream_size, err);
+    struct transfer *transfer = context;
+    if (err)
+        client_send_progress(transfer->client, transfer->request, transfer->stream_size, err);
+    else
+        progress(transfer, transfer->stream_size);
 }
 
 /* This rank's share of the node, within the cores that it may use. */
@@ -115,6 +129,8 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                                   .state = request->state,
                                   .gpu = request->gpu,
                                   .kernel = copy_kernel_best()};
+    if (sums_init(&transfer->sums, message, err) < 0)
+        return error_code(err);
     struct span pieces = from_binary(message->pieces);
     int r =
         regions_build(&transfer->host, pieces, message->stream_size, locate_host, transfer, err);
@@ -159,6 +175,7 @@ void transfer_stop(dcp_request *request) {
     mover_free(transfer->mover);
     regions_free(&transfer->host);
     regions_free(&transfer->device);
+    sums_free(&transfer->sums);
     free(transfer);
     request->transfer = NULL;
 }

@@ -55,10 +55,18 @@ static void need_tables(void) {
 }
 
 uint32_t crc_skip(uint32_t crc, uint64_t size) {
-    need_tables();
-    for (; size && crc; size &= size - 1)
-        crc = multiply(crc, tables.skip[__builtin_ctzl(size)]);
-    return crc;
+    /* One size is asked for again and again. */
+    static _Thread_local struct {
+        uint64_t size;
+        uint32_t factor;
+    } last = {0, ONE};
+    if (size != last.size) {
+        need_tables();
+        last.size = size;
+        for (last.factor = ONE; size; size &= size - 1)
+            last.factor = multiply(last.factor, tables.skip[__builtin_ctzl(size)]);
+    }
+    return multiply(crc, last.factor);
 }
 
 uint32_t crc_extend_portable(uint32_t crc, struct span data) {

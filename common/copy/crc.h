@@ -12,3 +12,8 @@ uint32_t crc_skip(uint32_t crc, uint64_t size);
 
 /* For tests: without the processor's instruction. */
 uint32_t crc_extend_portable(uint32_t crc, struct span data);
+
+/* With the inversions: the checksum of a block or a manifest's section. */
+static inline uint32_t checksum_of(struct span data) {
+    return ~crc_extend(UINT32_MAX, data);
+}

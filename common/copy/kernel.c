@@ -1,8 +1,9 @@
 #include "common/copy/kernel.h"
 
 #include <stdatomic.h>
-#include <stdint.h>
 #include <string.h>
+
+#include "common/copy/crc.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -10,16 +11,18 @@
 enum {
     LINE = 64,
     PAGE = 4096,
-    /* Hardware prefetch stops at the end of a page, so several pages are read side by side. */
+    /* Intel's prefetch stops at the end of a page, so several pages are read side by side. On AMD's
+     * cores that takes up to twice as long as reading in order. */
     PAGES = 4,
     SHORTEST = 1024, /* below this, partial lines cost more than the caches do */
 };
 
-static inline __attribute__((always_inline)) void
-copy_lines(char *to, const char *from, size_t size, void (*line)(char *, const char *)) {
+static inline __attribute__((always_inline)) void copy_lines(char *to, const char *from,
+                                                             size_t size, bool in_order,
+                                                             void (*line)(char *, const char *)) {
     size_t head = size < SHORTEST ? size : -(uintptr_t)to % LINE, done = head;
     memcpy(to, from, head);
-    for (; size - done >= (size_t)PAGES * PAGE; done += (size_t)PAGES * PAGE) {
+    for (; !in_order && size - done >= (size_t)PAGES * PAGE; done += (size_t)PAGES * PAGE) {
         for (size_t at = done; at < done + PAGE; at += (size_t)2 * LINE) {
             for (size_t page = 0; page < (size_t)PAGES * PAGE; page += PAGE) {
                 line(to + at + page, from + at + page);
@@ -38,7 +41,7 @@ __attribute__((target("avx512f"))) static inline void line_avx512(char *to, cons
 
 __attribute__((target("avx512f"))) static void copy_avx512(void *to, const void *from,
                                                            size_t size) {
-    copy_lines(to, from, size, line_avx512);
+    copy_lines(to, from, size, false, line_avx512);
 }
 
 __attribute__((target("avx2"))) static inline void line_avx2(char *to, const char *from) {
@@ -49,7 +52,56 @@ __attribute__((target("avx2"))) static inline void line_avx2(char *to, const cha
 }
 
 __attribute__((target("avx2"))) static void copy_avx2(void *to, const void *from, size_t size) {
-    copy_lines(to, from, size, line_avx2);
+    copy_lines(to, from, size, false, line_avx2);
+}
+
+__attribute__((target("avx2"))) static void copy_in_order(void *to, const void *from, size_t size) {
+    copy_lines(to, from, size, true, line_avx2);
+}
+
+__attribute__((target("avx2"))) static inline uint64_t sum_line(char *to, const char *from,
+                                                                uint64_t crc) {
+    _Alignas(__m256i) uint64_t words[LINE / 8];
+    __m256i low = _mm256_loadu_si256((const __m256i *)from);
+    __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
+    /* These keep the compiler from reading the source again, and from taking vectors apart. */
+    __asm__("" : "+x"(low), "+x"(high));
+    _mm256_stream_si256((__m256i *)to, low);
+    _mm256_stream_si256((__m256i *)to + 1, high);
+    _mm256_store_si256((__m256i *)words, low);
+    _mm256_store_si256((__m256i *)words + 1, high);
+    __asm__("" : "+m"(words));
+#pragma GCC unroll 8
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        crc = _mm_crc32_u64(crc, words[i]);
+    return crc;
+}
+
+/* Fewer than four lines. */
+static uint32_t sum_few(char *to, const char *from, size_t size, uint32_t crc) {
+    uint8_t steady[4 * LINE];
+    memcpy(steady, from, size);
+    memcpy(to, steady, size);
+    return crc_extend(crc, (struct span){steady, size});
+}
+
+/* Four quarters side by side, since each step of a sum waits for the one before it. They then fit
+ * into the time that the copy waits for memory. */
+__attribute__((target("avx2"))) static uint32_t sum_avx2(void *to, const void *from, size_t size) {
+    size_t head = MIN(size, -(uintptr_t)to % LINE), quarter = round_down((size - head) / 4, LINE);
+    uint64_t a = sum_few(to, from, head, UINT32_MAX), b = 0, c = 0, d = 0;
+    char *out = (char *)to + head;
+    const char *in = (const char *)from + head;
+    for (const char *end = in + quarter; in < end; in += LINE, out += LINE) {
+        a = sum_line(out, in, a);
+        b = sum_line(out + quarter, in + quarter, b);
+        c = sum_line(out + 2 * quarter, in + 2 * quarter, c);
+        d = sum_line(out + 3 * quarter, in + 3 * quarter, d);
+    }
+    uint32_t crc = crc_skip((uint32_t)a, quarter) ^ (uint32_t)b;
+    crc = crc_skip(crc, quarter) ^ (uint32_t)c;
+    crc = crc_skip(crc, quarter) ^ (uint32_t)d;
+    return ~sum_few(out + 3 * quarter, in + 3 * quarter, size - head - 4 * quarter, crc);
 }
 
 static bool has_avx512(void) {
@@ -58,6 +110,10 @@ static bool has_avx512(void) {
 
 static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2");
+}
+
+static bool is_amd(void) {
+    return has_avx2() && __builtin_cpu_is("amd");
 }
 #endif
 
@@ -72,11 +128,12 @@ static bool always(void) {
 
 const struct copy_kernel copy_kernels[] = {
 #ifdef __x86_64__
-    {"avx512", has_avx512, copy_avx512},
-    {"avx2", has_avx2, copy_avx2},
+    {"avx2 in order", is_amd, copy_in_order, sum_avx2},
+    {"avx512", has_avx512, copy_avx512, sum_avx2},
+    {"avx2", has_avx2, copy_avx2, sum_avx2},
 #endif
-    {"portable", always, copy_portable},
-    {NULL, NULL, NULL},
+    {"portable", always, copy_portable, NULL},
+    {NULL, NULL, NULL, NULL},
 };
 
 const struct copy_kernel *copy_kernel_best(void) {

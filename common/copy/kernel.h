@@ -3,11 +3,15 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 struct copy_kernel {
     const char *name;
     bool (*usable)(void);
     void (*copy)(void *to, const void *from, size_t size);
+    /* Also returns the CRC32C of the very bytes that it has stored, even if the source was
+     * changing. May be NULL. */
+    uint32_t (*copy_summing)(void *to, const void *from, size_t size);
 };
 
 /* Best first; the last one with a name is usable everywhere. */

@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <time.h>
 
-#include "common/format/checksum.h"
+#include "common/copy/crc.h"
 #include "common/state/layout_wire.h"
 #include "common/storage/storage.h"
 

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "common/format/checksum.h"
+#include "common/copy/crc.h"
 #include "common/storage/view_fill.h"
 
 /* The most stored bytes that are converted at a time. */
@@ -34,35 +34,54 @@ int checkpoint_open_file(const struct folder *folder, const struct catalogue *ca
                      folder->path, name.text, holds.text, status.size, stored->size);
 }
 
-static int check_blocks(const struct folder *folder, const struct catalogue *catalogue,
-                        uint32_t file, uint64_t offset, const uint8_t *data, size_t size,
-                        struct error *err) {
+static int compare(const struct folder *folder, const struct catalogue *catalogue, uint32_t file,
+                   uint64_t at, uint32_t checksum, struct error *err) {
     const struct stored_file *stored = &catalogue->files.at[file];
-    for (size_t done = 0; stored->checksums && done < size; done += catalogue->block_size) {
-        struct span block = {data + done, MIN(size - done, catalogue->block_size)};
-        uint64_t at = offset + done;
-        if (checksum_of(block) != stored->checksums[at / catalogue->block_size])
-            return error_set(err, -EBADMSG,
-                             "%s/%s is damaged: the block at byte %" PRIu64
-                             ", which holds %s, has the wrong checksum; restore the file or use "
-                             "another checkpoint",
-                             folder->path, show_text(span_of(stored->name)).text, at,
-                             catalogue_show_range(catalogue, file, at, at + block.size).text);
+    if (checksum == stored->checksums[at / catalogue->block_size])
+        return 0;
+    uint64_t end = MIN(at + catalogue->block_size, stored->size);
+    return error_set(err, -EBADMSG,
+                     "%s/%s is damaged: the block at byte %" PRIu64
+                     ", which holds %s, has the wrong checksum; restore the file or use "
+                     "another checkpoint",
+                     folder->path, show_text(span_of(stored->name)).text, at,
+                     catalogue_show_range(catalogue, file, at, end).text);
+}
+
+/* `skipped` is NULL, or says for each block whether to leave it out. */
+static int check_blocks(const struct folder *folder, const struct catalogue *catalogue,
+                        uint32_t file, uint64_t offset, struct span data, const bool *skipped,
+                        struct error *err) {
+    uint64_t size = catalogue->block_size;
+    int r = 0;
+    for (size_t done = 0; r == 0 && catalogue->files.at[file].checksums && done < data.size;
+         done += size) {
+        struct span block = {data.data + done, MIN(data.size - done, size)};
+        if (!skipped || !skipped[done / size])
+            r = compare(folder, catalogue, file, offset + done, checksum_of(block), err);
     }
+    return r;
+}
+
+static int read_unchecked(const struct folder *folder, const struct catalogue *catalogue,
+                          uint32_t file, int descriptor, uint64_t offset, uint8_t *data,
+                          size_t size, struct error *err) {
+    int r = storage_read(folder->storage, descriptor, data, round_up(size, DIRECT_ALIGNMENT), size,
+                         offset);
+    if (r < 0)
+        return error_system(err, r, "reading %s from %s/%s",
+                            catalogue_show_range(catalogue, file, offset, offset + size).text,
+                            folder->path, show_text(span_of(catalogue->files.at[file].name)).text);
     return 0;
 }
 
 int checkpoint_read(const struct folder *folder, const struct catalogue *catalogue, uint32_t file,
                     int descriptor, uint64_t offset, uint8_t *data, size_t size,
                     struct error *err) {
-    const struct stored_file *stored = &catalogue->files.at[file];
-    int r = storage_read(folder->storage, descriptor, data, round_up(size, DIRECT_ALIGNMENT), size,
-                         offset);
-    if (r < 0)
-        return error_system(err, r, "reading %s from %s/%s",
-                            catalogue_show_range(catalogue, file, offset, offset + size).text,
-                            folder->path, show_text(span_of(stored->name)).text);
-    return check_blocks(folder, catalogue, file, offset, data, size, err);
+    int r = read_unchecked(folder, catalogue, file, descriptor, offset, data, size, err);
+    return r < 0 ? r
+                 : check_blocks(folder, catalogue, file, offset, (struct span){data, size}, NULL,
+                                err);
 }
 
 bool reader_init(struct reader *reader, struct folder folder, const struct catalogue *catalogue,
@@ -154,19 +173,33 @@ static int read_view(struct reader *reader, const struct view *view, uint64_t of
     return r;
 }
 
+int reader_read_but(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data,
+                    size_t size, const bool *unchecked, struct error *err) {
+    const struct view *view = view_of(reader, file);
+    if (view)
+        return read_view(reader, view, offset, data, size, err);
+    int r = read_unchecked(&reader->folder, reader->catalogue, file, reader->descriptors[file],
+                           offset, data, size, err);
+    return r < 0 ? r
+                 : check_blocks(&reader->folder, reader->catalogue, file, offset,
+                                (struct span){data, size}, unchecked, err);
+}
+
 int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
                 struct error *err) {
-    const struct view *view = view_of(reader, file);
-    return view ? read_view(reader, view, offset, data, size, err)
-                : checkpoint_read(&reader->folder, reader->catalogue, file,
-                                  reader->descriptors[file], offset, data, size, err);
+    return reader_read_but(reader, file, offset, data, size, NULL, err);
 }
 
 int reader_check(const struct reader *reader, uint32_t file, uint64_t offset, struct span data,
                  struct error *err) {
-    return view_of(reader, file) ? 0
-                                 : check_blocks(&reader->folder, reader->catalogue, file, offset,
-                                                data.data, data.size, err);
+    return view_of(reader, file)
+               ? 0
+               : check_blocks(&reader->folder, reader->catalogue, file, offset, data, NULL, err);
+}
+
+int reader_compare(const struct reader *reader, uint32_t file, uint64_t offset, uint32_t checksum,
+                   struct error *err) {
+    return compare(&reader->folder, reader->catalogue, file, offset, checksum, err);
 }
 
 void reader_close(struct reader *reader) {

@@ -41,6 +41,13 @@ int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *
 int reader_check(const struct reader *reader, uint32_t file, uint64_t offset, struct span data,
                  struct error *err);
 
+/* As reader_read(), but leaves out of the check the blocks for which `unchecked` is set, unless
+ * that is NULL. The caller must give their checksums to reader_compare(). */
+int reader_read_but(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data,
+                    size_t size, const bool *unchecked, struct error *err);
+int reader_compare(const struct reader *reader, uint32_t file, uint64_t offset, uint32_t checksum,
+                   struct error *err);
+
 void reader_close(struct reader *reader);
 
 /* The files are closed. */

@@ -1,6 +1,6 @@
 #include "common/storage/stream_files.h"
 
-#include "common/format/checksum.h"
+#include "common/copy/crc.h"
 #include "common/storage/reader.h"
 
 static bool allocate_descriptors(struct stream_files *files) {
@@ -24,8 +24,9 @@ bool stream_files_init_write(struct stream_files *files, struct folder folder,
         .rank = rank,
         .mode = mode,
         .checksums = new_array(rank_files->stream_size / BLOCK_SIZE_DEFAULT, sizeof(uint32_t)),
+        .given = new_array(rank_files->stream_size / BLOCK_SIZE_DEFAULT, sizeof(bool)),
     };
-    return files->checksums && allocate_descriptors(files);
+    return files->checksums && files->given && allocate_descriptors(files);
 }
 
 bool stream_files_init_read(struct stream_files *files, struct folder folder,
@@ -67,19 +68,24 @@ int stream_files_open(struct stream_files *files, struct error *err) {
     return MIN(r, 0);
 }
 
-int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset, uint8_t *data,
-                      size_t size, struct error *err) {
+int stream_files_move(struct stream_files *files, const struct segment *segment, uint64_t at,
+                      uint8_t *data, size_t size, struct error *err) {
+    uint32_t file = segment->file;
+    uint64_t offset = segment->file_offset + at - segment->stream_offset;
     if (files->detour)
         return files->detour(files->detour_context, file, offset, data, size, err);
     if (!files->writing)
-        return reader_read(&files->reader, file, offset, data, size, err);
+        return reader_read_but(
+            &files->reader, file, offset, data, size,
+            files->given ? files->given + at / files->reader.catalogue->block_size : NULL, err);
     const struct buffer *header = &files->rank_files->files.at[file].header;
     if (offset < header->count)
         memcpy(data, header->at + offset, MIN(size, header->count - offset));
-    uint32_t *checksum =
-        files->checksums + (files->segments->at[file].stream_offset + offset) / BLOCK_SIZE_DEFAULT;
-    for (size_t done = 0; done < size; done += BLOCK_SIZE_DEFAULT)
-        *checksum++ = checksum_of((struct span){data + done, MIN(size - done, BLOCK_SIZE_DEFAULT)});
+    uint64_t block = at / BLOCK_SIZE_DEFAULT;
+    for (size_t done = 0; done < size; done += BLOCK_SIZE_DEFAULT, block++)
+        if (!files->given[block])
+            files->checksums[block] =
+                checksum_of((struct span){data + done, MIN(size - done, BLOCK_SIZE_DEFAULT)});
     if (files->in_memory)
         return 0;
     int r = storage_write(files->folder.storage, files->descriptors[file],
@@ -118,5 +124,6 @@ void stream_files_discard(struct stream_files *files) {
 void stream_files_free(struct stream_files *files) {
     free(files->descriptors);
     free(files->checksums);
+    free(files->given);
     reader_free(&files->reader);
 }

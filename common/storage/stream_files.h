@@ -14,6 +14,7 @@ struct stream_files {
     bool in_memory; /* a snapshot gets its headers and checksums, but no files */
     const vec_segments *segments;
     uint64_t stream_size;
+    bool *given; /* for each block, whether the copy takes its checksum; in a load, may be NULL */
 
     /* For writing. */
     int *descriptors;
@@ -41,10 +42,11 @@ bool stream_files_init_read(struct stream_files *files, struct folder folder,
 
 int stream_files_open(struct stream_files *files, struct error *err);
 
-/* Writes or reads whole blocks, a file's last one aside. `data` has room up to the next multiple of
- * DIRECT_ALIGNMENT. A write first puts the file's header into `data` where they overlap. */
-int stream_files_move(struct stream_files *files, uint32_t file, uint64_t offset, uint8_t *data,
-                      size_t size, struct error *err);
+/* Writes or reads whole blocks from `at` in the stream on, a file's last one aside. `data` has room
+ * up to the next multiple of DIRECT_ALIGNMENT. A write first puts the file's header into `data`
+ * where they overlap. */
+int stream_files_move(struct stream_files *files, const struct segment *segment, uint64_t at,
+                      uint8_t *data, size_t size, struct error *err);
 
 /* Syncs what was written. */
 int stream_files_close(struct stream_files *files, struct error *err);

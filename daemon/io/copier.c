@@ -52,7 +52,7 @@ bool copier_receive(struct copier *copier, const Pb__ToDaemon *message) {
         error_from_message(message->failure, &err);
     else if (message->progress->done > port->stream_size)
         error_format(&err, -EBADMSG, 0, "a copy went past the end of its stream");
-    else
+    else if (!port->inspect || port->inspect(port, message->progress, &err) == 0)
         port->done = MAX(port->done, message->progress->done);
     port->answered |= !err.code;
     if (err.code || port->done == port->stream_size)

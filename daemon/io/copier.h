@@ -19,6 +19,8 @@ struct port {
     /* After progress, and when the port stops being open; with `err` if it failed. */
     void (*changed)(struct port *port, const struct error *err);
     void *context;
+    /* May be NULL. Sees each progress before `done` moves, and may refuse it. */
+    int (*inspect)(struct port *port, const Pb__Progress *progress, struct error *err);
 
     struct copier *copier;
     uint64_t request;

@@ -9,11 +9,10 @@ static struct pump_step *step_of(struct work *work) {
 static void run_step(struct work *work) {
     struct pump_step *step = step_of(work);
     const struct pump *pump = step->pump;
-    const struct segment *segment = step->segment;
-    step->result = stream_files_move(
-        pump->files, segment->file, segment->file_offset + step->begin - segment->stream_offset,
-        pump->lease->image->data + step->begin % pump->lease->ring_size, step->end - step->begin,
-        &step->error);
+    step->result =
+        stream_files_move(pump->files, step->segment, step->begin,
+                          pump->lease->image->data + step->begin % pump->lease->ring_size,
+                          step->end - step->begin, &step->error);
 }
 
 static void run_open(struct work *work) {

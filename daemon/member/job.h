@@ -12,6 +12,7 @@
 struct trainer {
     struct copier copier;
     pid_t pid;
+    uint32_t protocol;
     unsigned waiting; /* requests without an outcome */
 
     struct job *job; /* NULL unless it is seated */

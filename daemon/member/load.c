@@ -4,8 +4,8 @@
 #include "daemon/member/streams.h"
 
 /* Room for the reads in flight and for each rank to lag a little. A larger ring would only add
- * pages to touch. */
-#define RING_BYTES_PER_THREAD (6 * MIB)
+ * pages to touch. Both are whole chunks. */
+#define RING_BYTES_PER_THREAD (8 * MIB)
 #define RING_BYTES_PER_RANK (8 * MIB)
 
 struct load {
@@ -78,6 +78,12 @@ static void plan(struct work *work) {
     load->result = r;
 }
 
+static bool checks_its_blocks(const struct call *call) {
+    const Pb__Call *message = call->message->call;
+    return call->trainer && call->trainer->protocol >= PROTOCOL_OF_REPORTS &&
+           !message->n_transport_bytes && !message->gpu && !call->part->may_relay;
+}
+
 static int prepare(struct part *part, struct error *err) {
     const struct load *load = part->load;
     if (!streams_allocate(part, 1) ||
@@ -95,6 +101,10 @@ static int prepare(struct part *part, struct error *err) {
         call->pieces = pieces_span(&load->ranks[i].pieces);
         call->stream = call->pieces.size ? part->streams : NULL;
         call->borrowing = load->ranks[i].loans.count;
+        if (checks_its_blocks(call) &&
+            !delegation_make(&call->delegation, &part->streams->files, load->ranks[i].wanted,
+                             &load->ranks[i].pieces))
+            return error_memory(err);
     }
     return 0;
 }

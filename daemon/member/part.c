@@ -304,6 +304,7 @@ static void retire(struct part *part) {
         if (part->calls.at[i]->gpu_socket >= 0)
             close(part->calls.at[i]->gpu_socket);
         free(part->calls.at[i]->gpu_refusal);
+        delegation_free(&part->calls.at[i]->delegation);
         message_free(part->calls.at[i]->message);
         shared_layout_unref(part->calls.at[i]->layout);
         free(part->calls.at[i]);

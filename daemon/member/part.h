@@ -4,6 +4,7 @@
 
 #include "common/export/export.h"
 #include "daemon/io/pump.h"
+#include "daemon/member/delegation.h"
 #include "daemon/member/job.h"
 #include "daemon/snapshot/keeper.h"
 
@@ -19,6 +20,7 @@ struct call {
 
     struct stream *stream; /* NULL if it has nothing to copy */
     struct span pieces;
+    struct delegation delegation;
     struct port host, gpu;
     int gpu_socket;            /* or -1 */
     struct error *gpu_refusal; /* why the CUDA worker could not take the GPU shards */

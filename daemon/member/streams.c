@@ -107,9 +107,34 @@ void streams_start(struct part *part, uint64_t block_size) {
     images_request(&daemon->images, &part->memory);
 }
 
+/* Blocks before the last `done` may be with a worker already. */
+static int take_checksums(struct port *port, const Pb__Progress *progress, struct error *err) {
+    (void)err;
+    const struct stream_files *files = &((struct call *)port->context)->stream->files;
+    for (size_t i = 0; i < progress->n_checksums; i++) {
+        uint64_t block = progress->checksums[i] >> 32, begin = block * BLOCK_SIZE_DEFAULT;
+        if (begin >= port->done && begin + BLOCK_SIZE_DEFAULT <= progress->done) {
+            files->checksums[block] = (uint32_t)progress->checksums[i];
+            files->given[block] = true;
+        }
+    }
+    return 0;
+}
+
+/* Damage is the checkpoint's fault, and not the rank's. */
+static int confirm_checksums(struct port *port, const Pb__Progress *progress, struct error *err) {
+    struct call *call = port->context;
+    int r = delegation_confirm(&call->delegation, &call->stream->files, progress, err);
+    if (r == -EBADMSG)
+        part_fail(call->part, err);
+    return r;
+}
+
 void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfer *transfer) {
     transfer->node_ranks = (uint32_t)call->part->calls.count;
     call->host = (struct port){.changed = on_port, .context = call};
+    if (transfer->block_size)
+        call->host.inspect = transfer->to_image ? take_checksums : confirm_checksums;
     copier_open(&call->trainer->copier, &call->host, call->message->request, lease, transfer);
 }
 
@@ -142,6 +167,10 @@ static void start_copy(struct call *call, uint64_t limit) {
         refusal = error_to_message(call->gpu_refusal);
         transfer.gpu_refused = &refusal;
     }
+    transfer.blocks_to_check = call->delegation.blocks.at;
+    transfer.n_blocks_to_check = call->delegation.blocks.count;
+    if (transfer.to_image || transfer.n_blocks_to_check)
+        transfer.block_size = (uint32_t)call->part->memory.unit;
     call->copy_started = true;
     streams_open_host(call, stream->lease, &transfer);
 }

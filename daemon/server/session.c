@@ -80,7 +80,7 @@ static int greet(struct session *session, const Pb__Hello *hello, struct error *
     struct buffer ticket = {0};
     int r = hello->job.len ? job_seat(session->daemon, &session->trainer, hello, &ticket, err) : 0;
     Pb__Welcome welcome = PB__WELCOME__INIT;
-    welcome.protocol = MIN(hello->newest_protocol, PROTOCOL_NEWEST);
+    welcome.protocol = session->trainer.protocol = MIN(hello->newest_protocol, PROTOCOL_NEWEST);
     welcome.version = to_binary(span_of(DCPD_VERSION));
     welcome.node = to_binary(span_of(session->daemon->node));
     welcome.ticket = to_binary(buffer_span(&ticket));

@@ -10,6 +10,7 @@
 
 /* Small enough to be checked while it is in the cache. */
 #define BITE BLOCK_SIZE_DEFAULT
+#define POPULATE_AHEAD (4 * MIB)
 
 /* One piece, on a connection of its own. */
 struct fetch {
@@ -118,8 +119,9 @@ static void fetch_piece(struct work *work) {
     uint32_t rank = fetch->record->rank;
     int r = size ? caller_begin_read(&caller, copy->step, rank, 0, size, &fetch->error) : 0;
     for (uint64_t done = 0; r == 0 && done < size; done += BITE) {
-        if (!fetch->image->touched)
-            image_populate(fetch->image->data + done, MIN(BITE, fetch->image->size - done));
+        if (!fetch->image->touched && done % POPULATE_AHEAD == 0)
+            image_populate(fetch->image->data + done,
+                           MIN(POPULATE_AHEAD, fetch->image->size - done));
         r = caller_receive(&caller, fetch->image->data + done, BITE, &fetch->error);
         if (r == 0 && !piece_is_sound(fetch->record, fetch->image->data, done, BITE))
             r = error_set(&fetch->error, -EBADMSG,

@@ -1,6 +1,6 @@
 #include "daemon/snapshot/snapshot.h"
 
-#include "common/format/checksum.h"
+#include "common/copy/crc.h"
 
 #define BLOCK BLOCK_SIZE_DEFAULT
 

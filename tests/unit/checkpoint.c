@@ -185,7 +185,7 @@ static int move_all(struct stream_files *files, uint8_t *image) {
     int r = stream_files_open(files, &err);
     for (size_t i = 0; r == 0 && i < files->segments->count; i++) {
         const struct segment *segment = &files->segments->at[i];
-        r = stream_files_move(files, segment->file, segment->file_offset,
+        r = stream_files_move(files, segment, segment->stream_offset,
                               image + segment->stream_offset, segment->size, &err);
     }
     return r < 0 ? r : stream_files_close(files, &err);

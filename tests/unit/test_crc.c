@@ -1,5 +1,4 @@
 #include "common/copy/crc.h"
-#include "common/format/checksum.h"
 #include "tests/unit/support.h"
 
 START_TEST(the_checksum_is_that_of_rfc_3720) {

@@ -1,4 +1,4 @@
-#include "common/format/checksum.h"
+#include "common/copy/crc.h"
 #include "common/state/value.h"
 #include "dcp.h"
 #include "tests/unit/checkpoint.h"
