@@ -67,7 +67,11 @@ static int open_to_load(struct open_folder *folder, const char *path) {
 
 static int create_and_open(const char *path, uint32_t *created) {
     int r = open_path(path);
-    if (r == -ENOENT) {
+    /* Most often only the last level is new. */
+    if (r == -ENOENT && mkdir(path, 0777) == 0) {
+        *created = 1;
+        r = open_path(path);
+    } else if (r == -ENOENT) {
         char *copy = strdup(path);
         r = copy ? make_folders(copy, created) : -ENOMEM;
         free(copy);

@@ -56,12 +56,13 @@ class Binder:
 
     def bind(self, leaves: list[Leaf], guarded: Container[int] | None = None) -> Bound:
         """With `guarded`, shards in any other memory are captured now."""
-        survey = Survey(leaves)
-        bound, last = Bound(survey.tensors), self._last
+        survey, last = Survey(leaves), self._last
+        form = survey.take_with_form(last.form if last else None)
+        bound = Bound(survey.tensors)
         self._finder = finder = ShardFinder(self._for_load, self._finder)
         streams = {device: _current_stream(device) for device in (last.streams if last else ())}
         due: Sequence[int] = range(len(leaves))
-        if last and last.streams == streams and last.form.holds_for(survey.form):
+        if last and last.form is form and last.streams == streams:
             due = sorted({*last.awkward, *_unguarded(survey, guarded)})
         else:
             streams = {}
@@ -86,7 +87,7 @@ class Binder:
         addresses += survey.addresses[copied:]
 
         layout, bound.state = _revised(last, len(leaves), due, entries)
-        self._last = _Last(survey.form, streams, layout, awkward, bound.state)
+        self._last = _Last(form, streams, layout, awkward, bound.state)
         bound.state.set_data(addresses)
         for number, encoded in values:
             bound.state.set_value(number, encoded)

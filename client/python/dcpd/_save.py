@@ -77,13 +77,16 @@ def start_save(
         else:
             request = job.client.save(bound.state, folder, options)
         prepare = time.perf_counter() - called
+        # Freeing the leaves takes a while, which the copy can hide.
+        may_differ = flattener.may_differ
+        del flattener
         if lazy:
             job.unstaged = request
         else:
             request.wait_or_cancel(_native.STAGED)
         if options:
             job.note_export(options.out, request)
-    stall, may_differ = time.perf_counter() - called, flattener.may_differ
+    stall = time.perf_counter() - called
 
     def when_durable() -> SaveReport:
         _warn(job, request, may_differ)

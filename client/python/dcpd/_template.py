@@ -41,6 +41,7 @@ class Template:
         """The rank-local parts that another world size has saved, and that stay as they are."""
         self._visit(state, ())
         survey = Survey(self._found)
+        survey.take()
         for number in survey.others:
             path, tensor = self._found[number]
             # An object could not take a new tensor in the place of its own.

@@ -28,6 +28,8 @@ object *PyDict_GetItem(object *, object *key);
 int PyDict_Next(object *, ssize_t *position, object **key, object **item);
 
 int PyTuple_SetItem(object *, ssize_t, object *taken);
+int PyObject_RichCompareBool(object *, object *, int how);
+void PyObject_GC_UnTrack(void *);
 int PyList_Append(object *, object *);
 int PyType_IsSubtype(object *, object *);
 ssize_t PyTuple_Size(object *);
@@ -35,6 +37,7 @@ ssize_t PyDict_Size(object *);
 void *PyCapsule_GetPointer(object *, const char *name);
 
 enum {
+    PY_EQUAL = 2,
     DL_MAJOR = 1,
     DL_CPU = 1,
     DL_CUDA = 2,

@@ -31,6 +31,14 @@ static int append_new(object *list, object *item) {
     return r;
 }
 
+/* For a new container that is no part of a cycle. Each collection would go through it otherwise,
+ * and the first would take as long as the walk. */
+static object *untracked(object *container) {
+    if (container)
+        PyObject_GC_UnTrack(container);
+    return container;
+}
+
 static object *path_below(object *path, ssize_t depth, object *key) {
     object *longer = PyTuple_New(depth + 1);
     for (ssize_t i = 0; longer && i <= depth; i++) {
@@ -38,7 +46,7 @@ static object *path_below(object *path, ssize_t depth, object *key) {
         Py_IncRef(step);
         PyTuple_SetItem(longer, i, step);
     }
-    return longer;
+    return untracked(longer);
 }
 
 static bool is_tensor(const struct known *known, object *item) {
@@ -77,7 +85,7 @@ EXPORTED int dcpd_walk(const struct known *known, object *node, object *path, ob
         if (!below) {
             r = -1;
         } else if (is_tensor(known, item)) {
-            r = append_new(leaves, PyTuple_Pack(2, below, item));
+            r = append_new(untracked(leaves), untracked(PyTuple_Pack(2, below, item)));
         } else if ((r = dcpd_walk(known, item, below, leaves, visit)) == 0) {
             object *result = PyObject_CallFunctionObjArgs(visit, item, below, NULL);
             r = result ? 0 : -1;
@@ -89,10 +97,17 @@ EXPORTED int dcpd_walk(const struct known *known, object *node, object *path, ob
     return r < 0 ? r : 1;
 }
 
+enum labelling {
+    LABELS_IGNORED,
+    LABELS_LISTED,
+    LABELS_COMPARED, /* with those of an earlier survey */
+};
+
 /* As _walk.py's _Findings. */
 struct findings {
     object *labels, *meshes, *tensors, *others;
     uint64_t *addresses;
+    int labelling;
 };
 
 struct survey {
@@ -101,7 +116,22 @@ struct survey {
     const struct findings *findings;
     vec_u64 marks;
     object *last_mesh;
+    ssize_t compared;
+    bool differs;
 };
+
+/* A label is what marks cannot stand for, since an equal object may take its place. */
+static bool add_label(struct survey *survey, object *label) {
+    const struct findings *findings = survey->findings;
+    if (findings->labelling != LABELS_COMPARED)
+        return findings->labelling == LABELS_IGNORED || PyList_Append(findings->labels, label) == 0;
+    object *earlier = PyList_GetItem(findings->labels, survey->compared++);
+    if (!earlier || PyObject_RichCompareBool(earlier, label, PY_EQUAL) != 1) {
+        PyErr_Clear();
+        survey->differs = true;
+    }
+    return true;
+}
 
 /* These return false for a leaf that is not simple, perhaps with an exception. */
 
@@ -132,8 +162,11 @@ static bool mark_memory(struct survey *survey, object *tensor, uint64_t *address
            vec_append(&survey->marks, found.strides, dims);
 }
 
-static bool label_with(const struct survey *survey, object *spec, object *name) {
-    return append_new(survey->findings->labels, PyObject_GetAttr(spec, name)) == 0;
+static bool label_with(struct survey *survey, object *spec, object *name) {
+    object *label = PyObject_GetAttr(spec, name);
+    bool ok = label && add_label(survey, label);
+    Py_DecRef(label);
+    return ok;
 }
 
 /* Placements of two kinds may call themselves equal, so their types are marked too. */
@@ -146,8 +179,7 @@ static bool mark_sharding(struct survey *survey, object *tensor) {
     ssize_t count = placements ? PyTuple_Size(placements) : -1;
     bool ok = count >= 0 && vec_push(&survey->marks, (uintptr_t)mesh) &&
               (mesh == survey->last_mesh || PyList_Append(findings->meshes, mesh) == 0) &&
-              PyList_Append(findings->labels, placements) == 0 &&
-              label_with(survey, spec, known->tensor_meta) &&
+              add_label(survey, placements) && label_with(survey, spec, known->tensor_meta) &&
               label_with(survey, spec, known->shard_order);
     for (ssize_t i = 0; ok && i < count; i++)
         ok = vec_push(&survey->marks, (uintptr_t)type_of(PyTuple_GetItem(placements, i)));
@@ -165,7 +197,8 @@ static object *mark_leaf(struct survey *survey, object *leaf, uint64_t *address)
     bool simple = false;
     if (type == known->dtensor) {
         local = PyObject_GetAttr(leaf, known->local_tensor);
-        simple = local && type_of(local) == known->tensor && mark_sharding(survey, leaf);
+        simple = local && type_of(local) == known->tensor &&
+                 (survey->findings->labelling == LABELS_IGNORED || mark_sharding(survey, leaf));
     } else if (type == known->tensor || type == known->parameter) {
         Py_IncRef(local = leaf);
         simple = has_no_hooks(known, leaf);
@@ -179,7 +212,7 @@ static object *mark_leaf(struct survey *survey, object *leaf, uint64_t *address)
 static int survey_leaf(struct survey *survey, object *entry, ssize_t number) {
     const struct findings *findings = survey->findings;
     object *path = PyTuple_GetItem(entry, 0), *leaf = path ? PyTuple_GetItem(entry, 1) : NULL;
-    if (!leaf || PyList_Append(findings->labels, path) < 0)
+    if (!leaf || !add_label(survey, path))
         return -1;
     object *local = survey->exchange ? mark_leaf(survey, leaf, &findings->addresses[number]) : NULL;
     if (!local)
@@ -198,7 +231,8 @@ static int survey_leaf(struct survey *survey, object *entry, ssize_t number) {
                : append_new(findings->others, PyLong_FromSsize_t(number));
 }
 
-/* Returns the marks. `addresses` has room for `count`, the length of the list. */
+/* Returns the marks, or False as soon as a label differs. `addresses` has room for `count`, the
+ * length of the list. */
 EXPORTED object *dcpd_survey(const struct known *known, object *leaves, ssize_t count,
                              const struct findings *findings) {
     struct survey survey = {known, PyCapsule_GetPointer(known->exchange, "dlpack_exchange_api"),
@@ -207,14 +241,18 @@ EXPORTED object *dcpd_survey(const struct known *known, object *leaves, ssize_t 
         PyErr_Clear();
         survey.exchange = NULL;
     }
+    untracked(findings->labels);
+    untracked(findings->tensors);
     int r = 0;
-    for (ssize_t number = 0; r == 0 && number < count; number++) {
+    for (ssize_t number = 0; r == 0 && !survey.differs && number < count; number++) {
         object *entry = PyList_GetItem(leaves, number);
         r = entry ? survey_leaf(&survey, entry, number) : -1;
     }
-    object *marks =
-        r < 0 ? NULL
-              : PyBytes_FromStringAndSize((const char *)survey.marks.at,
+    object *marks = NULL;
+    if (r == 0 && survey.differs)
+        Py_IncRef(marks = known->no);
+    else if (r == 0)
+        marks = PyBytes_FromStringAndSize((const char *)survey.marks.at,
                                           (ssize_t)(survey.marks.count * sizeof(uint64_t)));
     vec_free(&survey.marks);
     return marks;
