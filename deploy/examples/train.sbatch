@@ -38,4 +38,4 @@ until wait $step && code=0 || code=$?; ! kill -0 $step 2>/dev/null; do :; done
 if [[ $warned && ! -e $root/finished ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
-exit $code
+exit "$code"

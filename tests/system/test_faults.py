@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -285,3 +286,31 @@ def test_storage_that_hangs_fails_its_own_job_only(daemon, tmp_path):
 
     daemon.mend()
     wait_until(lambda: not os.listdir(tmp_path / "hung"))
+
+
+@pytest.mark.parametrize("target", ["whole", "transposed", "cast"])
+def test_damage_is_found_in_any_block_by_whoever_checks_it(daemon, tmp_path, target):
+    """A block within one plain shard is checked by the rank's copy, any other by the daemon."""
+    state = {"a": numbered(1031, 257), "b": numbered(7), "c": numbered(1024, 512)}
+    make = {
+        "whole": torch.zeros_like,
+        "transposed": lambda t: torch.zeros(t.shape[::-1], dtype=t.dtype).t(),
+        "cast": lambda t: torch.zeros_like(t, dtype=torch.int64),
+    }[target]
+
+    @on_ranks(1)
+    def _(rank):
+        dcpd.save(state, tmp_path)
+        (file,) = tmp_path.glob("*.safetensors")
+        good, draw = file.read_bytes(), random.Random(8)
+        first = 8 + int.from_bytes(good[:8], "little")
+        loaded = {key: make(tensor) for key, tensor in state.items()}
+        for start in [*range(first, len(good), 1 << 17), len(good) - 1]:
+            damaged = bytearray(good)
+            damaged[draw.randrange(start, min(start + (1 << 17), len(good)))] ^= 16
+            file.write_bytes(damaged)
+            with raises(f"{file.name} is damaged"):
+                dcpd.load(loaded, tmp_path)
+        file.write_bytes(good)
+        dcpd.load(loaded, tmp_path)
+        assert all(torch.equal(loaded[key], tensor) for key, tensor in state.items())

@@ -102,3 +102,17 @@ def test_several_jobs_share_one_budget(start_daemon, tmp_path):
 
     for ranks in [job(number) for number in range(3)]:
         ranks.results()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 64])
+def test_any_number_of_io_threads_will_do(start_daemon, tmp_path, threads):
+    start_daemon("--io-threads", str(threads), "--memory", "24M")
+    whole = numbered(3001, 3001)
+
+    @on_ranks(2)
+    def _(rank):
+        dcpd.save({"w": sharded(whole)}, tmp_path)
+        for dim in (0, 1):
+            loaded = {"w": sharded(whole * 0, dim)}
+            dcpd.load(loaded, tmp_path)
+            assert_same(loaded["w"], sharded(whole, dim))
