@@ -1,6 +1,7 @@
 """What each rank of the benchmark does. Every time is the slowest rank's."""
 
 import collections
+import concurrent.futures
 import os
 import shutil
 import statistics
@@ -137,7 +138,14 @@ class Run:
         self.times[name, what].append(self.timed(contestant.load, state, folder))
         assert workloads.holds(state, self.version), f"{name} loaded wrong bytes"
 
-    def measure_slowdown(self, name, contestant, folder):
+    def measure_slowdown_floor(self):
+        folder = self.root / "floor"
+        folder.mkdir(exist_ok=True)
+        with concurrent.futures.ThreadPoolExecutor(1) as writer:
+            write = (self.floors.disk, folder, True, DEPTHS[0])
+            self.measure_slowdown("floor", lambda: writer.submit(*write), folder)
+
+    def measure_slowdown(self, name, save, folder):
         """How much longer steps take while a save is written, and the seconds that this costs."""
 
         def step_time():
@@ -149,7 +157,7 @@ class Run:
         dist.barrier()
         before = step_time()
         dist.barrier()
-        pending = contestant.save(self.state, folder)
+        pending = save()
         steps, start = 0, time.perf_counter()
         while not pending.done() or not steps:
             python_step()
@@ -177,7 +185,7 @@ class Run:
             self.measure_load(name, contestant, folder, columns, "columns")
         self.remove(folder)
         if warm and columns and contestant.in_background and "lazy" not in name:
-            self.measure_slowdown(name, contestant, folder)
+            self.measure_slowdown(name, lambda: contestant.save(self.state, folder), folder)
 
     def next_version(self):
         self.version += 1
@@ -207,6 +215,7 @@ def compare(rank, options, port, results, workload, rounds):
             run.times["state_dict()", "stall"].append(seconds)
         if warm and columns:
             run.measure_fio()
+            run.measure_slowdown_floor()
         for name, contestant in entered.items():
             run.measure(name, contestant, warm, columns)
         if rank == 0 and workload != "small":

@@ -291,11 +291,12 @@ def test_storage_that_hangs_fails_its_own_job_only(daemon, tmp_path):
 @pytest.mark.parametrize("target", ["whole", "transposed", "cast"])
 def test_damage_is_found_in_any_block_by_whoever_checks_it(daemon, tmp_path, target):
     """A block within one plain shard is checked by the rank's copy, any other by the daemon."""
-    state = {"a": numbered(1031, 257), "b": numbered(7), "c": numbered(1024, 512)}
+    shapes = {"a": (1031, 257), "b": (7,), "c": (1024, 512)}
+    state = {key: numbered(*shape).float() for key, shape in shapes.items()}
     make = {
         "whole": torch.zeros_like,
         "transposed": lambda t: torch.zeros(t.shape[::-1], dtype=t.dtype).t(),
-        "cast": lambda t: torch.zeros_like(t, dtype=torch.int64),
+        "cast": lambda t: torch.zeros_like(t, dtype=torch.float64),
     }[target]
 
     @on_ranks(1)

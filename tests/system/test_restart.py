@@ -122,7 +122,8 @@ HOW = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["cra
 
 @HOW
 @pytest.mark.filterwarnings("ignore:a snapshot was skipped")
-def test_training_goes_on_across_restarts(nodes, tmp_path, how):
+@pytest.mark.parametrize("turns", [1, pytest.param(20, marks=pytest.mark.long)])
+def test_training_goes_on_across_restarts(nodes, tmp_path, how, turns):
     stop_at = FORK.Value("q", 10**9)
 
     def loop(rank):
@@ -133,7 +134,7 @@ def test_training_goes_on_across_restarts(nodes, tmp_path, how):
 
     ranks = Ranks(2, loop, spread_over(nodes))
     try:
-        for daemon in (nodes[1], nodes[0], None):
+        for daemon in [nodes[1], nodes[0]] * turns + [None]:
             for node in nodes[:2]:
                 wait_until(lambda node=node: root_of(node).get("replicated") is not None)
             if daemon:
@@ -142,7 +143,7 @@ def test_training_goes_on_across_restarts(nodes, tmp_path, how):
         stop_at.value = max(root_of(nodes[0]).get("snapshots") or [0]) + 100
         ranks.results()
     steps = dcpd.steps(tmp_path)
-    assert len(steps) == 3 and steps[-1] == stop_at.value
+    assert len(steps) == 2 * turns + 1 and steps[-1] == stop_at.value
     assert_stored(tmp_path, steps)
 
 
