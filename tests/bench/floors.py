@@ -57,7 +57,9 @@ class Floors:
         command += [f"--rw={'write' if writing else 'read'}", f"--bs={CHUNK}", f"--size={size}"]
         command += ["--ioengine=libaio", f"--iodepth={DEPTHS[-1]}"]
         command += [f"--filename=fio-{dist.get_rank()}"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, env=os.environ)
+        # Its buffers in huge pages, as the floor's are.
+        environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        done = subprocess.run(command, cwd=folder, capture_output=True, env=environment)
         if done.returncode:
             return None
         milliseconds = json.loads(done.stdout)["jobs"][0]["job_runtime"]
