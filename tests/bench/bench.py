@@ -63,7 +63,7 @@ def main():
             if options.json:
                 options.json.write_text(json.dumps(figures, indent=2))
     if options.chart and charted:
-        caption = f"Median and range of {options.rounds} rounds; {setting}. Shorter is better."
+        caption = f"Median and range; rounds: {options.rounds}; {setting}. Shorter is better."
         report.draw(charted, caption, options.chart)
     sys.exit(missed)
 
