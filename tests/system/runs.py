@@ -28,10 +28,16 @@ def train(saver, state, first, last):
         saver.step(step)
 
 
-def run(ranks, root, last, environment=None, *, killed=False, before_end=None, **options):
-    """Resumes, checks what it has got, and trains up to `last`. Returns the step and its source."""
+def run(ranks, root, last, environment=None, *, killed=False, before_end=(), **options):
+    """Resumes, checks what it has got, and trains up to `last`. Returns the step and its source.
+    `before_end` is a function of the rank, or several. No rank begins one before all have ended
+    what came before it."""
     dim = options.pop("dim", 0)
     asked = options.pop("step", None)
+
+    def meet():
+        if ranks > 1:
+            dist.barrier()
 
     def loop(rank):
         state = state_at(-1, dim)
@@ -39,10 +45,10 @@ def run(ranks, root, last, environment=None, *, killed=False, before_end=None, *
             step = saver.resume(asked)
             assert_same(state, state_at(step if saver.resumed_from else -1, dim))
             train(saver, state, step + 1, last)
-            if before_end:
-                before_end(rank)
-            if ranks > 1:
-                dist.barrier()
+            meet()
+            for act in [before_end] if callable(before_end) else before_end:
+                act(rank)
+                meet()
             if killed:
                 die()
         return step, saver.resumed_from

@@ -78,10 +78,10 @@ def test_the_replicated_step_stays_until_its_successor_is_everywhere(nodes, tmp_
 
 
 def test_without_replicas_a_lost_node_costs_the_steps_since_storage(nodes, tmp_path):
-    def strike(rank):
-        await_root(nodes[rank], snapshots=[3], durable=2)
-        os.kill(nodes[1].pid, signal.SIGKILL)
-
+    strike = (
+        lambda rank: await_root(nodes[rank], snapshots=[3], durable=2),
+        lambda rank: os.kill(nodes[1].pid, signal.SIGKILL),
+    )
     options = {"every": 2, "memory_every": 1, "replicas": 0}
     run(2, tmp_path, 3, spread_over(nodes), killed=True, before_end=strike, **options)
     replace(nodes[1])
@@ -139,12 +139,10 @@ def test_any_member_can_be_asked_for_a_flush(nodes, tmp_path):
 def test_a_node_that_falls_silent(start_services, network, tmp_path):
     daemons = start_services()
 
-    def cut(rank):
-        await_root(daemons[rank], replicated=3)
-        dist.barrier()
-        if rank == 0:
-            network.cut(2)
-
+    cut = (
+        lambda rank: await_root(daemons[rank], replicated=3),
+        lambda rank: rank == 0 and network.cut(2),
+    )
     environment = spread_over(daemons, DCPD_SILENCE="2s")
     run(3, tmp_path, 3, environment, memory_every=1, killed=True, before_end=cut)
     assert run(2, tmp_path, 3, environment, memory_every=1) == (3, "memory")

@@ -169,10 +169,10 @@ def test_snapshots_outlive_the_daemon_in_the_descriptor_store(
 def test_restarted_daemons_flush_what_a_crash_has_left(new_store, start_daemon, tmp_path):
     daemons = [start_daemon(store=new_store()) for _ in range(2)]
 
-    def crash(rank):
-        await_root(daemons[rank], snapshots=[3])
-        os.kill(daemons[rank].pid, signal.SIGSTOP)
-
+    crash = (
+        lambda rank: await_root(daemons[rank], snapshots=[3]),
+        lambda rank: os.kill(daemons[rank].pid, signal.SIGSTOP),
+    )
     run(
         2,
         tmp_path,
