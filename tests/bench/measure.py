@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import ctypes
+import gc
 import os
 import shutil
 import statistics
@@ -13,7 +15,7 @@ import torch
 import torch.distributed as dist
 import workloads
 from floors import DEPTHS, Floors
-from processes import cores_each
+from processes import cores_each, memory_available
 
 # The first saves touch memory and fill caches.
 WARM_UP = 2
@@ -78,7 +80,10 @@ class Run:
         return self.slowest(seconds)[0], self.gather(dist.ReduceOp.SUM, cpu)[0]
 
     def timed(self, function, *arguments):
-        return self.costs(function, *arguments)[0]
+        dist.barrier()
+        start = time.perf_counter()
+        function(*arguments)
+        return self.slowest(time.perf_counter() - start)[0]
 
     def drop_cached(self, folder):
         for path in folder.iterdir() if dist.get_rank() == 0 else ():
@@ -171,21 +176,34 @@ class Run:
         self.times[name, "lost"].append(lost)
         self.remove(folder)
 
-    def measure(self, name, contestant, warm, columns):
-        folder = self.root / "checkpoint"
+    def measure(self, name, contestant, number, in_full=False):
+        """Of the rounds that warm up, the last one loads too."""
+        folder, loading = self.root / "checkpoint", number >= WARM_UP - 1
+        in_full &= number >= WARM_UP
         if contestant.saves:
             self.measure_save(name, contestant, folder)
-        elif warm:
+        elif loading:
             contestant.prepare(self.state, folder)
         else:
             return
-        if warm and contestant.loads:
+        if loading and contestant.loads:
             self.measure_load(name, contestant, folder)
-        if warm and columns and name in ("dcpd", "dcp.save, dcp.load"):
+        if in_full and name in ("dcpd", "dcp.save, dcp.load"):
+            columns = workloads.build(self.workload, self.scale, dim=1)
             self.measure_load(name, contestant, folder, columns, "columns")
+            del columns
         self.remove(folder)
-        if warm and columns and contestant.in_background and "lazy" not in name:
+        if in_full and contestant.in_background and "lazy" not in name:
             self.measure_slowdown(name, lambda: contestant.save(self.state, folder), folder)
+        self.make_room()
+
+    def make_room(self):
+        """Peers leave copies of the state as garbage. Freed memory is quicker to use again than
+        fresh, so it goes back to the system only when that runs short."""
+        if self.workload != "small":
+            gc.collect()
+        if memory_available() < 3 * workloads.bytes_of(self.workload, self.scale):
+            ctypes.CDLL(None).malloc_trim(0)
 
     def next_version(self):
         self.version += 1
@@ -204,7 +222,6 @@ def compare(rank, options, port, results, workload, rounds):
     join(rank, options, port)
     run = Run(options, workload)
     entered, absent = contestants.enter(options.contestants, len(run.tensors))
-    columns = workloads.build(workload, options.scale, dim=1) if workload == "dense" else None
     model, optimizer = workloads.as_objects(run.state)
     for number in range(WARM_UP + rounds):
         warm = number >= WARM_UP
@@ -213,11 +230,11 @@ def compare(rank, options, port, results, workload, rounds):
             run.measure_floors()
             seconds = run.timed(lambda: (model.state_dict(), optimizer.state_dict()))
             run.times["state_dict()", "stall"].append(seconds)
-        if warm and columns:
+        if warm and workload == "dense":
             run.measure_fio()
             run.measure_slowdown_floor()
         for name, contestant in entered.items():
-            run.measure(name, contestant, warm, columns)
+            run.measure(name, contestant, number, in_full=workload == "dense")
         if rank == 0 and workload != "small":
             print(f"{workload}: round {number + 1} of {WARM_UP + rounds}", flush=True)
     for contestant in entered.values():
@@ -244,5 +261,5 @@ def alone(rank, options, port, results, workload, scale, rounds):
     join(rank, options, port)
     run = Run(options, workload, scale, with_floors=False)
     for number in range(WARM_UP + rounds):
-        run.measure("dcpd", contestants.Dcpd(), number >= WARM_UP, None)
+        run.measure("dcpd", contestants.Dcpd(), number)
     leave(results, run.summary(rounds))

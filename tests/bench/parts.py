@@ -2,7 +2,6 @@
 
 import collections
 import os
-import pathlib
 import statistics
 import tempfile
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import measure
 import plan
 import snapshots
 import workloads
-from processes import run_ranks
+from processes import memory_available, run_ranks
 
 
 class Ratio(NamedTuple):
@@ -113,10 +112,8 @@ def restore(options):
 
 def largest_scale(options):
     """State and images may take 80% of the free memory, and images half of all."""
-    lines = (line.split() for line in pathlib.Path("/proc/meminfo").read_text().splitlines())
-    memory = {name: 1024 * int(number) for name, number, *_ in lines}
     disk = os.statvfs(options.folder)
-    most = min(0.4 * memory["MemAvailable:"], 0.5 * disk.f_bavail * disk.f_frsize)
+    most = min(0.4 * memory_available(), 0.5 * disk.f_bavail * disk.f_frsize)
     return max(int(most / workloads.bytes_of("dense", options.scale)), 1) * options.scale
 
 

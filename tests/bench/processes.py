@@ -18,6 +18,11 @@ def cores_each(ranks):
     return max(1, len(os.sched_getaffinity(0)) // ranks)
 
 
+def memory_available():
+    lines = pathlib.Path("/proc/meminfo").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith("MemAvailable:"))
+
+
 class Daemon:
     """A daemon of the benchmark's own, whose memory in its images and beyond them is watched."""
 
