@@ -243,9 +243,9 @@ static int start(struct program *program, struct error *err) {
     prepare_process();
     daemon->id = random_u64();
     daemon->cpus = machine_cpus();
-    /* Eight keep a device busy. Faster storage needs more, and cores for their checksums. */
+    /* Sixteen keep a device busy. Faster storage needs more, and cores for their checksums. */
     daemon->io_threads = daemon->options.io_threads ? daemon->options.io_threads
-                                                    : MIN(MAX(daemon->cpus / 2, 8), IO_THREADS_MAX);
+                                                    : MIN(MAX(daemon->cpus / 2, 16), IO_THREADS_MAX);
     gethostname(daemon->node, sizeof daemon->node - 1);
     if (daemon->options.node)
         snprintf(daemon->node, sizeof daemon->node, "%s", daemon->options.node);
