@@ -34,3 +34,22 @@ struct daemon {
     struct tally tally;
     uint64_t progress_ms; /* when any job last moved a byte */
 };
+
+/* Its options are set, and the rest is zeroed. Opens no socket. */
+int daemon_init(struct daemon *daemon, struct error *err);
+
+/* Enforces deadlines. Due every HEARTBEAT_MS, unless it is at rest. */
+void daemon_tick(struct daemon *daemon);
+bool daemon_at_rest(const struct daemon *daemon);
+
+/* Whether anything would be lost if it ended now. */
+bool daemon_in_flight(const struct daemon *daemon);
+
+void daemon_stop(struct daemon *daemon);
+
+/* It is stopping, and nothing is in flight. Returns true once it has closed all that it has on the
+ * loop; until then, call again after the loop has run. */
+bool daemon_wind_down(struct daemon *daemon);
+
+/* The loop has ended. */
+void daemon_free(struct daemon *daemon);

@@ -1,3 +1,4 @@
+/* The daemon as a process: its signals, its clocks and its manager. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -7,15 +8,10 @@
 #include "common/base/machine.h"
 #include "common/bridge/openssl.h"
 #include "daemon/config/command.h"
-#include "daemon/gpu/link.h"
 #include "daemon/gpu/worker.h"
-#include "daemon/member/job.h"
 #include "daemon/metrics/endpoint.h"
 #include "daemon/peer/peers.h"
-#include "daemon/server/gateway.h"
 #include "daemon/server/listener.h"
-#include "daemon/server/query.h"
-#include "daemon/server/session.h"
 #include "daemon/service/detach.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/custody.h"
@@ -35,11 +31,8 @@ struct program {
 };
 
 static void stop(struct daemon *daemon) {
-    daemon->stopping = true;
     manager_notify(-1, "STOPPING=1\nSTATUS=Finishing saves and flushing snapshots");
-    listeners_close(daemon);
-    jobs_stop(daemon);
-    vaults_stop(daemon);
+    daemon_stop(daemon);
 }
 
 static void on_signal(uv_signal_t *handle, int number) {
@@ -66,20 +59,11 @@ static void on_tether(uv_poll_t *tether, int status, int events) {
 /* Takes one more step towards an empty loop. */
 static void wind_down(struct program *program) {
     struct daemon *daemon = &program->daemon;
-    sessions_close(daemon);
-    jobs_tick(daemon);
-    vaults_close(daemon);
-    gpu_link_stop(daemon);
-    images_expire(&daemon->images, UINT64_MAX);
-    folders_expire(&daemon->folders, UINT64_MAX);
-    if (!TAILQ_EMPTY(&daemon->jobs) || !TAILQ_EMPTY(&daemon->vaults) || daemon->gpu ||
-        !gateway_stop(daemon) || !peers_stop(daemon) || !endpoint_stop(daemon) ||
-        !workers_idle(daemon->workers)) {
+    if (!daemon_wind_down(daemon)) {
         uv_timer_set_repeat(&program->tick, 10);
         uv_timer_again(&program->tick);
         return;
     }
-    workers_close(daemon->workers);
     uv_close((uv_handle_t *)&program->tick, NULL);
     uv_close((uv_handle_t *)&program->watchdog, NULL);
     uv_close((uv_handle_t *)&program->waking, NULL);
@@ -89,30 +73,12 @@ static void wind_down(struct program *program) {
         uv_close((uv_handle_t *)&program->tether, NULL);
 }
 
-/* Whether nothing has a deadline. */
-static bool is_at_rest(const struct daemon *daemon) {
-    return !daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->sessions) &&
-           TAILQ_EMPTY(&daemon->queries) && TAILQ_EMPTY(&daemon->jobs) &&
-           TAILQ_EMPTY(&daemon->vaults) && TAILQ_EMPTY(&daemon->folders.all) &&
-           !daemon->images.held && !daemon->gpu && !listeners_paused(daemon);
-}
-
 static void on_tick(uv_timer_t *tick) {
     struct program *program = tick->data;
     struct daemon *daemon = &program->daemon;
     uint64_t now = now_ms();
-    listeners_tick(daemon);
-    sessions_tick(daemon);
-    queries_tick(daemon);
-    jobs_tick(daemon);
-    vaults_tick(daemon);
-    gpu_link_tick(daemon);
-    images_expire(&daemon->images, now);
-    folders_expire(&daemon->folders, now);
-    tally_tick(&daemon->tally, now);
-
-    bool in_flight =
-        jobs_in_flight(daemon) || vaults_in_flight(daemon) || !TAILQ_EMPTY(&daemon->queries);
+    daemon_tick(daemon);
+    bool in_flight = daemon_in_flight(daemon);
     if (in_flight || !TAILQ_EMPTY(&daemon->sessions))
         program->busy_ms = now;
     if (daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->vaults) &&
@@ -124,13 +90,13 @@ static void on_tick(uv_timer_t *tick) {
     }
     if (daemon->stopping && !in_flight)
         wind_down(program);
-    else if (is_at_rest(daemon))
+    else if (daemon_at_rest(daemon))
         uv_timer_stop(tick);
 }
 
 static void before_waiting(uv_prepare_t *waking) {
     struct program *program = CONTAINER_OF(waking, struct program, waking);
-    if (uv_is_active((uv_handle_t *)&program->tick) || is_at_rest(&program->daemon))
+    if (uv_is_active((uv_handle_t *)&program->tick) || daemon_at_rest(&program->daemon))
         return;
     tally_tick(&program->daemon.tally, now_ms());
     uv_timer_start(&program->tick, on_tick, HEARTBEAT_MS, HEARTBEAT_MS);
@@ -139,15 +105,6 @@ static void before_waiting(uv_prepare_t *waking) {
 static void on_watchdog(uv_timer_t *watchdog) {
     (void)watchdog;
     manager_notify(-1, "WATCHDOG=1");
-}
-
-static void forget_image(void *daemon, uint64_t id) {
-    sessions_forget(daemon, id);
-    gpu_link_forget(daemon, id);
-}
-
-static void reclaim_images(void *daemon) {
-    vaults_reclaim(daemon);
 }
 
 static void prepare_process(void) {
@@ -241,25 +198,8 @@ static int start(struct program *program, struct error *err) {
     if (r < 0)
         return r;
     prepare_process();
-    daemon->id = random_u64();
-    daemon->cpus = machine_cpus();
-    /* Sixteen keep a device busy. Faster storage needs more, and cores for their checksums. */
-    daemon->io_threads = daemon->options.io_threads ? daemon->options.io_threads
-                                                    : MIN(MAX(daemon->cpus / 2, 16), IO_THREADS_MAX);
-    gethostname(daemon->node, sizeof daemon->node - 1);
-    if (daemon->options.node)
-        snprintf(daemon->node, sizeof daemon->node, "%s", daemon->options.node);
-    TAILQ_INIT(&daemon->listeners);
-    TAILQ_INIT(&daemon->sessions);
-    TAILQ_INIT(&daemon->queries);
-    TAILQ_INIT(&daemon->jobs);
-    TAILQ_INIT(&daemon->vaults);
-    TAILQ_INIT(&daemon->folders.all);
-    if ((r = uv_loop_init(&daemon->loop)) < 0 || !(daemon->workers = workers_new(&daemon->loop)))
-        return error_system(err, r < 0 ? r : -ENOMEM, "starting the event loop");
-    images_init(&daemon->images, daemon->workers, daemon->options.memory, forget_image,
-                reclaim_images, daemon);
-
+    if ((r = daemon_init(daemon, err)) < 0)
+        return r;
     start_clocks(program);
     if ((r = listen_for_the_end(program, err)) < 0 || (r = open_doors(daemon, err)) < 0)
         return r;
@@ -287,9 +227,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     uv_run(&daemon->loop, UV_RUN_DEFAULT);
-    uv_loop_close(&daemon->loop);
-    options_free(&daemon->options);
-    tally_free(&daemon->tally);
+    daemon_free(daemon);
     log_line(LOG_INFO, "stopped");
     return daemon->options.tethered && daemon->unwritten;
 }

@@ -1,6 +1,7 @@
 #include "daemon/io/images.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include "common/copy/mapping.h"
 
 #define CHUNK_MAX (4 * MIB)
+#define RESERVE_MAX (64 * MIB)
 
 enum {
     RING_CHUNKS = 4, /* the least that keeps both the copy and storage busy */
@@ -19,13 +21,9 @@ enum {
 static void grant_waiting(struct images *store);
 
 void images_init(struct images *store, struct workers *workers, uint64_t limit,
-                 void (*forget)(void *context, uint64_t id), void (*reclaim)(void *context),
-                 void *context) {
-    *store = (struct images){.workers = workers,
-                             .limit = limit,
-                             .forget = forget,
-                             .reclaim = reclaim,
-                             .context = context};
+                 const struct image_calls *calls, void *context) {
+    *store =
+        (struct images){.workers = workers, .limit = limit, .calls = calls, .context = context};
     TAILQ_INIT(&store->all);
     TAILQ_INIT(&store->waiting);
 }
@@ -107,6 +105,7 @@ static void destroyed(struct work *work) {
     struct image *image = CONTAINER_OF(work, struct image, work);
     struct images *store = image->store;
     store->held -= image->aside ? 0 : image->size;
+    vec_free(&image->borrowers);
     free(image);
     grant_waiting(store);
 }
@@ -116,7 +115,7 @@ static void destroy(struct image *image) {
     struct images *store = image->store;
     if (!image->aside) {
         TAILQ_REMOVE(&store->all, image, link);
-        store->forget(store->context, image->id);
+        store->calls->forget(store->context, image->id);
     }
     image->work = (struct work){.run = free_pages, .done = destroyed};
     work_submit(store->workers, &image->work);
@@ -150,6 +149,32 @@ static uint64_t size_rings(const struct image_request *request, uint64_t availab
     return used;
 }
 
+static bool has_exited(pid_t pid) {
+    return pid > 0 && kill(pid, 0) < 0 && errno == ESRCH;
+}
+
+void image_lend(struct image *image, pid_t pid) {
+    for (size_t i = 0; i < image->borrowers.count; i++)
+        if (image->borrowers.at[i] == pid)
+            return;
+    for (size_t i = image->borrowers.count; i--;)
+        if (has_exited(image->borrowers.at[i]))
+            image->borrowers.at[i] = image->borrowers.at[--image->borrowers.count];
+    image->untracked |= !vec_push(&image->borrowers, pid);
+}
+
+/* A mapping cannot be taken back, and a stray write through it would damage another job's bytes.
+ * A process of another PID namespace is taken to have ended with its job. */
+static bool may_pass_to(const struct image *image, const void *owner) {
+    for (size_t i = 0; i < image->borrowers.count; i++) {
+        pid_t pid = image->borrowers.at[i];
+        if (pid ? !image->store->calls->has_process(owner, pid) && !has_exited(pid)
+                : image->owner && image->owner != owner)
+            return false;
+    }
+    return !image->untracked;
+}
+
 /* The closest fit, from among those that this rank has mapped already if there are any. */
 static struct image *find_idle(const struct images *store, const struct image_request *request,
                                const struct lease *lease, uint64_t slack) {
@@ -163,7 +188,7 @@ static struct image *find_idle(const struct images *store, const struct image_re
             continue;
         bool own = image->owner == request->owner && image->rank == lease->rank;
         /* Taking one from a running rank would only move the cost of a new image to that rank. */
-        if (!own && image->owner && !request->brief)
+        if ((!own && image->owner && !request->brief) || !may_pass_to(image, request->owner))
             continue;
         if (!best || own > best_is_own || (own == best_is_own && image->size <= best->size)) {
             best = image;
@@ -232,6 +257,22 @@ static int take(struct images *store, struct image_request *request, uint64_t sl
     return r;
 }
 
+/* A job whose storage hangs, or whose rank stops in its copy, keeps its images. Enough stays free
+ * for other jobs to stream through. */
+static uint64_t reserve_of(const struct images *store) {
+    return MIN(store->limit / 16, RESERVE_MAX);
+}
+
+static uint64_t available_to(const struct images *store, const struct image_request *request,
+                             uint64_t wanted, uint64_t least) {
+    uint64_t unused = store->limit - store->busy;
+    if (request->whole || (request->lasting && wanted <= unused))
+        return unused;
+    if (holds_any(store, request->owner))
+        return unused - MIN(unused, reserve_of(store));
+    return MAX(unused - MIN(unused / 2, reserve_of(store)), MIN(least, unused));
+}
+
 /* Returns 0, -EAGAIN to wait, or an error. */
 static int try_grant(struct images *store, struct image_request *request, struct error *err) {
     uint64_t wanted = 0, least = 0;
@@ -239,9 +280,9 @@ static int try_grant(struct images *store, struct image_request *request, struct
         wanted += request->leases[i].wanted;
         least += least_ring(request, &request->leases[i]);
     }
-    if ((request->brief ? least : wanted) > store->limit - store->busy)
-        store->reclaim(store->context);
-    uint64_t available = store->limit - store->busy;
+    if ((request->brief ? least : wanted) > available_to(store, request, wanted, least))
+        store->calls->reclaim(store->context);
+    uint64_t available = available_to(store, request, wanted, least);
     if (request->whole && wanted > available)
         return error_set(err, -ENOSPC, "it needs %s of memory, and only %s of --memory is free",
                          show_size(wanted).text, show_size(available).text);

@@ -2,6 +2,8 @@
  * first time costs far more than copying it. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "common/base/error.h"
 #include "common/base/vec.h"
 #include "daemon/work.h"
@@ -24,7 +26,9 @@ struct image {
     const void *owner; /* the job that uses it or last did, until that job ends */
     uint32_t rank;
     bool busy, chosen, aside;
-    bool touched; /* it has been used before, so a copy into it takes no page faults */
+    bool touched;         /* it has been used before, so a copy into it takes no page faults */
+    VEC(pid_t) borrowers; /* the trainers that may have it mapped; 0 for one that is out of sight */
+    bool untracked;       /* and one more, which there was no memory to note */
     uint64_t expires_ms;
     struct work work;
     TAILQ_ENTRY(image) link;
@@ -50,18 +54,24 @@ struct image_request {
     uint64_t unit; /* a power of two */
     bool brief;    /* so short-lived that any larger idle image will do */
     bool whole;    /* fails with -ENOSPC where another would wait or stream */
+    bool lasting;  /* for a snapshot, if it gets all that it wants */
     /* May be called within images_request(). With `err`, nothing was granted. */
     void (*answer)(struct image_request *request, const struct error *err);
     bool waiting;
     TAILQ_ENTRY(image_request) link;
 };
 
-struct images {
-    struct workers *workers;
-    uint64_t limit, held, busy, next_id;
+struct image_calls {
     /* Told of an image that is about to go, so that it can be unmapped elsewhere. */
     void (*forget)(void *context, uint64_t id);
     void (*reclaim)(void *context); /* asks for images that can be spared, when room is short */
+    bool (*has_process)(const void *owner, pid_t pid);
+};
+
+struct images {
+    struct workers *workers;
+    uint64_t limit, held, busy, next_id;
+    const struct image_calls *calls;
     void *context;
     TAILQ_HEAD(, image) all; /* least recently used first */
     TAILQ_HEAD(, image_request) waiting;
@@ -70,10 +80,12 @@ struct images {
 };
 
 void images_init(struct images *store, struct workers *workers, uint64_t limit,
-                 void (*forget)(void *context, uint64_t id), void (*reclaim)(void *context),
-                 void *context);
+                 const struct image_calls *calls, void *context);
 void images_request(struct images *store, struct image_request *request);
 void images_cancel(struct images *store, struct image_request *request);
+
+/* While that trainer lives, the image goes to no job that it is not a rank of. */
+void image_lend(struct image *image, pid_t pid);
 
 /* An image that another process may still be copying into is `tainted`, and is never used again. */
 void image_release(struct image *image, bool tainted);

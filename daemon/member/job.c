@@ -76,6 +76,14 @@ bool job_is_named(const struct job *job, struct span name, struct span attempt) 
     return span_equal(span_of(job->name), name) && span_equal(buffer_span(&job->attempt), attempt);
 }
 
+bool job_has_process(const struct job *job, pid_t pid) {
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &job->trainers, link)
+        if (trainer->pid == pid)
+            return true;
+    return false;
+}
+
 static bool has_seated(const struct job *job, uint32_t rank) {
     for (size_t i = 0; i < job->ranks.count; i++)
         if (job->ranks.at[i] == rank)

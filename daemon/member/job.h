@@ -117,6 +117,7 @@ void job_abandon(struct job *job, bool rejoin, const struct error *cause);
 void jobs_stop(struct daemon *daemon);
 
 bool job_is_named(const struct job *job, struct span name, struct span attempt);
+bool job_has_process(const struct job *job, pid_t pid);
 
 enum job_warning {
     WARNED_OF_WAITING = 1,

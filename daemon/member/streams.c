@@ -1,6 +1,7 @@
 #include "daemon/member/streams.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 #include "common/base/machine.h"
 #include "daemon/gpu/link.h"
@@ -102,6 +103,7 @@ void streams_start(struct part *part, uint64_t block_size) {
         start_pumps(part);
     part->memory.owner = part->job;
     part->memory.unit = block_size;
+    part->memory.lasting = part->holds;
     part->memory.brief = part->kind == &part_load;
     part->memory.answer = on_memory;
     images_request(&daemon->images, &part->memory);
@@ -135,6 +137,9 @@ void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfe
     call->host = (struct port){.changed = on_port, .context = call};
     if (transfer->block_size)
         call->host.inspect = transfer->to_image ? take_checksums : confirm_checksums;
+    /* For a trainer on TCP, the one that copies is a thread of this process. */
+    if (call->trainer->pid != getpid())
+        image_lend(lease->image, call->trainer->pid);
     copier_open(&call->trainer->copier, &call->host, call->message->request, lease, transfer);
 }
 
