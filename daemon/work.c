@@ -4,9 +4,10 @@
 #include <semaphore.h>
 #include <uv.h>
 
-/* Each stream bounds its own share, so this is reached only when storage hangs under many. */
+/* Each stream bounds its own share. A job whose storage hangs under all the requests that it may
+ * have in flight must still leave threads for the others. */
 enum {
-    MAX_THREADS = 512
+    MAX_THREADS = 4096
 };
 
 struct workers {

@@ -152,16 +152,17 @@ int frame_next(struct frame_reader *reader, const ProtobufCMessageDescriptor *ty
     const uint8_t *frame = reader->bytes.at + reader->consumed;
     memcpy(&length, frame, sizeof length);
     if (length > FRAME_MAX)
-        return -EBADMSG;
+        return -EMSGSIZE;
     if (available - sizeof length < length)
         return 0;
     *message = message_unpack(type, (struct span){frame + sizeof length, length});
+    int r = *message ? 1 : -errno;
     reader->consumed += sizeof length + length;
     if (reader->consumed == reader->bytes.count && reader->bytes.room > MIB) {
         buffer_free(&reader->bytes);
         reader->consumed = 0;
     }
-    return *message ? 1 : -EBADMSG;
+    return r;
 }
 
 int frame_take_descriptor(struct frame_reader *reader) {

@@ -10,9 +10,10 @@
 enum {
     PROTOCOL_OLDEST = 1,
     PROTOCOL_OF_ROOTS = 2,
-    PROTOCOL_OF_REPORTS = 3, /* and of probes, and of checksums that a rank takes */
+    PROTOCOL_OF_RANK_CHECKSUMS = 3,
     PROTOCOL_NEWEST = 3,
     FRAME_MAX = 1 << 30,
+    REQUESTS_MAX = 256, /* of one connection, without an outcome */
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */
 };
 
@@ -59,7 +60,7 @@ int frame_receive(struct frame_reader *reader, int socket);
 /* Adds bytes that came some other way. False if memory runs out. */
 bool frame_feed(struct frame_reader *reader, struct span bytes);
 
-/* Returns 1 and a message that the caller frees, 0 if no frame is complete, or -EBADMSG. */
+/* Returns 1 and a message that the caller frees, 0 if no frame is complete, or a negative errno. */
 int frame_next(struct frame_reader *reader, const ProtobufCMessageDescriptor *type, void **message);
 
 /* The oldest descriptor received, now the caller's; or -1. */

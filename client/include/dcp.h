@@ -284,8 +284,9 @@ int dcp_tree_set_state(dcp_tree *tree, const dcp_state *state);
  *
  * Every rank of a job makes the same saves and loads in the same order, and all get one outcome,
  * also when the call fails at once on one of them. A call returns when its request is sent; before
- * that it waits until the client's previous save is staged or its previous load is done. The state
- * cannot be changed (-EBUSY) while its data is borrowed. */
+ * that it waits until the client's previous save is staged or its previous load is done, and
+ * fewer than 256 requests are in flight. The state cannot be changed (-EBUSY) while its data is
+ * borrowed. */
 
 /* Creates the folder and its parents, and replaces a checkpoint that is there. `flags` is 0. */
 int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,

@@ -13,16 +13,19 @@
 #include "proto/beacon.h"
 
 /* A call's sequence, and whether its state is free, depend on how the one before it went. */
+static bool may_send(const dcp_client *client) {
+    size_t count = 0;
+    const dcp_request *request;
+    TAILQ_FOREACH(request, &client->requests, link)
+        if (++count == REQUESTS_MAX || (request_is_call(request) && !request->staged))
+            return false;
+    return true;
+}
+
 static void await_earlier_calls(dcp_client *client) {
     pthread_mutex_lock(&client->mutex);
-    for (const dcp_request *request = TAILQ_FIRST(&client->requests); request;) {
-        if (!request_is_call(request) || request->staged) {
-            request = TAILQ_NEXT(request, link);
-        } else {
-            pthread_cond_wait(&client->changed, &client->mutex);
-            request = TAILQ_FIRST(&client->requests);
-        }
-    }
+    while (!may_send(client))
+        pthread_cond_wait(&client->changed, &client->mutex);
     pthread_mutex_unlock(&client->mutex);
 }
 

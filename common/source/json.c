@@ -47,7 +47,7 @@ static int parse(struct buffer *bytes, json_t **out, struct error *err) {
 
 int json_read_file(const struct folder *folder, const char *name, json_t **out, struct error *err) {
     struct buffer bytes = {0};
-    int r = source_read(folder, name, JSON_MAX, &bytes, NULL, err);
+    int r = source_read_whole(folder, name, JSON_MAX, &bytes, NULL, err);
     if (r == 0 && parse(&bytes, out, err) < 0)
         r = source_blame(folder, name, err);
     buffer_free(&bytes);

@@ -34,7 +34,7 @@ int native_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, st
 
 int native_open(const struct folder *folder, struct catalogue **out, struct error *err) {
     struct buffer bytes = {0};
-    int r = source_read(folder, MANIFEST_NAME, MANIFEST_MAX, &bytes, NULL, err);
+    int r = source_read_whole(folder, MANIFEST_NAME, MANIFEST_MAX, &bytes, NULL, err);
     if (r == 0 && manifest_unpack(buffer_span(&bytes), out, err) < 0)
         r = source_blame(folder, MANIFEST_NAME, err);
     buffer_free(&bytes);

@@ -33,6 +33,18 @@ int source_read(const struct folder *folder, const char *name, uint64_t most, st
     return source_blame(folder, name, err);
 }
 
+int source_read_whole(const struct folder *folder, const char *name, uint64_t limit,
+                      struct buffer *out, struct file_status *status, struct error *err) {
+    struct file_status first = {0};
+    int r = source_read(folder, name, 0, out, &first, err);
+    if (r < 0 || first.size <= limit)
+        return r < 0 ? r : source_read(folder, name, limit, out, status, err);
+    error_format(err, -EBADMSG, 0,
+                 "it has %s, over the limit of %s for such a file; check that it is the right one",
+                 show_size(first.size).text, show_size(limit).text);
+    return source_blame(folder, name, err);
+}
+
 /* A file that is there but cannot be read counts, so that its reader says why. */
 static bool has_file(const struct folder *folder, const char *name, struct file_status *status) {
     struct buffer nothing = {0};

@@ -25,5 +25,9 @@ struct checkpoint_id checkpoint_id_from(struct span contents);
 int source_read(const struct folder *folder, const char *name, uint64_t most, struct buffer *out,
                 struct file_status *status, struct error *err);
 
+/* The same for all of a file, which must be within the limit. */
+int source_read_whole(const struct folder *folder, const char *name, uint64_t limit,
+                      struct buffer *out, struct file_status *status, struct error *err);
+
 /* Puts the file's path in front of the message. */
 int source_blame(const struct folder *folder, const char *name, struct error *err);

@@ -288,7 +288,7 @@ int stock_read(const struct folder *folder, struct catalogue *catalogue, struct 
     struct importer importer = {.folder = folder, .catalogue = catalogue};
     struct buffer bytes = {0};
     catalogue->locate = locate;
-    int r = source_read(folder, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
+    int r = source_read_whole(folder, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
     if (r == 0 && (pickle_parse(&importer.pickle, buffer_span(&bytes), err) < 0 ||
                    check_globals(&importer.pickle, err) < 0))
         r = source_blame(folder, STOCK_METADATA, err);

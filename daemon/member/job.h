@@ -49,6 +49,7 @@ struct job {
     uint64_t waiting_since_ms; /* for the other ranks to rejoin */
 
     TAILQ_HEAD(, part) parts;
+    unsigned part_count;
     struct node_layout *layout; /* the last that the coordinator was sent */
     struct node_plan *plan;     /* the last that it answered with */
     uint64_t progress_ms;

@@ -80,7 +80,7 @@ static void plan(struct work *work) {
 
 static bool checks_its_blocks(const struct call *call) {
     const Pb__Call *message = call->message->call;
-    return call->trainer && call->trainer->protocol >= PROTOCOL_OF_REPORTS &&
+    return call->trainer && call->trainer->protocol >= PROTOCOL_OF_RANK_CHECKSUMS &&
            !message->n_transport_bytes && !message->gpu && !call->part->may_relay;
 }
 

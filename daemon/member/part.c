@@ -21,11 +21,13 @@ struct part *part_new(struct job *job, uint64_t sequence) {
     part->progress_ms = now_ms();
     part->culprit = -1;
     TAILQ_INSERT_TAIL(&job->parts, part, link);
+    job->part_count++;
     return part;
 }
 
 void part_free(struct part *part) {
     TAILQ_REMOVE(&part->job->parts, part, link);
+    part->job->part_count--;
     buffer_free(&part->missed_path);
     free(part);
 }

@@ -1,5 +1,7 @@
 #include "daemon/server/session.h"
 
+#include <unistd.h>
+
 #include "common/base/hash.h"
 #include "common/base/machine.h"
 #include "common/storage/folder.h"
@@ -12,7 +14,10 @@
 #include "proto/address.h"
 
 enum {
-    HELLO_MS = 30000
+    HELLO_MS = 30000,
+    CONNECTIONS_MAX = 8192,
+    CONNECTIONS_OF_A_PROCESS = 256,
+    ROUNDS_MAX = 4096, /* that a job has open, or keeps for a rank that has yet to call them */
 };
 #define TIMEOUT_MAX_MS ((uint64_t)365 * 24 * 3600 * 1000)
 
@@ -260,11 +265,28 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
     }
 }
 
+static int check_backlog(const struct trainer *trainer, struct error *err) {
+    if (trainer->waiting > REQUESTS_MAX)
+        return error_set(
+            err, -EBUSY,
+            "a connection may have at most %d requests in flight; wait for earlier ones",
+            REQUESTS_MAX);
+    if (trainer->job && trainer->job->part_count > ROUNDS_MAX)
+        return error_set(
+            err, -EBUSY,
+            "a rank may be at most %d calls ahead of another; every rank must make the "
+            "same calls",
+            ROUNDS_MAX);
+    return 0;
+}
+
 static void on_message(void *session, Pb__ToDaemon *message) {
     struct error err;
     int r = dispatch(session, message, &err);
     if (r != 1)
         message_free(message);
+    if (r >= 0)
+        r = check_backlog(&((struct session *)session)->trainer, &err);
     if (r < 0)
         dismiss(session, &err);
 }
@@ -273,10 +295,34 @@ static void on_broken(void *session, int code) {
     struct error err;
     if (code == -ECONNRESET || code == -EPIPE) {
         session_close(session);
-    } else {
-        error_format(&err, code, 1, "dcpd could not handle a message");
-        dismiss(session, &err);
+        return;
     }
+    if (code == -EMSGSIZE)
+        error_format(&err, code, 0, "dcpd could not handle a message: it is over the limit of %s",
+                     show_size(FRAME_MAX).text);
+    else
+        error_format(&err, code, 1, "dcpd could not handle a message");
+    dismiss(session, &err);
+}
+
+/* Trainers on TCP come through this process, and those of another PID namespace have no number. */
+static int check_room(const struct daemon *daemon, pid_t pid, struct error *err) {
+    unsigned all = 0, own = 0;
+    const struct session *session;
+    TAILQ_FOREACH(session, &daemon->sessions, link) {
+        all++;
+        own += session->trainer.pid == pid;
+    }
+    if (own >= CONNECTIONS_OF_A_PROCESS && pid && pid != getpid())
+        return error_set(err, -EMFILE,
+                         "a process may have at most %d connections to dcpd; close those that it "
+                         "is done with",
+                         CONNECTIONS_OF_A_PROCESS);
+    if (all >= CONNECTIONS_MAX)
+        return error_set(err, -EMFILE,
+                         "dcpd serves at most %d connections; end some jobs, or start another dcpd",
+                         CONNECTIONS_MAX);
+    return 0;
 }
 
 void session_open(struct daemon *daemon, int socket) {
@@ -284,6 +330,8 @@ void session_open(struct daemon *daemon, int socket) {
     struct error err;
     pid_t pid = 0;
     int allowed = address_check_peer(socket, false, &pid, &err);
+    if (allowed == 0)
+        allowed = check_room(daemon, pid, &err);
     struct session *session = calloc(1, sizeof *session);
     struct channel *channel = channel_open(&daemon->loop, socket, &calls, session);
     if (!session || !channel) {
