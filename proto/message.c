@@ -6,12 +6,20 @@ void message_pack(const void *message, struct buffer *out) {
         protobuf_c_message_pack(message, to);
 }
 
+struct budget {
+    size_t left;
+    bool out_of_memory;
+};
+
 static void *allocate_within(void *context, size_t size) {
-    size_t *budget = context, cost = size + 16;
-    if (cost > *budget)
+    struct budget *budget = context;
+    size_t cost = size + 16;
+    if (cost > budget->left)
         return NULL;
-    *budget -= cost;
-    return malloc(size ? size : 1);
+    budget->left -= cost;
+    void *memory = malloc(size ? size : 1);
+    budget->out_of_memory |= !memory;
+    return memory;
 }
 
 static void release(void *context, void *pointer) {
@@ -21,9 +29,12 @@ static void release(void *context, void *pointer) {
 
 void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes) {
     /* A one-byte varint grows to eight; unknown fields can grow fortyfold. */
-    size_t budget = 12 * bytes.size + MIB;
+    struct budget budget = {12 * bytes.size + MIB, false};
     ProtobufCAllocator allocator = {allocate_within, release, &budget};
-    return protobuf_c_message_unpack(type, &allocator, bytes.size, bytes.data);
+    void *message = protobuf_c_message_unpack(type, &allocator, bytes.size, bytes.data);
+    if (!message)
+        errno = budget.out_of_memory ? ENOMEM : EBADMSG;
+    return message;
 }
 
 void *message_copy(const void *message) {

@@ -8,8 +8,9 @@
 /* Appends the packed message. */
 void message_pack(const void *message, struct buffer *out);
 
-/* NULL if the bytes are malformed, or would take far more memory than honest ones of that size.
- * The result borrows nothing; release it with message_free(). */
+/* NULL if the bytes are malformed, or would take far more memory than honest ones of that size;
+ * or, with errno ENOMEM, if memory runs out. The result borrows nothing; release it with
+ * message_free(). */
 void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes);
 /* Likewise. NULL if memory runs out. */
 void *message_copy(const void *message);

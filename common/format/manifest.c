@@ -115,6 +115,8 @@ static int read_head(struct span *rest, Pb__ManifestHead **out, struct checkpoin
     Pb__ManifestHead *head = *out =
         message_unpack(&pb__manifest_head__descriptor,
                        (struct span){rest->data + sizeof preamble, preamble.head_size});
+    if (!head && errno == ENOMEM)
+        return error_memory(err);
     if (!head || !checkpoint_id_read(id, from_binary(head->id)))
         return damaged(err, "malformed head");
     if (head->n_requires)
@@ -153,8 +155,9 @@ static int read_sections(const Pb__ManifestHead *head, struct span rest, void **
         if (checksum_of(body) != section->checksum)
             return damaged(err, "wrong checksum");
         unsigned kind = (unsigned)section->kind;
-        if (kind < SECTION_KINDS && types[kind] && !messages[kind])
-            messages[kind] = message_unpack(types[kind], bodies[kind] = body);
+        if (kind < SECTION_KINDS && types[kind] && !messages[kind] &&
+            !(messages[kind] = message_unpack(types[kind], bodies[kind] = body)) && errno == ENOMEM)
+            return error_memory(err);
         rest.data += body.size;
         rest.size -= body.size;
     }

@@ -108,7 +108,7 @@ int layout_read_shards(struct layout *layout, const Pb__Shards *shards, struct e
 int layout_unpack(struct layout *layout, struct span bytes, struct error *err) {
     Pb__Layout *message = message_unpack(&pb__layout__descriptor, bytes);
     if (!message)
-        return malformed(err);
+        return errno == ENOMEM ? error_memory(err) : malformed(err);
     int r = layout_read_tree(layout, message->tree, err);
     if (r == 0)
         r = layout_read_shards(layout, message->shards, err);

@@ -134,8 +134,9 @@ void downlink_serve(struct daemon *daemon, const struct job_server *only, struct
     struct error err;
     struct job *job = NULL;
     struct downlink *downlink = NULL;
-    int r = parcel ? find_job(daemon, only, parcel, &job, &err)
-                   : error_set(&err, -EINVAL, "the request is malformed");
+    int r = parcel            ? find_job(daemon, only, parcel, &job, &err)
+            : errno == ENOMEM ? error_memory(&err)
+                              : error_set(&err, -EINVAL, "the request is malformed");
     if (r < 0 || find_or_add(job, parcel, &downlink, &err) < 0) {
         rpc_answer(call, NULL, &err);
         message_free(parcel);

@@ -128,9 +128,12 @@ int conduit_receive_message(struct conduit *conduit, const ProtobufCMessageDescr
     void *message = NULL;
     if (bytes && (r = conduit_receive(conduit, bytes, size, err)) == 0)
         message = message_unpack(type, (struct span){bytes, size});
+    if (r == 0 && !message)
+        r = size <= most && errno == ENOMEM ? error_memory(err)
+                                            : error_set(err, -EPROTO, "a message is malformed");
     free(bytes);
     memcpy(out, &message, sizeof message);
-    return r < 0 || message ? r : error_set(err, -EPROTO, "a message is malformed");
+    return r;
 }
 
 void conduit_close(struct conduit *conduit) {
