@@ -1,12 +1,12 @@
 #include "common/export/export.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
 #include "common/export/output.h"
 #include "common/format/manifest.h"
 #include "common/source/stock.h"
+#include "common/storage/commit.h"
 #include "proto/message.h"
 
 int export_new(const Pb__Export *options, int out, int copy_from, struct export **made,
@@ -44,9 +44,8 @@ void export_free(struct export *export) {
 }
 
 static int check_out(const struct folder *out, const struct folder *source, struct error *err) {
-    struct stat ours, theirs;
-    bool taken = fstat(out->descriptor, &ours) == 0 && fstat(source->descriptor, &theirs) == 0 &&
-                 ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino;
+    bool taken = out->storage->is_same == source->storage->is_same &&
+                 out->storage->is_same(out->descriptor, source->descriptor);
     struct buffer nothing = {0};
     taken |= folder_read(out, MANIFEST_NAME, 0, &nothing, NULL) == 0 ||
              folder_read(out, STOCK_METADATA, 0, &nothing, NULL) == 0;
@@ -75,6 +74,8 @@ int export_run(struct export *export, const struct folder *source,
                             .id = {random_u64(), random_u64()},
                             .mode = export->options->out->file_mode & 0666};
     int r = check_out(&export->out, source, err);
+    if (r == 0)
+        r = commit_check_rename(&export->out, err);
     if (r == 0 && (r = output_plan(&output, err)) < 0)
         error_prefix(err, "%s", source->path);
     if (r == 0 && export->copy_from.storage)

@@ -1,5 +1,6 @@
 #include "common/storage/commit.h"
 
+#include "common/base/machine.h"
 #include "common/format/shard_file.h"
 #include "common/source/native.h"
 
@@ -152,6 +153,26 @@ static int publish(struct work *work, struct error *err) {
     for (size_t i = 0; !maybe_done && i < work->renamed; i++)
         work->storage->remove(work->folder, new_name(work, i).text);
     return r;
+}
+
+int commit_check_rename(const struct folder *folder, struct error *err) {
+    const struct storage *storage = folder->storage;
+    struct checkpoint_id id = {random_u64(), 0};
+    struct file_name from = unfinished_name(id, 0, 0), to = unfinished_name(id, 0, 1);
+    int file = storage->open(folder->descriptor, from.text, OPEN_CREATE, 0600);
+    if (file < 0)
+        return 0;
+    storage->close(file);
+    int r = storage->rename(folder->descriptor, from.text, to.text);
+    if (r < 0)
+        storage->remove(folder->descriptor, from.text);
+    storage->remove(folder->descriptor, to.text);
+    if (r != -ENOSYS && r != -ENOTSUP && r != -EPERM && r != -EXDEV && r != -EINVAL)
+        return 0;
+    return error_set(err, -ENOTSUP,
+                     "the file system of %s cannot rename files, which a commit needs; choose a "
+                     "folder on another, and copy finished checkpoints to this one",
+                     folder->path);
 }
 
 int commit_checkpoint(const struct commit *commit, struct error *err) {

@@ -16,6 +16,9 @@ struct commit {
     struct checkpoint_id written_as; /* the id in their unfinished names */
 };
 
+/* Fails if the storage has no rename. Any other fault is left to be met later. Blocks. */
+int commit_check_rename(const struct folder *folder, struct error *err);
+
 /* Gives the files their final names, swaps the manifest in, and removes what that has made stale.
  * At every point the folder holds the old checkpoint or the new one. On failure, shard files that
  * still have unfinished names are left to their writers. Blocks. */

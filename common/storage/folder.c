@@ -1,6 +1,5 @@
 #include "common/storage/folder.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include "common/base/text.h"
@@ -37,9 +36,10 @@ int folder_from_message(struct folder *folder, const Pb__Folder *message, int de
 }
 
 int folder_duplicate(struct folder *copy, const struct folder *folder, struct error *err) {
-    int descriptor = fcntl(folder->descriptor, F_DUPFD_CLOEXEC, 0);
+    int descriptor =
+        folder->storage->duplicate ? folder->storage->duplicate(folder->descriptor) : -ENOTSUP;
     if (descriptor < 0)
-        return error_system(err, -errno, "opening %s", folder->path);
+        return error_system(err, descriptor, "opening %s", folder->path);
     return fill(copy, folder->storage, descriptor, folder->path,
                 span_of(folder->file ? folder->file : ""), err);
 }

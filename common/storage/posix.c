@@ -203,6 +203,16 @@ static int posix_lock_file(int folder, const char *name, unsigned flags, mode_t 
     return file;
 }
 
+static int posix_duplicate(int folder) {
+    return (int)checked(fcntl(folder, F_DUPFD_CLOEXEC, 0));
+}
+
+static bool posix_is_same(int folder, int other) {
+    struct stat a, b;
+    return fstat(folder, &a) == 0 && fstat(other, &b) == 0 && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}
+
 static int posix_touch(int folder, const char *name) {
     return (int)CALL(utimensat(folder, name, NULL, AT_SYMLINK_NOFOLLOW));
 }
@@ -212,7 +222,8 @@ static int posix_touch(int folder, const char *name) {
     .truncate = posix_truncate, .sync = posix_sync, .close = posix_close, .rename = posix_rename, \
     .remove = posix_remove, .list = posix_list, .sync_folder = posix_sync_folder,                 \
     .lock = posix_lock, .link = posix_link, .remove_folder = posix_remove_folder,                 \
-    .lock_file = posix_lock_file, .touch = posix_touch
+    .lock_file = posix_lock_file, .duplicate = posix_duplicate, .is_same = posix_is_same,         \
+    .touch = posix_touch
 
 const struct storage storage_posix = {
     .open = posix_open, .open_folder = posix_open_folder, ALL_BUT_OPEN};

@@ -55,6 +55,9 @@ struct storage {
     int (*open_folder)(int folder, const char *name, unsigned flags, mode_t mode);
     /* Opens a file and locks it, for every node, until it is closed. -EAGAIN if that must wait. */
     int (*lock_file)(int folder, const char *name, unsigned flags, mode_t mode);
+    /* A second descriptor for a folder. This one must not block. */
+    int (*duplicate)(int folder);
+    bool (*is_same)(int folder, int other);
     /* Sets a file's time to now. */
     int (*touch)(int folder, const char *name);
 };

@@ -1,7 +1,5 @@
 #include "daemon/io/folders.h"
 
-#include <unistd.h>
-
 #include "common/base/machine.h"
 #include "common/source/source.h"
 #include "common/storage/folder.h"
@@ -23,7 +21,8 @@ struct known_folder {
     pthread_mutex_t mutex; /* for the rest */
     struct catalogue *catalogue;
     uint64_t changed;
-    int hold; /* or -1 */
+    int hold;                      /* or -1 */
+    const struct storage *storage; /* of that */
 };
 
 static struct known_folder *find_or_add(struct folders *folders, const Pb__Folder *folder) {
@@ -102,7 +101,7 @@ void turn_leave(struct turn *turn) {
 
 static void let_go(struct known_folder *known) {
     if (known->hold >= 0)
-        close(known->hold);
+        known->storage->close(known->hold);
     known->hold = -1;
 }
 
@@ -126,6 +125,7 @@ int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error
     pthread_mutex_lock(&known->mutex);
     let_go(known);
     known->hold = hold;
+    known->storage = turn->folder.storage;
     if (r == 0 && (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
                    known->changed != stamp.changed)) {
         catalogue_unref(known->catalogue);

@@ -37,6 +37,7 @@ static void job_free(struct job *job) {
     node_layout_free(job->layout);
     node_plan_unref(job->plan);
     vec_free(&job->ranks);
+    vec_free(&job->vetted);
     buffer_free(&job->attempt);
     buffer_free(&job->warnings);
     free(job->name);

@@ -53,6 +53,7 @@ struct job {
     struct node_layout *layout; /* the last that the coordinator was sent */
     struct node_plan *plan;     /* the last that it answered with */
     uint64_t progress_ms;
+    vec_u64 vetted; /* the devices that it has been found able to commit to */
 
     struct vault *vault;    /* that it has claimed */
     struct buffer warnings; /* for its next outcome, each with a NUL */

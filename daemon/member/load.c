@@ -135,9 +135,7 @@ static void start(struct part *part, const Pb__Order *order) {
     (void)order;
     struct load *load = calloc(1, sizeof *load + part->calls.count * sizeof *load->ranks);
     if (!load) {
-        struct error err;
-        (void)error_memory(&err);
-        part_fail(part, &err);
+        part_fail_for_memory(part);
         return;
     }
     load->work = (struct work){.run = plan, .done = planned};

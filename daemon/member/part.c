@@ -9,6 +9,7 @@
 #include "daemon/member/rooted.h"
 #include "daemon/member/steering.h"
 #include "daemon/member/streams.h"
+#include "daemon/member/vetting.h"
 #include "daemon/snapshot/recall.h"
 
 struct part *part_new(struct job *job, uint64_t sequence) {
@@ -48,6 +49,12 @@ void part_fail(struct part *part, const struct error *cause) {
     report.kind = PB__REPORT__KIND__FAILED;
     report.failure = &failure;
     part_report(part, &report);
+}
+
+void part_fail_for_memory(struct part *part) {
+    struct error err;
+    (void)error_memory(&err);
+    part_fail(part, &err);
 }
 
 static void blame(struct part *part, uint32_t rank, const struct error *cause) {
@@ -140,8 +147,7 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
     struct error err;
     struct call *call = part->ended ? NULL : calloc(1, sizeof *call);
     if (!call || !vec_push(&part->calls, call)) {
-        (void)error_memory(&err);
-        part_fail(part, &err);
+        part_fail_for_memory(part);
         answer(part, trainer, message->request, 0);
         free(call);
         message_free(message);
@@ -282,7 +288,8 @@ static void join(struct part *part) {
         turn_queue(&part->turn, part->kind == &part_save && !rooted_in_memory(part), turn_granted);
     }
     /* A save needs its turn only to commit. */
-    if (!part->gathered || (part->kind == &part_load && !part->turn.held) || !rooted_may_join(part))
+    if (!part->gathered || (part->kind == &part_load && !part->turn.held) ||
+        !vetting_may_join(part) || !rooted_may_join(part))
         return;
     Pb__Report report = PB__REPORT__INIT;
     struct buffer scratch = {0};

@@ -133,6 +133,7 @@ void part_tick(struct part *part, uint64_t now);
 
 /* Tells the coordinator, whose abort will stop the round. Only the first failure counts. */
 void part_fail(struct part *part, const struct error *cause);
+void part_fail_for_memory(struct part *part);
 void part_fail_for_rank(struct part *part, uint32_t rank, const struct error *cause);
 
 /* `report` has its kind and contents. */

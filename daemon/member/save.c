@@ -199,11 +199,8 @@ static void report(struct part *part) {
         part->times.written = now_us();
     if (part->times.written && !part->finished && part->turn.held)
         ok = part->finished = report_files(part);
-    if (!ok) {
-        struct error err;
-        (void)error_memory(&err);
-        part_fail(part, &err);
-    }
+    if (!ok)
+        part_fail_for_memory(part);
 }
 
 static void hear(struct part *part, const Pb__Order *order) {

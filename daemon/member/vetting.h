@@ -1,0 +1,7 @@
+/* Before a job first saves to a file system, rank 0's node checks that a commit is possible there. */
+#pragma once
+
+#include "daemon/member/part.h"
+
+/* Whether the gathered part may join. If not, it is advanced once that is known. */
+bool vetting_may_join(struct part *part);
