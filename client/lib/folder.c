@@ -13,21 +13,22 @@ static bool is_url(const char *path) {
     return scheme && strncmp(path + scheme, "://", 3) == 0;
 }
 
-/* Counts the levels from the first one created down to the folder. */
-static int make_folders(char *path, uint32_t *created) {
-    for (char *end = path; *end;) {
-        end += strspn(end, "/");
-        end += strcspn(end, "/");
-        char kept = *end;
-        *end = '\0';
-        int r = mkdir(path, 0777) < 0 ? -errno : 0;
-        bool there = r == 0 || r == -EEXIST || access(path, F_OK) == 0;
-        *end = kept;
-        if (!there)
-            return r;
-        *created += r == 0 || *created;
-    }
-    return 0;
+/* Counts the levels that it makes. Most often only the last one is new, so it begins there. */
+static int make_folders(char *path, size_t length, uint32_t *created) {
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    char kept = path[length];
+    path[length] = '\0';
+    int r = mkdir(path, 0777) < 0 ? -errno : 0;
+    const char *slash = strrchr(path, '/');
+    if (r == -ENOENT && slash && slash != path &&
+        (r = make_folders(path, (size_t)(slash - path), created)) == 0)
+        r = mkdir(path, 0777) < 0 ? -errno : 0;
+    *created += r == 0 || *created;
+    if (r == -EEXIST || (r < 0 && access(path, F_OK) == 0))
+        r = 0;
+    path[length] = kept;
+    return r;
 }
 
 /* umask() can only be read by setting it, which would race with other threads. */
@@ -67,13 +68,9 @@ static int open_to_load(struct open_folder *folder, const char *path) {
 
 static int create_and_open(const char *path, uint32_t *created) {
     int r = open_path(path);
-    /* Most often only the last level is new. */
-    if (r == -ENOENT && mkdir(path, 0777) == 0) {
-        *created = 1;
-        r = open_path(path);
-    } else if (r == -ENOENT) {
+    if (r == -ENOENT) {
         char *copy = strdup(path);
-        r = copy ? make_folders(copy, created) : -ENOMEM;
+        r = copy ? make_folders(copy, strlen(copy), created) : -ENOMEM;
         free(copy);
         r = r < 0 ? r : open_path(path);
     }

@@ -378,7 +378,7 @@ void jobs_tick(struct daemon *daemon) {
         TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
             part_tick(part, now);
         if (!TAILQ_EMPTY(&job->trainers))
-            tally_career(&daemon->tally, job->name);
+            tally_note_use(&daemon->tally, job->name);
         limit_rejoining(job, now);
         post_tick(job);
         steering_tick(job, now);

@@ -61,6 +61,11 @@ void histogram_add(struct histogram *histogram, uint64_t us);
 /* Finds or begins it, and notes that it is in use. Valid until the next call. */
 struct career *tally_career(struct tally *tally, const char *job);
 
+/* Keeps a name from being forgotten. */
+static inline void tally_note_use(struct tally *tally, const char *job) {
+    tally_career(tally, job);
+}
+
 /* A flush may be heard of more than once. */
 void tally_flushed(struct tally *tally, const char *job, int64_t step);
 

@@ -368,7 +368,7 @@ void vaults_tick(struct daemon *daemon) {
     TAILQ_FOREACH_SAFE(vault, &daemon->vaults, link, next) {
         if (vault->flush_error.code && now >= vault->retry_ms && !daemon->stopping)
             vault->flush_tried = false;
-        tally_career(&daemon->tally, vault->tenant.name);
+        tally_note_use(&daemon->tally, vault->tenant.name);
         keeper_tick(vault->keeper, is_live(vault), now);
         limit_waiting(vault, now);
         depot_tick(vault);

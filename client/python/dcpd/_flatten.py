@@ -61,7 +61,7 @@ class Flattener:
         elif not path or _has_keys(node, path) or holds_tensors(node, path):
             if path and not of_object and type(node) in MAPPING_TYPES.values():
                 self._notes.append((("types", dotted(path)), type(node).__name__))
-            if walk(node, path, self.leaves, self._visit):
+            if type(node) is not dict and walk(node, path, self.leaves, self._visit):
                 return
             for _, below, item in children(node, path):
                 if isinstance(item, torch.Tensor):
