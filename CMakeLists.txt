@@ -3,6 +3,7 @@ project(dcpd VERSION 0.3.0 DESCRIPTION "A checkpoint daemon for distributed trai
 
 option(DCPD_TESTS "Build the tests and the examples" OFF)
 option(DCPD_BENCH "Build the benchmark's helpers" OFF)
+option(DCPD_FUZZ "With DCPD_TESTS and Clang: fuzz through libFuzzer" OFF)
 option(DCPD_STATIC "Link every library but libc statically, from Debian's or Ubuntu's archives" OFF)
 option(DCPD_WERROR "Treat warnings as errors" OFF)
 set(DCPD_SANITIZE "" CACHE STRING "What to give -fsanitize=, such as address,undefined")
@@ -27,6 +28,9 @@ endif()
 if(DCPD_SANITIZE)
   add_compile_options(-fsanitize=${DCPD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${DCPD_SANITIZE})
+endif()
+if(DCPD_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 include_directories(${PROJECT_SOURCE_DIR})
 

@@ -16,8 +16,10 @@ add_library(simulated-nccl SHARED sim/nccl/nccl.c)
 target_link_libraries(simulated-nccl PRIVATE simulated-cuda dep::nccl)
 set_target_properties(simulated-nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/simulator)
-add_library(faults MODULE system/faults.c)
-foreach(helper simulated-cuda simulated-nccl faults)
+foreach(helper simulated-cuda simulated-nccl)
   target_compile_options(${helper} PRIVATE -fno-sanitize=all)
   target_link_options(${helper} PRIVATE -fno-sanitize=all)
 endforeach()
+
+add_subdirectory(rig)
+add_subdirectory(fuzz)

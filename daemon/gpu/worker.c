@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/copy/mapping.h"
@@ -152,6 +153,9 @@ static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemo
             mover_allow(copy->mover, copy->limit);
     }
     copy->cancelled |= own && message->body_case == PB__FROM_DAEMON__BODY_CANCEL;
+    /* It may be waiting for a descriptor from a trainer that has stopped. */
+    if (copy->cancelled && copy->socket >= 0)
+        shutdown(copy->socket, SHUT_RDWR);
     bool ending = copy->concluded || (copy->cancelled && copy->mover);
     pthread_mutex_unlock(&worker->mutex);
     if (!ending)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch._dynamo  # Slow to import, and otherwise imported anew by each rank.
 
-pytest.register_assert_rewrite("harness", "runs")
+pytest.register_assert_rewrite("harness", "raw", "rig", "runs")
 
 from cluster import Authority, Network  # noqa: E402
 from harness import Daemon, is_running, started_in, wait_until  # noqa: E402

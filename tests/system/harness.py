@@ -24,7 +24,15 @@ from torch.distributed.tensor import Shard, distribute_tensor
 ROOT = pathlib.Path(__file__).parents[2]
 # The build with sanitizers.
 BUILD = pathlib.Path(os.environ.get("DCPD_TEST_BUILD", ROOT / "build" / "checked"))
+# The daemon of the wheel, which has none.
+INSTALLED = pathlib.Path(dcpd.__file__).parent / "bin" / "dcpd"
+SANITIZER_OPTIONS = {
+    "ASAN_OPTIONS": "verify_asan_link_order=0:allocator_may_return_null=1",
+    "LSAN_OPTIONS": f"suppressions={ROOT}/tests/system/leaks.txt:print_suppressions=0",
+    "TSAN_OPTIONS": f"suppressions={ROOT}/tests/system/races.txt",
+}
 FORK = multiprocessing.get_context("fork")
+LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 
 def wait_until(condition, seconds=30):
@@ -68,13 +76,13 @@ def inspect(folder):
 class Daemon:
     """With sanitizers, faulty storage on demand, and the simulated CUDA driver."""
 
-    def __init__(self, *flags, prefix=(), store=None, **variables):
+    def __init__(self, *flags, prefix=(), store=None, program=BUILD / "bin" / "dcpd", **variables):
         # A socket's path must be short.
         self._temporary = tempfile.TemporaryDirectory(prefix="dcpd-test-")
         self.folder = pathlib.Path(self._temporary.name)
         self.address = f"unix:{self.folder}/socket"
         self.log = self.folder / "log"
-        self._command = [*prefix, BUILD / "bin" / "dcpd", "--listen", self.address, *flags]
+        self._command = [*prefix, program, "--listen", self.address, *flags]
         self._variables, self._store = variables, store
         self.start()
 
@@ -82,8 +90,7 @@ class Daemon:
         environment = os.environ | {
             "LD_PRELOAD": str(BUILD / "lib" / "libfaults.so"),
             "LD_LIBRARY_PATH": str(BUILD / "simulator"),
-            "ASAN_OPTIONS": "verify_asan_link_order=0",
-            "LSAN_OPTIONS": f"suppressions={ROOT}/tests/system/leaks.txt:print_suppressions=0",
+            **SANITIZER_OPTIONS,
             "DCPD_TEST_FAULTS": str(self.folder),
             **self._variables,
         }
@@ -177,9 +184,9 @@ class Ranks:
         return list(answers.values())
 
 
-def on_ranks(count, environment=None):
+def on_ranks(count, environment=None, seconds=120):
     """Runs the decorated function at once, and replaces it by the ranks' results."""
-    return lambda function: Ranks(count, function, environment).results()
+    return lambda function: Ranks(count, function, environment).results(seconds)
 
 
 def raises(pattern):

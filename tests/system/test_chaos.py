@@ -11,7 +11,7 @@ import time
 
 import pytest
 import torch
-from harness import assert_same, wait_until
+from harness import LONG, assert_same, wait_until
 from runs import replace, root_of
 
 TRAINER = pathlib.Path(__file__).with_name("chaos_trainer.py")
@@ -93,9 +93,7 @@ class Run:
     ("count", "libraries"),
     [
         pytest.param(3, ["dcpd"], id="3"),
-        pytest.param(
-            20, ["dcpd", "PyTorch"], id="20", marks=[pytest.mark.long, pytest.mark.timeout(1800)]
-        ),
+        pytest.param(20, ["dcpd", "PyTorch"], id="20", marks=LONG),
     ],
 )
 def test_kills_change_no_bit_of_the_weights(start_daemon, tmp_path, count, libraries):

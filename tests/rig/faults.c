@@ -39,3 +39,32 @@ ssize_t pread(int descriptor, void *data, size_t size, off_t offset) {
 int fsync(int descriptor) {
     return fault("fsync", descriptor) ? -1 : (int)syscall(SYS_fsync, descriptor);
 }
+
+int renameat(int folder, const char *from, int to_folder, const char *to) {
+    return fault("renameat", folder) ? -1
+                                     : (int)syscall(SYS_renameat2, folder, from, to_folder, to, 0);
+}
+
+int linkat(int folder, const char *from, int to_folder, const char *to, int flags) {
+    return fault("linkat", folder) ? -1
+                                   : (int)syscall(SYS_linkat, folder, from, to_folder, to, flags);
+}
+
+int fallocate(int descriptor, int mode, off_t offset, off_t size) {
+    return fault("fallocate", descriptor)
+               ? -1
+               : (int)syscall(SYS_fallocate, descriptor, mode, offset, size);
+}
+
+int flock(int descriptor, int operation) {
+    return fault("flock", descriptor) ? -1 : (int)syscall(SYS_flock, descriptor, operation);
+}
+
+int fchmod(int descriptor, mode_t mode) {
+    return fault("fchmod", descriptor) ? -1 : (int)syscall(SYS_fchmod, descriptor, mode);
+}
+
+int fchmodat(int folder, const char *name, mode_t mode, int flags) {
+    (void)flags;
+    return fault("fchmod", folder) ? -1 : (int)syscall(SYS_fchmodat, folder, name, mode);
+}

@@ -1,0 +1,250 @@
+/* A whole daemon in this process, which hears an input's steps one after the other. Whatever they
+ * were, it must then stop in time, and leave neither memory nor a descriptor behind. */
+#include "daemon/daemon.h"
+
+#include <fcntl.h>
+#include <ftw.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "daemon/peer/peers.h"
+#include "daemon/server/session.h"
+#include "daemon/snapshot/depot.h"
+#include "daemon/snapshot/shelf.h"
+#include "proto/peer.pb-c.h"
+#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/outside.h"
+
+enum {
+    STEPS_MAX = 200,
+    SETTLE_US = 200000,
+    STOP_US = 30000000,
+};
+#define OVER_A_YEAR_MS ((uint64_t)400 * 24 * 3600 * 1000)
+
+struct stage {
+    struct daemon daemon;
+    char path[32];
+    int folder, sockets[2];
+    uint64_t reported; /* bytes in the other member's stream */
+};
+
+/* Until the workers have nothing to do, or are waiting for something. */
+static void settle(struct stage *stage) {
+    uint64_t until = now_us() + SETTLE_US;
+    for (unsigned calm = 0; calm < 2 && now_us() < until; sched_yield()) {
+        uv_run(&stage->daemon.loop, UV_RUN_NOWAIT);
+        outside_reply((struct span){0});
+        calm = workers_idle(stage->daemon.workers) ? calm + 1 : 0;
+    }
+    char unheard[65536];
+    for (size_t i = 0; i < COUNT_OF(stage->sockets); i++)
+        while (recv(stage->sockets[i], unheard, sizeof unheard, 0) > 0)
+            continue;
+}
+
+static void pass_time(struct stage *stage, uint64_t ms) {
+    time_skipped_ms += MIN(ms, OVER_A_YEAR_MS);
+    daemon_tick(&stage->daemon);
+    settle(stage);
+}
+
+/* A snapshot's id is new in each run, so no input could know it. */
+static void name_snapshot(const struct stage *stage, ProtobufCBinaryData id) {
+    const struct vault *vault = TAILQ_FIRST(&stage->daemon.vaults);
+    const struct snapshot *newest = vault ? shelf_newest(vault) : NULL;
+    if (newest && id.len == sizeof newest->step.id)
+        memcpy(id.data, &newest->step.id, id.len);
+}
+
+/* Whatever its path, it is the stage's folder or one in that. */
+static int open_folder(const struct stage *stage, const Pb__Folder *folder) {
+    struct shown path = show_text(from_binary(folder->path));
+    const char *slash = strrchr(path.text, '/');
+    const char *name =
+        slash && (step_of_name(slash + 1) >= 0 || strcmp(slash, "/out") == 0) ? slash + 1 : ".";
+    name_snapshot(stage, folder->snapshot);
+    mkdirat(stage->folder, name, 0700);
+    return openat(stage->folder, name, O_RDONLY | O_DIRECTORY);
+}
+
+static void send_message(const struct stage *stage, int socket, struct span bytes) {
+    Pb__ToDaemon *message = message_unpack(&pb__to_daemon__descriptor, bytes);
+    if (!message)
+        return;
+    const Pb__Folder *folders[3] = {NULL};
+    const Pb__Export *export = NULL;
+    if (message->body_case == PB__TO_DAEMON__BODY_CALL) {
+        folders[0] = message->call->folder;
+        export = message->call->export;
+        if (message->call->root)
+            name_snapshot(stage, message->call->root->snapshot);
+    } else if (message->body_case == PB__TO_DAEMON__BODY_QUERY) {
+        folders[0] = message->query->folder;
+        export = message->query->export;
+    } else if (message->body_case == PB__TO_DAEMON__BODY_ROOT) {
+        folders[0] = message->root->folder;
+    }
+    folders[1] = export ? export->out : NULL;
+    folders[2] = export ? export->copy_from : NULL;
+    int descriptors[COUNT_OF(folders)];
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(folders); i++)
+        if (folders[i] && (descriptors[count] = open_folder(stage, folders[i])) >= 0)
+            count++;
+    struct buffer frame = {0};
+    struct error err;
+    INSIST(frame_pack(message, &frame, &err) == 0);
+    frame_send_with(socket, buffer_span(&frame), descriptors, count);
+    while (count)
+        close(descriptors[--count]);
+    buffer_free(&frame);
+    message_free(message);
+}
+
+static void push(struct stage *stage, struct span frame) {
+    const struct job *job = TAILQ_FIRST(&stage->daemon.jobs);
+    if (!job)
+        return;
+    Dcpd__Parcel parcel = DCPD__PARCEL__INIT;
+    parcel.protocol = PEER_PROTOCOL;
+    parcel.job = to_binary(span_of(job->name));
+    parcel.attempt = to_binary(buffer_span(&job->attempt));
+    parcel.world_size = job->world_size;
+    parcel.member = 1;
+    parcel.offset = stage->reported;
+    parcel.bytes = to_binary(frame);
+    stage->reported += frame.size;
+    struct buffer request = {0};
+    message_pack(&parcel, &request);
+    outside_call(peer_methods[PEER_PUSH], buffer_span(&request));
+    buffer_free(&request);
+}
+
+struct asking {
+    struct work work;
+    struct errand errand;
+};
+
+static void run_errand(struct work *work) {
+    struct errand *errand = &CONTAINER_OF(work, struct asking, work)->errand;
+    errand_run(errand);
+    INSIST(!errand->piece || errand->ask->offset + errand->ask->size <= errand->piece->image->size);
+    errand_end(errand);
+}
+
+static void end_errand(struct work *work) {
+    struct asking *asking = CONTAINER_OF(work, struct asking, work);
+    asking->errand.vault->busy--;
+    message_free((void *)asking->errand.ask);
+    free(asking);
+}
+
+static void ask(struct stage *stage, struct span bytes) {
+    struct vault *vault = TAILQ_FIRST(&stage->daemon.vaults);
+    Pb__Ask *message = vault ? message_unpack(&pb__ask__descriptor, bytes) : NULL;
+    if (!message)
+        return;
+    struct asking *asking = malloc(sizeof *asking);
+    INSIST(asking);
+    *asking =
+        (struct asking){{.run = run_errand, .done = end_errand}, {vault, message, NULL, NULL}};
+    vault->busy++;
+    work_submit(stage->daemon.workers, &asking->work);
+}
+
+static void take_step(struct stage *stage, struct field step) {
+    struct buffer frame = {0};
+    buffer_add(&frame, &(uint32_t){(uint32_t)step.bytes.size}, sizeof(uint32_t));
+    buffer_add(&frame, step.bytes.data, step.bytes.size);
+    if (step.number == STEP_MESSAGE || step.number == STEP_OTHER_MESSAGE)
+        send_message(stage, stage->sockets[step.number - STEP_MESSAGE], step.bytes);
+    else if (step.number == STEP_REPORT)
+        push(stage, buffer_span(&frame));
+    else if (step.number == STEP_ORDER)
+        outside_reply(buffer_span(&frame));
+    else if (step.number == STEP_ASK)
+        ask(stage, step.bytes);
+    else if (step.number == STEP_PARCEL)
+        outside_call(peer_methods[step.bytes.size % PEER_METHODS], step.bytes);
+    else if (step.number == STEP_BYTES)
+        frame_send_packed(stage->sockets[0], step.bytes, -1);
+    else
+        pass_time(stage, step.value);
+    buffer_free(&frame);
+    settle(stage);
+}
+
+static void begin(struct stage *stage) {
+    /* An input may claim a tensor of any size. */
+    signal(SIGXFSZ, SIG_IGN);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){32 * MIB, 32 * MIB});
+    time_skipped_ms = 0;
+    *stage = (struct stage){.path = "folder-XXXXXX"};
+    INSIST(mkdtemp(stage->path) && (stage->folder = open(stage->path, O_RDONLY)) >= 0);
+    struct daemon *daemon = &stage->daemon;
+    struct error err;
+    daemon->options = (struct options){
+        .memory = 16 * MIB, .io_threads = 2, .linger_ms = 60000, .peer_listen = {"127.0.0.1", "1"}};
+    INSIST(daemon_init(daemon, &err) == 0 && peers_start(daemon, &err) == 0);
+    for (size_t i = 0; i < COUNT_OF(stage->sockets); i++) {
+        int pair[2];
+        INSIST(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
+        stage->sockets[i] = pair[0];
+        session_open(daemon, pair[1]);
+    }
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
+    (void)status;
+    (void)type;
+    (void)walk;
+    return remove(path);
+}
+
+static void end(struct stage *stage) {
+    struct daemon *daemon = &stage->daemon;
+    for (size_t i = 0; i < COUNT_OF(stage->sockets); i++)
+        shutdown(stage->sockets[i], SHUT_RDWR);
+    settle(stage);
+    daemon_stop(daemon);
+    uint64_t until = now_us() + STOP_US;
+    for (unsigned ticks = 0; daemon_in_flight(daemon) || !daemon_wind_down(daemon); ticks++) {
+        INSIST(now_us() < until && ticks < 1000);
+        pass_time(stage, ticks < 2 ? HEARTBEAT_MS : OVER_A_YEAR_MS);
+    }
+    uv_run(&daemon->loop, UV_RUN_DEFAULT);
+    INSIST(!daemon->images.held);
+    daemon_free(daemon);
+    for (size_t i = 0; i < COUNT_OF(stage->sockets); i++)
+        close(stage->sockets[i]);
+    close(stage->folder);
+    INSIST(nftw(stage->path, remove_entry, 4, FTW_DEPTH | FTW_PHYS) == 0);
+}
+
+static unsigned count_descriptors(void) {
+    unsigned count = 0;
+    for (int descriptor = 0; descriptor < 64; descriptor++)
+        count += fcntl(descriptor, F_GETFD) >= 0;
+    return count;
+}
+
+void fuzz_daemon(struct span input) {
+    static struct stage stage;
+    /* libuv keeps some descriptors from its first loop on. */
+    if (!*stage.path) {
+        begin(&stage);
+        end(&stage);
+    }
+    unsigned descriptors = count_descriptors(), steps = 0;
+    begin(&stage);
+    for (struct field step; steps++ < STEPS_MAX && field_next(&input, &step);)
+        take_step(&stage, step);
+    end(&stage);
+    INSIST(count_descriptors() == descriptors);
+}

@@ -1,0 +1,20 @@
+add_library(faults MODULE faults.c)
+target_compile_options(faults PRIVATE -fno-sanitize=all)
+target_link_options(faults PRIVATE -fno-sanitize=all)
+
+add_library(rig OBJECT trap.c memory.c)
+foreach(function malloc calloc reallocarray aligned_alloc strdup strndup thread_start)
+  target_link_options(rig INTERFACE LINKER:--wrap=${function})
+endforeach()
+
+add_executable(workout workout.c)
+target_link_libraries(workout PRIVATE rig dcp_objects simulated-cuda)
+
+add_library(real_storage OBJECT ${PROJECT_SOURCE_DIR}/common/storage/posix.c)
+target_compile_definitions(real_storage PRIVATE storage_posix=real_storage
+                           storage_confined=real_storage_confined)
+set_target_properties(real_storage PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+add_executable(dcpd-rigged storage.c recorder.c ../fuzz/fields.c $<TARGET_OBJECTS:dcpd_main>)
+target_link_libraries(dcpd-rigged PRIVATE rig real_storage dcpd_daemon)
+target_link_options(dcpd-rigged PRIVATE LINKER:--wrap=frame_next,--wrap=conduit_receive_message)

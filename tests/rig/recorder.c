@@ -1,0 +1,50 @@
+/* If the test has made a file "heard", appends each message that the daemon receives to it. That
+ * makes a seed for fuzzing. */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "daemon/snapshot/conduit.h"
+#include "proto/frame.h"
+#include "proto/job.pb-c.h"
+#include "tests/fuzz/fuzz.h"
+#include "tests/rig/trap.h"
+
+static int heard = -1;
+
+__attribute__((constructor)) static void open_heard(void) {
+    heard = rig_open("heard", O_WRONLY | O_APPEND);
+}
+
+static void record(enum daemon_step step, const void *message) {
+    if (heard < 0)
+        return;
+    struct buffer packed = {0}, field = {0};
+    message_pack(message, &packed);
+    field_append(&field, &(struct field){step, WIRE_BYTES, .bytes = buffer_span(&packed)});
+    if (write(heard, field.at, field.count) != (ssize_t)field.count)
+        abort();
+    buffer_free(&packed);
+    buffer_free(&field);
+}
+
+__typeof__(frame_next) __real_frame_next;
+__typeof__(conduit_receive_message) __real_conduit_receive_message;
+
+int __wrap_frame_next(struct frame_reader *reader, const ProtobufCMessageDescriptor *type,
+                      void **message) {
+    int r = __real_frame_next(reader, type, message);
+    if (r > 0)
+        record(type == &pb__report__descriptor  ? STEP_REPORT
+               : type == &pb__order__descriptor ? STEP_ORDER
+                                                : STEP_MESSAGE,
+               *message);
+    return r;
+}
+
+int __wrap_conduit_receive_message(struct conduit *conduit, const ProtobufCMessageDescriptor *type,
+                                   size_t most, void *out, struct error *err) {
+    int r = __real_conduit_receive_message(conduit, type, most, out, err);
+    if (r == 0 && type == &pb__ask__descriptor)
+        record(STEP_ASK, *(void **)out);
+    return r;
+}

@@ -1,0 +1,146 @@
+"""A job on three nodes, with GPU shards on the simulated driver, under random kills, stops and
+partitions."""
+
+import collections
+import contextlib
+import os
+import pathlib
+import random
+import signal
+import time
+
+import dcpd
+import pytest
+from harness import LONG, dcpctl, is_running, wait_until
+from rig import Workout
+
+# A process that is stopped for the longest pause is given up, and comes back all the same.
+PAUSES, TIMES = (0.01, 0.05, 0.2, 0.2, 1.6), {"DCPD_SILENCE": "1s", "DCPD_TIMEOUT": "4s"}
+PATIENCE = 90
+
+
+class Job:
+    """What a launcher does, except that it never ends a rank: each must find out by itself."""
+
+    def __init__(self, root, daemons, coordinator):
+        self.root, self.daemons, self.coordinator = root, daemons, coordinator
+        self.ranks, self.running = [], contextlib.ExitStack()
+        self.attempts = self.durable = 0
+
+    def launch(self, steps=10**9, variables=TIMES):
+        self.attempts += 1
+        settings = {"ranks": 3, "attempt": self.attempts, "coordinator": self.coordinator}
+        settings |= {"steps": steps, "every": 4, "gpu": 1}
+        self.ranks = [
+            self.running.enter_context(Workout(self.root, daemon, variables, rank=rank, **settings))
+            for rank, daemon in enumerate(self.daemons)
+        ]
+
+    def collect(self):
+        with self.running:
+            codes = [rank.result(PATIENCE) for rank in self.ranks]
+            resumed = {step for rank in self.ranks for step in rank.steps("resumed")}
+            told = "".join(rank.output()[-600:] for rank in self.ranks)
+            assert len(resumed) <= 1 and all(step >= self.durable for step in resumed), told
+            assert "damaged" not in told and "checksum" not in told, told
+            self.durable = max([self.durable, *(s for r in self.ranks for s in r.steps("durable"))])
+        for step in dcpd.steps(self.root):
+            verified = dcpctl("verify", self.root / f"step-{step}", check=False)
+            assert verified.returncode == 0 or step not in dcpd.steps(self.root), verified.stderr
+        assert max([0, *dcpd.steps(self.root)]) >= self.durable
+        return codes, told
+
+    def has_ended(self):
+        return any(rank.process.poll() is not None for rank in self.ranks)
+
+    def keep_running(self):
+        if self.has_ended():
+            self.collect()
+            self.launch()
+
+    def await_progress(self):
+        def position():
+            return self.attempts, len(self.ranks[0].steps("staged"))
+
+        def has_moved():
+            self.keep_running()
+            return position() != before and position()[1]
+
+        before = position()
+        wait_until(has_moved, PATIENCE)
+
+
+def children_of(pid):
+    children = pathlib.Path(f"/proc/{pid}/task/{pid}/children").read_text()
+    return [child for child in map(int, children.split()) if is_running(child)]
+
+
+def send(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def strike(job, network, dice):
+    """Returns what it has done, or nothing if there was no such process."""
+    node, victim = dice.randrange(3), dice.choice(["trainer", "daemon", "worker"] * 3 + ["link"])
+    if victim == "link":
+        network.cut(node)
+        time.sleep(dice.choice(PAUSES))
+        network.plug(node)
+        return victim, "cut"
+    daemon, trainer = job.daemons[node], job.ranks[node].process
+    workers = children_of(daemon.pid)
+    living = {"trainer": [trainer.pid] * (trainer.poll() is None), "daemon": [daemon.pid]}
+    for pid in living.get(victim, workers)[:1]:
+        if dice.random() < 0.5:
+            send(pid, signal.SIGSTOP)
+            time.sleep(dice.choice(PAUSES))
+            send(pid, signal.SIGCONT)
+            return victim, "stopped"
+        send(pid, signal.SIGKILL)
+        if victim == "daemon":
+            assert daemon.process.wait() == -signal.SIGKILL, daemon.log.read_text()
+            wait_until(lambda: not any(map(is_running, workers)))
+            assert "Sanitizer" not in daemon.log.read_text(), daemon.log.read_text()
+            daemon.start()
+        return victim, "killed"
+    return None
+
+
+def is_empty(daemon):
+    status = daemon.status()
+    return not (status["jobs"] or status["roots"] or status["memory"]["held"])
+
+
+@pytest.mark.parametrize(
+    ("seed", "count"), [(0, 10), *(pytest.param(seed, 250, marks=LONG) for seed in (1, 2, 3, 4))]
+)
+def test_kills_tear_nothing_hang_nothing_and_leave_nothing(
+    simulator, start_services, network, tmp_path, seed, count
+):
+    daemons = start_services("--linger", "5s")
+    job = Job(tmp_path, daemons, f"{network.hosts[0]}:7420")
+    dice, done = random.Random(seed), collections.Counter()
+    with job.running:
+        job.launch()
+        while sum(n for (victim, _), n in done.items() if victim != "link") < count:
+            # The others meet a job that is starting, or still failing.
+            if dice.random() < 0.7:
+                job.await_progress()
+            time.sleep(dice.random() / 20)
+            job.keep_running()
+            done.update(filter(None, [strike(job, network, dice)]))
+            for daemon in daemons:
+                assert daemon.process.poll() is None, daemon.log.read_text()[-6000:]
+        job.await_progress()
+        job.ranks[0].process.kill()
+        job.collect()
+        job.launch(steps=5, variables={})
+        codes, told = job.collect()
+    assert codes == [0, 0, 0], told
+    print(f"\n{job.attempts} attempts, {job.durable} steps;", *sorted(done.items()))
+
+    for daemon in daemons:
+        wait_until(lambda daemon=daemon: is_empty(daemon), PATIENCE)
+        assert len(children_of(daemon.pid)) <= 1
+    assert not list(tmp_path.rglob("*.unfinished")) and len(list(tmp_path.glob("step-*"))) == 2
