@@ -73,24 +73,6 @@ int frame_send(int socket, const void *message, int descriptor, struct error *er
     return r;
 }
 
-int frame_send_progress(int socket, uint64_t request, uint64_t done, const struct error *cause,
-                        struct error *err) {
-    Pb__ToDaemon message = PB__TO_DAEMON__INIT;
-    Pb__Progress progress = PB__PROGRESS__INIT;
-    Pb__Failure failure;
-    message.request = request;
-    if (cause) {
-        failure = error_to_message(cause);
-        message.body_case = PB__TO_DAEMON__BODY_FAILURE;
-        message.failure = &failure;
-    } else {
-        progress.done = done;
-        message.body_case = PB__TO_DAEMON__BODY_PROGRESS;
-        message.progress = &progress;
-    }
-    return frame_send(socket, &message, -1, err);
-}
-
 static int keep_descriptors(struct frame_reader *reader, struct msghdr *header) {
     int r = header->msg_flags & MSG_CTRUNC ? -EMFILE : 0;
     for (struct cmsghdr *part = CMSG_FIRSTHDR(header); part; part = CMSG_NXTHDR(header, part)) {

@@ -41,10 +41,6 @@ int frame_send_packed(int socket, struct span frame, int descriptor);
 int frame_send_with(int socket, struct span frame, const int *descriptors, size_t count);
 int frame_send(int socket, const void *message, int descriptor, struct error *err);
 
-/* Sends a copy's Progress, or its Failure if there is a `cause`. */
-int frame_send_progress(int socket, uint64_t request, uint64_t done, const struct error *cause,
-                        struct error *err);
-
 /* A zeroed reader is ready for use. */
 struct frame_reader {
     struct buffer bytes;

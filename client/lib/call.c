@@ -1,5 +1,6 @@
 #include "client/lib/call.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "client/lib/digests.h"
@@ -94,20 +95,29 @@ static int send_call(dcp_request *request, Pb__Call *call, const struct enclosur
     return r;
 }
 
+/* Unless the other ranks hear that this one has skipped a call, they would pair their call with its
+ * next. Without memory for a message, the end of the connection tells them. */
+static void skip_unheard(dcp_client *client) {
+    pthread_mutex_lock(&client->mutex);
+    client->next_sequence++;
+    shutdown(client->line.socket, SHUT_RDWR);
+    pthread_mutex_unlock(&client->mutex);
+}
+
 /* The call mutex is held. */
 static int refuse(dcp_client *client, const struct error *reason, struct error *err) {
-    dcp_request *request = calloc(1, sizeof *request);
-    if (!request)
-        return error_memory(err);
-    request->client = client;
-    request->kind = REQUEST_REFUSE;
     Pb__Failure failure = error_to_message(reason);
     Pb__Call call = PB__CALL__INIT;
     call.kind = PB__CALL__KIND__REFUSE;
     call.failure = &failure;
-    int r = send_call(request, &call, &(struct enclosures){0}, err);
-    if (r != 0)
+    dcp_request *request = malloc(sizeof *request);
+    if (request)
+        *request = (struct dcp_request){.client = client, .kind = REQUEST_REFUSE};
+    int r = request ? send_call(request, &call, &(struct enclosures){0}, err) : error_memory(err);
+    if (r != 0) {
         free(request);
+        skip_unheard(client);
+    }
     return r;
 }
 
@@ -291,15 +301,15 @@ int call_start(dcp_client *client, const struct order *order, dcp_request **out)
     if (r < 0)
         return r;
     dcp_request *request = malloc(sizeof *request);
-    if (!request)
-        return error_memory(err);
-    *request =
-        (struct dcp_request){.client = client, .kind = order->kind, .step = -1, .owned = true};
+    if (request)
+        *request =
+            (struct dcp_request){.client = client, .kind = order->kind, .step = -1, .owned = true};
     pthread_mutex_lock(&client->call_mutex);
     await_earlier_calls(client);
-    r = prepare_and_send(request, order, err);
+    r = request ? prepare_and_send(request, order, err) : error_memory(err);
     if (r < 0) {
-        request_release(request);
+        if (request)
+            request_release(request);
         free(request);
         if (order->kind != REQUEST_QUERY)
             refuse(client, err, &ignored);

@@ -46,13 +46,9 @@ void client_tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor
     pthread_mutex_unlock(&client->send_mutex);
 }
 
-void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
-                          const struct error *cause) {
-    struct error err;
-    pthread_mutex_lock(&client->send_mutex);
-    if (frame_send_progress(client->line.socket, request, done, cause, &err) < 0)
-        shutdown(client->line.socket, SHUT_RDWR);
-    pthread_mutex_unlock(&client->send_mutex);
+void client_give_up(dcp_client *client, uint64_t request, const struct error *cause) {
+    Pb__Failure failure = error_to_message(cause);
+    client_tell(client, TO_DAEMON(request, FAILURE, failure, &failure), -1);
 }
 
 static void start_transfer(dcp_client *client, dcp_request *request, const Pb__Transfer *message,
@@ -62,7 +58,7 @@ static void start_transfer(dcp_client *client, dcp_request *request, const Pb__T
         transfer_stop(request);
     if (request && request->state && !request->cancelled && !request->transfer &&
         (!mapping || transfer_start(request, message, mapping, err) < 0))
-        client_send_progress(client, request->id, 0, err);
+        client_give_up(client, request->id, err);
 }
 
 /* After a failure, an image may be dropped before its request has been answered. */

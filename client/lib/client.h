@@ -91,8 +91,7 @@ int client_check(const dcp_client *client, struct error *err);
 /* A send that breaks off ends the connection, and so every request. */
 void client_send(dcp_client *client, struct span frame, const int *descriptors, size_t count);
 void client_tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor);
-void client_send_progress(dcp_client *client, uint64_t request, uint64_t done,
-                          const struct error *cause);
+void client_give_up(dcp_client *client, uint64_t request, const struct error *cause);
 
 /* In steps.c; the client's mutex is held. Tells the daemon of the beacon, if there is one. */
 void steps_announce(dcp_client *client);

@@ -177,7 +177,7 @@ void dcp_request_free(dcp_request *request) {
         repeat_drop(&request->repeat);
         transfer_stop(request);
         request->cancelled = true;
-        client_send_progress(client, request->id, 0, &cause);
+        client_give_up(client, request->id, &cause);
         /* Freeing GPU memory that the worker still has open is undefined. */
         while (gpu_shards_message(request->gpu) && !has_reached(request, DCP_STAGED))
             pthread_cond_wait(&client->changed, &client->mutex);

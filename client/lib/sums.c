@@ -56,11 +56,12 @@ void sums_complete(const struct sums *sums, uint64_t begin, uint64_t end, const 
     }
 }
 
-/* One that there is no memory for is left to the daemon in a save, and fails a load. */
-void sums_collect(struct sums *sums, uint64_t done, vec_u64 *out) {
+bool sums_collect(struct sums *sums, uint64_t done, vec_u64 *out) {
     for (; sums->blocks && sums->told < done / sums->block_size; sums->told++)
-        if (sums->blocks[sums->told].taken)
-            (void)vec_push(out, sums->told << 32 | sums->blocks[sums->told].checksum);
+        if (sums->blocks[sums->told].taken &&
+            !vec_push(out, sums->told << 32 | sums->blocks[sums->told].checksum))
+            return false;
+    return true;
 }
 
 void sums_free(struct sums *sums) {

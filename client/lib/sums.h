@@ -26,6 +26,6 @@ void sums_complete(const struct sums *sums, uint64_t begin, uint64_t end, const 
 
 /* Appends those before `done` that are yet to be told, as a Progress has them. Hold `telling` until
  * that is sent, so that no later one overtakes it. */
-void sums_collect(struct sums *sums, uint64_t done, vec_u64 *out);
+bool sums_collect(struct sums *sums, uint64_t done, vec_u64 *out);
 
 void sums_free(struct sums *sums);

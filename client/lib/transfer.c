@@ -73,12 +73,17 @@ static void progress(void *context, uint64_t done) {
     struct transfer *transfer = context;
     vec_u64 found = {0};
     pthread_mutex_lock(&transfer->sums.telling);
-    sums_collect(&transfer->sums, done, &found);
+    bool collected = sums_collect(&transfer->sums, done, &found);
     Pb__Progress message = PB__PROGRESS__INIT;
     message.done = done;
     message.checksums = found.at;
     message.n_checksums = found.count;
-    client_tell(transfer->client, TO_DAEMON(transfer->request, PROGRESS, progress, &message), -1);
+    struct error err;
+    if (collected)
+        client_tell(transfer->client, TO_DAEMON(transfer->request, PROGRESS, progress, &message),
+                    -1);
+    else if (error_memory(&err))
+        client_give_up(transfer->client, transfer->request, &err);
     pthread_mutex_unlock(&transfer->sums.telling);
     vec_free(&found);
 }
@@ -86,7 +91,7 @@ static void progress(void *context, uint64_t done) {
 static void finished(void *context, const struct error *err) {
     struct transfer *transfer = context;
     if (err)
-        client_send_progress(transfer->client, transfer->request, transfer->stream_size, err);
+        client_give_up(transfer->client, transfer->request, err);
     else
         progress(transfer, transfer->stream_size);
 }

@@ -9,8 +9,9 @@
 
 #include "common/state/dtype.h"
 
-/* The loops below have no branch, so that the compiler turns them into vector code. */
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+/* The loops below have no branch, so that the compiler turns them into vector code. Clang 14
+ * gives a function with clones no symbol that other files could link to. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define VECTORIZED __attribute__((target_clones("avx2", "default")))
 #else
 #define VECTORIZED

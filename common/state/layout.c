@@ -30,8 +30,8 @@ static int check_leaf(struct span path, unsigned type, unsigned dims, const uint
 
 static int insert_leaf(struct layout *layout, struct span path, unsigned type, unsigned dims,
                        const uint64_t *shape, uint32_t *leaf, struct error *err) {
-    if (layout->leaves.count >= MAX_LEAVES)
-        return error_set(err, -E2BIG, "a state has more than %d tensors and values", MAX_LEAVES);
+    if (layout_check_count(layout->leaves.count + 1, err) < 0)
+        return error_code(err);
     if (!vec_reserve(&layout->leaves, 1) || !vec_reserve(&layout->shapes, dims))
         return error_memory(err);
     int added = intern_add(&layout->paths, path, leaf);
@@ -42,6 +42,15 @@ static int insert_leaf(struct layout *layout, struct span path, unsigned type, u
     for (unsigned d = 0; d < dims; d++)
         layout->shapes.at[layout->shapes.count++] = shape[d];
     return 1;
+}
+
+int layout_check_count(size_t leaves, struct error *err) {
+    if (leaves <= MAX_LEAVES)
+        return 0;
+    return error_set(
+        err, -E2BIG,
+        "a state has more than %d tensors and values; save it in parts, or stack small tensors",
+        MAX_LEAVES);
 }
 
 int layout_add_leaf(struct layout *layout, struct span path, unsigned type, unsigned dims,

@@ -60,6 +60,8 @@ int layout_add_shard(struct layout *layout, uint32_t leaf, uint32_t rank, const 
 int layout_merge(struct layout *layout, const struct layout *from, uint32_t rank,
                  struct error *err);
 
+int layout_check_count(size_t leaves, struct error *err);
+
 void layout_free(struct layout *layout);
 
 /* The shards of leaf n are shards[starts[n]] up to shards[starts[n + 1]], in the layout's order. */

@@ -65,6 +65,8 @@ int layout_read_tree(struct layout *layout, const Pb__Tree *tree, struct error *
     size_t count = tree->types.len, used = 0;
     if (!blobs_view(tree->paths, &paths) || blobs_count(&paths) != count || tree->dims.len != count)
         return malformed(err);
+    if (layout_check_count(count, err) < 0)
+        return error_code(err);
     for (size_t i = 0; i < count; i++) {
         unsigned dims = tree->dims.data[i];
         if (dims > tree->n_shapes - used)

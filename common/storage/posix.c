@@ -6,6 +6,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "common/storage/storage.h"
@@ -77,6 +78,12 @@ static int posix_status(int file, struct file_status *status) {
 }
 
 static int posix_reserve(int file, uint64_t size) {
+    /* Before it fails, fallocate() takes all that is free, and so fails other writers too. A file
+     * system without it may compress, or may not know its size. */
+    struct statvfs space;
+    if (fstatvfs(file, &space) == 0 && space.f_blocks && space.f_frsize &&
+        size / space.f_frsize > space.f_bfree && CALL(fallocate(file, 0, 0, 1)) == 0)
+        return -ENOSPC;
     int r = (int)CALL(fallocate(file, 0, 0, (off_t)size));
     return r == -ENOSPC || r == -EDQUOT || r == -EFBIG ? r : 0;
 }

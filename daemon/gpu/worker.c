@@ -44,9 +44,16 @@ struct worker {
 };
 
 static void tell(const struct copy *copy, uint64_t done, const struct error *err) {
-    pthread_mutex_lock(&copy->worker->send_mutex);
+    Pb__Progress progress = PB__PROGRESS__INIT;
+    Pb__Failure failure = err ? error_to_message(err) : (Pb__Failure){0};
+    uint64_t request = copy->message->request;
+    progress.done = done;
     struct error lost;
-    if (frame_send_progress(WORKER_SOCKET, copy->message->request, done, err, &lost) < 0)
+    pthread_mutex_lock(&copy->worker->send_mutex);
+    if (frame_send(WORKER_SOCKET,
+                   err ? TO_DAEMON(request, FAILURE, failure, &failure)
+                       : TO_DAEMON(request, PROGRESS, progress, &progress),
+                   -1, &lost) < 0)
         _exit(0);
     pthread_mutex_unlock(&copy->worker->send_mutex);
 }

@@ -49,7 +49,7 @@ static void start(struct part *part, const Pb__Order *order) {
     else if (ok)
         adopt(part);
     if (!ok)
-        part_fail(part, &(struct error){-ENOMEM, "out of memory"});
+        part_fail_for_memory(part);
 }
 
 static void report(struct part *part) {

@@ -120,7 +120,7 @@ static Pb__Status__Setup describe_setup(const struct daemon *daemon) {
     setup.locked_memory = limit_of(RLIMIT_MEMLOCK);
     setup.machine_memory = machine_memory();
     setup.peer_protocol = PEER_PROTOCOL;
-    if (*daemon->options.peer_listen.host)
+    if (daemon->options.settings.of[SET_PEER_LISTEN].count)
         setup.peer_listen =
             to_binary(span_of(daemon->options.settings.of[SET_PEER_LISTEN].at->text));
     setup.insecure_peers = daemon->options.insecure_peers;

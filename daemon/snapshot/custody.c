@@ -153,12 +153,14 @@ static void want(const struct estate *estate, struct entry_name name) {
         estate->entries[i].wanted |= strcmp(estate->entries[i].name, name.text) == 0;
 }
 
-static struct vault *restore_vault(const struct estate *estate, const Pb__Record *record) {
-    struct vault *vault = vault_find(estate->daemon, record->device, record->inode);
+static int restore_vault(const struct estate *estate, const Pb__Record *record, struct vault **out,
+                         struct error *err) {
+    if ((*out = vault_find(estate->daemon, record->device, record->inode)))
+        return 0;
     struct entry_name name = name_of(ROOT, record->device, record->inode);
     const struct entry *entry = find_entry(estate, name, 0);
-    if (vault || !entry)
-        return vault;
+    if (!entry)
+        return error_set(err, -ENOENT, "its root is missing");
     struct shown path = show_text(from_binary(record->path));
     struct root root = {
         {record->confined ? &storage_confined : &storage_posix, entry->descriptor, path.text, NULL},
@@ -171,11 +173,12 @@ static struct vault *restore_vault(const struct estate *estate, const Pb__Record
                             record->ranks,
                             record->timeout_ms,
                             record->silence_ms};
-    if ((vault = vault_new(estate->daemon, &root, &tenant))) {
-        vault->in_custody = true;
-        want(estate, name);
-    }
-    return vault;
+    int r = vault_new(estate->daemon, &root, &tenant, out, err);
+    if (r < 0)
+        return r;
+    (*out)->in_custody = true;
+    want(estate, name);
+    return 0;
 }
 
 static int restore_piece(const struct estate *estate, struct snapshot *snapshot,
@@ -208,10 +211,12 @@ static void restore_depot(struct vault *vault, const Pb__Record *record) {
 static void restore_snapshot(const struct estate *estate, const Pb__Record *record) {
     const Pb__Holding *holding = record->holding;
     struct step_id step = step_from_message(holding->step);
-    struct vault *vault = restore_vault(estate, record);
-    struct snapshot *snapshot = vault ? shelf_add(vault, step, holding->world_size) : NULL;
+    struct vault *vault = NULL;
+    struct snapshot *snapshot = NULL;
     struct error err;
-    int r = snapshot ? 0 : error_set(&err, -ENOENT, "its root is missing");
+    int r = restore_vault(estate, record, &vault, &err);
+    if (r >= 0 && !(snapshot = shelf_add(vault, step, holding->world_size)))
+        r = error_memory(&err);
     for (size_t i = 0; r == 0 && i < holding->n_pieces; i++)
         r = restore_piece(estate, snapshot, holding->pieces[i], &err);
     if (r < 0) {

@@ -40,23 +40,24 @@ static void tenant_free(struct tenant *tenant) {
 }
 
 /* Nothing uses the vault meanwhile. */
-static bool furnish(struct vault *vault, const struct root *root, const struct tenant *tenant) {
+static int furnish(struct vault *vault, const struct root *root, const struct tenant *tenant,
+                   struct error *err) {
     struct root own = *root;
     struct tenant copy = *tenant;
-    struct error ignored;
     copy.name = strdup(tenant->name);
     copy.attempt = (struct buffer){0};
     buffer_add(&copy.attempt, tenant->attempt.at, tenant->attempt.count);
-    if (!copy.name || copy.attempt.failed ||
-        folder_duplicate(&own.folder, &root->folder, &ignored) < 0) {
+    int r = copy.name && !copy.attempt.failed ? folder_duplicate(&own.folder, &root->folder, err)
+                                              : error_memory(err);
+    if (r < 0) {
         tenant_free(&copy);
-        return false;
+        return r;
     }
     folder_free(&vault->root.folder);
     tenant_free(&vault->tenant);
     vault->root = own;
     vault->tenant = copy;
-    return true;
+    return 0;
 }
 
 static void vault_free(struct vault *vault) {
@@ -68,11 +69,11 @@ static void vault_free(struct vault *vault) {
     free(vault);
 }
 
-struct vault *vault_new(struct daemon *daemon, const struct root *root,
-                        const struct tenant *tenant) {
+int vault_new(struct daemon *daemon, const struct root *root, const struct tenant *tenant,
+              struct vault **out, struct error *err) {
     struct vault *vault = malloc(sizeof *vault);
     if (!vault)
-        return NULL;
+        return error_memory(err);
     *vault = (struct vault){.daemon = daemon,
                             .durable = NO_STEP,
                             .replicated = NO_STEP,
@@ -83,10 +84,13 @@ struct vault *vault_new(struct daemon *daemon, const struct root *root,
     TAILQ_INIT(&vault->recalls);
     TAILQ_INIT(&vault->waiters);
     TAILQ_INSERT_TAIL(&daemon->vaults, vault, link);
-    if ((vault->keeper = keeper_new(vault)) && furnish(vault, root, tenant))
-        return vault;
-    vault_free(vault);
-    return NULL;
+    vault->keeper = keeper_new(vault);
+    int r = vault->keeper ? furnish(vault, root, tenant, err) : error_memory(err);
+    if (r < 0)
+        vault_free(vault);
+    else
+        *out = vault;
+    return r;
 }
 
 static bool is_live(const struct vault *vault) {
@@ -147,10 +151,11 @@ int vault_claim(struct job *job, const struct root *root, struct error *err) {
         return -EAGAIN;
     struct tenant tenant = {job->name, job->attempt, (uint32_t)job->ranks.count, job->timeout_ms,
                             job->silence_ms};
-    if (vault ? !furnish(vault, root, &tenant) : !(vault = vault_new(job->daemon, root, &tenant)))
-        return error_memory(err);
-    inherit(vault, job);
-    return 0;
+    int r = vault ? furnish(vault, root, &tenant, err)
+                  : vault_new(job->daemon, root, &tenant, &vault, err);
+    if (r >= 0)
+        inherit(vault, job);
+    return r;
 }
 
 static void detach(struct vault *vault) {

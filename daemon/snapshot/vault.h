@@ -55,9 +55,9 @@ struct vault {
 
 struct vault *vault_find(const struct daemon *daemon, uint64_t device, uint64_t inode);
 
-/* One without a job. Borrows both. NULL if memory or descriptors run out. */
-struct vault *vault_new(struct daemon *daemon, const struct root *root,
-                        const struct tenant *tenant);
+/* One without a job. Borrows the root and the tenant. */
+int vault_new(struct daemon *daemon, const struct root *root, const struct tenant *tenant,
+              struct vault **out, struct error *err);
 
 /* Gives the job the root's vault. Returns 0, -EAGAIN while an earlier job's is being seen to,
  * -EBUSY while another job is live, or another error. */

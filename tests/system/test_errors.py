@@ -138,6 +138,10 @@ def sweep(daemon, trap, work, fault, stride):
         where = f"{call}, number {nth}: {told}"
         if code in (0, errno.EINTR):
             assert not told, where
+        elif "see its log" in told:
+            # There was no memory to tell the trainer.
+            assert call == "allocate", where
+            wait_until(lambda: "memory" in "".join(daemon.log.read_text().splitlines()[-20:]))
         elif told:
             assert os.strerror(code) in told or (code == errno.ENOMEM and "memory" in told), where
         else:
@@ -173,7 +177,8 @@ def test_each_allocation_of_libdcp_fails_in_turn(daemon, tmp_path, stride):
     trap, root, newest = Trap.make(tmp_path), tmp_path / "root", 0
     for nth in itertools.count(1, stride):
         trap.set(nth, "allocate", errno.ENOMEM)
-        with Workout(root, daemon, {"DCPD_TEST_FAULTS": str(tmp_path)}, steps=2, every=2) as run:
+        rigged = {"DCPD_TEST_FAULTS": str(tmp_path)}
+        with Workout(root, daemon, rigged, steps=2, every=2, attempt=nth) as run:
             failed, told = run.result(), run.output()
             assert not failed or "memory" in told or "starting a thread" in told, told
             assert all(step >= newest for step in run.steps("resumed"))

@@ -29,7 +29,7 @@ def nested(depth, wrap, leaf):
 
 
 STATES = {
-    "dimensions": (64, lambda n: {"x": torch.ones([1] * n)}, "64 dimensions"),
+    "dimensions": (64, lambda n: {"x": torch.ones([1] * n)}, "limit of 64"),
     "keys": (128, lambda n: nested(n, lambda inner: {"x": inner}, numbered(2)), "128"),
     "lists": (128, lambda n: {"x": nested(n - 1, lambda inner: [inner], numbered(2))}, "128"),
     "values": (128, lambda n: {"x": nested(n - 1, lambda inner: [inner], 1)}, "128"),
@@ -81,13 +81,13 @@ def test_a_state_that_contains_itself_in_any_way(capped, tmp_path):
 def test_sizes_past_a_limit(capped, tmp_path):
     @on_ranks(1)
     def _(rank):
-        with raises("'x'.*too large"):
+        with raises("'x'.*over the limit of 4.0 PiB"):
             dcpd.save({"x": torch.zeros(1, dtype=torch.uint8).expand(2**52 + 1)}, tmp_path)
         assert "1 to 1048576 ranks" in raw.Client(capped, ranks=2**20 + 1).complaint()
 
         client = raw.Client(capped)
         client.socket.sendall(struct.pack("<I", GIB + 1))
-        assert "over the limit of 1 GiB" in client.complaint()
+        assert "over the limit of 1.0 GiB" in client.complaint()
 
         count, client = 2**24 + 1, raw.Client(capped)
         tree = {"paths": {"ends": [0] * count}, "types": bytes(count), "dims": bytes(count)}
@@ -99,10 +99,10 @@ def test_sizes_past_a_limit(capped, tmp_path):
     ("name", "start", "size", "complaint"),
     [
         ("model.safetensors", struct.pack("<Q", 10**8 + 1) + b"{", GIB, "header"),
-        ("model.safetensors.index.json", b"{", GIB + 1, "over the limit of 1 GiB"),
+        ("model.safetensors.index.json", b"{", GIB + 1, "over the limit of 1.0 GiB"),
         ("model.safetensors.index.json", b"[" * 10**6, 10**6, "not valid JSON"),
-        (".metadata", b"\x80\x04", 4 * GIB + 1, "over the limit of 4 GiB"),
-        ("manifest.dcpd", None, 16 * GIB + 1, "over the limit of 16 GiB"),
+        (".metadata", b"\x80\x04", 4 * GIB + 1, "over the limit of 4.0 GiB"),
+        ("manifest.dcpd", None, 16 * GIB + 1, "over the limit of 16.0 GiB"),
     ],
     ids=["header", "index", "nesting", "metadata", "manifest"],
 )
@@ -137,7 +137,7 @@ def test_more_saves_in_flight_than_a_connection_may_have_wait(daemon, tmp_path):
 def test_values_over_a_gibibyte_are_refused(capped, tmp_path, size):
     @on_ranks(1)
     def _(rank):
-        with raises("over the limit of 1 GiB; keep bulk data in tensors"):
+        with raises("over the limit of 1.0 GiB; keep bulk data in tensors"):
             dcpd.save({"x": bytes(size)}, tmp_path)
 
 

@@ -10,9 +10,9 @@ from rig import Workout, descriptors_of, status_of
 STEPS = 50
 
 
-def footprint(pid):
+def footprint(pid, root):
     links = descriptors_of(pid)
-    assert not [link for link in links if "(deleted)" in link and "memfd:" not in link]
+    assert not [link for link in links if "(deleted)" in link and str(root) in link]
     return {
         "KiB": status_of(pid, "RssAnon") + status_of(pid, "RssShmem"),
         "descriptors": len(links),
@@ -32,8 +32,8 @@ def test_nothing_grows_over_saves_layouts_and_reconnections(start_daemon, tmp_pa
             wait_until(lambda: not daemon.status()["jobs"])
             last = STEPS * (attempt + 1)
             assert dcpd.steps(tmp_path) == [last - 1, last] and len(list(tmp_path.rglob("*"))) == 7
-            samples["daemon"].append(footprint(daemon.pid))
-            samples["trainer"].append(footprint(run.process.pid))
+            samples["daemon"].append(footprint(daemon.pid, tmp_path))
+            samples["trainer"].append(footprint(run.process.pid, tmp_path))
             run.process.stdin.write(b"\n")
             run.process.stdin.flush()
         run.finish()

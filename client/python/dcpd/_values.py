@@ -177,7 +177,7 @@ class _Decoder:
         self.data, self.at, self.allow_pickle = data, 0, allow_pickle
 
     def take(self) -> Any:
-        tag = self.data[self.at : self.at + 1]
+        tag = bytes([self.data[self.at]])
         if tag in b"NTF":
             self.at += 1
             return None if tag == b"N" else tag == b"T"
