@@ -2,7 +2,6 @@
 folder of its own, and returns them."""
 
 import collections
-import json
 import struct
 
 import dcpd
@@ -10,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from cluster import spread_over
 from dcpd import _values
-from harness import ROOT, Ranks, numbered, respellings, sharded, write_hub
+from harness import ROOT, Ranks, numbered, sharded, write_hub
 from rig import RIGGED
 from runs import state_at, train
 

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import socket
 import struct
 import threading
 
@@ -15,15 +14,11 @@ from harness import (
     BUILD,
     FORK,
     LONG,
-    ROOT,
     Ranks,
-    assert_same,
     numbered,
-    on_ranks,
     wait_until,
 )
 from rig import Workout, build_with
-from simulator import simulated_gpu
 
 MIB = 1 << 20
 

@@ -158,5 +158,5 @@ def test_the_cuts_would_show_a_missing_sync(start_daemon, tmp_path, call):
 
     @on_ranks(1)
     def _(rank):
-        with pytest.raises(AssertionError, match="is lost|is damaged"):
+        with pytest.raises(AssertionError, match=r"is lost|is damaged"):
             cut_everywhere(tmp_path, entries, recover_checkpoint, 0)
