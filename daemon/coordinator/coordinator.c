@@ -462,6 +462,10 @@ static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb_
     struct agenda *agenda = find_or_open(coordinator, report);
     if (agenda && report->kind == PB__REPORT__KIND__INVITE)
         pass_invitation(agenda, member, report);
+    if (!agenda && report->kind == PB__REPORT__KIND__JOINED) {
+        error_format(&err, -EBADMSG, 0, "node %s joined out of turn", member->node);
+        send_order(coordinator, member, PB__ORDER__KIND__END, report->sequence, &err, NULL);
+    }
     if (!agenda || report->kind == PB__REPORT__KIND__INVITE) {
         message_free(report);
         return;

@@ -50,7 +50,8 @@ static bool is_fatal(const struct round *round, const struct round_event *event)
     case EVENT_FAILED:
         return needs_members;
     case EVENT_LOST:
-        return needs_members && !round_has(round, event->member, EVENT_FINISHED);
+        return needs_members && !(round_has(round, event->member, EVENT_READY) &&
+                                  round_has(round, event->member, EVENT_FINISHED));
     case EVENT_COMMIT_FAILED:
         return round->phase == ROUND_COMMITTING;
     case EVENT_TICK:

@@ -71,6 +71,10 @@ static bool plan_still_holds(const struct coordinator *coordinator) {
 static int prepare_save(struct agenda *agenda, struct error *err) {
     struct coordinator *coordinator = agenda->coordinator;
     size_t count = coordinator->members.count;
+    for (size_t i = 0; i < count; i++)
+        if (!coordinator->members.at[i].layout)
+            return error_set(err, -EBADMSG, "node %s has sent no layout",
+                             coordinator->members.at[i].node);
     bool cached = plan_still_holds(coordinator);
     agenda->id = coordinator->first_id;
     agenda->id.save += agenda->sequence + 1;

@@ -44,6 +44,7 @@ void part_fail(struct part *part, const struct error *cause) {
         return;
     part->failed = true;
     part->error = *cause;
+    part->progress_ms = now_ms();
     Pb__Failure failure = error_to_message(cause);
     Pb__Report report = PB__REPORT__INIT;
     report.kind = PB__REPORT__KIND__FAILED;
@@ -399,6 +400,7 @@ static void report_late(struct part *part) {
     report.n_ranks = absent.count;
     report.path = part->calls.at[0]->message->call->folder->path;
     part->failed = true;
+    part->progress_ms = now_ms();
     part->culprit = absent.count ? (int64_t)absent.at[0] : -1;
     error_format(&part->error, -ETIMEDOUT, 0, "not every rank called in time");
     part_report(part, &report);
@@ -439,9 +441,17 @@ void part_tick(struct part *part, uint64_t now) {
         part_free(part);
         return;
     }
-    if (part->failed || part->ended || (part->job->rejoined && !part->job->complete))
+    if (part->ended || (part->job->rejoined && !part->job->complete))
         return;
     uint64_t since = part->progress_ms, timeout = part->job->timeout_ms;
+    if (part->failed) {
+        /* The coordinator should have ended it by now, and cannot commit without this node. */
+        if (!part->finished && now >= since + 2 * timeout + part->job->silence_ms) {
+            part->aborted = part->ended = true;
+            part_advance(part);
+        }
+        return;
+    }
     struct shown scratch;
     const char *what = part->gathered ? waiting_for(part, &since, &scratch) : "ranks";
     if (!what || now < since + timeout)

@@ -70,6 +70,9 @@ static void ask_all(const struct leader *leader, Pb__Ask__Kind kind, struct step
 /* Returns whether any node holds anything, or an error. */
 static int take_survey(const struct leader *leader, vec_found *found, struct error *err) {
     ask_all(leader, PB__ASK__KIND__LIST, NO_STEP);
+    const struct peer *own = &leader->peers[leader->flush->roster->own];
+    if (!own->answer)
+        return error_copy(err, &own->error);
     Pb__Inventory **inventories = new_array(leader->count, sizeof *inventories);
     int held = 0;
     for (size_t i = 0; inventories && i < leader->count; i++) {
@@ -228,13 +231,13 @@ static int try_once(struct leader *leader, struct error *err) {
 int flush_run(struct flush *flush, struct error *err) {
     static const atomic_bool never;
     struct vault *vault = flush->vault;
-    size_t count = flush->roster ? flush->roster->n_ports : 0;
+    if (!flush->roster)
+        return error_memory(err);
+    size_t count = flush->roster->n_ports;
     struct leader leader = {flush, &vault->root, new_array(count, sizeof *leader.peers), count,
                             false};
-    if (!leader.peers || !count) {
-        free(leader.peers);
+    if (!leader.peers)
         return error_memory(err);
-    }
     for (uint32_t i = 0; i < count; i++)
         leader.peers[i].caller =
             caller_make(vault, flush->roster, i, vault->tenant.silence_ms, &never);

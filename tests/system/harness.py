@@ -31,6 +31,8 @@ SANITIZER_OPTIONS = {
     "LSAN_OPTIONS": f"suppressions={ROOT}/tests/system/leaks.txt:print_suppressions=0",
     "TSAN_OPTIONS": f"suppressions={ROOT}/tests/system/races.txt",
 }
+# Those of tests/rig/faults.c.
+FAULTY_CALLS = ("pwrite", "pread", "fsync", "renameat", "linkat", "fallocate", "flock", "fchmod")
 FORK = multiprocessing.get_context("fork")
 LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
 
@@ -112,8 +114,9 @@ class Daemon:
         self.fail(call, 0, pattern)
 
     def mend(self):
-        for call in ("pwrite", "pread", "fsync"):
-            (self.folder / call).unlink(missing_ok=True)
+        for rule in self.folder.iterdir():
+            if rule.name in FAULTY_CALLS:
+                rule.unlink(missing_ok=True)
 
     def close(self):
         """Unless the test has killed it, it must stop cleanly, which includes having no leak."""

@@ -122,6 +122,10 @@ def open_in(daemon, folder):
     return [link for link in links if str(folder) in link and "manifest.dcpd" not in link]
 
 
+def is_idle(status):
+    return not status["memory"]["busy"] and not any(job["in_flight"] for job in status["jobs"])
+
+
 def sweep(daemon, trap, work, fault, stride):
     """Returns how often each call was struck."""
     work.prepare(1)
@@ -129,6 +133,7 @@ def sweep(daemon, trap, work, fault, stride):
     files, struck, code = work.files(), collections.Counter(), (*fault, 0)[1]
     for turn, nth in enumerate(itertools.count(1, stride), start=1):
         work.prepare(2 * turn)
+        logged = len(daemon.log.read_text())
         trap.set(nth, *fault)
         told = attempt(work, 2 * turn)
         if not (call := trap.clear()):
@@ -140,8 +145,9 @@ def sweep(daemon, trap, work, fault, stride):
             assert not told, where
         elif "see its log" in told:
             # There was no memory to tell the trainer.
-            assert call == "allocate", where
-            wait_until(lambda: "memory" in "".join(daemon.log.read_text().splitlines()[-20:]))
+            assert call == "allocate" and "memory" in (log := daemon.log.read_text()[logged:]), (
+                where + log
+            )
         elif told:
             assert os.strerror(code) in told or (code == errno.ENOMEM and "memory" in told), where
         else:
@@ -151,7 +157,7 @@ def sweep(daemon, trap, work, fault, stride):
         work.prepare(2 * turn + 1)
         work.do(2 * turn + 1)
         assert work.found() == 2 * turn + 1 and work.files() == files, where
-    wait_until(lambda: not open_in(daemon, work.folder) and not daemon.status()["memory"]["busy"])
+    wait_until(lambda: not open_in(daemon, work.folder) and is_idle(daemon.status()))
     return struck
 
 
