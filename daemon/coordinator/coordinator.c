@@ -364,7 +364,7 @@ static struct agenda *find_or_open(struct coordinator *coordinator, const Pb__Re
             return agenda;
     bool opens = report->kind == PB__REPORT__KIND__JOINED ||
                  report->kind == PB__REPORT__KIND__FAILED || report->kind == PB__REPORT__KIND__LATE;
-    if (!opens || report->sequence < coordinator->next_sequence)
+    if (!opens || report->sequence < coordinator->next_sequence || report->sequence == UINT64_MAX)
         return NULL;
     coordinator->next_sequence = report->sequence + 1;
     agenda = calloc(1, sizeof *agenda);

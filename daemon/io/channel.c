@@ -41,7 +41,8 @@ static void drop_first(struct channel *channel) {
 
 /* Shutting the socket down makes the loop report it as ended, after what is left to read. */
 static void fail_sending(struct channel *channel, int code) {
-    channel->send_error = code;
+    if (!channel->send_error)
+        channel->send_error = code;
     shutdown(channel->socket, SHUT_RDWR);
 }
 

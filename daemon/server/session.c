@@ -236,6 +236,8 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
         return error_set(err, -EBADMSG, "only a rank of a job may ask for that");
     switch (body) {
     case PB__TO_DAEMON__BODY_CALL:
+        if (MAX(message->call->sequence, trainer->next_sequence) > INT64_MAX)
+            return error_set(err, -EBADMSG, "a call's number is out of range");
         take_call(session, message);
         return 1;
     case PB__TO_DAEMON__BODY_QUERY:
@@ -338,6 +340,7 @@ void session_open(struct daemon *daemon, int socket) {
         if (channel)
             channel_close(channel);
         free(session);
+        log_line(LOG_WARNING, "sent pid %d away: out of memory", pid);
         return;
     }
     session->daemon = daemon;

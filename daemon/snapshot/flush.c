@@ -187,8 +187,11 @@ static int explain_incomplete(const struct leader *leader, struct error *err) {
     const struct peer *gone = NULL;
     for (size_t i = leader->count; i--;)
         gone = leader->peers[i].gone ? &leader->peers[i] : gone;
-    return error_set(err, -ENODATA, "no snapshot is complete%s%s", gone ? " without " : "",
-                     gone ? gone->error.message : "");
+    if (gone)
+        return error_set(err, -ENODATA, "no snapshot is complete without %s", gone->error.message);
+    return error_set(
+        err, -ENODATA,
+        "no snapshot is complete, since a dcpd has lost or never got its share; see its log");
 }
 
 static int choose_and_write(struct leader *leader, const vec_found *found, const vec_steps *stored,

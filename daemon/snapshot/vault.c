@@ -339,7 +339,7 @@ void vault_close(struct job *job, const struct root *root, bool clean, struct as
 }
 
 bool vault_awaits_coordinator(const struct vault *vault) {
-    return vault->closing_ticket || !TAILQ_EMPTY(&vault->waiters);
+    return !is_live(vault) || !TAILQ_EMPTY(&vault->waiters);
 }
 
 void vaults_drop_asker(struct daemon *daemon, const void *context) {

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import resource
 import subprocess
 import warnings
@@ -18,6 +19,7 @@ from rig import RIGGED, Trap, Workout, descriptors_of
 from runs import move_to, state_at
 
 ROWS = 70  # so that there is more than one block
+NO_MEMORY = "(out of |allocate |--)memory"
 OPENS = "open create list lock open_folder lock_file duplicate sync_folder"
 CHANGES = "reserve write truncate sync close rename link sync_folder"
 FAULTS = {
@@ -144,12 +146,11 @@ def sweep(daemon, trap, work, fault, stride):
         if code in (0, errno.EINTR):
             assert not told, where
         elif "see its log" in told:
-            # There was no memory to tell the trainer.
-            assert call == "allocate" and "memory" in (log := daemon.log.read_text()[logged:]), (
-                where + log
-            )
+            # There was no memory to tell the trainer, or for the snapshot before the flush.
+            log = daemon.log.read_text()[logged:]
+            assert call == "allocate" and re.search(NO_MEMORY, log), where + log
         elif told:
-            assert os.strerror(code) in told or (code == errno.ENOMEM and "memory" in told), where
+            assert re.search(NO_MEMORY if call == "allocate" else os.strerror(code), told), where
         else:
             assert call not in ("write", "truncate", "sync"), where
         assert work.found() in ((2 * turn - 1, 2 * turn) if told else (2 * turn,)), where

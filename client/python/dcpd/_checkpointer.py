@@ -321,4 +321,10 @@ class Checkpointer:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(clean=error is None)
+        try:
+            self._close(clean=error is None)
+        except CheckpointError as later:
+            # It may only follow from the first.
+            if not isinstance(error, CheckpointError):
+                raise
+            tell(str(later), logging.ERROR)
