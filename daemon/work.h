@@ -3,6 +3,10 @@
 
 #include "common/base/pool.h"
 
+enum {
+    IO_THREADS_MAX = 64
+};
+
 struct workers;
 struct uv_loop_s;
 

@@ -143,40 +143,51 @@ bool is_utf8(struct span text) {
     return true;
 }
 
+/* Takes the first character off `rest`, and returns it or its escape. */
+static struct span escape_next(struct span *rest, char (*escape)[5]) {
+    const uint8_t *at = rest->data;
+    size_t length = utf8_length(at, rest->size);
+    bool plain = length && *at >= 0x20 && *at != 0x7f && (*at != 0xc2 || at[1] >= 0xa0);
+    *rest = span_from(*rest, plain ? length : 1);
+    if (plain)
+        return (struct span){at, length};
+    snprintf(*escape, sizeof *escape, "\\x%02x", *at);
+    return span_of(*escape);
+}
+
 void buffer_add_escaped(struct buffer *out, struct span text) {
-    for (size_t i = 0; i < text.size;) {
-        const uint8_t *at = text.data + i;
-        size_t length = utf8_length(at, text.size - i);
-        if (!length || *at < 0x20 || *at == 0x7f || (*at == 0xc2 && at[1] < 0xa0)) {
-            buffer_print(out, "\\x%02x", *at);
-            i++;
-        } else {
-            buffer_add(out, at, length);
-            i += length;
-        }
+    for (char escape[5]; text.size;) {
+        struct span next = escape_next(&text, &escape);
+        buffer_add(out, next.data, next.size);
     }
 }
 
+/* It allocates nothing, since names are made with it, and messages about a lack of memory. */
 struct shown show_text(struct span text) {
     enum {
         EDGE = 120
     };
-    struct buffer escaped = {0};
-    struct shown shown;
-    buffer_add_escaped(&escaped, text);
-    const char *all = buffer_text(&escaped);
-    if (escaped.count < sizeof shown.text) {
-        snprintf(shown.text, sizeof shown.text, "%s", all);
-    } else {
-        int head = EDGE;
-        const char *tail = all + escaped.count - EDGE;
-        while ((all[head] & 0xc0) == 0x80)
-            head--;
-        while ((*tail & 0xc0) == 0x80)
-            tail++;
-        snprintf(shown.text, sizeof shown.text, "%.*s...%s", head, all, tail);
+    struct shown shown = {""};
+    char escape[5], last[EDGE], tail[EDGE + 1] = "";
+    size_t count = 0;
+    while (text.size) {
+        struct span next = escape_next(&text, &escape);
+        for (size_t i = 0; i < next.size; i++, count++) {
+            last[count % EDGE] = (char)next.data[i];
+            if (count < sizeof shown.text - 1)
+                shown.text[count] = (char)next.data[i];
+        }
     }
-    buffer_free(&escaped);
+    if (count < sizeof shown.text)
+        return shown;
+    for (size_t i = 0; i < EDGE; i++)
+        tail[i] = last[(count + i) % EDGE];
+    size_t head = EDGE, skipped = 0;
+    while ((shown.text[head] & 0xc0) == 0x80)
+        head--;
+    while ((tail[skipped] & 0xc0) == 0x80)
+        skipped++;
+    snprintf(shown.text + head, sizeof shown.text - head, "...%s", tail + skipped);
     return shown;
 }
 

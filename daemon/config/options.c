@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "daemon/work.h"
 
 static int read_ports(const char *text, uint16_t *ports, struct error *err) {
     char *end;

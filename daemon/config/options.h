@@ -7,10 +7,6 @@
 
 typedef VEC(const char *) vec_texts;
 
-enum {
-    IO_THREADS_MAX = 64
-};
-
 struct options {
     struct settings settings; /* owns the texts below */
     vec_texts listen, roots, allowed;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/storage/stream_files.h"
-#include "daemon/config/options.h"
 #include "daemon/io/images.h"
 
 enum pump_phase {

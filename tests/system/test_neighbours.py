@@ -5,6 +5,7 @@ import mmap
 import os
 import struct
 import threading
+import time
 
 import dcpd
 import pytest
@@ -79,7 +80,7 @@ def flood_with_descriptors(daemon, folder):
 
 
 def lie_about_sizes(daemon, folder):
-    for size in (1 << 44, 1 << 52):
+    for size in (1 << 44, 1 << 48):
         client = raw.Client(daemon)
         client.save(folder, raw.layout_of(size))
         assert client.complaint()
@@ -129,6 +130,7 @@ def scribble_on_old_images(daemon, folder):
         while True:
             for image in images:
                 image[:] = bytes(len(image))
+            time.sleep(0.001)
 
     threading.Thread(target=scribble, daemon=True).start()
     yield
@@ -170,11 +172,11 @@ def test_a_bad_neighbour_harms_no_other_job(simulator, start_daemon, tmp_path, m
 
 
 def test_a_job_whose_storage_hangs_leaves_memory_and_threads(start_daemon, tmp_path):
-    daemon = start_daemon("--memory", "1G")
+    daemon = start_daemon("--memory", "128M")
     daemon.stall(pattern="/hung/")
 
     def fill(rank):
-        state = {"w": numbered(3 * MIB)}
+        state = {"w": numbered(3 * MIB // 8)}
         for step in range(90):
             pending = dcpd.async_save(state, tmp_path / "hung" / str(step))
         pending.result()

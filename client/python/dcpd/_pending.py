@@ -165,6 +165,9 @@ def finish_saves(saves: list[PendingSave]) -> None:
     """Waits for these, and raises the failures that nobody has seen."""
     for pending in saves:
         pending._failure(wait=True)
+        if pending in _followed:
+            # Its warnings and its report come from another thread.
+            Future.exception(pending)
     if failures := _take_failures(wait=False):
         raise CheckpointError("; ".join(map(str, failures)), failures[0].errno)
 
