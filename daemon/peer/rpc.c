@@ -5,6 +5,7 @@
 #include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
+#include <stdatomic.h>
 
 #include "common/base/machine.h"
 #include "proto/message.h"
@@ -24,8 +25,14 @@ struct rpc {
 /* What a batch's completion is handed to the loop with. */
 struct tag {
     struct work work;
-    bool ok;
+    atomic_bool ok; /* so that ThreadSanitizer, which cannot look into gRPC, sees the handover */
 };
+
+static struct tag *arm(struct tag *tag, void (*done)(struct work *)) {
+    tag->work = (struct work){.done = done};
+    tag->ok = false;
+    return tag;
+}
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a member's name. */
 #define OWNER(work_pointer, type, tag_field) CONTAINER_OF(work_pointer, type, tag_field.work)
@@ -49,7 +56,7 @@ static void *drain(void *argument) {
             return NULL;
         if (event.type == GRPC_OP_COMPLETE) {
             struct tag *tag = event.tag;
-            tag->ok = event.success;
+            atomic_exchange(&tag->ok, event.success);
             work_submit(rpc->workers, &tag->work);
         }
     }
@@ -124,8 +131,7 @@ static struct span span_of_slice(const grpc_slice *slice) {
 
 static void start_batch(struct rpc *rpc, grpc_call *call, const grpc_op *operations, size_t count,
                         struct tag *tag, void (*done)(struct work *)) {
-    *tag = (struct tag){.work.done = done};
-    if (grpc_call_start_batch(call, operations, count, tag, NULL) != GRPC_CALL_OK)
+    if (grpc_call_start_batch(call, operations, count, arm(tag, done), NULL) != GRPC_CALL_OK)
         work_submit(rpc->workers, &tag->work);
 }
 
@@ -284,7 +290,7 @@ static void accept_one(struct rpc_server *server) {
     struct rpc_incoming *call = gpr_zalloc(sizeof *call);
     call->server = server;
     call->references = 1;
-    call->accepted.work.done = on_accepted;
+    arm(&call->accepted, on_accepted);
     server->references++;
     grpc_call_details_init(&call->details);
     grpc_metadata_array_init(&call->metadata);
@@ -334,7 +340,7 @@ void rpc_server_close(struct rpc_server *server) {
     if (!server)
         return;
     server->closed = true;
-    server->shut.work.done = on_shut;
+    arm(&server->shut, on_shut);
     grpc_server_shutdown_and_notify(server->server, server->rpc->queue, &server->shut);
     grpc_server_cancel_all_calls(server->server);
 }
