@@ -62,6 +62,12 @@ static void send_again(dcp_request *request) {
     } else if (r == 0) {
         r = frame_pack(kept, &frame, &err);
     }
+    if (r == 0 && gpu_shards_message(request->gpu)) {
+        int *socket = &repeat->descriptors[repeat->count - 1];
+        close(*socket);
+        r = gpu_shards_offer_again(request->gpu, &err);
+        *socket = gpu_shards_take_socket(request->gpu);
+    }
     if (r == 0)
         client_send(request->client, buffer_span(&frame), repeat->descriptors, repeat->count);
     else

@@ -49,9 +49,11 @@ static void conclude(dcp_request *request, const Pb__Outcome *outcome,
                      const struct error *failure) {
     dcp_client *client = request->client;
     transfer_stop(request);
-    if (!outcome)
+    if (!outcome) {
+        repeat_drop(&request->repeat);
+        gpu_shards_recall(request->gpu);
         request->error = *failure;
-    else if (outcome->failure)
+    } else if (outcome->failure)
         error_from_message(outcome->failure, &request->error);
     else if (request->state && request->kind == REQUEST_LOAD)
         state_take_loaded(request->state, outcome, &request->error);

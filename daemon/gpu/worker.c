@@ -30,7 +30,7 @@ struct copy {
     /* Under the worker's mutex. */
     struct mover *mover; /* once it is open */
     uint64_t limit;
-    bool cancelled, concluded;
+    bool cancelled, recalled, concluded; /* recalled: by the trainer, and so cancelled too */
     TAILQ_ENTRY(copy) link;
 };
 
@@ -69,6 +69,8 @@ static void conclude(void *context, const struct error *err) {
     struct worker *worker = copy->worker;
     pthread_mutex_lock(&worker->mutex);
     copy->concluded = true;
+    if (copy->socket >= 0)
+        shutdown(copy->socket, SHUT_RDWR);
     tell(copy, copy->message->transfer->stream_size, err);
     pthread_mutex_unlock(&worker->mutex);
 }
@@ -94,7 +96,14 @@ static void pin(const struct copy *copy) {
     pthread_mutex_unlock(&worker->mappings_mutex);
 }
 
-static int cancelled(struct error *err) {
+static bool is_recalled(const struct copy *copy) {
+    return poll(&(struct pollfd){copy->socket, POLLRDHUP, 0}, 1, 0) > 0;
+}
+
+static int cancelled(const struct copy *copy, struct error *err) {
+    if (copy->recalled)
+        return error_set(err, -ECONNRESET,
+                         "it exited or gave up during the copy of its GPU shards");
     return error_set(err, -ECANCELED, "the GPU copy was cancelled");
 }
 
@@ -111,7 +120,7 @@ static void open_and_start(struct task *task) {
 
     pthread_mutex_lock(&worker->mutex);
     if (r == 0)
-        r = copy->cancelled ? cancelled(&err)
+        r = copy->cancelled ? cancelled(copy, &err)
                             : mover_new(&copy->mover, transfer, copy->image, worker->pool,
                                         THREADS_PER_COPY, &calls, copy, &err);
     if (r == 0) {
@@ -144,25 +153,29 @@ static void start(struct worker *worker, Pb__FromDaemon *message) {
     if (mappings_get(&worker->mappings, message->transfer, descriptor, &mapping, &err) == 0)
         copy->image = mapping->data;
     pthread_mutex_unlock(&worker->mappings_mutex);
-    if (copy->image)
+    if ((copy->recalled = is_recalled(copy)))
+        (void)cancelled(copy, &err);
+    if (copy->image && !copy->recalled)
         pool_submit(worker->pool, &copy->opening);
     else
         conclude(copy, &err);
 }
 
-/* Obeys the message if it is for this copy, and frees a copy that is over. */
+/* Obeys the message if there is one for this copy, and frees a copy that is over. */
 static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemon *message) {
-    bool own = copy->message->request == message->request;
+    bool own = message && copy->message->request == message->request;
     pthread_mutex_lock(&worker->mutex);
+    copy->recalled |= !message && !copy->cancelled && is_recalled(copy);
     if (own && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
         copy->limit = message->window->limit;
         if (copy->mover)
             mover_allow(copy->mover, copy->limit);
     }
-    copy->cancelled |= own && message->body_case == PB__FROM_DAEMON__BODY_CANCEL;
+    copy->cancelled |=
+        copy->recalled || (own && message->body_case == PB__FROM_DAEMON__BODY_CANCEL);
     /* It may be waiting for a descriptor from a trainer that has stopped. */
     if (copy->cancelled && copy->socket >= 0)
-        shutdown(copy->socket, SHUT_RDWR);
+        shutdown(copy->socket, SHUT_RD);
     bool ending = copy->concluded || (copy->cancelled && copy->mover);
     pthread_mutex_unlock(&worker->mutex);
     if (!ending)
@@ -171,7 +184,7 @@ static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemo
     mover_free(copy->mover);
     struct error err;
     if (!copy->concluded) {
-        (void)cancelled(&err);
+        (void)cancelled(copy, &err);
         conclude(copy, &err);
     }
     TAILQ_REMOVE(&worker->copies, copy, link);
@@ -204,6 +217,22 @@ static void handle(struct worker *worker, Pb__FromDaemon *message) {
     message_free(message);
 }
 
+/* Until the daemon has sent something, or a trainer wants its memory back. */
+static void wait_for_news(struct worker *worker) {
+    VEC(struct pollfd) sockets = {0};
+    bool ok = vec_push(&sockets, (struct pollfd){WORKER_SOCKET, POLLIN, 0});
+    struct copy *copy, *next;
+    TAILQ_FOREACH(copy, &worker->copies, link)
+        ok = ok &&
+             (copy->cancelled || vec_push(&sockets, (struct pollfd){copy->socket, POLLRDHUP, 0}));
+    if (!ok)
+        _exit(1);
+    poll(sockets.at, sockets.count, -1);
+    vec_free(&sockets);
+    TAILQ_FOREACH_SAFE(copy, &worker->copies, link, next)
+        attend(worker, copy, NULL);
+}
+
 int gpu_worker_main(void) {
     /* It may be stuck in the driver when the daemon dies, and must not go on writing to a GPU. A
      * signal to the whole process group is the daemon's to handle. */
@@ -220,7 +249,7 @@ int gpu_worker_main(void) {
     TAILQ_INIT(&worker.copies);
     worker.pool = pool_new(MAX_THREADS);
     for (int r = worker.pool ? 0 : -ENOMEM; r >= 0 || r == -EAGAIN;) {
-        poll(&(struct pollfd){WORKER_SOCKET, POLLIN, 0}, 1, -1);
+        wait_for_news(&worker);
         r = frame_receive(&worker.reader, WORKER_SOCKET);
         void *message;
         while (r >= 0 &&

@@ -299,6 +299,34 @@ def test_imports_are_closed_when_a_trainer_gives_up(
     wait_until(lambda: not is_running(worker))
 
 
+@pytest.mark.parametrize("kind", ["plain", "vmm"])
+@pytest.mark.parametrize("moment", ["before the call", "during the copy"])
+def test_the_worker_lets_go_when_the_daemon_is_silent(
+    start_daemon, simulator, tmp_path, moment, kind
+):
+    """The simulator objects if it holds memory that is freed, or opens it later."""
+    daemon = start_daemon("--memory", "1M")
+    daemon.stall()
+
+    @on_ranks(1, lambda _: {"DCPD_SILENCE": "1s"})
+    def _(rank):
+        gpu, client, block = simulated_gpu(), connect(), numbered(1000, 1000)
+        address = gpu.put(block, kind)
+        state = gpu.state(address, {"w": block})
+        if moment == "before the call":
+            os.kill(daemon.pid, signal.SIGSTOP)
+        request = client.save(state, bytes(tmp_path))
+        if moment == "during the copy":
+            wait_until(lambda: simulator.calls_of(daemon.status()["cuda_worker_pid"])["pin"])
+            os.kill(daemon.pid, signal.SIGSTOP)
+        with raises("silent"):
+            request.wait(_native.STAGED)
+        gpu.free(address)
+        os.kill(daemon.pid, signal.SIGCONT)
+        daemon.mend()
+        wait_until(lambda: "failed" in daemon.log.read_text())
+
+
 def test_python_hands_over_the_address_and_the_current_stream(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):

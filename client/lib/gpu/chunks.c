@@ -1,10 +1,8 @@
 /* Sharing VMM memory, as PyTorch's expandable segments are: a tensor may span several chunks, and
  * a chunk hold several tensors. */
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "client/lib/gpu/internal.h"
-#include "common/base/machine.h"
 #include "proto/frame.h"
 
 /* False for a chunk without a descriptor, such as one with a fabric handle or of a pool. */
@@ -58,7 +56,7 @@ static int export_chunk(const struct gpu_shards *gpu, const struct chunk *chunk)
     return descriptor;
 }
 
-static void *serve(void *argument) {
+void *chunks_serve(void *argument) {
     const struct gpu_shards *gpu = argument;
     uint8_t byte;
     for (size_t i = 0; i < gpu->chunks.count && read(gpu->sockets[0], &byte, 1) == 1; i++) {
@@ -96,28 +94,5 @@ int chunks_finish(struct gpu_shards *gpu, struct error *err) {
         gpu->chunk_sizes.at[gpu->chunk_sizes.count++] = chunk->size;
         vec_last(&gpu->allocations)->message.n_chunks++;
     }
-
-    int r = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, gpu->sockets) < 0
-                ? -errno
-                : thread_start(&gpu->server, serve, gpu);
-    gpu->message.has_socket = gpu->serving = r == 0;
-    return r < 0 ? error_system(err, r, "sharing GPU memory") : 0;
-}
-
-int gpu_shards_take_socket(struct gpu_shards *gpu) {
-    if (!gpu_shards_message(gpu))
-        return -1;
-    int socket = gpu->sockets[1];
-    gpu->sockets[1] = -1;
-    return socket;
-}
-
-void chunks_stop_serving(struct gpu_shards *gpu) {
-    if (gpu->serving) {
-        shutdown(gpu->sockets[0], SHUT_RDWR);
-        pthread_join(gpu->server, NULL);
-    }
-    for (size_t i = 0; i < COUNT_OF(gpu->sockets); i++)
-        if (gpu->sockets[i] >= 0)
-            close(gpu->sockets[i]);
+    return 0;
 }

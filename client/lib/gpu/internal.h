@@ -84,8 +84,12 @@ int share_probe(struct gpu_shards *gpu, uint32_t source, enum transport transpor
                 struct error *err);
 void free_probes(struct source *source);
 
-/* Joins neighbouring chunks into allocations, and starts to serve their descriptors. */
+/* Joins neighbouring chunks into allocations. */
 int chunks_finish(struct gpu_shards *gpu, struct error *err);
-void chunks_stop_serving(struct gpu_shards *gpu);
+/* A thread that gives the worker their descriptors. */
+void *chunks_serve(void *argument);
+
+int leash_open(struct gpu_shards *gpu, struct error *err);
+void leash_close(struct gpu_shards *gpu);
 
 int message_build(struct gpu_shards *gpu, bool for_load, struct error *err);

@@ -111,5 +111,8 @@ int message_build(struct gpu_shards *gpu, bool for_load, struct error *err) {
     int r = chunks_finish(gpu, err);
     if (r == 0 && (!add_shards(gpu, first_run) || !add_allocations(gpu)))
         r = error_memory(err);
+    gpu->message.has_socket = gpu->message.n_shards > 0;
+    if (r == 0 && gpu->message.has_socket)
+        r = leash_open(gpu, err);
     return r == 0 && for_load ? add_relay(&gpu->message, err) : r;
 }

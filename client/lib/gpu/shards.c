@@ -245,7 +245,7 @@ const struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu) {
 void gpu_shards_free(struct gpu_shards *gpu) {
     if (!gpu)
         return;
-    chunks_stop_serving(gpu);
+    leash_close(gpu);
     struct error ignored;
     for (size_t i = 0; i < gpu->sources.count; i++) {
         if (cuda_enter(gpu->lanes.at[i].context, &ignored) < 0)

@@ -30,6 +30,12 @@ Pb__GpuShards *gpu_shards_message(struct gpu_shards *gpu);
 /* Takes the socket that is to go with the message, or gives -1. */
 int gpu_shards_take_socket(struct gpu_shards *gpu);
 
+/* For a call that no daemon will answer: makes the worker let go, and waits briefly for that. */
+void gpu_shards_recall(struct gpu_shards *gpu);
+
+/* The same, and then there is a new socket to take. */
+int gpu_shards_offer_again(struct gpu_shards *gpu, struct error *err);
+
 /* By transport. */
 uint64_t *gpu_shards_bytes(struct gpu_shards *gpu);
 
