@@ -111,7 +111,7 @@ static int coordinate(struct job *job, struct error *err) {
 }
 
 static char *text_of(ProtobufCBinaryData bytes) {
-    return strndup((const char *)bytes.data, bytes.len);
+    return strndup(bytes.len ? (const char *)bytes.data : "", bytes.len);
 }
 
 int post_open(struct job *job, const Pb__Hello *hello, struct error *err) {
