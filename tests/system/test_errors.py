@@ -147,8 +147,8 @@ def sweep(daemon, trap, work, fault, stride):
             assert not told, where
         elif "see its log" in told:
             # There was no memory to tell the trainer, or for the snapshot before the flush.
-            log = daemon.log.read_text()[logged:]
-            assert call == "allocate" and re.search(NO_MEMORY, log), where + log
+            assert call == "allocate", where
+            wait_until(lambda at=logged: re.search(NO_MEMORY, daemon.log.read_text()[at:]))
         elif told:
             assert re.search(NO_MEMORY if call == "allocate" else os.strerror(code), told), where
         else:
