@@ -62,7 +62,6 @@ static inline uint32_t pickle_next(const struct pickle *pickle, uint32_t *cell) 
 
 /* These take any object, and give nothing, 0 or false if it is not what they expect. */
 uint32_t pickle_item(const struct pickle *pickle, uint32_t object, uint32_t position);
-uint32_t pickle_lookup(const struct pickle *pickle, uint32_t dict, const char *key);
 uint32_t pickle_attribute(const struct pickle *pickle, uint32_t call, const char *name);
 uint32_t pickle_state(const struct pickle *pickle, uint32_t call);
 uint32_t pickle_argument(const struct pickle *pickle, uint32_t call, uint32_t position);

@@ -12,7 +12,7 @@ uint32_t pickle_item(const struct pickle *pickle, uint32_t object, uint32_t posi
     return pickle_next(pickle, &cell);
 }
 
-uint32_t pickle_lookup(const struct pickle *pickle, uint32_t dict, const char *key) {
+static uint32_t lookup(const struct pickle *pickle, uint32_t dict, const char *key) {
     /* Only an object's few attributes are looked up, so a flood of them need not be searched. */
     enum {
         MOST = 64
@@ -34,8 +34,8 @@ uint32_t pickle_state(const struct pickle *pickle, uint32_t call) {
 uint32_t pickle_attribute(const struct pickle *pickle, uint32_t call, const char *name) {
     uint32_t state = pickle_state(pickle, call);
     /* A class with __slots__ has them second in a pair. */
-    return pickle_lookup(
-        pickle, is(pickle, state, OBJECT_TUPLE) ? pickle_item(pickle, state, 1) : state, name);
+    return lookup(pickle, is(pickle, state, OBJECT_TUPLE) ? pickle_item(pickle, state, 1) : state,
+                  name);
 }
 
 uint32_t pickle_argument(const struct pickle *pickle, uint32_t call, uint32_t position) {

@@ -23,159 +23,6 @@ struct coordinator *coordinator_new(const struct coordinator_host *host, void *c
     return coordinator;
 }
 
-void coordinator_send(const struct coordinator *coordinator, const struct member *member,
-                      const Pb__Order *order) {
-    if (!member->lost)
-        coordinator->host->send(coordinator->context, member->peer, order);
-}
-
-void coordinator_broadcast(const struct coordinator *coordinator, const Pb__Order *order) {
-    for (size_t i = 0; i < coordinator->members.count; i++)
-        coordinator_send(coordinator, &coordinator->members.at[i], order);
-}
-
-/* Sends to `member`, or to all if that is NULL. */
-static void send_order(const struct coordinator *coordinator, const struct member *member,
-                       Pb__Order__Kind kind, uint64_t sequence, const struct error *cause,
-                       const char *missed_path) {
-    Pb__Order order = PB__ORDER__INIT;
-    Pb__Failure failure;
-    order.kind = kind;
-    order.sequence = sequence;
-    order.rejoin = kind == PB__ORDER__KIND__BROKEN && coordinator->rejoin;
-    if (cause) {
-        failure = error_to_message(cause);
-        order.failure = &failure;
-    }
-    if (missed_path)
-        order.missed_path = to_binary(span_of(missed_path));
-    if (member)
-        coordinator_send(coordinator, member, &order);
-    else
-        coordinator_broadcast(coordinator, &order);
-}
-
-static void announce(const struct agenda *agenda, const struct member *member,
-                     Pb__Order__Kind kind) {
-    send_order(agenda->coordinator, member, kind, agenda->sequence,
-               agenda->round.failed ? &agenda->error : NULL, agenda->missed ? agenda->path : NULL);
-}
-
-static void choose_relays(struct agenda *agenda) {
-    size_t count = agenda->coordinator->members.count;
-    const Pb__Stretches **wanted = new_array(count, sizeof *wanted);
-    for (size_t i = 0; wanted && i < count; i++)
-        wanted[i] = agenda->ready[i] ? agenda->ready[i]->wanted : NULL;
-    if (wanted)
-        relay_groups_choose(&agenda->relays, wanted, count);
-    free(wanted);
-}
-
-/* NULL if it is in no relay. */
-static const struct relay_seat *seat_of(const struct agenda *agenda, const struct member *member) {
-    const struct relay_seat *seats = agenda->relays.seats;
-    return seats && seats[member->position].group != NO_INDEX ? &seats[member->position] : NULL;
-}
-
-static void send_all_ready(struct agenda *agenda) {
-    const struct coordinator *coordinator = agenda->coordinator;
-    if (agenda->round.is_load)
-        choose_relays(agenda);
-    for (size_t i = 0; i < coordinator->members.count; i++) {
-        Pb__Order order = PB__ORDER__INIT;
-        order.kind = PB__ORDER__KIND__ALL_READY;
-        order.sequence = agenda->sequence;
-        order.used = to_binary(buffer_span(&agenda->used));
-        Pb__Stretches shared = PB__STRETCHES__INIT;
-        Pb__RelayPart relay = PB__RELAY_PART__INIT;
-        const struct relay_seat *seat = seat_of(agenda, &coordinator->members.at[i]);
-        if (seat) {
-            shared.words = agenda->relays.lists.at[seat->list].at;
-            shared.n_words = agenda->relays.lists.at[seat->list].count;
-            relay.rank = seat->rank;
-            relay.size = seat->size;
-            relay.shared = &shared;
-            order.relay = &relay;
-        }
-        coordinator_send(coordinator, &coordinator->members.at[i], &order);
-    }
-}
-
-static void pass_invitation(const struct agenda *agenda, const struct member *from,
-                            const Pb__Report *report) {
-    const struct coordinator *coordinator = agenda->coordinator;
-    const struct relay_seat *first = seat_of(agenda, from);
-    Pb__Order order = PB__ORDER__INIT;
-    order.kind = PB__ORDER__KIND__INVITE;
-    order.sequence = agenda->sequence;
-    order.invitation = report->invitation;
-    for (size_t i = 0; first && i < coordinator->members.count; i++) {
-        const struct relay_seat *seat = seat_of(agenda, &coordinator->members.at[i]);
-        if (seat && seat->group == first->group)
-            coordinator_send(coordinator, &coordinator->members.at[i], &order);
-    }
-}
-
-static uint64_t bytes_saved(const struct agenda *agenda) {
-    uint64_t bytes = 0;
-    for (size_t i = 0; agenda->finished && i < agenda->coordinator->members.count; i++) {
-        const Pb__WrittenFiles *files = agenda->finished[i] ? agenda->finished[i]->files : NULL;
-        for (size_t f = 0; files && f < files->n_sizes; f++)
-            bytes += files->sizes[f];
-    }
-    return bytes;
-}
-
-static void send_success(struct agenda *agenda) {
-    struct coordinator *coordinator = agenda->coordinator;
-    struct keeping_message kept;
-    bool saves_root = agenda->call && !agenda->round.is_load;
-    struct buffer warnings = {0};
-    uint64_t bytes = bytes_saved(agenda);
-    if (saves_root) {
-        ledger_saved(agenda, &kept);
-        warnings = coordinator->ledger.warnings;
-        coordinator->ledger.warnings = (struct buffer){0};
-    }
-    for (size_t i = 0; i < coordinator->members.count; i++) {
-        Pb__Order order = PB__ORDER__INIT;
-        order.kind = PB__ORDER__KIND__END;
-        order.sequence = agenda->sequence;
-        order.bytes = bytes;
-        if (saves_root) {
-            order.keeping = &kept.keeping;
-            order.skipped = agenda->call->act != PB__ROOT_CALL__ACT__SAVE && !agenda->held;
-        }
-        if (coordinator->members.at[i].position == 0) {
-            order.differing = to_binary(buffer_span(&agenda->differing));
-            order.warnings = to_binary(buffer_span(&warnings));
-        }
-        coordinator_send(coordinator, &coordinator->members.at[i], &order);
-    }
-    buffer_free(&warnings);
-}
-
-static void send_plan(const struct agenda *agenda) {
-    struct coordinator *coordinator = agenda->coordinator;
-    for (size_t i = 0; i < coordinator->members.count; i++) {
-        struct member *member = &coordinator->members.at[i];
-        struct part_message part;
-        Pb__Order order = PB__ORDER__INIT;
-        order.kind = PB__ORDER__KIND__PLAN;
-        order.sequence = agenda->sequence;
-        order.checkpoint_id = to_binary(checkpoint_id_span(&agenda->id));
-        order.offers = agenda->offers;
-        if ((order.roster = agenda->call ? coordinator->ledger.roster : NULL))
-            order.roster->own = member->position;
-        if (agenda->plan && member->plan_sent != coordinator->plan_serial) {
-            job_plan_part(agenda->plan, member->position, &part);
-            order.plan = &part.part;
-            member->plan_sent = coordinator->plan_serial;
-        }
-        coordinator_send(coordinator, member, &order);
-    }
-}
-
 static void agenda_free(struct agenda *agenda) {
     TAILQ_REMOVE(&agenda->coordinator->agendas, agenda, link);
     Pb__Report **lists[] = {agenda->joined, agenda->ready, agenda->finished};
@@ -251,9 +98,9 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
     struct round_event event = {kind, member, coordinator->host->now(coordinator->context)};
     unsigned actions = round_step(&agenda->round, &event);
     if (actions & ACTION_SEND_PLAN)
-        send_plan(agenda);
+        agenda_send_plan(agenda);
     if (actions & ACTION_SEND_ALL_READY)
-        send_all_ready(agenda);
+        agenda_send_all_ready(agenda);
     if (actions & ACTION_SEND_ABORT) {
         if (agenda->destination.export)
             agenda->destination.export->cancelled = true;
@@ -261,12 +108,12 @@ void agenda_step(struct agenda *agenda, enum round_event_kind kind, uint32_t mem
             agenda->error = *cause;
         else
             explain_timeout(agenda);
-        announce(agenda, NULL, PB__ORDER__KIND__ABORT);
+        agenda_announce(agenda, NULL, PB__ORDER__KIND__ABORT);
     }
     if (actions & ACTION_SEND_END && agenda->round.failed)
-        announce(agenda, NULL, PB__ORDER__KIND__END);
+        agenda_announce(agenda, NULL, PB__ORDER__KIND__END);
     else if (actions & ACTION_SEND_END)
-        send_success(agenda);
+        agenda_send_success(agenda);
 
     if (actions & ACTION_PLAN)
         agenda_plan(agenda);
@@ -288,7 +135,7 @@ static void break_job(struct coordinator *coordinator, uint64_t from, bool rejoi
     coordinator->broken_from = from = MIN(from, coordinator->broken_from);
     coordinator->rejoin |= rejoin;
     coordinator->broken = *cause;
-    send_order(coordinator, NULL, PB__ORDER__KIND__BROKEN, from, cause, NULL);
+    coordinator_order(coordinator, NULL, PB__ORDER__KIND__BROKEN, from, cause, NULL);
     struct agenda *agenda, *next;
     TAILQ_FOREACH_SAFE(agenda, &coordinator->agendas, link, next)
         if (agenda->sequence >= from)
@@ -305,10 +152,10 @@ uint32_t coordinator_add_member(struct coordinator *coordinator, const char *nod
     const struct agenda *agenda;
     TAILQ_FOREACH(agenda, &coordinator->agendas, link)
         if (agenda->round.phase == ROUND_OVER)
-            announce(agenda, &member, PB__ORDER__KIND__END);
+            agenda_announce(agenda, &member, PB__ORDER__KIND__END);
     if (coordinator->broken_from != UINT64_MAX)
-        send_order(coordinator, &member, PB__ORDER__KIND__BROKEN, coordinator->broken_from,
-                   &coordinator->broken, NULL);
+        coordinator_order(coordinator, &member, PB__ORDER__KIND__BROKEN, coordinator->broken_from,
+                          &coordinator->broken, NULL);
     return (uint32_t)coordinator->members.count - 1;
 }
 
@@ -351,8 +198,8 @@ static void seat(struct coordinator *coordinator, uint32_t member, const Pb__Rep
         return;
     }
     coordinator->next_sequence = MAX(coordinator->next_sequence, coordinator->first_sequence);
-    send_order(coordinator, NULL, PB__ORDER__KIND__COMPLETE, coordinator->first_sequence, NULL,
-               NULL);
+    coordinator_order(coordinator, NULL, PB__ORDER__KIND__COMPLETE, coordinator->first_sequence,
+                      NULL, NULL);
 }
 
 /* A rank calls only once its last call is staged or over, so rounds open in order, and a sequence
@@ -373,7 +220,7 @@ static struct agenda *find_or_open(struct coordinator *coordinator, const Pb__Re
                     coordinator->timeout_ms, coordinator->host->now(coordinator->context))) {
         struct error err;
         (void)error_memory(&err);
-        send_order(coordinator, NULL, PB__ORDER__KIND__END, report->sequence, &err, NULL);
+        coordinator_order(coordinator, NULL, PB__ORDER__KIND__END, report->sequence, &err, NULL);
         free(agenda);
         return NULL;
     }
@@ -461,10 +308,10 @@ static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb_
     }
     struct agenda *agenda = find_or_open(coordinator, report);
     if (agenda && report->kind == PB__REPORT__KIND__INVITE)
-        pass_invitation(agenda, member, report);
+        agenda_pass_invitation(agenda, member, report);
     if (!agenda && report->kind == PB__REPORT__KIND__JOINED) {
         error_format(&err, -EBADMSG, 0, "node %s joined out of turn", member->node);
-        send_order(coordinator, member, PB__ORDER__KIND__END, report->sequence, &err, NULL);
+        coordinator_order(coordinator, member, PB__ORDER__KIND__END, report->sequence, &err, NULL);
     }
     if (!agenda || report->kind == PB__REPORT__KIND__INVITE) {
         message_free(report);

@@ -94,6 +94,19 @@ void coordinator_send(const struct coordinator *coordinator, const struct member
                       const Pb__Order *order);
 void coordinator_broadcast(const struct coordinator *coordinator, const Pb__Order *order);
 
+/* These two send to `member`, or to all if that is NULL. */
+void coordinator_order(const struct coordinator *coordinator, const struct member *member,
+                       Pb__Order__Kind kind, uint64_t sequence, const struct error *cause,
+                       const char *missed_path);
+void agenda_announce(const struct agenda *agenda, const struct member *member,
+                     Pb__Order__Kind kind);
+
+void agenda_send_plan(const struct agenda *agenda);
+void agenda_send_all_ready(struct agenda *agenda);
+void agenda_send_success(struct agenda *agenda);
+void agenda_pass_invitation(const struct agenda *agenda, const struct member *from,
+                            const Pb__Report *report);
+
 /* An ASK or a HELD. */
 void hold_report(struct coordinator *coordinator, const Pb__Report *report);
 void hold_fail(struct coordinator *coordinator, const struct error *cause);

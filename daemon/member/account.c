@@ -4,13 +4,14 @@
 
 #include "daemon/member/rooted.h"
 
-int64_t account_step(const struct part *part) {
+/* Of its root, or by its folder's name; or -1. */
+static int64_t step_of(const struct part *part) {
     const char *slash = part->kind ? strrchr(part->turn.folder.path, '/') : NULL;
     return part->root ? part->root->step : slash ? step_of_name(slash + 1) : -1;
 }
 
 struct subject account_subject(const struct part *part, int64_t rank) {
-    return (struct subject){part->job->name, account_step(part), rank};
+    return (struct subject){part->job->name, step_of(part), rank};
 }
 
 /* A round whose every call was refused has no kind. */
@@ -26,7 +27,7 @@ void account_staged(const struct part *part) {
     if (part->skipped)
         return;
     histogram_add(&tally->stall[operation_of(part)], part->times.staged - part->times.called);
-    tally_career(tally, part->job->name)->staged = account_step(part);
+    tally_career(tally, part->job->name)->staged = step_of(part);
     bool streamed = false;
     for (size_t i = 0; i < part->stream_count; i++)
         streamed |= part->streams[i].lease->ring_size < part->streams[i].lease->wanted;
@@ -83,7 +84,7 @@ static void count_durable(const struct part *part) {
     job->saves++;
     free(job->last_durable);
     job->last_durable = strdup(part->turn.folder.path);
-    career->durable = account_step(part);
+    career->durable = step_of(part);
     career->durable_ms = part->times.ended / 1000;
     career->saved_us = part->times.ended - part->times.called;
     career->saved_bytes = 0;

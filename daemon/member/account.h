@@ -4,9 +4,6 @@
 #include "daemon/member/part.h"
 #include "daemon/service/log.h"
 
-/* Of its root, or by its folder's name; or -1. */
-int64_t account_step(const struct part *part);
-
 /* `rank` may be -1. */
 struct subject account_subject(const struct part *part, int64_t rank);
 
