@@ -32,8 +32,9 @@ int daemon_init(struct daemon *daemon, struct error *err) {
     daemon->id = random_u64();
     daemon->cpus = machine_cpus();
     /* Sixteen keep a device busy. Faster storage needs more, and cores for their checksums. */
-    daemon->io_threads = daemon->options.io_threads ? daemon->options.io_threads
-                                                    : MIN(MAX(daemon->cpus / 2, 16), IO_THREADS_MAX);
+    daemon->io_threads = daemon->options.io_threads
+                             ? daemon->options.io_threads
+                             : MIN(MAX(daemon->cpus / 2, 16), IO_THREADS_MAX);
     gethostname(daemon->node, sizeof daemon->node - 1);
     if (daemon->options.node)
         snprintf(daemon->node, sizeof daemon->node, "%s", daemon->options.node);

@@ -1,4 +1,4 @@
-/* Before a job first saves to a file system, rank 0's node checks that a commit is possible there. */
+/* Before a job first saves to a file system, the node of rank 0 tries a commit there. */
 #pragma once
 
 #include "daemon/member/part.h"
