@@ -84,7 +84,7 @@ static void on_reply(void *context, struct span reply, const struct error *err) 
     }
     Dcpd__Parcel *parcel = message_unpack(&dcpd__parcel__descriptor, reply);
     int r = parcel ? wire_take(&uplink->wire, parcel) : -errno;
-    if (r == 0 && !uplink->coordinator) {
+    if (parcel && r == 0 && !uplink->coordinator) {
         uplink->coordinator = parcel->coordinator;
         uplink->node = show_text(from_binary(parcel->node));
     }
