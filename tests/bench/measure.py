@@ -100,12 +100,12 @@ class Run:
 
     def measure_floors(self):
         folder, writes, reads = self.root / "floor", [], []
-        copy = min(self.costs(self.floors.copy, kernel) for kernel in self.kernels)
         for depth in DEPTHS:
             folder.mkdir(exist_ok=True)
             writes.append(self.costs(self.floors.disk, folder, True, depth))
             reads.append(self.timed(self.floors.disk, folder, False, depth))
             self.remove(folder)
+        copy = min(self.costs(self.floors.copy, kernel) for kernel in self.kernels)
         self.times["floor", "stall"].append(copy[0])
         self.times["floor", "durable"].append(min(writes)[0])
         self.times["floor", "load"].append(min(reads))
@@ -226,13 +226,14 @@ def compare(rank, options, port, results, workload, rounds):
     for number in range(WARM_UP + rounds):
         warm = number >= WARM_UP
         run.next_version()
-        if warm:
-            run.measure_floors()
-            seconds = run.timed(lambda: (model.state_dict(), optimizer.state_dict()))
-            run.times["state_dict()", "stall"].append(seconds)
         if warm and workload == "dense":
             run.measure_fio()
             run.measure_slowdown_floor()
+        if warm:
+            seconds = run.timed(lambda: (model.state_dict(), optimizer.state_dict()))
+            run.times["state_dict()", "stall"].append(seconds)
+            # Last, and so next to dcpd's turn: a shared machine's speed drifts within seconds.
+            run.measure_floors()
         for name, contestant in entered.items():
             run.measure(name, contestant, number, in_full=workload == "dense")
         if rank == 0 and workload != "small":
