@@ -16,7 +16,7 @@ const struct setting setting_table[SETTINGS] = {
     [SET_IO_THREADS] =
         {"io-threads", "COUNT", 0, "auto",
          "the reads or writes that a save or load has in flight on this node, up to 64;\n"
-         "auto is half of the cores, and at least 8"},
+         "auto is half of the cores, and at least 16"},
     [SET_NODE] = {"node", "NAME", 0, NULL, "this node's name in messages (default: its host name)"},
     [SET_METRICS_LISTEN] = {"metrics-listen", "HOST:PORT", IS_HOST, NULL,
                             "where to serve /metrics for Prometheus"},
