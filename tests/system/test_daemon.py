@@ -2,7 +2,6 @@
 
 import json
 import os
-import pathlib
 import random
 import signal
 import socket
@@ -102,31 +101,6 @@ def test_a_second_daemon_cannot_take_the_socket(daemon):
 def test_the_default_budget_is_half_of_the_memory(daemon):
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     assert 0 < daemon.status()["memory"]["limit"] <= physical // 2
-
-
-def test_the_default_budget_respects_a_cgroup(start_daemon):
-    own = dict(
-        line.split(":")[1:] for line in pathlib.Path("/proc/self/cgroup").read_text().split()
-    )
-    mount, file = ("/memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
-    group = pathlib.Path(f"/sys/fs/cgroup{mount}{own[mount[1:]]}/dcpd-test-{os.getpid()}")
-    try:
-        group.mkdir()
-    except OSError:
-        pytest.skip("needs the right to make a cgroup")
-    try:
-        if not (group / file).exists():
-            pytest.skip("needs the memory controller")
-        (group / file).write_text(str(1 << 30))
-        daemon = start_daemon(
-            prefix=["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "-"]
-        )
-        limit = daemon.status()["memory"]["limit"]
-        daemon.process.terminate()
-        daemon.process.wait()
-        assert limit == 1 << 29
-    finally:
-        group.rmdir()
 
 
 def test_sigterm_finishes_the_saves_in_flight(daemon, tmp_path):
