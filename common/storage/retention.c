@@ -136,6 +136,8 @@ static int settle_pins(struct sweep *sweep, const struct visit *visit, struct er
     return pinned;
 }
 
+/* Returns whether the folder is to go too. One that another has emptied is left to that other,
+ * whose own rmdir would fail otherwise. */
 static int tidy(struct sweep *sweep, const struct visit *visit, struct stored_step step,
                 struct error *err) {
     const struct retention *retention = sweep->retention;
@@ -144,14 +146,18 @@ static int tidy(struct sweep *sweep, const struct visit *visit, struct stored_st
         bool cut_short = retention->keep;
         for (size_t i = 0; i < blobs_count(&visit->names); i++)
             cut_short |= is_unfinished(name_at(visit, i));
-        return cut_short ? remove_ours(visit, err) : 0;
+        if (!cut_short)
+            return retention->at_start;
+        return remove_ours(visit, err) < 0 ? error_code(err) : 1;
     }
     int pinned = settle_pins(sweep, visit, err);
     if (pinned < 0 || step.step == retention->below)
         return MIN(pinned, 0);
     bool stays = !retention->keep || sweep->kept <= retention->keep || pinned ||
                  (retention->keep_every && (uint64_t)step.step % retention->keep_every == 0);
-    return stays ? remove_unfinished(visit, err) : remove_checkpoint(visit, step.id, err);
+    if (stays)
+        return remove_unfinished(visit, err);
+    return remove_checkpoint(visit, step.id, err) < 0 ? error_code(err) : 1;
 }
 
 static int visit_step(struct sweep *sweep, struct stored_step step, struct error *err) {
@@ -167,9 +173,9 @@ static int visit_step(struct sweep *sweep, struct stored_step step, struct error
     folder_free(&visit.folder);
     blobs_free(&visit.names);
     /* This fails unless the folder is empty. */
-    if (r == 0)
+    if (r > 0)
         root->storage->remove_folder(root->descriptor, step_name(step.step).text);
-    return r;
+    return MIN(r, 0);
 }
 
 static bool is_busy(const struct retention *retention, int64_t step) {

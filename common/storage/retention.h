@@ -8,6 +8,7 @@ struct retention {
     uint32_t keep; /* 0 for all; otherwise `below` is durable, and the first of them */
     uint64_t keep_every;
     const vec_u64 *busy; /* steps that are being saved */
+    bool at_start;       /* of a run: empty folders are leftovers, even if all steps are kept */
 };
 
 /* Removes dcpd's checkpoints that are neither kept nor being read, and what unfinished saves have

@@ -119,7 +119,7 @@ static void adopt(const struct vault *vault, struct knowledge *knowledge, struct
     if (r == 0 && chore->roll_back)
         r = root_set_aside(root, chore->step, &chore->error);
     if (r == 0 && knowledge->lock >= 0)
-        retention_apply(root, &(struct retention){.below = INT64_MAX}, &ignored);
+        retention_apply(root, &(struct retention){.below = INT64_MAX, .at_start = true}, &ignored);
     if (r == 0)
         find_base(vault, knowledge, chore);
 }
@@ -204,8 +204,10 @@ static bool prepare_sweep(struct keeper *keeper) {
         !rooted_busy_steps(keeper->vault->job, &keeper->busy))
         return false;
     keeper->untidy = false;
-    keeper->retention =
-        (struct retention){keeper->committed, options->keep, options->keep_every, &keeper->busy};
+    keeper->retention = (struct retention){.below = keeper->committed,
+                                           .keep = options->keep,
+                                           .keep_every = options->keep_every,
+                                           .busy = &keeper->busy};
     return true;
 }
 

@@ -74,6 +74,21 @@ def test_unfinished_saves_are_cleared_away(daemon, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["root.dcpd", "step-1", "step-2"]
 
 
+def test_a_folder_that_the_trainer_is_deleting_is_left_to_it(daemon, tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        with dcpd.Checkpointer(tmp_path, state_at(3)) as saver:
+            for step in (1, 2):
+                saver.save(step).result()
+                for file in list((tmp_path / f"step-{step}").iterdir()):
+                    file.unlink()
+            saver.save(3).result()
+        (tmp_path / "step-1").rmdir()
+
+    run(1, tmp_path, 3)
+    assert sorted(os.listdir(tmp_path)) == ["root.dcpd", "step-3"]
+
+
 def test_a_slow_save_is_not_taken_for_an_unfinished_one(daemon, tmp_path):
     daemon.stall("pwrite", "step-1")
 
