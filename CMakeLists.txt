@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(dcpd VERSION 0.3.0 DESCRIPTION "A checkpoint daemon for distributed training" LANGUAGES C)
+project(dcpd VERSION 0.4.0 DESCRIPTION "A checkpoint daemon for distributed training" LANGUAGES C)
 
 option(DCPD_TESTS "Build the tests and the examples" OFF)
 option(DCPD_BENCH "Build the benchmark's helpers" OFF)

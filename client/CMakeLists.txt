@@ -1,7 +1,7 @@
 file(GLOB_RECURSE library CONFIGURE_DEPENDS lib/*.c)
 add_library(dcp_objects OBJECT ${library})
 target_include_directories(dcp_objects PUBLIC include)
-target_link_libraries(dcp_objects PUBLIC dcpd_shards)
+target_link_libraries(dcp_objects PUBLIC dcpd_checkpoints)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/lib/libdcp.map)
 add_library(dcp SHARED)

@@ -8,6 +8,11 @@ add_library(dcpd_shards STATIC ${shards})
 target_link_libraries(dcpd_shards PUBLIC dcpd_proto dep::cuda PRIVATE dep::openssl_headers)
 set_source_files_properties(copy/convert.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
-file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c storage/*.c source/*.c export/*.c)
+file(GLOB store CONFIGURE_DEPENDS store/*.c)
+add_library(dcpd_store STATIC ${store})
+target_link_libraries(dcpd_store PUBLIC dcpd_proto)
+
+# libdcp takes only the listing of a root from this, which parses no JSON.
+file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c source/*.c repo/*.c export/*.c)
 add_library(dcpd_checkpoints STATIC ${checkpoints})
-target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dep::jansson)
+target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dcpd_store dep::jansson)

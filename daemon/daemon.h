@@ -32,7 +32,7 @@ struct daemon {
     bool stopping;  /* it finishes what is in flight and takes nothing new */
     bool unwritten; /* and meanwhile a staged save has failed, or a snapshot has been lost */
     struct tally tally;
-    uint64_t progress_ms; /* when any job last moved a byte */
+    uint64_t progress_ms; /* when any job last moved a byte, which no job's deadline depends on */
 };
 
 /* Its options are set, and the rest is zeroed. Opens no socket. */

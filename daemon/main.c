@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/closer.h"
 #include "common/base/machine.h"
 #include "common/bridge/openssl.h"
 #include "daemon/config/command.h"
@@ -198,6 +199,8 @@ static int start(struct program *program, struct error *err) {
     if (r < 0)
         return r;
     prepare_process();
+    if (!closer_start())
+        return error_memory(err);
     if ((r = daemon_init(daemon, err)) < 0)
         return r;
     start_clocks(program);
@@ -228,6 +231,7 @@ int main(int argc, char **argv) {
     }
     uv_run(&daemon->loop, UV_RUN_DEFAULT);
     daemon_free(daemon);
+    closer_stop();
     log_line(LOG_INFO, "stopped");
     return daemon->options.tethered && daemon->unwritten;
 }

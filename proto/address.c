@@ -76,7 +76,7 @@ int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct e
                          folder);
     /* Releases that cannot talk to each other get separate embedded daemons. */
     if (kind == DAEMON_EMBEDDED)
-        snprintf(text, sizeof text, "unix:%s/embedded-%d.sock", folder, PROTOCOL_NEWEST);
+        snprintf(text, sizeof text, "unix:%s/embedded-%d.sock", folder, PROTOCOL);
     else if (kind == DAEMON_TETHERED)
         snprintf(text, sizeof text, "unix:%s/run-%d-%04x.sock", folder, getpid(),
                  (unsigned)(random_u64() & 0xffff));

@@ -8,10 +8,7 @@
 #include "proto/message.h"
 
 enum {
-    PROTOCOL_OLDEST = 1,
-    PROTOCOL_OF_ROOTS = 2,
-    PROTOCOL_OF_RANK_CHECKSUMS = 3,
-    PROTOCOL_NEWEST = 3,
+    PROTOCOL = 4, /* the client and the daemon must speak the same */
     FRAME_MAX = 1 << 30,
     REQUESTS_MAX = 256, /* of one connection, without an outcome */
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */

@@ -21,7 +21,7 @@ Pb__RootOptions root_options_of(const Pb__RootOptions *message) {
 bool root_calls_agree(const Pb__RootCall *a, const Pb__RootCall *b) {
     if (!a || !b)
         return a == b;
-    return a->act == b->act && a->step == b->step &&
+    return a->act == b->act && a->reading == b->reading && a->step == b->step &&
            span_equal(from_binary(a->snapshot), from_binary(b->snapshot));
 }
 

@@ -4,7 +4,7 @@
 #include <jansson.h>
 
 #include "common/base/text.h"
-#include "common/storage/reader.h"
+#include "common/repo/reader.h"
 #include "proto/frame.h"
 
 struct arguments {
@@ -31,10 +31,10 @@ int command_save(const struct arguments *arguments, struct error *err);
 int command_flush(const struct arguments *arguments, struct error *err);
 int command_doctor(const struct arguments *arguments, struct error *err);
 int command_run(const struct arguments *arguments, struct error *err);
-int command_list(const struct arguments *arguments, const struct folder *root, struct error *err);
-int command_inspect(const struct arguments *arguments, const struct folder *folder,
+int command_list(const struct arguments *arguments, struct store *root, struct error *err);
+int command_inspect(const struct arguments *arguments, struct store *folder,
                     const struct catalogue *catalogue, struct error *err);
-int command_verify(const struct arguments *arguments, const struct folder *folder,
+int command_verify(const struct arguments *arguments, struct store *folder,
                    const struct catalogue *catalogue, struct error *err);
-int command_export(const struct arguments *arguments, const struct folder *folder,
+int command_export(const struct arguments *arguments, struct store *folder,
                    const struct catalogue *catalogue, struct error *err);

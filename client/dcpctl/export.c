@@ -10,10 +10,7 @@
 #include "client/dcpctl/progress.h"
 #include "client/lib/export_order.h"
 #include "common/source/json.h"
-
-enum {
-    LOCK_WAIT_MS = 60000
-};
+#include "common/store/posix.h"
 
 /* The options, and what they point to. */
 struct wishes {
@@ -55,8 +52,10 @@ static uint32_t index_of(const json_t *file) {
 }
 
 static int read_mapping(struct wishes *wishes, const char *path, struct error *err) {
-    struct folder here = {&storage_posix, AT_FDCWD, *path == '/' ? "" : ".", NULL};
-    int r = json_read_file(&here, path, &wishes->mapping, err);
+    struct store *here = posix_store_new(open(".", O_PATH | O_CLOEXEC), *path == '/' ? "" : ".",
+                                         (struct posix_options){0});
+    int r = here ? json_read_file(here, path, &wishes->mapping, err) : error_memory(err);
+    store_unref(here);
     json_t *names = json_object_get(wishes->mapping, "weight_map"), *file;
     const char *name;
     json_object_foreach(names ? names : wishes->mapping, name, file) {
@@ -97,21 +96,21 @@ static void interrupt(int signal) {
     running->cancelled = true;
 }
 
-static int run(const struct folder *folder, const struct catalogue *catalogue, struct error *err) {
+static int run(struct store *folder, const struct catalogue *catalogue, struct error *err) {
     struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESETHAND};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     struct progress progress = {
         .doing = "exporting", .done = &running->done, .total = &running->total};
     progress_start(&progress);
-    int r = export_run(running, folder, catalogue, LOCK_WAIT_MS, err);
+    int r = export_run(running, folder, catalogue, err);
     progress_end(&progress);
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
     return r;
 }
 
-int command_export(const struct arguments *arguments, const struct folder *folder,
+int command_export(const struct arguments *arguments, struct store *folder,
                    const struct catalogue *catalogue, struct error *err) {
     struct wishes wishes = {0};
     struct export_order order = {.out.descriptor = -1, .copy_from.descriptor = -1};
@@ -128,7 +127,7 @@ int command_export(const struct arguments *arguments, const struct folder *folde
                                  "bytes", (json_int_t)running->total),
                        err);
     else if (r == 0)
-        printf("exported %s to %s\n", show_size(running->total).text, running->out.path);
+        printf("exported %s to %s\n", show_size(running->total).text, running->out->path);
     export_free(running);
     export_order_free(&order);
     json_decref(wishes.mapping);

@@ -61,7 +61,7 @@ static json_t *catalogue_json(const struct catalogue *catalogue) {
                      "files", files, "tensors", tensors, "values", values);
 }
 
-static void print_tables(const struct folder *folder, const struct catalogue *catalogue) {
+static void print_tables(struct store *folder, const struct catalogue *catalogue) {
     const struct layout *layout = &catalogue->layout;
     struct table tensors = TABLE("TENSOR", "DTYPE", "SHAPE", "SHARDS", "SIZE");
     struct table values = TABLE("VALUE", "CONTENT");
@@ -100,7 +100,7 @@ static void print_tables(const struct folder *folder, const struct catalogue *ca
     }
 }
 
-int command_inspect(const struct arguments *arguments, const struct folder *folder,
+int command_inspect(const struct arguments *arguments, struct store *folder,
                     const struct catalogue *catalogue, struct error *err) {
     if (arguments->json)
         return json_print(catalogue_json(catalogue), err);

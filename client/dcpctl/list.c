@@ -3,9 +3,8 @@
 
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
-#include "common/source/source.h"
-#include "common/storage/folder.h"
-#include "common/storage/retention.h"
+#include "common/repo/open.h"
+#include "common/repo/root.h"
 
 struct entry {
     int64_t step;
@@ -16,31 +15,31 @@ struct entry {
 };
 
 /* `taken` has the pins of later steps, whose marks here are only left over. */
-static void read_pins(const struct folder *folder, struct intern *taken, struct entry *entry) {
+static void read_marks(struct store *folder, struct stored_step step, struct intern *taken,
+                       struct entry *entry) {
     struct blobs names = {0};
-    folder->storage->list(folder->descriptor, &names);
-    for (size_t i = 0; i < blobs_count(&names); i++) {
-        struct span pin = retention_pin_of((const char *)blobs_get(&names, i).data);
-        if (pin.size && intern_add(taken, pin, NULL) != 0)
-            json_array_append_new(entry->pins, json_text(pin));
-    }
+    struct step_marks marks = {0};
+    if (store_list(folder, &names) == 0)
+        step_marks_read(&marks, step, &names, taken);
+    for (size_t i = 0; i < blobs_count(&marks.pins); i++)
+        json_array_append_new(entry->pins, json_text(blobs_get(&marks.pins, i)));
+    entry->state = marks.damaged ? "damaged" : "committed";
+    blobs_free(&marks.pins);
     blobs_free(&names);
 }
 
-static struct entry look_at(const struct folder *root, struct stored_step step,
-                            struct intern *pins) {
+static struct entry look_at(struct store *root, struct stored_step step, struct intern *pins) {
     struct entry entry = {step.step, "unfinished", .pins = json_array()};
-    struct folder folder = {0};
+    struct store *folder = NULL;
     if (step.kind == STEP_ABSENT)
         return entry;
-    bool sound = root_open_step(root, step.step, 0, 0, &folder, &entry.fault) == 0 &&
-                 checkpoint_open(&folder, &entry.catalogue, &entry.fault) == 0;
-    entry.state = sound ? "committed" : "unreadable";
-    if (sound) {
+    entry.state = "unreadable";
+    if (root_open_step(root, step.step, 0, &folder, &entry.fault) == 0 &&
+        checkpoint_open(folder, NULL, &entry.catalogue, &entry.fault) == 0) {
         entry.fault.code = 0;
-        read_pins(&folder, pins, &entry);
+        read_marks(folder, step, pins, &entry);
     }
-    folder_free(&folder);
+    store_unref(folder);
     return entry;
 }
 
@@ -51,7 +50,7 @@ static uint64_t bytes_of(const struct catalogue *catalogue) {
     return bytes;
 }
 
-static json_t *entry_json(const struct folder *root, const struct entry *entry) {
+static json_t *entry_json(struct store *root, const struct entry *entry) {
     const struct catalogue *catalogue = entry->catalogue;
     struct buffer path = {0};
     buffer_print(&path, "%s/%s", root->path, step_name(entry->step).text);
@@ -106,12 +105,11 @@ static void print_steps(const json_t *steps) {
     }
 }
 
-int command_list(const struct arguments *arguments, const struct folder *root, struct error *err) {
+int command_list(const struct arguments *arguments, struct store *root, struct error *err) {
     vec_steps stored = {0};
     struct intern taken = {0};
     json_t *steps = json_array();
-    int r = root->file ? error_set(err, -ENOTDIR, "%s is a file, and no root", root->path)
-                       : root_scan(root, &stored, err);
+    int r = root_scan(root, &stored, err);
     for (size_t i = stored.count; r == 0 && i--;) {
         struct entry entry = look_at(root, stored.at[i], &taken);
         if (json_array_insert_new(steps, 0, entry_json(root, &entry)) < 0)

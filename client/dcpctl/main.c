@@ -5,9 +5,7 @@
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/help.h"
 #include "client/lib/folder.h"
-#include "common/source/source.h"
-#include "common/storage/folder.h"
-#include "common/storage/retention.h"
+#include "common/repo/open.h"
 
 static const struct option flags[] = {
     {"json", no_argument, NULL, 'j'},
@@ -36,8 +34,8 @@ static const struct command {
     size_t least, most; /* words after the name */
     const char *takes;
     int (*on_nothing)(const struct arguments *, struct error *);
-    int (*on_folder)(const struct arguments *, const struct folder *, struct error *);
-    int (*on_checkpoint)(const struct arguments *, const struct folder *, const struct catalogue *,
+    int (*on_folder)(const struct arguments *, struct store *, struct error *);
+    int (*on_checkpoint)(const struct arguments *, struct store *, const struct catalogue *,
                          struct error *);
 } commands[] = {
     {"status", "", 0, 0, "takes no argument", .on_nothing = command_status},
@@ -52,30 +50,28 @@ static const struct command {
 };
 
 static int run_on_checkpoint(const struct command *command, const struct arguments *arguments,
-                             const struct folder *folder, struct error *err) {
+                             struct store *folder, const char *file, struct error *err) {
     struct catalogue *catalogue = NULL;
-    int hold = retention_hold(folder);
-    int r = checkpoint_open(folder, &catalogue, err);
+    struct object *kept = checkpoint_keep(folder);
+    int r = checkpoint_open(folder, file, &catalogue, err);
     if (r == 0)
         r = command->on_checkpoint(arguments, folder, catalogue, err);
     catalogue_unref(catalogue);
-    if (hold >= 0)
-        close(hold);
+    object_close(kept);
     return r;
 }
 
 static int run_on_folder(const struct command *command, const struct arguments *arguments,
                          struct error *err) {
-    struct open_folder opened;
-    struct folder folder = {0};
-    int r = folder_open(&opened, arguments->words.at[1], false, err);
+    struct store *folder = NULL;
+    char *file = NULL;
+    int r =
+        folder_open_store(arguments->words.at[1], &folder, command->on_folder ? NULL : &file, err);
     if (r == 0)
-        r = folder_from_message(&folder, &opened.message, dup(opened.descriptor), err);
-    if (r == 0)
-        r = command->on_folder ? command->on_folder(arguments, &folder, err)
-                               : run_on_checkpoint(command, arguments, &folder, err);
-    folder_free(&folder);
-    folder_close(&opened);
+        r = command->on_folder ? command->on_folder(arguments, folder, err)
+                               : run_on_checkpoint(command, arguments, folder, file, err);
+    store_unref(folder);
+    free(file);
     return r;
 }
 

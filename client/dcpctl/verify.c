@@ -12,7 +12,7 @@ enum {
 };
 
 struct check {
-    const struct folder *folder;
+    struct store *folder;
     const struct catalogue *catalogue;
     pthread_mutex_t mutex;
     uint32_t file; /* with `offset`, the next chunk to check */
@@ -38,19 +38,17 @@ static bool claim(struct check *check, uint32_t *file, uint64_t *offset) {
 
 static void *check_chunks(void *argument) {
     struct check *check = argument;
-    const struct folder *folder = check->folder;
-    uint8_t *data = aligned_alloc(DIRECT_ALIGNMENT, CHUNK);
+    uint8_t *data = aligned_alloc(BULK_ALIGNMENT, CHUNK);
     uint32_t file;
     uint64_t offset;
     while (data && claim(check, &file, &offset)) {
         struct error err;
         uint64_t size = MIN(check->catalogue->files.at[file].size - offset, CHUNK);
-        int descriptor = checkpoint_open_file(folder, check->catalogue, file, &err), r = descriptor;
-        if (descriptor >= 0) {
-            r = checkpoint_read(folder, check->catalogue, file, descriptor, offset, data, size,
-                                &err);
-            folder->storage->close(descriptor);
-        }
+        struct object *object = NULL;
+        int r = checkpoint_open_file(check->folder, check->catalogue, file, &object, &err);
+        if (r == 0)
+            r = checkpoint_read(object, check->catalogue, file, offset, data, size, &err);
+        object_close(object);
         check->done += size;
         pthread_mutex_lock(&check->mutex);
         if (r < 0 && !check->faults[file] && !(check->faults[file] = strdup(err.message)))
@@ -90,7 +88,7 @@ static int report(const struct arguments *arguments, const struct check *check, 
     return r;
 }
 
-int command_verify(const struct arguments *arguments, const struct folder *folder,
+int command_verify(const struct arguments *arguments, struct store *folder,
                    const struct catalogue *catalogue, struct error *err) {
     if (catalogue->kind != SOURCE_NATIVE)
         return error_set(

@@ -382,7 +382,7 @@ struct dcp_report {
     double commit;       /* until it was durable, which waits for the other nodes' files */
 };
 
-/* Fails with -ENODATA unless it is a save that has succeeded, through dcpd 0.3 or newer. */
+/* Fails with -ENODATA unless it is a save that has succeeded. */
 int dcp_request_report(dcp_request *request, struct dcp_report *report);
 
 /* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
@@ -404,6 +404,9 @@ struct dcp_root_options {
     uint64_t replica_rate; /* bytes a second into each node; default: no limit */
     uint32_t keep;         /* how many of the newest checkpoints stay; default: all */
     uint64_t keep_every;   /* steps that are multiples of this stay as well */
+    /* Until its first save the job takes nothing and changes nothing, so it may resume beside one
+     * that is running. It resumes from storage only, and a rollback waits for that save. */
+    int reader;
 };
 
 static inline struct dcp_root_options dcp_default_root_options(void) {
@@ -415,8 +418,13 @@ static inline struct dcp_root_options dcp_default_root_options(void) {
 }
 
 /* Creates the folder. `options` may be NULL. Involves no other rank: the job claims the root at its
- * first resume or save, which fails with -EBUSY if another job is running there. */
+ * first save or, unless it is a reader, resume. That fails with -EBUSY if another job is running
+ * there. */
 int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_options *options);
+
+/* Returns how many steps dcpd or PyTorch has committed in a root, and stores the first `room` of
+ * them in ascending order. With a `pin`, only the step that has it counts. Needs no daemon. */
+int dcp_root_steps(const char *root, const char *pin, int64_t *steps, size_t room);
 
 #define DCP_TO_MEMORY 1u /* a snapshot, which is done once it is complete or has been skipped */
 #define DCP_REHEARSE 2u  /* copy nothing, but fail with -ENOMEM if snapshots would not fit */
@@ -446,7 +454,9 @@ size_t dcp_request_warnings(dcp_request *request, const char **warnings);
 struct dcp_offer {
     int64_t step;
     int in_memory;
-    const char *folder; /* for dcp_describe() and dcp_load(); valid until the next offer */
+    /* The step's folder, valid until the next offer. While it is on offer, dcp_describe() and
+     * dcp_load() of this very path read the snapshot if `in_memory` is set. */
+    const char *folder;
 };
 
 /* Loads the newest step that is complete, in memory or on storage, and passes over damaged ones
@@ -455,12 +465,15 @@ struct dcp_offer {
 int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_offer *out);
 
 /* The same in parts, for a state that depends on what was saved: begin and wait; while the next
- * returns 1, load its offer, and stop if that succeeds; end and wait. The next returns 0 if the
- * root is empty or the load has failed for another cause than damage, and fails if all are damaged.
- */
+ * returns 1, load its offer, and stop if that succeeds; end and wait. After an I/O error the next
+ * offers the same step again, and after damage an earlier one. It returns 0 if the root is empty or
+ * the load's failure stands, and fails if all steps are damaged. Every rank calls each of them. */
 int dcp_resume_begin(dcp_client *client, int64_t step, dcp_request **out);
 int dcp_resume_next(dcp_client *client, struct dcp_offer *out);
 int dcp_resume_end(dcp_client *client, dcp_request **out);
+
+/* How many offers this resume has found damaged so far. */
+size_t dcp_resume_damaged(const dcp_client *client);
 
 /* ---- Saves that are asked for from outside, as by `dcpctl save` ----
  *

@@ -313,6 +313,8 @@ int call_start(dcp_client *client, const struct order *order, dcp_request **out)
         free(request);
         if (order->kind != REQUEST_QUERY)
             refuse(client, err, &ignored);
+        else
+            client->root.resume.query_code = r;
     } else {
         atomic_fetch_add(&client->references, 1);
         *out = request;

@@ -72,7 +72,6 @@ void line_name_node(struct line *line, const Pb__Welcome *welcome) {
 
 static int take_welcome(struct line *line, const Pb__Welcome *welcome, struct error *err) {
     line_name_node(line, welcome);
-    line->protocol = welcome->protocol;
     line->coordinates = welcome->coordinates;
     buffer_add(&line->ticket, welcome->ticket.data, welcome->ticket.len);
     return line->ticket.failed ? error_memory(err) : 0;
@@ -82,8 +81,7 @@ static int shake_hands(struct line *line, Pb__Hello *hello, struct error *err) {
     if (!hello)
         return 0;
     hello->silence_ms = line->silence_ms;
-    hello->oldest_protocol = PROTOCOL_OLDEST;
-    hello->newest_protocol = PROTOCOL_NEWEST;
+    hello->protocol = PROTOCOL;
     /* If this fails, the answer says why. */
     frame_send(line->socket, TO_DAEMON(0, HELLO, hello, hello), -1, err);
     Pb__FromDaemon *answer;

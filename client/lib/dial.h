@@ -9,7 +9,6 @@ struct line {
     struct remote *remote; /* over TCP */
     struct shown daemon;   /* how messages name it */
     struct buffer ticket;
-    uint32_t protocol;
     bool coordinates; /* the daemon is the job's coordinator */
 
     /* Where it leads. */
@@ -21,7 +20,7 @@ struct line {
     struct frame_reader reader;
 };
 
-/* `address` may be NULL. The protocol range and the silence in `hello` are filled in here. */
+/* `address` may be NULL. The protocol and the silence in `hello` are filled in here. */
 int dial(struct line *line, const char *address, bool may_start, Pb__Hello *hello,
          struct error *err);
 

@@ -6,29 +6,18 @@
 #include <unistd.h>
 
 #include "common/base/text.h"
+#include "common/store/folder_message.h"
+#include "common/store/posix.h"
 
+/* Python's pathlib makes "s3:/bucket" of "s3://bucket". */
 static bool is_url(const char *path) {
-    size_t scheme =
-        strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-.");
-    return scheme && strncmp(path + scheme, "://", 3) == 0;
-}
-
-/* Counts the levels that it makes. Most often only the last one is new, so it begins there. */
-static int make_folders(char *path, size_t length, uint32_t *created) {
-    while (length > 1 && path[length - 1] == '/')
-        length--;
-    char kept = path[length];
-    path[length] = '\0';
-    int r = mkdir(path, 0777) < 0 ? -errno : 0;
-    const char *slash = strrchr(path, '/');
-    if (r == -ENOENT && slash && slash != path &&
-        (r = make_folders(path, (size_t)(slash - path), created)) == 0)
-        r = mkdir(path, 0777) < 0 ? -errno : 0;
-    *created += r == 0 || *created;
-    if (r == -EEXIST || (r < 0 && access(path, F_OK) == 0))
-        r = 0;
-    path[length] = kept;
-    return r;
+    static const char *const schemes[] = {"s3",   "s3a", "gs", "gcs", "az",   "abfs", "abfss",
+                                          "hdfs", "oss", "r2", "hf",  "http", "https"};
+    size_t size = strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-.");
+    for (size_t i = 0; strncmp(path + size, ":/", 2) == 0 && i < COUNT_OF(schemes); i++)
+        if (span_equal((struct span){(const uint8_t *)path, size}, span_of(schemes[i])))
+            return true;
+    return size && strncmp(path + size, "://", 3) == 0;
 }
 
 /* umask() can only be read by setting it, which would race with other threads. */
@@ -48,8 +37,8 @@ static mode_t current_umask(void) {
 }
 
 static int open_path(const char *path) {
-    int descriptor = (int)TEMP_FAILURE_RETRY(open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    return descriptor < 0 ? -errno : descriptor;
+    uint32_t created = 0;
+    return posix_open_path(path, 0, &created);
 }
 
 /* A file to load stands for its folder. Its name is kept, since it may be a link into a cache. */
@@ -67,13 +56,7 @@ static int open_to_load(struct open_folder *folder, const char *path) {
 }
 
 static int create_and_open(const char *path, uint32_t *created) {
-    int r = open_path(path);
-    if (r == -ENOENT) {
-        char *copy = strdup(path);
-        r = copy ? make_folders(copy, strlen(copy), created) : -ENOMEM;
-        free(copy);
-        r = r < 0 ? r : open_path(path);
-    }
+    int r = posix_open_path(path, FOLDER_CREATE, created);
     if (r >= 0 && faccessat(r, ".", W_OK, AT_EACCESS) < 0 && (errno == EACCES || errno == EROFS)) {
         int refused = -errno;
         close(r);
@@ -120,4 +103,24 @@ void folder_close(struct open_folder *folder) {
     if (folder->descriptor >= 0)
         close(folder->descriptor);
     buffer_free(&folder->path);
+}
+
+int folder_open_store(const char *path, struct store **store, char **file, struct error *err) {
+    struct open_folder folder;
+    char *name = NULL;
+    int r = folder_open(&folder, path, false, err);
+    if (r == 0)
+        r = folder_message_copy_file(&folder.message, &name, err);
+    if (r == 0 && name && !file)
+        r = error_set(err, -ENOTDIR, "%s is a file, and no root", show_text(span_of(path)).text);
+    if (r == 0) {
+        r = store_from_message(&folder.message, folder.descriptor, store, err);
+        folder.descriptor = -1;
+    }
+    if (r == 0 && file)
+        *file = name;
+    else
+        free(name);
+    folder_close(&folder);
+    return r;
 }

@@ -1,6 +1,7 @@
 /* Opening a checkpoint's folder in the trainer, so that the path means what the trainer means. */
 #pragma once
 
+#include "common/store/store.h"
 #include "proto/frame.h"
 
 struct open_folder {
@@ -15,3 +16,7 @@ int folder_open(struct open_folder *folder, const char *path, bool for_save, str
 /* The same for a daemon that opens the folder itself: there is no descriptor. */
 int folder_name(struct open_folder *folder, const char *path, bool for_save, struct error *err);
 void folder_close(struct open_folder *folder);
+
+/* For a process that reads without a daemon. If the path is that of a file, *file is its name,
+ * which the caller frees; with `file` NULL the path must be a root. */
+int folder_open_store(const char *path, struct store **store, char **file, struct error *err);

@@ -1,12 +1,21 @@
 /* The functions of dcp.h that resume from a root. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "client/lib/call.h"
+
+enum {
+    /* After an I/O error, with a pause of one more second each time. */
+    LOAD_TRIES = 3,
+    /* A running job may remove each step before a reader has loaded it. */
+    ROOT_CHANGES_MAX = 100,
+};
 
 void resume_forget(struct resume *resume) {
     message_free(resume->offers);
     buffer_free(&resume->folder);
+    vec_free(&resume->passed_over);
     *resume = (struct resume){0};
 }
 
@@ -22,16 +31,20 @@ void resume_note(struct resume *resume, dcp_request *request, const Pb__Outcome 
         resume->query_code = request->error.code;
 }
 
-/* The one that was given last. */
-static const Pb__Offer *current(const struct resume *resume) {
-    return resume->offers && resume->given ? resume->offers->offers[resume->given - 1] : NULL;
+struct span resume_snapshot(const struct resume *resume, const char *folder) {
+    return resume->active && resume->given.in_memory && folder &&
+                   strcmp(folder, buffer_text(&resume->folder)) == 0
+               ? checkpoint_id_span(&resume->given.id)
+               : (struct span){0};
 }
 
-struct span resume_snapshot(const struct resume *resume, const char *folder) {
-    const Pb__Offer *offer = current(resume);
-    return offer && offer->in_memory && folder && strcmp(folder, buffer_text(&resume->folder)) == 0
-               ? from_binary(offer->step->id)
-               : (struct span){0};
+static int start_finding(dcp_client *client, const struct error *refusal, dcp_request **out) {
+    Pb__RootCall call = PB__ROOT_CALL__INIT;
+    call.act = PB__ROOT_CALL__ACT__FIND;
+    call.step = client->root.resume.step;
+    call.reading = client->root.reading;
+    return call_start(client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = refusal},
+                      out);
 }
 
 int dcp_resume_begin(dcp_client *client, int64_t step, dcp_request **out) {
@@ -42,51 +55,117 @@ int dcp_resume_begin(dcp_client *client, int64_t step, dcp_request **out) {
     struct error refusal;
     if ((r = root_follow_path(client)) < 0)
         refusal = *last_error();
-    Pb__RootCall call = PB__ROOT_CALL__INIT;
-    call.act = PB__ROOT_CALL__ACT__FIND;
-    call.step = MAX(step, DCP_NEWEST);
     pthread_mutex_lock(&client->mutex);
     resume_forget(&client->root.resume);
-    client->root.resume = (struct resume){.active = true, .step = call.step};
+    client->root.resume = (struct resume){.active = true, .step = MAX(step, DCP_NEWEST)};
     pthread_mutex_unlock(&client->mutex);
-    return call_start(
-        client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = r < 0 ? &refusal : NULL},
-        out);
+    return start_finding(client, r < 0 ? &refusal : NULL, out);
 }
 
-/* A state that does not match, or a rank that has gone, would fail with any step. */
-static bool is_damage(int code) {
-    return code == -EBADMSG || code == -ENOENT || code == -ENODATA || code == -EIO ||
-           code == -EREMOTEIO;
+static struct tried_offer offer_at(const struct resume *resume, size_t index) {
+    const Pb__Offer *offer = resume->offers->offers[index];
+    struct tried_offer tried = {.step = offer->step ? offer->step->step : -1,
+                                .in_memory = offer->in_memory};
+    if (offer->step)
+        checkpoint_id_read(&tried.id, from_binary(offer->step->id));
+    return tried;
 }
 
+static bool is_same_offer(struct tried_offer a, struct tried_offer b) {
+    return a.step == b.step && a.in_memory == b.in_memory && checkpoint_id_equal(a.id, b.id);
+}
+
+static bool is_on_offer(const struct resume *resume, struct tried_offer wanted) {
+    for (size_t i = 0; i < resume->offers->n_offers; i++)
+        if (is_same_offer(offer_at(resume, i), wanted))
+            return true;
+    return false;
+}
+
+static bool is_passed_over(const struct resume *resume, struct tried_offer offer) {
+    for (size_t i = 0; i < resume->passed_over.count; i++)
+        if (is_same_offer(resume->passed_over.at[i], offer))
+            return true;
+    return false;
+}
+
+static size_t count_damaged(const struct resume *resume) {
+    size_t count = 0;
+    for (size_t i = 0; i < resume->passed_over.count; i++)
+        count += resume->passed_over.at[i].damaged;
+    return count;
+}
+
+/* Gives the newest offer that has not been passed over. */
 static int give_next(struct resume *resume, const char *root, struct dcp_offer *out,
                      struct error *err) {
-    if (!resume->offers)
-        return error_set(err, -EINVAL, "call dcp_resume_begin() first, and wait for it");
-    if (resume->given && !is_damage(resume->failure.code))
-        return 0;
-    if (resume->given == 1)
-        resume->first_damage = resume->failure;
-    if (resume->given && resume->given == resume->offers->n_offers)
+    size_t next = 0;
+    while (next < resume->offers->n_offers && is_passed_over(resume, offer_at(resume, next)))
+        next++;
+    if (next == resume->offers->n_offers && count_damaged(resume))
         return error_set(err, resume->first_damage.code,
                          "%s has %zu checkpoints or snapshots to resume from, and none loads; "
                          "repair one, or empty the root to start afresh. The newest: %s",
-                         root, resume->given, resume->first_damage.message);
-    if (!resume->offers->n_offers)
-        return resume->step < 0
-                   ? 0
-                   : error_set(err, -ENOENT, "%s has no step %" PRId64 ", in memory or on storage",
-                               root, resume->step);
-    const Pb__Offer *offer = resume->offers->offers[resume->given++];
-    if (!offer->step)
+                         root, count_damaged(resume), resume->first_damage.message);
+    if (next == resume->offers->n_offers && resume->step >= 0)
+        return error_set(err, -ENOENT, "%s has no step %" PRId64 ", in memory or on storage", root,
+                         resume->step);
+    if (next == resume->offers->n_offers)
+        return 0;
+    struct tried_offer offer = offer_at(resume, next);
+    if (offer.step < 0)
         return error_set(err, -EBADMSG, "dcpd has offered a step without a number");
+    resume->tries = is_same_offer(offer, resume->given) ? resume->tries + 1 : 1;
+    resume->given = offer;
+    resume->has_given = true;
     resume->failure.code = resume->query_code = 0;
     buffer_truncate(&resume->folder, 0);
-    buffer_print(&resume->folder, "%s/%s%s", root, step_name(offer->step->step).text,
-                 offer->in_memory ? " in memory" : "");
-    *out = (struct dcp_offer){offer->step->step, offer->in_memory, buffer_text(&resume->folder)};
+    buffer_print(&resume->folder, "%s/%s", root, step_name(offer.step).text);
+    *out = (struct dcp_offer){offer.step, offer.in_memory, buffer_text(&resume->folder)};
     return resume->folder.failed ? error_memory(err) : 1;
+}
+
+static bool may_be_damage(int code) {
+    return code == -EBADMSG || code == -ENODATA || code == -ENOENT;
+}
+
+static bool may_pass(int code) {
+    return code == -EIO || code == -ESTALE || code == -EREMOTEIO;
+}
+
+/* Decides, with the offers as they are now, what follows from a load that has failed. Returns 1 if
+ * there is to be another. */
+static int judge_failure(struct resume *resume, const struct error *failure, struct error *err) {
+    struct tried_offer tried = resume->given, stored = tried;
+    stored.in_memory = false;
+    if (!is_on_offer(resume, tried))
+        return ++resume->changes < ROOT_CHANGES_MAX;
+    /* A file may be missing because the same snapshot has just been flushed once more. */
+    tried.damaged = may_be_damage(failure->code) && (failure->code != -ENOENT || resume->tries > 1);
+    if (tried.damaged && !count_damaged(resume))
+        resume->first_damage = *failure;
+    if (tried.damaged || (tried.in_memory && is_on_offer(resume, stored)))
+        return vec_push(&resume->passed_over, tried) ? 1 : error_memory(err);
+    return resume->tries < LOAD_TRIES;
+}
+
+/* All ranks have had the same failure, so they all find again and come to the same judgement. */
+static int recover(dcp_client *client, const struct error *failure) {
+    struct resume *resume = &client->root.resume;
+    /* A state that does not match, or a rank that has gone, would fail with any step. */
+    if (!may_be_damage(failure->code) && !may_pass(failure->code))
+        return 0;
+    if (failure->code == -EIO && resume->tries < LOAD_TRIES)
+        sleep(resume->tries);
+    pthread_mutex_lock(&client->mutex);
+    message_free(resume->offers);
+    resume->offers = NULL;
+    pthread_mutex_unlock(&client->mutex);
+    dcp_request *request = NULL;
+    int r = start_finding(client, NULL, &request);
+    if ((r = call_finish(r, request)) < 0)
+        return r;
+    return resume->offers ? judge_failure(resume, failure, last_error()) : 0;
 }
 
 int dcp_resume_next(dcp_client *client, struct dcp_offer *out) {
@@ -95,9 +174,52 @@ int dcp_resume_next(dcp_client *client, struct dcp_offer *out) {
         return r;
     /* A refusal's outcome says how the load has gone on the other ranks. */
     calls_await(client);
+    struct resume *resume = &client->root.resume;
+    if (!resume->offers || !resume->active)
+        return error_set(last_error(), -EINVAL, "call dcp_resume_begin() first, and wait for it");
+    struct error failure = resume->failure;
+    r = resume->has_given ? recover(client, &failure) : 1;
     pthread_mutex_lock(&client->mutex);
-    r = give_next(&client->root.resume, buffer_text(&client->root.folder.path), out, last_error());
+    if (r > 0)
+        r = give_next(resume, buffer_text(&client->root.folder.path), out, last_error());
+    resume->active = r > 0 || !failure.code;
     pthread_mutex_unlock(&client->mutex);
+    return r;
+}
+
+size_t dcp_resume_damaged(const dcp_client *client) {
+    return count_damaged(&client->root.resume);
+}
+
+static int start_adopting(dcp_client *client, bool reading, const struct error *refusal,
+                          dcp_request **out) {
+    const struct resume *resume = &client->root.resume;
+    size_t count = resume->passed_over.count;
+    Pb__Step *steps = new_array(count, sizeof *steps);
+    Pb__RootCall call = PB__ROOT_CALL__INIT;
+    call.act = PB__ROOT_CALL__ACT__ADOPT;
+    call.step = resume->has_given ? resume->given.step : -1;
+    call.roll_back = resume->step >= 0;
+    call.reading = reading;
+    if (resume->given.in_memory)
+        call.snapshot = to_binary(checkpoint_id_span(&resume->given.id));
+    call.damaged = new_array(count, sizeof *call.damaged);
+    for (size_t i = 0; steps && call.damaged && i < count; i++) {
+        const struct tried_offer *offer = &resume->passed_over.at[i];
+        pb__step__init(&steps[i]);
+        steps[i].step = offer->step;
+        steps[i].id = to_binary(checkpoint_id_span(&offer->id));
+        /* Retention leaves a step without a readable manifest alone anyway. */
+        if (offer->damaged && !offer->in_memory && (offer->id.daemon || offer->id.save))
+            call.damaged[call.n_damaged++] = &steps[i];
+    }
+    static const struct error no_memory = {-ENOMEM, "out of memory"};
+    if (!steps || !call.damaged)
+        refusal = &no_memory;
+    int r =
+        call_start(client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = refusal}, out);
+    free(call.damaged);
+    free(steps);
     return r;
 }
 
@@ -107,21 +229,27 @@ int dcp_resume_end(dcp_client *client, dcp_request **out) {
         return r;
     calls_await(client);
     struct resume *resume = &client->root.resume;
-    const Pb__Offer *offer = current(resume);
-    Pb__RootCall call = PB__ROOT_CALL__INIT;
-    call.act = PB__ROOT_CALL__ACT__ADOPT;
-    call.step = offer ? offer->step->step : -1;
-    call.roll_back = resume->step >= 0;
-    if (offer && offer->in_memory)
-        call.snapshot = offer->step->id;
-    bool loaded = resume->active && resume->offers &&
-                  (offer ? !resume->failure.code : !resume->offers->n_offers && !call.roll_back);
+    bool loaded =
+        resume->active && resume->offers &&
+        (resume->has_given ? !resume->failure.code : !resume->offers->n_offers && resume->step < 0);
     struct error refusal;
     error_format(&refusal, -EINVAL, 0, "a resume can end only once the step on offer has loaded");
     resume->active = false;
-    return call_start(
-        client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = loaded ? NULL : &refusal},
-        out);
+    resume->adoption_due = loaded && client->root.reading;
+    return start_adopting(client, client->root.reading, loaded ? NULL : &refusal, out);
+}
+
+int resume_start_writing(dcp_client *client) {
+    struct resume *resume = &client->root.resume;
+    resume->active = false;
+    if (resume->adoption_due) {
+        dcp_request *request = NULL;
+        int r = start_adopting(client, false, NULL, &request);
+        if ((r = call_finish(r, request)) < 0)
+            return r;
+    }
+    resume->adoption_due = client->root.reading = false;
+    return 0;
 }
 
 int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_offer *out) {
@@ -135,9 +263,10 @@ int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_of
         if (call_finish(r, request) == 0)
             break;
         struct error failure = *last_error();
+        size_t damaged = dcp_resume_damaged(client);
         if ((r = dcp_resume_next(client, &offer)) == 0)
             r = error_copy(last_error(), &failure);
-        if (r > 0 && client->rank == 0)
+        if (r > 0 && client->rank == 0 && dcp_resume_damaged(client) > damaged)
             fprintf(stderr, "dcpd: WARNING: resuming from %s, since %s\n", offer.folder,
                     failure.message);
     }

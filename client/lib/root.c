@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "client/lib/call.h"
+#include "common/repo/root.h"
 
 void root_announce(dcp_client *client) {
     Pb__Root message = PB__ROOT__INIT;
@@ -19,7 +20,7 @@ void root_forget(struct client_root *root) {
     root->open = false;
 }
 
-static int open_at(dcp_client *client, const char *path, Pb__RootOptions options) {
+static int open_at(dcp_client *client, const char *path, Pb__RootOptions options, bool reading) {
     struct error *err = last_error(), ignored;
     struct open_folder folder;
     int r = (client->line.over_tcp ? folder_name : folder_open)(&folder, path, true, err);
@@ -33,24 +34,26 @@ static int open_at(dcp_client *client, const char *path, Pb__RootOptions options
         return r;
     }
     pthread_mutex_lock(&client->mutex);
-    client->root = (struct client_root){.open = true, .folder = folder, .options = options};
+    client->root = (struct client_root){
+        .open = true, .reading = reading, .folder = folder, .options = options};
     root_announce(client);
     pthread_mutex_unlock(&client->mutex);
     return 0;
 }
 
 int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_options *given) {
-    struct dcp_root_options options = given ? *given : dcp_default_root_options();
+    struct dcp_root_options options = dcp_default_root_options();
     int r = client_check(client, last_error());
     if (r < 0)
         return r;
-    if (options.size < sizeof options)
+    if (given && given->size < offsetof(struct dcp_root_options, reader))
         return error_set(last_error(), -EINVAL,
                          "start the options from dcp_default_root_options()");
-    if (client->line.protocol < PROTOCOL_OF_ROOTS)
-        return error_set(last_error(), -EPROTONOSUPPORT,
-                         "the running dcpd is of an earlier release, which knows no roots; upgrade "
-                         "the daemon, and restart it");
+    if (given)
+        memcpy(&options, given, MIN(given->size, sizeof options));
+    if (options.reader && (options.snapshots || options.keep))
+        return error_set(last_error(), -EINVAL,
+                         "a reader takes no snapshots and removes no checkpoints; unset `reader`");
     if (client->root.open)
         return error_set(last_error(), -EBUSY,
                          "this job has a root open already; close that first");
@@ -60,7 +63,7 @@ int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_op
     message.replica_rate = options.replica_rate;
     message.keep = options.keep;
     message.keep_every = options.keep_every;
-    return open_at(client, root, message);
+    return open_at(client, root, message, options.reader);
 }
 
 static int check_save(const dcp_client *client, int64_t step, unsigned flags, const char *pin,
@@ -87,6 +90,11 @@ int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned f
     struct buffer folder = {0};
     struct error refusal;
     int r = check_save(client, step, flags, pin, &refusal);
+    /* A snapshot must not wait for storage, so only a save looks at the path. */
+    if (r == 0 && !flags && (r = root_follow_path(client)) < 0)
+        refusal = *last_error();
+    if (r == 0 && resume_start_writing(client) < 0)
+        return last_error()->code;
     if (r == 0 && !flags && client->root.open)
         buffer_print(&folder, "%s/%s", buffer_text(&client->root.folder.path),
                      step_name(step).text);
@@ -109,13 +117,19 @@ int dcp_root_close(dcp_client *client, unsigned flags, dcp_request **out) {
                       out);
 }
 
+/* Any other failure than these proves nothing. */
+static bool has_moved(const struct open_folder *folder) {
+    struct stat status;
+    if (stat(buffer_text(&folder->path), &status) < 0)
+        return errno == ENOENT || errno == ENOTDIR || errno == ESTALE;
+    return status.st_dev != folder->message.device || status.st_ino != folder->message.inode;
+}
+
 int root_follow_path(dcp_client *client) {
     const struct open_folder *folder = &client->root.folder;
-    struct stat status;
-    if (!client->root.open || client->line.over_tcp ||
-        (stat(buffer_text(&folder->path), &status) == 0 &&
-         status.st_dev == folder->message.device && status.st_ino == folder->message.inode))
+    if (!client->root.open || client->line.over_tcp || !has_moved(folder))
         return 0;
+    bool reading = client->root.reading;
     char *path = strdup(buffer_text(&folder->path));
     if (!path)
         return error_memory(last_error());
@@ -124,7 +138,29 @@ int root_follow_path(dcp_client *client) {
     /* The flush may well fail, and its snapshots are of a run that has been deleted. */
     int started = dcp_root_close(client, 0, &request);
     call_finish(started, request);
-    int r = open_at(client, path, options);
+    int r = open_at(client, path, options, reading);
     free(path);
     return r;
+}
+
+int dcp_root_steps(const char *path, const char *pin, int64_t *steps, size_t room) {
+    struct error *err = last_error();
+    struct store *root = NULL;
+    vec_steps stored = {0};
+    int64_t pinned = -1;
+    int r = folder_open_store(path, &root, NULL, err), count = 0;
+    if (r == 0)
+        r = root_scan(root, &stored, err);
+    if (r == 0 && pin)
+        r = root_find_pin(root, &stored, pin, &pinned, err);
+    for (size_t i = 0; r == 0 && i < stored.count; i++) {
+        if (stored.at[i].kind == STEP_ABSENT || (pin && stored.at[i].step != pinned))
+            continue;
+        if ((size_t)count < room)
+            steps[count] = stored.at[i].step;
+        count++;
+    }
+    vec_free(&stored);
+    store_unref(root);
+    return r == 0 || r == -ENOENT ? count : r;
 }

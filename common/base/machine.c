@@ -6,10 +6,11 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "common/base/util.h"
+#include "common/base/hash.h"
 
 uint64_t now_us(void) {
     struct timespec time;
@@ -46,14 +47,19 @@ int thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
     return -r;
 }
 
+static bool read_line(const char *path, char *text, int size) {
+    FILE *stream = fopen(path, "re");
+    bool found = stream && fgets(text, size, stream);
+    if (stream)
+        fclose(stream);
+    return found;
+}
+
 /* A number from a cgroup's file, or 0 if it has none there. */
 static uint64_t read_number(const char *group, const char *file, unsigned word) {
     char path[2 * PATH_MAX], text[64], *rest = text;
     snprintf(path, sizeof path, "%s/%s", group, file);
-    FILE *stream = fopen(path, "re");
-    bool found = stream && fgets(text, sizeof text, stream);
-    if (stream)
-        fclose(stream);
+    bool found = read_line(path, text, sizeof text);
     while (found && word--)
         rest += strcspn(rest, " ");
     return found && *rest != '-' ? strtoull(rest, NULL, 10) : 0;
@@ -131,4 +137,25 @@ uint64_t random_u64(void) {
     clock_gettime(CLOCK_REALTIME, &time);
     return ((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec) ^
            ((uint64_t)getpid() << 42);
+}
+
+uint64_t machine_pid_space(void) {
+    char boot[64];
+    struct stat space;
+    if (!read_line("/proc/sys/kernel/random/boot_id", boot, sizeof boot) ||
+        stat("/proc/self/ns/pid", &space) < 0)
+        return 0;
+    return hash_short(span_of(boot)) + space.st_ino;
+}
+
+bool process_is_dead(uint64_t pid_space, uint32_t pid) {
+    if (!pid_space || !pid || pid > INT_MAX || pid_space != machine_pid_space())
+        return false;
+    if (kill((pid_t)pid, 0) < 0)
+        return errno == ESRCH;
+    /* A container's first process may never collect its orphans. */
+    char path[32], status[256];
+    snprintf(path, sizeof path, "/proc/%u/stat", pid);
+    const char *name_end = read_line(path, status, sizeof status) ? strrchr(status, ')') : NULL;
+    return name_end && strncmp(name_end, ") Z", 3) == 0;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 /* On a clock that never steps. */
@@ -24,3 +25,10 @@ unsigned machine_cpus(void);
 uint64_t machine_memory(void);
 
 uint64_t random_u64(void);
+
+/* The same for processes whose pids mean the same: one boot of one machine, and one PID namespace.
+ * 0 if that cannot be told. */
+uint64_t machine_pid_space(void);
+
+/* True only if that is certain. */
+bool process_is_dead(uint64_t pid_space, uint32_t pid);

@@ -197,7 +197,7 @@ bool text_matches(const char *text, const char *pattern) {
         if (*pattern == '#')
             length = strspn(text, "0123456789");
         else if (*pattern == '%')
-            length = strspn(text, "0123456789abcdef") == 16 ? 16 : 0;
+            length = strspn(text, "0123456789abcdef") >= 16 ? 16 : 0;
         if (!length)
             return false;
         text += length;

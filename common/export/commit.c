@@ -1,35 +1,85 @@
-/* Putting an export's files in place. The index decides which files are the model. */
+/* Putting an export's files in place. The index is its manifest: it decides which files are the
+ * model.
+ */
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/base/machine.h"
 #include "common/export/output.h"
 #include "common/format/header.h"
 #include "common/source/hub.h"
+#include "common/source/json.h"
 
-struct committer {
-    const struct output *output;
-    const struct folder *out;
-    struct blobs before; /* the folder's names at the start */
-    struct intern finals;
-};
-
-static size_t index_number(const struct output *output) {
-    return output->files.count + blobs_count(&output->extras);
+static enum file_role role_of(const char *name, struct checkpoint_id *tag) {
+    *tag = (struct checkpoint_id){0};
+    if (text_matches(name, "model-#-of-#.%%.safetensors")) {
+        *tag = tag_before_ending(name, strlen(".safetensors"));
+        return FILE_UNIQUE;
+    }
+    /* dcpd 0.3 gave half a tag. */
+    if (text_matches(name, "model-#-of-#.%.safetensors"))
+        return FILE_UNIQUE;
+    return text_matches(name, "model-#-of-#.safetensors") || strcmp(name, HUB_SINGLE) == 0
+               ? FILE_REUSED
+               : FILE_FOREIGN;
 }
 
+static int read_names(struct store *store, struct intern *names, struct error *err) {
+    json_t *index = NULL, *file;
+    const char *tensor;
+    int r = json_read_file(store, HUB_INDEX, &index, err);
+    json_object_foreach(json_object_get(index, "weight_map"), tensor, file) {
+        if (json_is_string(file) && intern_add(names, span_of(json_string_value(file)), NULL) < 0)
+            r = error_memory(err);
+    }
+    json_decref(index);
+    return r;
+}
+
+static const struct folder_format export_format = {HUB_INDEX, role_of, NULL, read_names};
+
 static struct file_name name_of(const struct output *output, uint32_t index, bool tagged) {
-    char tag[32] = "";
-    if (tagged)
-        snprintf(tag, sizeof tag, ".%016" PRIx64, output->id.save);
     struct file_name name;
-    snprintf(name.text, sizeof name.text, "model-%05u-of-%05u%s.safetensors", index,
-             vec_last(&output->files)->index, tag);
+    snprintf(name.text, sizeof name.text, "model-%05u-of-%05u%s%s.safetensors", index,
+             vec_last(&output->files)->index, tagged ? "." : "",
+             tagged ? tag_text(output->tag).text : "");
     return name;
 }
 
-static int swap_index(const struct committer *committer, bool tagged) {
-    const struct output *output = committer->output;
-    const struct folder *out = committer->out;
+static struct file_name file_name_of(const struct output *output, size_t file, bool tagged) {
+    return name_of(output, output->files.at[file].index, tagged);
+}
+
+static int failed(const struct output *output, int code, struct error *err) {
+    return error_system(err, code, "putting the export in place in %s", output->export->out->path);
+}
+
+int output_begin(struct output *output, struct error *err) {
+    int r =
+        commit_begin(output->export->out, &export_format, output->tag, NULL, &output->commit, err);
+    /* No file of the old model may be written over while the index names it. */
+    struct intern found = {0};
+    for (size_t i = 0; r == 0 && i < blobs_count(&output->commit->found); i++)
+        if (intern_add(&found, span_of(listed_name(&output->commit->found, i)), NULL) < 0)
+            r = error_memory(err);
+    for (size_t i = 0; r == 0 && i < output->files.count; i++)
+        output->tagged |=
+            intern_find(&found, span_of(file_name_of(output, i, false).text)) != NO_INDEX;
+    intern_free(&found);
+    return r;
+}
+
+int output_create_file(const struct output *output, size_t file, struct upload **out) {
+    struct store *store = output->export->out;
+    struct file_name name = file_name_of(output, file, output->tagged);
+    struct file_name temporary = output_temporary_name(output, file);
+    struct upload_options options = {name.text, temporary.text, output->files.at[file].size,
+                                     .only_if_absent = !output->tagged};
+    return store->ops->create(store, &options, out);
+}
+
+static int publish_index(const struct output *output, struct commit *commit, bool tagged,
+                         struct error *err) {
     uint64_t size = 0;
     for (size_t i = 0; i < output->files.count; i++)
         size += output->files.at[i].size - output->files.at[i].header.count;
@@ -44,105 +94,84 @@ static int swap_index(const struct committer *committer, bool tagged) {
         buffer_print(&text, ": \"%s\"", name_of(output, tensor->index, tagged).text);
     }
     buffer_print(&text, "\n  }\n}\n");
-    struct file_name unfinished = output_unfinished(output, index_number(output));
-    int r = text.failed ? -ENOMEM
-                        : folder_write(out, unfinished.text, output->mode, buffer_span(&text));
+    int r = text.failed ? error_memory(err)
+                        : commit_publish(commit, buffer_span(&text),
+                                         MIN(output->export->options->out->created, 256), err);
     buffer_free(&text);
-
-    /* The index must not reach storage before the names that it lists. */
     if (r == 0)
-        r = out->storage->sync_folder(out->descriptor, 0);
-    if (r == 0)
-        r = out->storage->rename(out->descriptor, unfinished.text, HUB_INDEX);
-    return r < 0 ? r : out->storage->sync_folder(out->descriptor, 0);
+        commit_remove_replaced(commit);
+    return r;
 }
 
-static int rename_files(const struct committer *committer, bool tagged) {
-    const struct output *output = committer->output;
-    const struct folder *out = committer->out;
-    size_t count = output->files.count;
+/* A name without a tag may be another export's, so a failed export removes it only if this has been
+ * noted. The name is this export's unless the result says that it was taken. */
+static int note_untagged(struct output *output, size_t file, int result) {
+    if (result == -EEXIST)
+        return result;
+    int added =
+        intern_add(&output->untagged, span_of(file_name_of(output, file, false).text), NULL);
+    return result < 0 ? result : MIN(added, 0);
+}
+
+static void cancel(const struct output *output, struct checkpoint_id tag) {
+    commit_cancel(output->export->out, &export_format, tag, NULL);
+    if (blobs_count(&output->untagged.keys))
+        commit_cancel(output->export->out, &export_format, tag, &output->untagged);
+}
+
+/* A second commit gives the model its usual names. Where a store cannot copy, the tags stay. */
+static int drop_tags(struct output *output, struct error *err) {
+    struct store *store = output->export->out;
+    struct checkpoint_id tag = {output->tag.daemon, random_u64()};
+    struct commit *commit = NULL;
+    int r = commit_begin(store, &export_format, tag, NULL, &commit, err), copied = 0;
+    for (size_t i = 0; r == 0 && copied == 0 && i < output->files.count; i++)
+        copied = note_untagged(output, i,
+                               store->ops->copy(store, file_name_of(output, i, true).text,
+                                                file_name_of(output, i, false).text));
+    if (r == 0 && copied == 0)
+        r = publish_index(output, commit, false, err);
+    commit_free(commit);
+    if (r < 0 || copied < 0)
+        cancel(output, tag);
+    return r;
+}
+
+int output_commit(struct output *output, struct error *err) {
+    struct store *store = output->export->out;
     int r = 0;
-    for (size_t i = 0; r == 0 && i < index_number(output); i++)
-        r = out->storage->rename(out->descriptor, output_unfinished(output, i).text,
-                                 i < count
-                                     ? name_of(output, output->files.at[i].index, tagged).text
-                                     : (const char *)blobs_get(&output->extras, i - count).data);
-    return r;
-}
-
-/* Failures are ignored: the index names none of these, and the next export here tries again. */
-static void remove_stale(const struct committer *committer) {
-    for (size_t i = 0; i < blobs_count(&committer->before); i++) {
-        const char *name = (const char *)blobs_get(&committer->before, i).data;
-        uint64_t owner = 0;
-        if (text_matches(name, "model-#-of-#.safetensors") ||
-            text_matches(name, "model-#-of-#.%.safetensors") || strcmp(name, HUB_SINGLE) == 0 ||
-            (classify_name(name, &owner) == NAME_UNFINISHED &&
-             owner != committer->output->id.daemon))
-            committer->out->storage->remove(committer->out->descriptor, name);
+    for (size_t i = 0; r == 0 && i < output->files.count; i++) {
+        r = store->ops->finish(output->files.at[i].upload);
+        r = output->tagged ? r : note_untagged(output, i, r);
     }
-}
-
-/* The model is in place under tagged names, which it keeps where files can have only one. */
-static int drop_tags(const struct committer *committer) {
-    const struct output *output = committer->output;
-    const struct folder *out = committer->out;
-    size_t linked = 0;
-    for (; linked < output->files.count; linked++) {
-        uint32_t index = output->files.at[linked].index;
-        if (out->storage->link(out->descriptor, name_of(output, index, true).text,
-                               name_of(output, index, false).text) < 0)
-            break;
-    }
-    bool all = linked == output->files.count;
-    int r = all ? swap_index(committer, false) : 0;
-    for (size_t i = 0; r == 0 && i < linked; i++)
-        out->storage->remove(out->descriptor, name_of(output, output->files.at[i].index, all).text);
-    return r;
-}
-
-static int publish(struct committer *committer) {
-    const struct output *output = committer->output;
-    const struct folder *out = committer->out;
-    int r = out->storage->list(out->descriptor, &committer->before);
-    for (size_t i = 0; r >= 0 && i < output->files.count; i++)
-        r = intern_add(&committer->finals,
-                       span_of(name_of(output, output->files.at[i].index, false).text), NULL);
-    /* No file of the old model may be written over while the index names it. */
-    bool tagged = false;
-    for (size_t i = 0; i < blobs_count(&committer->before); i++)
-        tagged |=
-            intern_find(&committer->finals,
-                        span_of((const char *)blobs_get(&committer->before, i).data)) != NO_INDEX;
-
-    if (r >= 0)
-        r = rename_files(committer, tagged);
-    for (unsigned level = 1;
-         r == 0 && level <= MIN(MAX(output->export->options->out->created, 1), 256); level++)
-        r = out->storage->sync_folder(out->descriptor, level);
-    if (r < 0 || (r = swap_index(committer, tagged)) < 0)
-        return r;
-    remove_stale(committer);
-    r = tagged ? drop_tags(committer) : 0;
+    if (r == -EEXIST || r == -ENOENT)
+        return error_set(err, -ECANCELED,
+                         "another export has written to %s meanwhile, or its files were deleted; "
+                         "export again",
+                         store->path);
+    for (size_t i = 0; r == 0 && i < output->extras.count; i++)
+        r = store->ops->finish(output->extras.at[i]);
+    r = r < 0 ? failed(output, r, err) : publish_index(output, output->commit, output->tagged, err);
+    if (r == 0 && output->tagged)
+        r = drop_tags(output, err);
     /* Readers that ignore the index must not meet the old files again after a power loss. */
-    return r < 0 ? r : out->storage->sync_folder(out->descriptor, 0);
+    if (r == 0 && (r = store->ops->sync(store, 0)) < 0)
+        r = failed(output, r, err);
+    return r;
 }
 
-int output_commit(const struct output *output, uint64_t lock_wait_ms, struct error *err) {
-    struct committer committer = {.output = output, .out = &output->export->out};
-    int lock = folder_lock(committer.out, lock_wait_ms, err);
-    if (lock < 0)
-        return lock;
-    int r = publish(&committer);
-    committer.out->storage->close(lock);
-    blobs_free(&committer.before);
-    intern_free(&committer.finals);
-    return r < 0 ? error_system(err, r, "putting the export in place in %s", committer.out->path)
-                 : 0;
+void output_release(struct output *output) {
+    for (size_t i = 0; i < output->files.count; i++) {
+        upload_release(output->files.at[i].upload);
+        output->files.at[i].upload = NULL;
+    }
+    while (output->extras.count)
+        upload_release(output->extras.at[--output->extras.count]);
+    commit_free(output->commit);
+    output->commit = NULL;
 }
 
-void output_discard(const struct output *output) {
-    const struct folder *out = &output->export->out;
-    for (size_t i = 0; i <= index_number(output); i++)
-        out->storage->remove(out->descriptor, output_unfinished(output, i).text);
+void output_discard(struct output *output) {
+    output_release(output);
+    cancel(output, output->tag);
 }

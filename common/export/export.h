@@ -2,11 +2,11 @@
 #pragma once
 
 #include "common/format/catalogue.h"
-#include "common/storage/folder.h"
+#include "common/store/folder_message.h"
 
 struct export {
     Pb__Export *options;
-    struct folder out, copy_from; /* the second may be zeroed */
+    struct store *out, *copy_from; /* the second may be NULL */
 
     /* For other threads. The first two count bytes. */
     _Atomic uint64_t done, total;
@@ -18,7 +18,7 @@ int export_new(const Pb__Export *options, int out, int copy_from, struct export 
                struct error *err);
 
 /* At every point the output folder holds its old model or the new one. Blocks. */
-int export_run(struct export *export, const struct folder *source,
-               const struct catalogue *catalogue, uint64_t lock_wait_ms, struct error *err);
+int export_run(struct export *export, struct store *source, const struct catalogue *catalogue,
+               struct error *err);
 
 void export_free(struct export *export);

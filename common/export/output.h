@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/export/export.h"
-#include "common/format/shard_file.h"
+#include "common/repo/commit.h"
 
 struct output_tensor {
     uint32_t leaf;   /* in the offer */
@@ -16,33 +16,41 @@ struct output_file {
     size_t first, count; /* of the tensors */
     struct buffer header;
     uint64_t size;
+    struct upload *upload;
 };
 
 struct output {
     struct export *export;
-    const struct folder *source;
+    struct store *source;
     const struct catalogue *catalogue;
-    struct checkpoint_id id;
-    mode_t mode;
+    struct checkpoint_id tag;
 
     struct layout offer;
     struct intern names;
     VEC(struct output_tensor) tensors; /* ordered by file and offset */
     VEC(struct output_file) files;
-    struct blobs extras; /* the names of the files that are copied, each with its NUL */
+    VEC(struct upload *) extras; /* of the files that are copied */
+
+    struct commit *commit;
+    bool tagged;            /* the usual names of its files are taken at first */
+    struct intern untagged; /* those of the usual names that it has taken */
 };
 
-/* In this order. Until the commit, files have unfinished names. */
+/* In this order. Until the commit, files have temporary names. */
 int output_plan(struct output *output, struct error *err);
+int output_begin(struct output *output, struct error *err);
 int output_copy_extras(struct output *output, struct error *err);
 int output_write(const struct output *output, struct error *err);
-int output_commit(const struct output *output, uint64_t lock_wait_ms, struct error *err);
+int output_commit(struct output *output, struct error *err);
 
-/* Removes what still has an unfinished name. */
-void output_discard(const struct output *output);
+int output_create_file(const struct output *output, size_t file, struct upload **out);
+
+/* One of these two comes last, before output_free(). The second removes what has been written. */
+void output_release(struct output *output);
+void output_discard(struct output *output);
 void output_free(struct output *output);
 
-/* The files of tensors are numbered first, then the extras, then the index. */
-static inline struct file_name output_unfinished(const struct output *output, size_t file) {
-    return unfinished_name(output->id, 0, (uint32_t)file);
+/* The files of tensors are numbered first, then the extras. */
+static inline struct file_name output_temporary_name(const struct output *output, size_t file) {
+    return upload_name(output->tag, 0, (uint32_t)file);
 }

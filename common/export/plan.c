@@ -250,5 +250,6 @@ void output_free(struct output *output) {
     for (size_t i = 0; i < output->files.count; i++)
         buffer_free(&output->files.at[i].header);
     vec_free(&output->files);
-    blobs_free(&output->extras);
+    vec_free(&output->extras);
+    intern_free(&output->untagged);
 }

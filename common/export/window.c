@@ -21,7 +21,7 @@ static uint8_t *allocate(size_t size) {
 bool window_init(struct window *window, const struct output *output, size_t size) {
     *window = (struct window){.output = output, .data = allocate(size), .chunk = allocate(CHUNK)};
     return window->data && window->chunk &&
-           reader_init(&window->reader, *output->source, output->catalogue, &window->plan.views);
+           reader_init(&window->reader, output->source, output->catalogue, &window->plan.views);
 }
 
 void window_free(struct window *window) {

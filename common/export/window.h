@@ -3,7 +3,7 @@
 
 #include "common/export/output.h"
 #include "common/plan/load_plan.h"
-#include "common/storage/reader.h"
+#include "common/repo/reader.h"
 
 /* One thread's. It may not move. */
 struct window {

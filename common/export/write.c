@@ -10,35 +10,25 @@ enum {
     THREADS = 8
 };
 
-struct target_file {
-    int descriptor;
-    uint64_t unwritten;
-};
-
 struct writer {
     const struct output *output;
     uint64_t window_size;
-    struct target_file *files;
+    uint64_t *unwritten; /* of each file */
 
-    pthread_mutex_t mutex; /* for `files` and the rest */
+    pthread_mutex_t mutex; /* for `unwritten` and the rest */
     size_t file;           /* with `offset`, the next window */
     uint64_t offset;
     struct error error;
 };
 
 static int failed(const struct writer *writer, int code, struct error *err) {
-    return error_system(err, code, "writing a file in %s", writer->output->export->out.path);
+    return error_system(err, code, "writing a file in %s", writer->output->export->out->path);
 }
 
 static int create(struct writer *writer, size_t file, struct error *err) {
     const struct output *output = writer->output;
-    const struct folder *out = &output->export->out;
-    int r = out->storage->open(out->descriptor, output_unfinished(output, file).text,
-                               OPEN_CREATE | OPEN_DIRECT, output->mode);
-    if (r >= 0) {
-        writer->files[file] = (struct target_file){r, output->files.at[file].size};
-        r = out->storage->reserve(r, round_up(output->files.at[file].size, DIRECT_ALIGNMENT));
-    }
+    writer->unwritten[file] = output->files.at[file].size;
+    int r = output_create_file(output, file, &output->files.at[file].upload);
     return r < 0 ? failed(writer, r, err) : 0;
 }
 
@@ -65,28 +55,22 @@ static int claim(struct writer *writer, size_t *file, uint64_t *begin, struct er
 
 static int write_window(struct writer *writer, struct window *window, size_t file, uint64_t begin,
                         struct error *err) {
-    const struct storage *storage = writer->output->export->out.storage;
+    const struct store_ops *ops = writer->output->export->out->ops;
     const struct output_file *planned = &writer->output->files.at[file];
-    struct target_file *target = &writer->files[file];
     uint64_t size = MIN(planned->size - begin, writer->window_size);
     int r = window_fill(window, planned, begin, begin + size, err);
     if (r < 0)
         return r;
-    r = storage_write(storage, target->descriptor,
-                      (struct span){window->data, round_up(size, DIRECT_ALIGNMENT)}, begin);
+    r = ops->write(planned->upload, (struct span){window->data, size}, begin);
     if (r < 0)
         return failed(writer, r, err);
     writer->output->export->done += size;
 
     pthread_mutex_lock(&writer->mutex);
-    bool last = (target->unwritten -= size) == 0;
+    bool last = (writer->unwritten[file] -= size) == 0;
     pthread_mutex_unlock(&writer->mutex);
-    if (!last)
-        return 0;
-    r = storage->truncate(target->descriptor, planned->size);
-    r = r < 0 ? r : storage->sync(target->descriptor);
-    int closed = storage->close(target->descriptor);
-    return r < 0 || closed < 0 ? failed(writer, r < 0 ? r : closed, err) : 0;
+    r = last ? ops->seal(planned->upload) : 0;
+    return r < 0 ? failed(writer, r, err) : 0;
 }
 
 static void *write_windows(void *argument) {
@@ -111,9 +95,9 @@ int output_write(const struct output *output, struct error *err) {
     uint64_t wanted = 4 * output->catalogue->files.count * output->catalogue->block_size;
     struct writer writer = {.output = output,
                             .window_size = MIN(MAX(wanted, WINDOW_LEAST), WINDOW_MOST),
-                            .files = new_array(output->files.count, sizeof *writer.files),
+                            .unwritten = new_array(output->files.count, sizeof *writer.unwritten),
                             .mutex = PTHREAD_MUTEX_INITIALIZER};
-    if (!writer.files)
+    if (!writer.unwritten)
         return error_memory(err);
     size_t count = MIN(MIN(ALL_WINDOWS / writer.window_size, THREADS),
                        divide_up(output->export->total, writer.window_size));
@@ -125,9 +109,6 @@ int output_write(const struct output *output, struct error *err) {
     while (started)
         pthread_join(threads[--started], NULL);
 
-    for (size_t i = 0; i < output->files.count; i++)
-        if (writer.files[i].unwritten)
-            output->export->out.storage->close(writer.files[i].descriptor);
-    free(writer.files);
+    free(writer.unwritten);
     return writer.error.code ? error_copy(err, &writer.error) : 0;
 }

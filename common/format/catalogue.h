@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 
 #include "common/state/layout.h"
-#include "common/storage/storage.h"
+#include "common/store/store.h"
 
 /* New for each save. `daemon` is the same for all saves that one run of a daemon coordinates.
  * The high half of `save` is the same within a job, and the low half counts its calls. */
@@ -77,7 +77,7 @@ struct catalogue {
     uint64_t scale_block[2];      /* the rows and columns under one scale, if config.json says */
     VEC(struct archive) archives; /* for each shard */
     /* If set, finds where a shard's first element is and its strides. Blocks. */
-    int (*locate)(const struct catalogue *catalogue, const struct folder *folder, uint32_t shard,
+    int (*locate)(const struct catalogue *catalogue, struct store *store, uint32_t shard,
                   uint64_t *offset, uint64_t *strides, struct error *err);
 
     /* Derived by catalogue_finish(). */

@@ -5,7 +5,7 @@
 
 #include "common/copy/crc.h"
 #include "common/state/layout_wire.h"
-#include "common/storage/storage.h"
+#include "common/store/store.h"
 
 struct preamble {
     char magic[8];

@@ -1,9 +1,6 @@
 #include "common/format/shard_file.h"
-#include "common/base/text.h"
-#include "common/format/header.h"
 
-#include <inttypes.h>
-#include <stdio.h>
+#include "common/format/header.h"
 
 static void build_header(struct buffer *out, const struct planned_shards *plan,
                          const uint32_t *shards, size_t count) {
@@ -109,53 +106,4 @@ void rank_files_free(struct rank_files *files) {
     vec_free(&files->files);
     vec_free(&files->segments);
     vec_free(&files->pieces);
-}
-
-struct file_name unfinished_name(struct checkpoint_id id, uint32_t rank, uint32_t slot) {
-    struct file_name name;
-    snprintf(name.text, sizeof name.text, ".dcpd-%016" PRIx64 "-%016" PRIx64 "-%u-%u.unfinished",
-             id.daemon, id.save, rank, slot);
-    return name;
-}
-
-bool is_unfinished_name_of(const char *name, struct checkpoint_id id) {
-    struct file_name first = unfinished_name(id, 0, 0);
-    return strncmp(name, first.text, strlen(first.text) - strlen("0-0.unfinished")) == 0;
-}
-
-struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32_t count,
-                            const struct checkpoint_id *tag) {
-    char suffix[32] = "";
-    if (tag)
-        snprintf(suffix, sizeof suffix, ".%016" PRIx64, tag->save);
-    struct file_name name;
-    snprintf(name.text, sizeof name.text, "shard-%05u-model-%05u-of-%05u%s.%s", rank + 1, index + 1,
-             count, suffix, slot_is_safetensors(slot) ? "safetensors" : "dcpd");
-    return name;
-}
-
-struct file_name memory_name(uint32_t rank, uint32_t slot) {
-    struct file_name name;
-    snprintf(name.text, sizeof name.text, "rank-%u-file-%u", rank, slot);
-    return name;
-}
-
-bool memory_name_read(const char *name, uint32_t *rank, uint32_t *slot) {
-    if (!text_matches(name, "rank-#-file-#"))
-        return false;
-    *rank = (uint32_t)strtoul(strchr(name, '-') + 1, NULL, 10);
-    *slot = (uint32_t)strtoul(strrchr(name, '-') + 1, NULL, 10);
-    return true;
-}
-
-enum name_kind classify_name(const char *name, uint64_t *daemon) {
-    if (text_matches(name, ".dcpd-%-%-#-#.unfinished")) {
-        *daemon = strtoull(name + strlen(".dcpd-"), NULL, 16);
-        return NAME_UNFINISHED;
-    }
-    if (text_matches(name, "shard-#-model-#-of-#.%.safetensors") ||
-        text_matches(name, "shard-#-model-#-of-#.%.dcpd") ||
-        text_matches(name, "shard-#-model-#-of-#.dcpd"))
-        return NAME_OURS;
-    return text_matches(name, "shard-#-model-#-of-#.safetensors") ? NAME_STOCK : NAME_FOREIGN;
 }

@@ -1,7 +1,7 @@
-/* A rank's shard files: their names, their safetensors headers and their place in its stream. */
+/* A rank's shard files: their safetensors headers and their place in its stream. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/file_names.h"
 #include "common/plan/piece.h"
 #include "common/plan/save_plan.h"
 
@@ -34,30 +34,3 @@ struct planned_shards {
 int rank_files_build(struct rank_files *out, const struct planned_shards *plan, size_t begin,
                      size_t end, struct error *err);
 void rank_files_free(struct rank_files *files);
-
-struct file_name {
-    char text[96];
-};
-
-/* The name while the save is unfinished, hidden from stock readers. Slot SLOT_MANIFEST is the
- * manifest's. */
-struct file_name unfinished_name(struct checkpoint_id id, uint32_t rank, uint32_t slot);
-
-bool is_unfinished_name_of(const char *name, struct checkpoint_id id);
-
-/* The final name of a rank's `index`th file of `count`. With `tag`, one of this save's own. */
-struct file_name final_name(uint32_t rank, uint32_t slot, uint32_t index, uint32_t count,
-                            const struct checkpoint_id *tag);
-
-/* Its name in the manifest of a snapshot. */
-struct file_name memory_name(uint32_t rank, uint32_t slot);
-bool memory_name_read(const char *name, uint32_t *rank, uint32_t *slot);
-
-enum name_kind {
-    NAME_FOREIGN,
-    NAME_UNFINISHED, /* sets *daemon */
-    NAME_OURS,       /* a final name that only dcpd uses */
-    NAME_STOCK,      /* a final name that PyTorch's writer uses too */
-};
-
-enum name_kind classify_name(const char *name, uint64_t *daemon);

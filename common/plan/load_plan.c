@@ -14,7 +14,7 @@ typedef VEC(struct need) vec_needs;
 struct planner {
     struct load_plan *plan;
     const struct catalogue *catalogue;
-    const struct folder *folder;
+    struct store *store;
     vec_needs needs, lent;
     struct intern views;
     vec_tiles tiles;
@@ -156,8 +156,8 @@ static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t 
             continue;
         struct place place = catalogue->places.at[source];
         strides_of(stored.extent, stored.dims, cut.stride);
-        if (catalogue->locate && catalogue->locate(catalogue, planner->folder, source,
-                                                   &place.offset, cut.stride, err) < 0)
+        if (catalogue->locate && catalogue->locate(catalogue, planner->store, source, &place.offset,
+                                                   cut.stride, err) < 0)
             return error_code(err);
         if ((match->view.kind == VIEW_CAST && !cast_place(planner, match->view, &place)) ||
             !add_cut(planner, &cut, wanted, stored, place))
@@ -242,10 +242,9 @@ static bool lay_out_stream(const struct planner *planner, vec_needs *needs, vec_
     return true;
 }
 
-int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue,
-                    const struct folder *folder, struct rank_load *ranks, size_t rank_count,
-                    struct error *err) {
-    struct planner planner = {.plan = plan, .catalogue = catalogue, .folder = folder};
+int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, struct store *store,
+                    struct rank_load *ranks, size_t rank_count, struct error *err) {
+    struct planner planner = {.plan = plan, .catalogue = catalogue, .store = store};
     size_t size = divide_up(catalogue->layout.leaves.count, 8);
     if (!buffer_extend(&plan->used, size))
         return error_memory(err);

@@ -37,9 +37,8 @@ struct load_plan {
 
 /* Fills a zeroed plan and the ranks, all of which need freeing even on failure. Fails on the first
  * leaf that is missing or differs from the checkpoint's. May block on the folder. */
-int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue,
-                    const struct folder *folder, struct rank_load *ranks, size_t rank_count,
-                    struct error *err);
+int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, struct store *store,
+                    struct rank_load *ranks, size_t rank_count, struct error *err);
 void load_plan_free(struct load_plan *plan);
 void rank_load_free(struct rank_load *rank);
 

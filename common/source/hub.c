@@ -30,11 +30,11 @@ struct gathering {
     bool scaled;
 };
 
-static int add_to_stamp(const struct folder *folder, const char *name, struct buffer *identity,
+static int add_to_stamp(struct store *store, const char *name, struct buffer *identity,
                         uint64_t *changed, struct error *err) {
     struct buffer start = {0};
-    struct file_status status = {0};
-    int r = source_read(folder, name, 4 * KIB, &start, &status, err);
+    struct object_status status = {0};
+    int r = source_read(store, name, 4 * KIB, &start, &status, err);
     buffer_add(identity, name, strlen(name));
     buffer_add(identity, &status.size, sizeof status.size);
     buffer_add(identity, start.at, start.count);
@@ -43,17 +43,18 @@ static int add_to_stamp(const struct folder *folder, const char *name, struct bu
     return r;
 }
 
-int hub_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err) {
+int hub_stamp(struct store *store, const char *file, struct checkpoint_stamp *stamp,
+              struct error *err) {
     struct hub_files files = {0};
     struct buffer identity = {0};
     struct error no_config;
     stamp->changed = 0;
-    int r = hub_files_choose(&files, folder, err);
+    int r = hub_files_choose(&files, store, file, err);
     for (size_t i = 0; r == 0 && i < hub_file_count(&files); i++)
-        r = add_to_stamp(folder, hub_file_name(&files, i), &identity, &stamp->changed, err);
+        r = add_to_stamp(store, hub_file_name(&files, i), &identity, &stamp->changed, err);
     if (r == 0 && files.index_name)
-        r = add_to_stamp(folder, files.index_name, &identity, &stamp->changed, err);
-    add_to_stamp(folder, CONFIG, &identity, &stamp->changed, &no_config);
+        r = add_to_stamp(store, files.index_name, &identity, &stamp->changed, err);
+    add_to_stamp(store, CONFIG, &identity, &stamp->changed, &no_config);
     stamp->id = checkpoint_id_from(buffer_span(&identity));
     if (r == 0 && identity.failed)
         r = error_memory(err);
@@ -110,8 +111,7 @@ static int note(void *context, const struct safetensor *tensor, struct error *er
     return r < 0 || (r && !vec_push(&gathering->shards, shard)) ? error_memory(err) : 0;
 }
 
-static int check_index(const struct gathering *gathering, const struct folder *folder,
-                       struct error *err) {
+static int check_index(const struct gathering *gathering, struct store *store, struct error *err) {
     const char *tensor;
     json_t *file;
     json_object_foreach(gathering->files.weight_map, tensor, file) {
@@ -122,7 +122,7 @@ static int check_index(const struct gathering *gathering, const struct folder *f
                      "different versions, so download or copy them again",
                      show_text(span_of(tensor)).text,
                      show_text(span_of(json_string_value(file))).text);
-        return source_blame(folder, gathering->files.index_name, err);
+        return source_blame(store, gathering->files.index_name, err);
     }
     return 0;
 }
@@ -153,9 +153,9 @@ static int fill(const struct gathering *gathering, struct catalogue *catalogue, 
     return MIN(r, 0);
 }
 
-static int read_scale_block(const struct folder *folder, uint64_t *block, struct error *err) {
+static int read_scale_block(struct store *store, uint64_t *block, struct error *err) {
     json_t *config;
-    int r = json_read_file(folder, CONFIG, &config, err);
+    int r = json_read_file(store, CONFIG, &config, err);
     if (r < 0)
         return r == -ENOENT ? 0 : r;
     const json_t *settings = json_object_get(config, "quantization_config");
@@ -168,29 +168,30 @@ static int read_scale_block(const struct folder *folder, uint64_t *block, struct
         block[i] = size >= 1 && size <= UINT32_MAX ? (uint64_t)size : 0;
         if (!block[i] || (double)block[i] != size) {
             error_format(err, -EBADMSG, 0, "its weight_block_size must be two positive integers");
-            r = source_blame(folder, CONFIG, err);
+            r = source_blame(store, CONFIG, err);
         }
     }
     json_decref(config);
     return r;
 }
 
-int hub_read(const struct folder *folder, struct catalogue *catalogue, struct error *err) {
+int hub_read(struct store *store, const char *file, struct catalogue *catalogue,
+             struct error *err) {
     struct gathering gathering = {0};
-    int r = hub_files_choose(&gathering.files, folder, err);
+    int r = hub_files_choose(&gathering.files, store, file, err);
     for (; r == 0 && gathering.file < hub_file_count(&gathering.files); gathering.file++) {
         const char *name = hub_file_name(&gathering.files, gathering.file);
         uint64_t size;
-        r = safetensors_read(folder, name, &size, note, &gathering, err);
+        r = safetensors_read(store, name, &size, note, &gathering, err);
         if (r == 0)
             r = catalogue_add_file(catalogue, span_of(name), size, err);
     }
     if (r == 0)
-        r = check_index(&gathering, folder, err);
+        r = check_index(&gathering, store, err);
     if (r == 0 && (r = fill(&gathering, catalogue, err)) < 0)
-        error_prefix(err, "%s", folder->path);
+        error_prefix(err, "%s", store->path);
     if (r == 0 && gathering.scaled)
-        r = read_scale_block(folder, catalogue->scale_block, err);
+        r = read_scale_block(store, catalogue->scale_block, err);
 
     hub_files_free(&gathering.files);
     intern_free(&gathering.names);

@@ -2,10 +2,11 @@
  * Hugging Face Hub and as PyTorch's HuggingFaceStorageWriter leaves them. */
 #pragma once
 
-#include "common/source/source.h"
+#include "common/source/files.h"
 
 #define HUB_INDEX "model.safetensors.index.json"
 #define HUB_SINGLE "model.safetensors"
 
-int hub_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err);
-int hub_read(const struct folder *folder, struct catalogue *catalogue, struct error *err);
+int hub_stamp(struct store *store, const char *file, struct checkpoint_stamp *stamp,
+              struct error *err);
+int hub_read(struct store *store, const char *file, struct catalogue *catalogue, struct error *err);

@@ -18,15 +18,14 @@ static int compare_names(const void *left, const void *right) {
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-static int list(struct listing *listing, const struct folder *folder, struct error *err) {
-    int r = folder->storage->list(folder->descriptor, &listing->bytes);
+static int list(struct listing *listing, struct store *store, struct error *err) {
+    int r = store_list(store, &listing->bytes);
     if (r < 0)
-        return error_system(err, r, "listing %s", folder->path);
+        return error_system(err, r, "listing %s", store->path);
     if (!vec_reserve(&listing->names, blobs_count(&listing->bytes)))
         return error_memory(err);
     for (size_t i = 0; i < blobs_count(&listing->bytes); i++)
-        listing->names.at[listing->names.count++] =
-            (const char *)blobs_get(&listing->bytes, i).data;
+        listing->names.at[listing->names.count++] = listed_name(&listing->bytes, i);
     qsort(listing->names.at, listing->names.count, sizeof *listing->names.at, compare_names);
     return 0;
 }
@@ -59,10 +58,10 @@ static int check_listed(const struct listing *listing, const char *tensor, const
     return 0;
 }
 
-static int follow_index(struct hub_files *files, const struct folder *folder,
-                        const struct listing *listing, const char *index, struct error *err) {
+static int follow_index(struct hub_files *files, struct store *store, const struct listing *listing,
+                        const char *index, struct error *err) {
     json_t *document, *file;
-    int r = json_read_file(folder, index, &document, err);
+    int r = json_read_file(store, index, &document, err);
     if (r < 0)
         return r;
     files->weight_map = json_incref(json_object_get(document, "weight_map"));
@@ -77,12 +76,12 @@ static int follow_index(struct hub_files *files, const struct folder *folder,
             (r = add(files, json_string_value(file), err)) < 0)
             break;
     }
-    return r < 0 ? source_blame(folder, index, err) : 0;
+    return r < 0 ? source_blame(store, index, err) : 0;
 }
 
 /* Without an index, only names like "model-00002-of-00003.safetensors" tell what is missing. */
-static int check_series(const struct folder *folder, const struct listing *listing,
-                        const char *name, struct error *err) {
+static int check_series(struct store *store, const struct listing *listing, const char *name,
+                        struct error *err) {
     enum {
         DIGITS = 5
     };
@@ -106,48 +105,46 @@ static int check_series(const struct folder *folder, const struct listing *listi
         present[i] = has(listing, other);
         if (!present[i] && (i < 2 || (i == 3 && !present[2])))
             return error_set(err, -ENODATA, "%s has %s but lacks %s; download or copy that file",
-                             folder->path, show_text(span_of(name)).text,
+                             store->path, show_text(span_of(name)).text,
                              show_text(span_of(other)).text);
     }
     return 0;
 }
 
-static int explain_absence(const struct folder *folder, const struct listing *listing,
-                           struct error *err) {
+static int explain_absence(struct store *store, const struct listing *listing, struct error *err) {
     const char *why = ", no " STOCK_METADATA " and no safetensors file";
     for (size_t i = 0; i < listing->names.count; i++) {
         const char *name = listing->names.at[i];
-        if (is_a(name, ".distcp") || native_owns(folder, name)) {
+        if (is_a(name, ".distcp") || native_owns(store, name)) {
             why = ", only files of a save that did not finish; use an earlier checkpoint";
             break;
         }
     }
     return error_set(err, -ENOENT, "there is no checkpoint in %s: it has no " MANIFEST_NAME "%s",
-                     folder->path, why);
+                     store->path, why);
 }
 
-static int take_all(struct hub_files *files, const struct folder *folder,
-                    const struct listing *listing, struct error *err) {
+static int take_all(struct hub_files *files, struct store *store, const struct listing *listing,
+                    struct error *err) {
     int r = 0;
     for (size_t i = 0; r == 0 && i < listing->names.count; i++) {
         const char *name = listing->names.at[i];
         if (!is_a(name, ".safetensors"))
             continue;
-        if (native_owns(folder, name))
-            return explain_absence(folder, listing, err);
-        if ((r = check_series(folder, listing, name, err)) == 0)
+        if (native_owns(store, name))
+            return explain_absence(store, listing, err);
+        if ((r = check_series(store, listing, name, err)) == 0)
             r = add(files, name, err);
     }
-    return r == 0 && !hub_file_count(files) ? explain_absence(folder, listing, err) : r;
+    return r == 0 && !hub_file_count(files) ? explain_absence(store, listing, err) : r;
 }
 
-static int ambiguous(const struct folder *folder, const char *one, const char *other,
-                     struct error *err) {
+static int ambiguous(struct store *store, const char *one, const char *other, struct error *err) {
     return error_set(err, -EEXIST, "%s holds both %s and %s; give the path of the one to load",
-                     folder->path, show_text(span_of(one)).text, show_text(span_of(other)).text);
+                     store->path, show_text(span_of(one)).text, show_text(span_of(other)).text);
 }
 
-static int choose_in_folder(struct hub_files *files, const struct folder *folder,
+static int choose_in_folder(struct hub_files *files, struct store *store,
                             const struct listing *listing, struct error *err) {
     const char *index = has(listing, HUB_INDEX) ? HUB_INDEX : NULL;
     bool usual = index, single = has(listing, HUB_SINGLE);
@@ -155,35 +152,36 @@ static int choose_in_folder(struct hub_files *files, const struct folder *folder
         if (!is_a(listing->names.at[i], ".safetensors.index.json"))
             continue;
         if (index)
-            return ambiguous(folder, index, listing->names.at[i], err);
+            return ambiguous(store, index, listing->names.at[i], err);
         index = listing->names.at[i];
     }
     if (!index)
-        return take_all(files, folder, listing, err);
+        return take_all(files, store, listing, err);
 
-    int r = follow_index(files, folder, listing, index, err);
+    int r = follow_index(files, store, listing, index, err);
     struct span single_name = {(const uint8_t *)HUB_SINGLE, sizeof HUB_SINGLE};
     if (!single || intern_find(&files->names, single_name) != NO_INDEX)
         return r;
     if (r != -ENODATA || hub_file_count(files))
-        return r < 0 ? r : ambiguous(folder, index, HUB_SINGLE, err);
+        return r < 0 ? r : ambiguous(store, index, HUB_SINGLE, err);
     /* transformers leaves the index behind when it replaces several files by one. */
     hub_files_free(files);
     return add(files, HUB_SINGLE, err);
 }
 
-int hub_files_choose(struct hub_files *files, const struct folder *folder, struct error *err) {
-    if (folder->file && !span_ends_with(span_of(folder->file), ".json")) {
-        if (!native_has_mark(folder, folder->file))
-            return add(files, folder->file, err);
+int hub_files_choose(struct hub_files *files, struct store *store, const char *file,
+                     struct error *err) {
+    if (file && !span_ends_with(span_of(file), ".json")) {
+        if (!native_has_mark(store, file))
+            return add(files, file, err);
         error_format(err, -EINVAL, 0, "it is one rank's part of a checkpoint; give the folder");
-        return source_blame(folder, folder->file, err);
+        return source_blame(store, file, err);
     }
     struct listing listing = {0};
-    int r = list(&listing, folder, err);
+    int r = list(&listing, store, err);
     if (r == 0)
-        r = folder->file ? follow_index(files, folder, &listing, folder->file, err)
-                         : choose_in_folder(files, folder, &listing, err);
+        r = file ? follow_index(files, store, &listing, file, err)
+                 : choose_in_folder(files, store, &listing, err);
     blobs_free(&listing.bytes);
     vec_free(&listing.names);
     return r;

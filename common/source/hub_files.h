@@ -10,8 +10,10 @@ struct hub_files {
     json_t *weight_map;
 };
 
-/* The zeroed `files` needs hub_files_free() even on failure. Blocks. */
-int hub_files_choose(struct hub_files *files, const struct folder *folder, struct error *err);
+/* `file` is as for source_open(). The zeroed `files` needs hub_files_free() even on failure.
+ * Blocks. */
+int hub_files_choose(struct hub_files *files, struct store *store, const char *file,
+                     struct error *err);
 void hub_files_free(struct hub_files *files);
 
 static inline size_t hub_file_count(const struct hub_files *files) {

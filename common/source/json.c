@@ -1,6 +1,6 @@
 #include "common/source/json.h"
 
-#include "common/source/source.h"
+#include "common/source/files.h"
 
 #define JSON_MAX GIB
 
@@ -45,11 +45,11 @@ static int parse(struct buffer *bytes, json_t **out, struct error *err) {
     return r;
 }
 
-int json_read_file(const struct folder *folder, const char *name, json_t **out, struct error *err) {
+int json_read_file(struct store *store, const char *name, json_t **out, struct error *err) {
     struct buffer bytes = {0};
-    int r = source_read_whole(folder, name, JSON_MAX, &bytes, NULL, err);
+    int r = source_read_whole(store, name, JSON_MAX, &bytes, NULL, err);
     if (r == 0 && parse(&bytes, out, err) < 0)
-        r = source_blame(folder, name, err);
+        r = source_blame(store, name, err);
     buffer_free(&bytes);
     return r;
 }

@@ -3,8 +3,8 @@
 
 #include <jansson.h>
 
-#include "common/storage/storage.h"
+#include "common/store/store.h"
 
 /* Reads an object from UTF-8 or UTF-16, with or without a byte order mark. Python's NaN and
  * Infinity become null, and every number is a real. The caller owns *out. */
-int json_read_file(const struct folder *folder, const char *name, json_t **out, struct error *err);
+int json_read_file(struct store *store, const char *name, json_t **out, struct error *err);

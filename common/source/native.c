@@ -2,41 +2,57 @@
 
 #include "common/format/manifest.h"
 #include "common/format/shard_file.h"
+#include "common/source/stock.h"
 
 #define MANIFEST_MAX (16 * GIB)
 
-bool native_has_mark(const struct folder *folder, const char *name) {
+bool native_has_mark(struct store *store, const char *name) {
     struct span mark = span_of(SHARD_FILE_MARK);
     struct buffer start = {0};
     size_t size = sizeof(uint64_t) + mark.size;
-    bool marked = folder_read(folder, name, size, &start, NULL) == 0 && start.count == size &&
+    bool marked = store_read(store, name, size, &start, NULL) == 0 && start.count == size &&
                   memcmp(start.at + sizeof(uint64_t), mark.data, mark.size) == 0;
     buffer_free(&start);
     return marked;
 }
 
-bool native_owns(const struct folder *folder, const char *name) {
-    uint64_t daemon;
-    enum name_kind kind = classify_name(name, &daemon);
-    return kind != NAME_FOREIGN && (kind != NAME_STOCK || native_has_mark(folder, name));
+int native_find_marker(struct store *store, struct object_status *status) {
+    struct buffer start = {0};
+    int r = store_read(store, STOCK_METADATA, sizeof NATIVE_MARKER, &start, status);
+    if (r == 0)
+        r = span_equal(buffer_span(&start), span_of(NATIVE_MARKER)) ? METADATA_MARKER
+                                                                    : METADATA_OF_PYTORCH;
+    buffer_free(&start);
+    return r;
 }
 
-int native_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err) {
+bool native_owns(struct store *store, const char *name) {
+    struct checkpoint_id tag;
+    enum shard_name_kind kind = shard_name_read(name, &tag);
+    return kind == SHARD_NAME_OURS || (kind == SHARD_NAME_STOCK && native_has_mark(store, name)) ||
+           unfinished_name_read(name, &tag) != UNFINISHED_NOT;
+}
+
+int native_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err) {
     struct buffer bytes = {0};
-    struct file_status status = {0};
-    int r = source_read(folder, MANIFEST_NAME, MANIFEST_HEAD_MAX, &bytes, &status, err);
+    struct object_status status = {0};
+    int r = source_read(store, MANIFEST_NAME, MANIFEST_HEAD_MAX, &bytes, &status, err);
     if (r == 0 && manifest_read_id(buffer_span(&bytes), &stamp->id, err) < 0)
-        r = source_blame(folder, MANIFEST_NAME, err);
+        r = source_blame(store, MANIFEST_NAME, err);
     stamp->changed = status.size + status.modified_ns;
     buffer_free(&bytes);
     return r;
 }
 
-int native_open(const struct folder *folder, struct catalogue **out, struct error *err) {
+int native_read_manifest(struct store *store, struct buffer *out, struct error *err) {
+    return source_read_whole(store, MANIFEST_NAME, MANIFEST_MAX, out, NULL, err);
+}
+
+int native_open(struct store *store, struct catalogue **out, struct error *err) {
     struct buffer bytes = {0};
-    int r = source_read_whole(folder, MANIFEST_NAME, MANIFEST_MAX, &bytes, NULL, err);
+    int r = native_read_manifest(store, &bytes, err);
     if (r == 0 && manifest_unpack(buffer_span(&bytes), out, err) < 0)
-        r = source_blame(folder, MANIFEST_NAME, err);
+        r = source_blame(store, MANIFEST_NAME, err);
     buffer_free(&bytes);
     return r;
 }

@@ -88,7 +88,7 @@ static uint32_t top_of(const struct machine *machine) {
     return machine->stack.count ? *vec_last(&machine->stack) : 0;
 }
 
-static bool push(struct machine *machine, struct object object) {
+static bool push(struct machine *machine, struct pickle_object object) {
     size_t number = machine->pickle->objects.count;
     return had_memory(machine, number < NO_INDEX && vec_push(&machine->pickle->objects, object) &&
                                    vec_push(&machine->stack, (uint32_t)number));
@@ -97,7 +97,7 @@ static bool push(struct machine *machine, struct object object) {
 static bool push_bytes(struct machine *machine, enum object_kind kind, uint64_t size) {
     struct span bytes;
     return size <= UINT32_MAX && take(machine, size, &bytes) &&
-           push(machine, (struct object){kind, (uint32_t)size, .bytes = bytes.data});
+           push(machine, (struct pickle_object){kind, (uint32_t)size, .bytes = bytes.data});
 }
 
 static bool push_line(struct machine *machine) {
@@ -113,12 +113,12 @@ static bool push_long(struct machine *machine, uint64_t size) {
         return false;
     int64_t number = size && bytes.data[size - 1] & 0x80 ? -1 : 0;
     memcpy(&number, bytes.data, MIN(size, sizeof number));
-    return push(machine, (struct object){size > sizeof number ? OBJECT_OTHER : OBJECT_INT,
-                                         .integer = number});
+    return push(machine, (struct pickle_object){size > sizeof number ? OBJECT_OTHER : OBJECT_INT,
+                                                .integer = number});
 }
 
 /* Moves the top `count` objects of the stack into `object`. */
-static bool move_into(struct machine *machine, struct object *object, size_t count) {
+static bool move_into(struct machine *machine, struct pickle_object *object, size_t count) {
     struct pickle *pickle = machine->pickle;
     if (count > machine->stack.count ||
         !had_memory(machine,
@@ -143,14 +143,14 @@ static size_t since_mark(struct machine *machine) {
 }
 
 static bool wrap(struct machine *machine, enum object_kind kind, size_t count) {
-    struct object object = {.kind = kind};
+    struct pickle_object object = {.kind = kind};
     return move_into(machine, &object, count) && push(machine, object);
 }
 
 static bool extend(struct machine *machine, enum object_kind kind, size_t count) {
     if (count >= machine->stack.count || (kind == OBJECT_DICT && count % 2))
         return false;
-    struct object *object =
+    struct pickle_object *object =
         &machine->pickle->objects.at[machine->stack.at[machine->stack.count - count - 1]];
     return (object->kind == kind || object->kind == OBJECT_CALL) &&
            move_into(machine, object, count);
@@ -165,7 +165,8 @@ static bool drop(struct machine *machine, size_t count) {
 
 static bool build(struct machine *machine) {
     uint32_t state = top_of(machine);
-    struct object *object = drop(machine, 1) ? &machine->pickle->objects.at[top_of(machine)] : NULL;
+    struct pickle_object *object =
+        drop(machine, 1) ? &machine->pickle->objects.at[top_of(machine)] : NULL;
     if (!object || object->kind != OBJECT_CALL)
         return false;
     object->state = state;
@@ -205,16 +206,17 @@ static bool step(struct machine *machine, uint8_t opcode, uint64_t operand) {
         return wrap(machine, OBJECT_NONE, 0);
     case OP_NEWTRUE:
     case OP_NEWFALSE:
-        return push(machine, (struct object){OBJECT_BOOL, .integer = opcode == OP_NEWTRUE});
+        return push(machine, (struct pickle_object){OBJECT_BOOL, .integer = opcode == OP_NEWTRUE});
     case OP_BININT:
     case OP_BININT1:
     case OP_BININT2:
-        return push(machine, (struct object){OBJECT_INT, .integer = (int32_t)operand});
+        return push(machine, (struct pickle_object){OBJECT_INT, .integer = (int32_t)operand});
     case OP_LONG1:
     case OP_LONG4:
         return push_long(machine, operand);
     case OP_BINFLOAT:
-        return push(machine, (struct object){OBJECT_REAL, .integer = (int64_t)be64toh(operand)});
+        return push(machine,
+                    (struct pickle_object){OBJECT_REAL, .integer = (int64_t)be64toh(operand)});
     case OP_SHORT_BINUNICODE:
     case OP_BINUNICODE:
     case OP_BINUNICODE8:
@@ -284,7 +286,7 @@ static bool run(struct machine *machine) {
 
 int pickle_parse(struct pickle *pickle, struct span bytes, struct error *err) {
     struct machine machine = {.pickle = pickle, .rest = bytes};
-    bool ok = had_memory(&machine, vec_push(&pickle->objects, (struct object){0}) &&
+    bool ok = had_memory(&machine, vec_push(&pickle->objects, (struct pickle_object){0}) &&
                                        vec_push(&pickle->cells, (struct cell){0})) &&
               run(&machine);
     pickle->top = top_of(&machine);

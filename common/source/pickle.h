@@ -22,7 +22,7 @@ enum object_kind {
     OBJECT_OTHER,
 };
 
-struct object {
+struct pickle_object {
     enum object_kind kind;
     uint32_t count;       /* of its items or bytes */
     uint32_t first, last; /* cells */
@@ -40,7 +40,7 @@ struct cell {
 
 /* Objects are named by their numbers, and may contain themselves. */
 struct pickle {
-    VEC(struct object) objects;
+    VEC(struct pickle_object) objects;
     VEC(struct cell) cells;
     uint32_t top;
 };
@@ -49,7 +49,7 @@ struct pickle {
 int pickle_parse(struct pickle *pickle, struct span bytes, struct error *err);
 void pickle_free(struct pickle *pickle);
 
-static inline const struct object *pickle_get(const struct pickle *pickle, uint32_t object) {
+static inline const struct pickle_object *pickle_get(const struct pickle *pickle, uint32_t object) {
     return &pickle->objects.at[object];
 }
 

@@ -45,12 +45,12 @@ uint32_t pickle_argument(const struct pickle *pickle, uint32_t call, uint32_t po
 }
 
 struct span pickle_text(const struct pickle *pickle, uint32_t object) {
-    const struct object *at = pickle_get(pickle, object);
+    const struct pickle_object *at = pickle_get(pickle, object);
     return at->kind == OBJECT_TEXT ? (struct span){at->bytes, at->count} : (struct span){0};
 }
 
 bool pickle_natural(const struct pickle *pickle, uint32_t object, uint64_t *number) {
-    const struct object *at = pickle_get(pickle, object);
+    const struct pickle_object *at = pickle_get(pickle, object);
     *number = (uint64_t)at->integer;
     return at->kind == OBJECT_INT && at->integer >= 0;
 }
@@ -68,7 +68,7 @@ bool pickle_calls(const struct pickle *pickle, uint32_t call, const char *name) 
 bool pickle_sizes(const struct pickle *pickle, uint32_t object, uint64_t *sizes, unsigned *count) {
     if (pickle_calls(pickle, object, "Size"))
         object = pickle_argument(pickle, object, 0);
-    const struct object *at = pickle_get(pickle, object);
+    const struct pickle_object *at = pickle_get(pickle, object);
     if ((at->kind != OBJECT_TUPLE && at->kind != OBJECT_LIST) || at->count > MAX_DIMS)
         return false;
     *count = at->count;

@@ -147,21 +147,21 @@ int safetensors_parse(struct span start, uint64_t size, visit_safetensor *visit,
     return r;
 }
 
-int safetensors_read(const struct folder *folder, const char *name, uint64_t *size,
-                     visit_safetensor *visit, void *context, struct error *err) {
+int safetensors_read(struct store *store, const char *name, uint64_t *size, visit_safetensor *visit,
+                     void *context, struct error *err) {
     struct buffer start = {0};
-    struct file_status status = {0};
+    struct object_status status = {0};
     uint64_t end = 0;
-    int r = source_read(folder, name, 64 * KIB, &start, &status, err);
+    int r = source_read(store, name, 64 * KIB, &start, &status, err);
     if (r == 0 && measure(buffer_span(&start), status.size, &end, err) < 0)
-        r = source_blame(folder, name, err);
+        r = source_blame(store, name, err);
     if (r == 0 && end > start.count) {
         buffer_truncate(&start, 0);
-        r = source_read(folder, name, end, &start, &status, err);
+        r = source_read(store, name, end, &start, &status, err);
     }
     *size = status.size;
     if (r == 0 && safetensors_parse(buffer_span(&start), status.size, visit, context, err) < 0)
-        r = source_blame(folder, name, err);
+        r = source_blame(store, name, err);
     buffer_free(&start);
     return r;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/state/box.h"
-#include "common/storage/storage.h"
+#include "common/store/store.h"
 
 /* Borrowed for the length of a visit. */
 struct safetensor {
@@ -20,5 +20,5 @@ int safetensors_parse(struct span start, uint64_t size, visit_safetensor *visit,
                       struct error *err);
 
 /* Blocks. Errors name the file. */
-int safetensors_read(const struct folder *folder, const char *name, uint64_t *size,
-                     visit_safetensor *visit, void *context, struct error *err);
+int safetensors_read(struct store *store, const char *name, uint64_t *size, visit_safetensor *visit,
+                     void *context, struct error *err);

@@ -13,7 +13,7 @@ struct table {
 };
 
 struct importer {
-    const struct folder *folder;
+    struct store *store;
     struct catalogue *catalogue;
     struct pickle pickle;
     struct table stored; /* by name and offset */
@@ -22,20 +22,18 @@ struct importer {
     struct buffer key, path;
 };
 
-int stock_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err) {
+int stock_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err) {
     /* Each save has an id of its own, near the end. */
     uint8_t tail[4 * KIB];
-    const struct storage *storage = folder->storage;
-    struct file_status status = {0};
-    int file = storage->open(folder->descriptor, STOCK_METADATA, 0, 0);
-    int r = file < 0 ? file : storage->status(file, &status);
+    struct object *object = NULL;
+    int r = store_open(store, STOCK_METADATA, READ_CURRENT, &object);
+    struct object_status status = r == 0 ? object->status : (struct object_status){0};
     size_t size = MIN(status.size, sizeof tail);
     if (r == 0)
-        r = storage_read(storage, file, tail, size, size, status.size - size);
-    if (file >= 0)
-        storage->close(file);
+        r = object_read(object, tail, size, status.size - size);
+    object_close(object);
     if (r < 0)
-        return error_system(err, r, "reading %s/" STOCK_METADATA, folder->path);
+        return error_system(err, r, "reading %s/" STOCK_METADATA, store->path);
     *stamp = (struct checkpoint_stamp){checkpoint_id_from((struct span){tail, size}),
                                        status.size + status.modified_ns};
     return 0;
@@ -44,7 +42,7 @@ int stock_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, str
 static int malformed(const struct importer *importer, struct span name, struct error *err) {
     error_format(err, -EBADMSG, 0, "it is malformed at '%s'; use another checkpoint",
                  show_text(name).text);
-    return source_blame(importer->folder, STOCK_METADATA, err);
+    return source_blame(importer->store, STOCK_METADATA, err);
 }
 
 static bool is_allowed(const struct pickle *pickle, uint32_t global) {
@@ -83,7 +81,7 @@ static int check_globals(const struct pickle *pickle, struct error *err) {
 
 /* The first cell of a dict's keys and values. */
 static uint32_t entries_of(const struct pickle *pickle, uint32_t dict) {
-    const struct object *object = pickle_get(pickle, dict);
+    const struct pickle_object *object = pickle_get(pickle, dict);
     uint32_t cell = object->first;
     if (!pickle_calls(pickle, dict, "OrderedDict"))
         return object->kind == OBJECT_DICT ? cell : 0;
@@ -136,12 +134,12 @@ static bool build_tables(struct importer *importer) {
 /* PyTorch notes each name's keys and list positions, unless it was told not to flatten. */
 static void build_path(struct importer *importer, struct span name) {
     const struct pickle *pickle = &importer->pickle;
-    const struct object *keys = pickle_get(pickle, table_find(&importer->paths, name));
+    const struct pickle_object *keys = pickle_get(pickle, table_find(&importer->paths, name));
     buffer_truncate(&importer->path, 0);
     bool noted = keys->kind == OBJECT_TUPLE && keys->count <= MAX_DEPTH;
     for (uint32_t cell = noted ? keys->first : 0; cell;) {
         uint32_t key = pickle_next(pickle, &cell);
-        const struct object *at = pickle_get(pickle, key);
+        const struct pickle_object *at = pickle_get(pickle, key);
         path_append(&importer->path, &(struct key){at->kind == OBJECT_INT ? KEY_LIST : KEY_NAME,
                                                    pickle_text(pickle, key), at->integer});
     }
@@ -168,7 +166,7 @@ static int find_archive(struct importer *importer, struct span name, const uint6
                      show_text(name).text,
                      transform ? show_text(pickle_text(pickle, transform)).text
                                : "another serialization_format");
-        return source_blame(importer->folder, STOCK_METADATA, err);
+        return source_blame(importer->store, STOCK_METADATA, err);
     }
     int r = intern_add(&importer->files, file, &place->file);
     if (r != 0 &&
@@ -196,7 +194,7 @@ static int add_chunk(struct importer *importer, struct span name, uint32_t leaf,
     int r = find_archive(importer, name, offset, dims, &place, &archive.size, err);
     if (r == 0 && (r = catalogue_add_shard(catalogue, leaf, (struct box){dims, offset, extent},
                                            place, err)) < 0)
-        source_blame(importer->folder, STOCK_METADATA, err);
+        source_blame(importer->store, STOCK_METADATA, err);
     return r == 0 && !vec_push(&catalogue->archives, archive) ? error_memory(err) : r;
 }
 
@@ -212,7 +210,7 @@ static int add_tensor(struct importer *importer, struct span name, uint32_t entr
     int r = layout_add_leaf(&importer->catalogue->layout, buffer_span(&importer->path), dtype, dims,
                             shape, &leaf, err);
     if (r <= 0)
-        return r < 0 ? source_blame(importer->folder, STOCK_METADATA, err)
+        return r < 0 ? source_blame(importer->store, STOCK_METADATA, err)
                      : malformed(importer, name, err);
     uint32_t cell = pickle_get(pickle, pickle_attribute(pickle, entry, "chunks"))->first;
     for (r = 0; r == 0 && cell;)
@@ -224,10 +222,10 @@ static int add_value(struct importer *importer, struct span name, struct error *
     struct place place = {0};
     uint64_t size = 0;
     int r = find_archive(importer, name, NULL, 0, &place, &size, err);
-    if (r == 0 && (r = stock_add_value(importer->catalogue, importer->folder, &importer->path,
-                                       place, size, err)) < 0) {
+    if (r == 0 && (r = stock_add_value(importer->catalogue, importer->store, &importer->path, place,
+                                       size, err)) < 0) {
         error_prefix(err, "'%s'", show_text(name).text);
-        source_blame(importer->folder, importer->catalogue->files.at[place.file].name, err);
+        source_blame(importer->store, importer->catalogue->files.at[place.file].name, err);
     }
     /* The checkpoint is there, even if that file is not. */
     return r == -ENOENT ? err->code = -ENODATA : r;
@@ -253,7 +251,7 @@ static int add_entries(struct importer *importer, struct error *err) {
 
 /* The metadata does not say where in its archive a shard's bytes are, or in what order. Looking
  * only when it is wanted spares each node a read of every other node's shards. */
-static int locate(const struct catalogue *catalogue, const struct folder *folder, uint32_t shard,
+static int locate(const struct catalogue *catalogue, struct store *store, uint32_t shard,
                   uint64_t *offset, uint64_t *strides, struct error *err) {
     const struct place *place = &catalogue->places.at[shard];
     const struct archive *archive = &catalogue->archives.at[shard];
@@ -263,7 +261,7 @@ static int locate(const struct catalogue *catalogue, const struct folder *folder
 
     struct torch_file file;
     struct torch_tensor tensor = {0};
-    int r = torch_file_open(&file, folder, name, place->offset, archive->size, err);
+    int r = torch_file_open(&file, store, name, place->offset, archive->size, err);
     uint32_t object = archive->object ? archive->object : file.pickle.top;
     if (r == 0)
         r = torch_file_tensor(&file, object < file.pickle.objects.count ? object : 0, &tensor, err);
@@ -284,14 +282,14 @@ static int locate(const struct catalogue *catalogue, const struct folder *folder
     return 0;
 }
 
-int stock_read(const struct folder *folder, struct catalogue *catalogue, struct error *err) {
-    struct importer importer = {.folder = folder, .catalogue = catalogue};
+int stock_read(struct store *store, struct catalogue *catalogue, struct error *err) {
+    struct importer importer = {.store = store, .catalogue = catalogue};
     struct buffer bytes = {0};
     catalogue->locate = locate;
-    int r = source_read_whole(folder, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
+    int r = source_read_whole(store, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
     if (r == 0 && (pickle_parse(&importer.pickle, buffer_span(&bytes), err) < 0 ||
                    check_globals(&importer.pickle, err) < 0))
-        r = source_blame(folder, STOCK_METADATA, err);
+        r = source_blame(store, STOCK_METADATA, err);
     if (r == 0)
         r = add_entries(&importer, err);
 

@@ -2,9 +2,9 @@
  * files with an archive of torch.save() for each shard and value. */
 #pragma once
 
-#include "common/source/source.h"
+#include "common/source/files.h"
 
 #define STOCK_METADATA ".metadata"
 
-int stock_stamp(const struct folder *folder, struct checkpoint_stamp *stamp, struct error *err);
-int stock_read(const struct folder *folder, struct catalogue *catalogue, struct error *err);
+int stock_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err);
+int stock_read(struct store *store, struct catalogue *catalogue, struct error *err);

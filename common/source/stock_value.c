@@ -17,7 +17,7 @@ enum content {
     CONTENT_OTHER,
 };
 
-static bool has_plain_keys(const struct pickle *pickle, const struct object *dict) {
+static bool has_plain_keys(const struct pickle *pickle, const struct pickle_object *dict) {
     for (uint32_t cell = dict->first; cell; pickle_next(pickle, &cell)) {
         uint32_t key = pickle_next(pickle, &cell);
         enum object_kind kind = pickle_get(pickle, key)->kind;
@@ -29,7 +29,7 @@ static bool has_plain_keys(const struct pickle *pickle, const struct object *dic
 
 static enum content content_of(struct splitter *splitter, uint32_t number, unsigned depth) {
     const struct pickle *pickle = &splitter->file.pickle;
-    const struct object *object = pickle_get(pickle, number);
+    const struct pickle_object *object = pickle_get(pickle, number);
     uint64_t cost = 1 + (uint64_t)object->count;
     if (depth > MAX_DEPTH / 4 || cost > splitter->budget)
         return CONTENT_OTHER;
@@ -51,7 +51,7 @@ static void encode(const struct pickle *pickle, uint32_t number, struct buffer *
         [OBJECT_REAL] = VALUE_FLOAT,  [OBJECT_TEXT] = VALUE_STRING, [OBJECT_BYTES] = VALUE_BYTES,
         [OBJECT_TUPLE] = VALUE_TUPLE, [OBJECT_LIST] = VALUE_LIST,   [OBJECT_DICT] = VALUE_MAPPING,
     };
-    const struct object *object = pickle_get(pickle, number);
+    const struct pickle_object *object = pickle_get(pickle, number);
     struct value_item item = {.tag = tags[object->kind], .integer = object->integer};
     if (object->kind == OBJECT_BOOL && object->integer)
         item.tag = VALUE_TRUE;
@@ -95,7 +95,7 @@ static int add_value(struct splitter *splitter, struct error *err) {
 
 static int split(struct splitter *splitter, uint32_t number, struct error *err) {
     const struct pickle *pickle = &splitter->file.pickle;
-    const struct object *object = pickle_get(pickle, number);
+    const struct pickle_object *object = pickle_get(pickle, number);
     if (object->kind == OBJECT_CALL) {
         struct torch_tensor tensor;
         int r = torch_file_tensor(&splitter->file, number, &tensor, err);
@@ -114,7 +114,7 @@ static int split(struct splitter *splitter, uint32_t number, struct error *err) 
         struct key key = {object->kind == OBJECT_LIST ? KEY_LIST : KEY_TUPLE, {0}, position};
         if (mapping) {
             uint32_t name = pickle_next(pickle, &cell);
-            const struct object *at = pickle_get(pickle, name);
+            const struct pickle_object *at = pickle_get(pickle, name);
             key = (struct key){at->kind == OBJECT_INT ? KEY_NUMBER : KEY_NAME,
                                pickle_text(pickle, name), at->integer};
         }
@@ -134,10 +134,10 @@ static int add_opaque(struct splitter *splitter, struct error *err) {
     return r < 0 ? r : add_value(splitter, err);
 }
 
-int stock_add_value(struct catalogue *catalogue, const struct folder *folder, struct buffer *path,
+int stock_add_value(struct catalogue *catalogue, struct store *store, struct buffer *path,
                     struct place place, uint64_t size, struct error *err) {
     struct splitter splitter = {.catalogue = catalogue, .place = place, .path = path};
-    int r = torch_file_open(&splitter.file, folder, catalogue->files.at[place.file].name,
+    int r = torch_file_open(&splitter.file, store, catalogue->files.at[place.file].name,
                             place.offset, size, err);
     if (r == 0) {
         uint32_t top = splitter.file.pickle.top;

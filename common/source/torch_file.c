@@ -42,9 +42,8 @@ static int add_range(const struct torch_file *file, struct record range, struct 
     if (range.offset > file->size || range.size > file->size - range.offset)
         return damaged(err, "a record lies outside it");
     uint8_t *data = buffer_extend(out, range.size);
-    int r = data ? storage_read(file->storage, file->descriptor, data, range.size, range.size,
-                                file->start + range.offset)
-                 : -ENOMEM;
+    int r =
+        data ? object_read(file->object, data, range.size, file->start + range.offset) : -ENOMEM;
     return r < 0 ? error_system(err, r, "reading it") : 0;
 }
 
@@ -124,13 +123,13 @@ static int find_record(const struct torch_file *file, const char *name, struct r
     return 0;
 }
 
-int torch_file_open(struct torch_file *file, const struct folder *folder, const char *name,
-                    uint64_t start, uint64_t size, struct error *err) {
-    *file = (struct torch_file){.storage = folder->storage, .start = start, .size = size};
-    struct file_status status = {0};
-    int r = file->descriptor = file->storage->open(folder->descriptor, name, 0, 0);
-    if (r < 0 || (r = file->storage->status(file->descriptor, &status)) < 0)
+int torch_file_open(struct torch_file *file, struct store *store, const char *name, uint64_t start,
+                    uint64_t size, struct error *err) {
+    *file = (struct torch_file){.start = start, .size = size};
+    int r = store_open(store, name, 0, &file->object);
+    if (r < 0)
         return error_system(err, r, "opening it");
+    struct object_status status = file->object->status;
     if (start > status.size || size > status.size - start)
         return error_set(err, -EBADMSG,
                          "the file is truncated, or a Git LFS pointer; restore it or use another "
@@ -149,8 +148,7 @@ int torch_file_open(struct torch_file *file, const struct folder *folder, const 
 }
 
 void torch_file_close(struct torch_file *file) {
-    if (file->descriptor >= 0)
-        file->storage->close(file->descriptor);
+    object_close(file->object);
     buffer_free(&file->directory);
     buffer_free(&file->pickled);
     pickle_free(&file->pickle);

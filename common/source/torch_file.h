@@ -3,11 +3,10 @@
 #pragma once
 
 #include "common/source/pickle.h"
-#include "common/storage/storage.h"
+#include "common/store/store.h"
 
 struct torch_file {
-    const struct storage *storage;
-    int descriptor;
+    struct object *object;
     uint64_t start, size;
     struct buffer directory, pickled;
     struct pickle pickle;
@@ -20,8 +19,8 @@ struct torch_tensor {
 };
 
 /* Needs torch_file_close() even on failure. */
-int torch_file_open(struct torch_file *file, const struct folder *folder, const char *name,
-                    uint64_t start, uint64_t size, struct error *err);
+int torch_file_open(struct torch_file *file, struct store *store, const char *name, uint64_t start,
+                    uint64_t size, struct error *err);
 void torch_file_close(struct torch_file *file);
 
 /* Appends the whole archive. */

@@ -309,11 +309,14 @@ static void report_on_round(struct coordinator *coordinator, uint32_t index, Pb_
     struct agenda *agenda = find_or_open(coordinator, report);
     if (agenda && report->kind == PB__REPORT__KIND__INVITE)
         agenda_pass_invitation(agenda, member, report);
+    if (agenda && report->kind == PB__REPORT__KIND__BEGUN && !agenda->round.failed)
+        agenda_announce(agenda, NULL, PB__ORDER__KIND__BEGUN);
     if (!agenda && report->kind == PB__REPORT__KIND__JOINED) {
         error_format(&err, -EBADMSG, 0, "node %s joined out of turn", member->node);
         coordinator_order(coordinator, member, PB__ORDER__KIND__END, report->sequence, &err, NULL);
     }
-    if (!agenda || report->kind == PB__REPORT__KIND__INVITE) {
+    if (!agenda || report->kind == PB__REPORT__KIND__INVITE ||
+        report->kind == PB__REPORT__KIND__BEGUN) {
         message_free(report);
         return;
     }
@@ -366,7 +369,7 @@ void coordinator_report(struct coordinator *coordinator, uint32_t member, Pb__Re
     } else if (report->kind == PB__REPORT__KIND__ASK || report->kind == PB__REPORT__KIND__HELD) {
         hold_report(coordinator, report);
         message_free(report);
-    } else if (report->kind >= PB__REPORT__KIND__FLUSH) {
+    } else if (report->kind >= PB__REPORT__KIND__FLUSH && report->kind != PB__REPORT__KIND__BEGUN) {
         ledger_report(coordinator, &coordinator->members.at[member], report);
         message_free(report);
     } else {

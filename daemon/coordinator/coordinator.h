@@ -3,15 +3,16 @@
 #pragma once
 
 #include "common/export/export.h"
-#include "common/storage/storage.h"
+#include "common/repo/commit.h"
 #include "daemon/work.h"
 #include "proto/job.pb-c.h"
 #include "proto/message.h"
 
 /* A round's folder as the coordinator's own node has it. */
 struct destination {
-    struct folder folder;
-    mode_t file_mode;
+    struct store *store;
+    char *file;            /* for a load: NULL, or the one file in the folder */
+    struct commit *commit; /* for a save */
     unsigned created_levels;
     struct export *export; /* NULL, or what is to follow the commit */
 };
@@ -21,7 +22,7 @@ struct coordinator_host {
     uint64_t (*now)(void *context);
     void (*send)(void *context, void *peer, const Pb__Order *order);
     void (*submit)(void *context, struct work *work);
-    /* The caller owns the folder and the export. */
+    /* The caller owns all that is in `out`. */
     int (*destination)(void *context, uint64_t sequence, struct destination *out,
                        struct error *err);
     /* Gives the coordinator's own node the manifest that completes a snapshot. */

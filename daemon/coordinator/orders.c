@@ -143,7 +143,8 @@ void agenda_send_plan(const struct agenda *agenda) {
         order.sequence = agenda->sequence;
         order.checkpoint_id = to_binary(checkpoint_id_span(&agenda->id));
         order.offers = agenda->offers;
-        if ((order.roster = agenda->call ? coordinator->ledger.roster : NULL))
+        if ((order.roster =
+                 agenda->call && !agenda->call->reading ? coordinator->ledger.roster : NULL))
             order.roster->own = member->position;
         if (agenda->plan && member->plan_sent != coordinator->plan_serial) {
             job_plan_part(agenda->plan, member->position, &part);

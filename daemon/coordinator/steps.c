@@ -1,10 +1,7 @@
 /* The coordinator's own steps in a round: planning and committing. */
-#include "common/format/shard_file.h"
 #include "common/plan/piece.h"
-#include "common/source/source.h"
-#include "common/storage/commit.h"
-#include "common/storage/folder.h"
-#include "common/storage/retention.h"
+#include "common/repo/checkpoint.h"
+#include "common/repo/open.h"
 #include "daemon/coordinator/internal.h"
 #include "daemon/coordinator/offers.h"
 #include "daemon/coordinator/replicas.h"
@@ -32,13 +29,20 @@ static bool open_destination(struct agenda *agenda) {
     return agenda->work_result == 0;
 }
 
+/* The export stays, since the loop watches its progress. */
+static void close_destination(struct destination *destination) {
+    commit_free(destination->commit);
+    store_unref(destination->store);
+    free(destination->file);
+}
+
 static void identify(struct work *work) {
     struct agenda *agenda = agenda_of(work);
     struct checkpoint_stamp stamp = {0};
-    agenda->work_result =
-        checkpoint_stamp(&agenda->destination.folder, &stamp, &agenda->work_error);
+    agenda->work_result = checkpoint_stamp(agenda->destination.store, agenda->destination.file,
+                                           &stamp, &agenda->work_error);
     agenda->id = stamp.id;
-    folder_free(&agenda->destination.folder);
+    close_destination(&agenda->destination);
 }
 
 static void build(struct work *work) {
@@ -93,9 +97,9 @@ void agenda_plan(struct agenda *agenda) {
     agenda->ready = new_array(agenda->coordinator->members.count, sizeof *agenda->ready);
     agenda->finished = new_array(agenda->coordinator->members.count, sizeof *agenda->finished);
     struct error *err = &agenda->work_error;
-    agenda->work_result = !agenda->ready || !agenda->finished ? error_memory(err)
-                          : agenda->call                      ? ledger_plan(agenda, err)
-                                                              : 0;
+    agenda->work_result = !agenda->ready || !agenda->finished      ? error_memory(err)
+                          : agenda->call && !agenda->call->reading ? ledger_plan(agenda, err)
+                                                                   : 0;
     if (agenda->work_result == 0 && agenda->call && agenda->call->act == PB__ROOT_CALL__ACT__FIND)
         agenda->work_result = offers_make(agenda->joined, agenda->round.member_count,
                                           agenda->call->step, &agenda->offers, err);
@@ -139,12 +143,11 @@ static int collect(const struct agenda *agenda, struct blobs *values, struct fil
 static int export_committed(const struct agenda *agenda, struct error *err) {
     const struct destination *destination = &agenda->destination;
     struct catalogue *catalogue = NULL;
-    int r = checkpoint_open(&destination->folder, &catalogue, err);
+    int r = checkpoint_open(destination->store, NULL, &catalogue, err);
     if (r == 0)
-        r = export_run(destination->export, &destination->folder, catalogue,
-                       agenda->coordinator->timeout_ms / 2, err);
+        r = export_run(destination->export, destination->store, catalogue, err);
     if (r < 0)
-        error_prefix(err, "%s is durable, but its export failed", destination->folder.path);
+        error_prefix(err, "%s is durable, but its export failed", destination->store->path);
     catalogue_unref(catalogue);
     return r;
 }
@@ -166,25 +169,18 @@ static void pack_for_memory(struct agenda *agenda, struct manifest_parts parts) 
 static int commit_to_storage(const struct agenda *agenda, struct manifest_parts parts,
                              struct error *err) {
     const struct destination *destination = &agenda->destination;
-    struct commit request = {
-        .folder = destination->folder,
-        .file_mode = destination->file_mode,
-        .created_levels = destination->created_levels,
-        .lock_wait_ms = agenda->coordinator->timeout_ms / 2,
+    if (!destination->commit)
+        return error_set(err, -EBADMSG,
+                         "the members reported their files before the save had begun");
+    struct checkpoint_contents contents = {
         .files = agenda->plan->plan.files.at,
         .file_count = agenda->plan->plan.files.count,
         .manifest = parts,
-        .written_as = agenda->id,
+        .pin = agenda->call ? agenda->call->pin : NULL,
+        /* The root may have been made for this job, at another time than the step's folder. */
+        .new_folders = MAX(destination->created_levels, agenda->call ? 2 : 0),
     };
-    /* The root may have been made for this job, at another time than the step's folder. */
-    if (agenda->call)
-        request.created_levels = MAX(request.created_levels, 2);
-    const char *pin = agenda->call ? agenda->call->pin : "";
-    int pinned = *pin ? retention_pin(&request.folder, pin, request.file_mode, err) : 0;
-    int r = pinned < 0 ? pinned : commit_checkpoint(&request, err);
-    if (r < 0 && pinned > 0)
-        retention_unpin(&request.folder, pin);
-    return r;
+    return checkpoint_commit(destination->commit, &contents, err);
 }
 
 static bool goes_to_storage(const struct agenda *agenda) {
@@ -210,6 +206,8 @@ static void commit(struct work *work) {
                                    &plan->sections, &files,           &values};
     if (r == 0 && goes_to_storage(agenda))
         r = commit_to_storage(agenda, parts, err);
+    if (r < 0 && agenda->destination.commit)
+        commit_cancel(agenda->destination.store, &checkpoint_format, agenda->id, NULL);
     if (r == 0 && agenda->held)
         pack_for_memory(agenda, parts);
     blobs_free(&values);
@@ -218,7 +216,7 @@ static void commit(struct work *work) {
         replicas_compare(plan, agenda->ready, &agenda->differing);
     if (r == 0 && agenda->destination.export)
         r = export_committed(agenda, err);
-    folder_free(&agenda->destination.folder);
+    close_destination(&agenda->destination);
     agenda->work_result = r;
 }
 

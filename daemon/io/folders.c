@@ -1,9 +1,8 @@
 #include "daemon/io/folders.h"
 
 #include "common/base/machine.h"
-#include "common/source/source.h"
-#include "common/storage/folder.h"
-#include "common/storage/retention.h"
+#include "common/repo/open.h"
+#include "common/store/folder_message.h"
 #include "proto/message.h"
 
 /* Long enough to span the ranks' questions about a checkpoint and the load that follows. */
@@ -14,15 +13,14 @@ enum {
 struct known_folder {
     uint64_t device, inode;
     unsigned users;
-    uint64_t expires_ms;
+    uint64_t expires_ms, progress_ms;
     TAILQ_HEAD(, turn) line;
     TAILQ_ENTRY(known_folder) link;
 
     pthread_mutex_t mutex; /* for the rest */
     struct catalogue *catalogue;
     uint64_t changed;
-    int hold;                      /* or -1 */
-    const struct storage *storage; /* of that */
+    struct object *kept; /* NULL, or as from checkpoint_keep() */
 };
 
 static struct known_folder *find_or_add(struct folders *folders, const Pb__Folder *folder) {
@@ -33,7 +31,6 @@ static struct known_folder *find_or_add(struct folders *folders, const Pb__Folde
     known = calloc(1, sizeof *known);
     if (!known)
         return NULL;
-    known->hold = -1;
     known->device = folder->device;
     known->inode = folder->inode;
     TAILQ_INIT(&known->line);
@@ -45,12 +42,16 @@ static struct known_folder *find_or_add(struct folders *folders, const Pb__Folde
 int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *folder, int descriptor,
               struct error *err) {
     *turn = (struct turn){0};
-    int r = folder_from_message(&turn->folder, folder, descriptor, err);
-    if (r < 0)
+    int r = store_from_message(folder, descriptor, &turn->store, err);
+    if (r == 0)
+        r = folder_message_copy_file(folder, &turn->file, err);
+    if (r == 0 && !(turn->known = find_or_add(folders, folder)))
+        r = error_memory(err);
+    if (r < 0) {
+        store_unref(turn->store);
+        free(turn->file);
+        *turn = (struct turn){0};
         return r;
-    if (!(turn->known = find_or_add(folders, folder))) {
-        folder_free(&turn->folder);
-        return error_memory(err);
     }
     checkpoint_id_read(&turn->snapshot, from_binary(folder->snapshot));
     turn->known->users++;
@@ -63,8 +64,16 @@ bool turn_is_for(const struct turn *turn, const Pb__Folder *folder) {
         checkpoint_id_read(&snapshot, from_binary(folder->snapshot));
     return folder && checkpoint_id_equal(snapshot, turn->snapshot) &&
            turn->known->device == folder->device && turn->known->inode == folder->inode &&
-           span_equal(folder_message_file(folder),
-                      span_of(turn->folder.file ? turn->folder.file : ""));
+           span_equal(folder_message_file(folder), span_of(turn->file ? turn->file : ""));
+}
+
+void turn_note_progress(const struct turn *turn, uint64_t now) {
+    if (turn->queued)
+        turn->known->progress_ms = now;
+}
+
+uint64_t turn_progress_ms(const struct turn *turn) {
+    return turn->known->progress_ms;
 }
 
 /* The first in line that may hold the folder and does not yet. */
@@ -100,9 +109,8 @@ void turn_leave(struct turn *turn) {
 }
 
 static void let_go(struct known_folder *known) {
-    if (known->hold >= 0)
-        known->storage->close(known->hold);
-    known->hold = -1;
+    object_close(known->kept);
+    known->kept = NULL;
 }
 
 void turn_close(struct turn *turn) {
@@ -113,25 +121,26 @@ void turn_close(struct turn *turn) {
         let_go(turn->known);
     turn->known->expires_ms =
         turn->known->users || turn->known->catalogue ? now_ms() + LINGER_MS : 0;
-    folder_free(&turn->folder);
+    store_unref(turn->store);
+    free(turn->file);
     *turn = (struct turn){0};
 }
 
 int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err) {
     struct known_folder *known = turn->known;
     struct checkpoint_stamp stamp;
-    int hold = retention_hold(&turn->folder);
-    int r = checkpoint_stamp(&turn->folder, &stamp, err);
+    /* A snapshot is kept by its vault, and must be free to go once its load has ended. */
+    struct object *kept = turn_is_for_snapshot(turn) ? NULL : checkpoint_keep(turn->store);
+    int r = checkpoint_stamp(turn->store, turn->file, &stamp, err);
     pthread_mutex_lock(&known->mutex);
     let_go(known);
-    known->hold = hold;
-    known->storage = turn->folder.storage;
+    known->kept = kept;
     if (r == 0 && (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
                    known->changed != stamp.changed)) {
         catalogue_unref(known->catalogue);
         known->catalogue = NULL;
         known->changed = stamp.changed;
-        r = checkpoint_open(&turn->folder, &known->catalogue, err);
+        r = checkpoint_open(turn->store, turn->file, &known->catalogue, err);
     }
     if (r == 0)
         *out = catalogue_ref(known->catalogue);

@@ -13,7 +13,8 @@ struct folders {
 
 /* A folder that a client has named, and a place in the line for it. */
 struct turn {
-    struct folder folder;
+    struct store *store;
+    char *file; /* NULL, or the one file in the folder that is to be loaded */
     struct known_folder *known;
     struct checkpoint_id snapshot; /* zero unless it is for one in the folder, which is a root */
     bool exclusive, queued, held;
@@ -26,6 +27,15 @@ struct turn {
 int turn_open(struct turn *turn, struct folders *folders, const Pb__Folder *folder, int descriptor,
               struct error *err);
 bool turn_is_for(const struct turn *turn, const Pb__Folder *folder);
+
+static inline bool turn_is_for_snapshot(const struct turn *turn) {
+    return turn->snapshot.daemon || turn->snapshot.save;
+}
+
+/* Those in line wait as long as the ones before them make progress. */
+void turn_note_progress(const struct turn *turn, uint64_t now);
+uint64_t turn_progress_ms(const struct turn *turn);
+
 void turn_queue(struct turn *turn, bool exclusive, void (*granted)(struct turn *turn));
 void turn_leave(struct turn *turn);
 void turn_close(struct turn *turn);

@@ -9,10 +9,12 @@ static struct pump_step *step_of(struct work *work) {
 static void run_step(struct work *work) {
     struct pump_step *step = step_of(work);
     const struct pump *pump = step->pump;
+    uint8_t *data = pump->lease->image->data + step->begin % pump->lease->ring_size;
+    size_t size = step->end - step->begin;
     step->result =
-        stream_files_move(pump->files, step->segment, step->begin,
-                          pump->lease->image->data + step->begin % pump->lease->ring_size,
-                          step->end - step->begin, &step->error);
+        pump->move
+            ? pump->move(pump->move_context, step->segment, step->begin, data, size, &step->error)
+            : stream_files_move(pump->files, step->segment, step->begin, data, size, &step->error);
 }
 
 static void run_open(struct work *work) {
@@ -82,7 +84,7 @@ static void move_chunks(struct pump *pump) {
         uint64_t chunk = pump->lease->chunk_size;
         uint64_t end =
             MIN(round_down(pump->next, chunk) + chunk, segment->stream_offset + segment->size);
-        if (round_up(end, DIRECT_ALIGNMENT) > pump->copied + (writing ? 0 : pump->lease->ring_size))
+        if (round_up(end, BULK_ALIGNMENT) > pump->copied + (writing ? 0 : pump->lease->ring_size))
             return;
         submit(pump, run_step, segment, pump->next, end);
         pump->next = end;
@@ -103,6 +105,7 @@ static void proceed(struct pump *pump) {
 }
 
 void pump_start(struct pump *pump) {
+    pump->phase = PUMP_OPENING;
     submit(pump, run_open, NULL, 0, 0);
 }
 

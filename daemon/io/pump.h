@@ -2,14 +2,15 @@
  * pace with the ports that fill or empty the image. */
 #pragma once
 
-#include "common/storage/stream_files.h"
+#include "common/repo/stream_files.h"
 #include "daemon/io/images.h"
 
 enum pump_phase {
+    PUMP_WAITING, /* for pump_start() */
     PUMP_OPENING,
     PUMP_RUNNING,
     PUMP_CLOSING,
-    PUMP_DONE, /* written files are synced */
+    PUMP_DONE, /* written files are durable and in place */
     PUMP_DISCARDING,
     PUMP_STOPPED,
 };
@@ -30,6 +31,10 @@ struct pump {
     struct stream_files *files;
     unsigned depth;        /* steps at a time, from 1 to IO_THREADS_MAX */
     uint64_t *bytes_moved; /* a counter to add to, or NULL */
+    /* Moves a chunk on a worker, as stream_files_move() does. NULL for that function. */
+    int (*move)(void *context, const struct segment *segment, uint64_t at, uint8_t *data,
+                size_t size, struct error *err);
+    void *move_context;
     /* After every step. The owner may free the pump if it is done or stopped. */
     void (*changed)(void *context, const struct error *err);
     void *context;
@@ -61,5 +66,6 @@ uint64_t pump_limit(const struct pump *pump, const struct lease *lease);
 /* Whether the pump is done with the image. */
 bool pump_drained(const struct pump *pump);
 
-/* Leads to PUMP_STOPPED, with any unfinished files removed. Also valid when it is done. */
+/* Leads to PUMP_STOPPED, with the files removed that are not in place yet. Also valid when it is
+ * done. */
 void pump_cancel(struct pump *pump);

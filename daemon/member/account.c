@@ -6,7 +6,7 @@
 
 /* Of its root, or by its folder's name; or -1. */
 static int64_t step_of(const struct part *part) {
-    const char *slash = part->kind ? strrchr(part->turn.folder.path, '/') : NULL;
+    const char *slash = part->kind ? strrchr(part->turn.store->path, '/') : NULL;
     return part->root ? part->root->step : slash ? step_of_name(slash + 1) : -1;
 }
 
@@ -83,7 +83,7 @@ static void count_durable(const struct part *part) {
     struct career *career = tally_career(&job->daemon->tally, job->name);
     job->saves++;
     free(job->last_durable);
-    job->last_durable = strdup(part->turn.folder.path);
+    job->last_durable = strdup(part->turn.store->path);
     career->durable = step_of(part);
     career->durable_ms = part->times.ended / 1000;
     career->saved_us = part->times.ended - part->times.called;
@@ -92,7 +92,7 @@ static void count_durable(const struct part *part) {
         career->saved_bytes += bytes_of(&part->streams[i]);
     histogram_add(&job->daemon->tally.durable, career->saved_us);
     log_about(LOG_INFO, account_subject(part, -1),
-              "%s is durable, with %s from this node, after %s", part->turn.folder.path,
+              "%s is durable, with %s from this node, after %s", part->turn.store->path,
               show_size(career->saved_bytes).text, show_duration(career->saved_us / 1000).text);
 }
 

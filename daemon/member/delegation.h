@@ -2,7 +2,7 @@
  * a core once and not twice. The daemon still does the comparing. */
 #pragma once
 
-#include "common/storage/stream_files.h"
+#include "common/repo/stream_files.h"
 #include "proto/client.pb-c.h"
 
 struct delegated {

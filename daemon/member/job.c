@@ -2,8 +2,8 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <unistd.h>
 
+#include "common/base/closer.h"
 #include "common/base/machine.h"
 #include "daemon/member/node_plan.h"
 #include "daemon/member/part.h"
@@ -37,7 +37,7 @@ static void job_free(struct job *job) {
     node_layout_free(job->layout);
     node_plan_unref(job->plan);
     vec_free(&job->ranks);
-    vec_free(&job->vetted);
+    vec_free(&job->probed);
     buffer_free(&job->attempt);
     buffer_free(&job->warnings);
     free(job->name);
@@ -234,8 +234,7 @@ void job_call(struct trainer *trainer, Pb__ToDaemon *message, int descriptor,
     outcome.sequence = sequence;
     trainer_answer(trainer, message->request, &outcome, &err);
     message_free(message);
-    if (descriptor >= 0)
-        close(descriptor);
+    close_in_background(descriptor);
 }
 
 void job_attach(struct trainer *trainer, struct attachments attachments) {
@@ -297,7 +296,7 @@ void job_obey(struct job *job, const Pb__Order *order) {
     else if (order->kind == PB__ORDER__KIND__FLUSH)
         post_report(job, &(Pb__Report){PROTOBUF_C_MESSAGE_INIT(&pb__report__descriptor),
                                        .kind = PB__REPORT__KIND__FLUSHED});
-    if (order->kind >= PB__ORDER__KIND__KEEP)
+    if (order->kind >= PB__ORDER__KIND__KEEP && order->kind != PB__ORDER__KIND__BEGUN)
         return;
     if (order->kind == PB__ORDER__KIND__COMPLETE) {
         job->complete = true;

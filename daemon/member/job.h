@@ -12,7 +12,6 @@
 struct trainer {
     struct copier copier;
     pid_t pid;
-    uint32_t protocol;
     unsigned waiting; /* requests without an outcome */
 
     struct job *job; /* NULL unless it is seated */
@@ -53,7 +52,7 @@ struct job {
     struct node_layout *layout; /* the last that the coordinator was sent */
     struct node_plan *plan;     /* the last that it answered with */
     uint64_t progress_ms;
-    vec_u64 vetted; /* the devices that it has been found able to commit to */
+    vec_u64 probed; /* the devices that it has been found able to commit to */
 
     struct vault *vault;    /* that it has claimed */
     struct buffer warnings; /* for its next outcome, each with a NUL */

@@ -1,7 +1,7 @@
 #include "daemon/member/lending.h"
 
 #include "daemon/member/streams.h"
-#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/memory_store.h"
 
 #define BITE (4 * MIB)
 
@@ -9,15 +9,15 @@ enum {
     MAX_THREADS = 64
 };
 
-int lending_locate(struct lending *lending, const struct folder *folder,
-                   const struct catalogue *catalogue, struct error *err) {
+int lending_locate(struct lending *lending, struct store *store, const struct catalogue *catalogue,
+                   struct error *err) {
     lending->residences = new_array(catalogue->files.count, sizeof *lending->residences);
     if (!lending->residences)
         return error_memory(err);
     for (size_t i = 0; i < catalogue->files.count; i++) {
         struct residence *residence = &lending->residences[i];
         const struct stored_file *file = &catalogue->files.at[i];
-        struct piece *piece = recall_locate(folder, file->name, &residence->offset);
+        struct piece *piece = memory_store_locate(store, file->name, &residence->offset);
         residence->image = NO_INDEX;
         if (!piece || file->size > piece->size - residence->offset)
             continue;
@@ -69,11 +69,11 @@ static void inspect(struct task *task) {
     pthread_mutex_unlock(&inspection->mutex);
 }
 
-int lending_check(const struct lending *lending, const struct folder *folder,
+int lending_check(const struct lending *lending, struct store *store,
                   const struct catalogue *catalogue, const struct load_plan *plan, unsigned cpus,
                   struct error *err) {
     struct inspection inspection = {.lending = lending,
-                                    .reader = {.folder = *folder, .catalogue = catalogue},
+                                    .reader = {.store = store, .catalogue = catalogue},
                                     .segments = &plan->lent,
                                     .mutex = PTHREAD_MUTEX_INITIALIZER};
     struct inspector inspectors[MAX_THREADS];

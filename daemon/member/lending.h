@@ -11,9 +11,9 @@ struct lending {
 
 /* These two block, and are for the thread that plans. The first finds the files that are in images
  * here, and the second checks the blocks that the plan takes from those. */
-int lending_locate(struct lending *lending, const struct folder *folder,
-                   const struct catalogue *catalogue, struct error *err);
-int lending_check(const struct lending *lending, const struct folder *folder,
+int lending_locate(struct lending *lending, struct store *store, const struct catalogue *catalogue,
+                   struct error *err);
+int lending_check(const struct lending *lending, struct store *store,
                   const struct catalogue *catalogue, const struct load_plan *plan, unsigned cpus,
                   struct error *err);
 

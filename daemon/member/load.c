@@ -41,17 +41,13 @@ static int check_identity(const struct part *part, const struct catalogue *catal
     return error_set(err, -ESTALE,
                      "%s was saved over as the load began, or is not the same folder on every "
                      "node; load again",
-                     part->turn.folder.path);
-}
-
-static bool is_from_snapshot(const struct part *part) {
-    return part->turn.snapshot.daemon;
+                     part->turn.store->path);
 }
 
 /* The CUDA worker takes one transfer a call, and over TCP a whole image would travel. */
 static int offer_loans(struct load *load, struct error *err) {
     const struct part *part = load->part;
-    int r = lending_locate(&load->lending, &part->turn.folder, load->catalogue, err);
+    int r = lending_locate(&load->lending, part->turn.store, load->catalogue, err);
     for (size_t i = 0; r == 0 && i < load->rank_count; i++) {
         const Pb__Call *call = part->calls.at[i]->message->call;
         if (!call->n_transport_bytes && !call->gpu && !call->folder->confined)
@@ -67,30 +63,29 @@ static void plan(struct work *work) {
     int r = turn_catalogue(&part->turn, &load->catalogue, err);
     if (r == 0)
         r = check_identity(part, load->catalogue, err);
-    if (r == 0 && is_from_snapshot(part))
+    if (r == 0 && turn_is_for_snapshot(&part->turn))
         r = offer_loans(load, err);
-    if (r == 0 && (r = load_plan_build(&load->plan, load->catalogue, &part->turn.folder,
-                                       load->ranks, load->rank_count, err)) < 0)
-        error_prefix(err, "%s", part->turn.folder.path);
+    if (r == 0 && (r = load_plan_build(&load->plan, load->catalogue, part->turn.store, load->ranks,
+                                       load->rank_count, err)) < 0)
+        error_prefix(err, "%s", part->turn.store->path);
     if (r == 0)
-        r = lending_check(&load->lending, &part->turn.folder, load->catalogue, &load->plan,
+        r = lending_check(&load->lending, part->turn.store, load->catalogue, &load->plan,
                           MIN(part->job->daemon->cpus, part->job->daemon->io_threads), err);
     load->result = r;
 }
 
 static bool checks_its_blocks(const struct call *call) {
     const Pb__Call *message = call->message->call;
-    return call->trainer && call->trainer->protocol >= PROTOCOL_OF_RANK_CHECKSUMS &&
-           !message->n_transport_bytes && !message->gpu && !call->part->may_relay;
+    return call->trainer && !message->n_transport_bytes && !message->gpu && !call->part->may_relay;
 }
 
 static int prepare(struct part *part, struct error *err) {
     const struct load *load = part->load;
     if (!streams_allocate(part, 1) ||
-        !stream_files_init_read(&part->streams->files, part->turn.folder, load->catalogue,
+        !stream_files_init_read(&part->streams->files, part->turn.store, load->catalogue,
                                 &load->plan))
         return error_memory(err);
-    if (!is_from_snapshot(part))
+    if (!turn_is_for_snapshot(&part->turn))
         relaying_offer(&part->load->relaying, part, &load->plan);
     part->streams->lease->rank = NO_INDEX;
     part->streams->lease->wanted =

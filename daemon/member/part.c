@@ -2,15 +2,17 @@
 
 #include <unistd.h>
 
+#include "common/base/closer.h"
 #include "common/base/machine.h"
 #include "common/state/value.h"
+#include "common/store/folder_message.h"
 #include "daemon/member/account.h"
 #include "daemon/member/post.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/steering.h"
+#include "daemon/member/store_probe.h"
 #include "daemon/member/streams.h"
-#include "daemon/member/vetting.h"
-#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/memory_store.h"
 
 struct part *part_new(struct job *job, uint64_t sequence) {
     struct part *part = calloc(1, sizeof *part);
@@ -91,13 +93,18 @@ static int accept_call(struct part *part, struct call *call, int descriptor, str
         if (r < 0)
             return r;
         part->kind = kind;
-        part->file_mode = message->folder->file_mode & 0666;
         part->root = message->root;
-        if (kind == &part_load &&
-            (r = recall_turn(part->job, &part->turn, message->folder, err)) < 0)
+        if (kind == &part_load && (r = memory_store_for_turn(part->job, &part->turn, err)) < 0)
             return r;
-    } else if (descriptor >= 0) {
-        close(descriptor);
+    } else if (turn_is_for(&part->turn, message->folder) && message->folder->confined &&
+               !turn_is_for_snapshot(&part->turn)) {
+        /* If any rank is confined, the round is. */
+        struct store *unconfined = part->turn.store;
+        if (store_from_message(message->folder, descriptor, &part->turn.store, err) < 0)
+            return error_code(err);
+        store_unref(unconfined);
+    } else {
+        close_in_background(descriptor);
     }
     if (kind != part->kind || !turn_is_for(&part->turn, message->folder))
         return error_set(err, -EINVAL,
@@ -105,11 +112,9 @@ static int accept_call(struct part *part, struct call *call, int descriptor, str
                          "must make the same calls, or pass no_dist=True to act alone",
                          kind->name,
                          message->folder ? show_text(from_binary(message->folder->path)).text : "?",
-                         part->kind->name, part->turn.folder.path);
+                         part->kind->name, part->turn.store->path);
     if (rooted_accept(part, call, err) < 0)
         return error_code(err);
-    if (message->folder->confined && !message->folder->snapshot.len)
-        part->turn.folder.storage = &storage_confined;
     part->created_levels = MAX(part->created_levels, MIN(message->folder->created, 256));
     return kind == &part_save ? check_values(call, err) : 0;
 }
@@ -152,8 +157,7 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
         answer(part, trainer, message->request, 0);
         free(call);
         message_free(message);
-        if (descriptor >= 0)
-            close(descriptor);
+        close_in_background(descriptor);
         part_advance(part);
         return;
     }
@@ -171,8 +175,7 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
 
     if (refusal) {
         part_fail_for_rank(part, call->rank, refusal);
-        if (descriptor >= 0)
-            close(descriptor);
+        close_in_background(descriptor);
     } else if (accept_call(part, call, descriptor, &err) < 0) {
         part_fail_for_rank(part, call->rank, &err);
     }
@@ -247,7 +250,7 @@ void part_obey(struct part *part, const Pb__Order *order) {
         if (!part->missed_path.count && order->missed_path.len)
             buffer_add(&part->missed_path, order->missed_path.data, order->missed_path.len);
     }
-    if (!order->failure && part->ready)
+    if (!order->failure && part->ready && order->kind != PB__ORDER__KIND__BEGUN)
         part->kind->hear(part, order);
     if (order->kind == PB__ORDER__KIND__END && (part->aborted || part->finished)) {
         /* A failure here after this node had finished did not stop the commit. */
@@ -260,10 +263,12 @@ void part_obey(struct part *part, const Pb__Order *order) {
         part->planned = true;
         part->times.planned = now_us();
         checkpoint_id_read(&part->id, from_binary(order->checkpoint_id));
-        if (part->root && !part->job->vault)
+        if (rooted_claims(part) && !part->job->vault)
             part_fail(part, &(struct error){-ECANCELED, "the root was closed during the call"});
         else
             part->kind->start(part, order);
+    } else if (order->kind == PB__ORDER__KIND__BEGUN) {
+        part->publication.begun_elsewhere = true;
     } else if (order->kind == PB__ORDER__KIND__ALL_READY && part->ready && !part->all_ready) {
         part->all_ready = true;
         part->times.staged = now_us();
@@ -290,7 +295,7 @@ static void join(struct part *part) {
     }
     /* A save needs its turn only to commit. */
     if (!part->gathered || (part->kind == &part_load && !part->turn.held) ||
-        !vetting_may_join(part) || !rooted_may_join(part))
+        !store_probe_may_join(part) || !rooted_may_join(part))
         return;
     Pb__Report report = PB__REPORT__INIT;
     struct buffer scratch = {0};
@@ -343,10 +348,11 @@ static void advance_once(struct part *part) {
         if (!part->failed)
             part->kind->report(part);
     }
-    part->chore.cancelled = part->aborted;
+    part->task.cancelled = part->aborted;
     if (part->aborted && part->load)
         load_interrupt(part->load);
-    bool quiet = !part->working && (!part->aborted || streams_stop(part));
+    bool quiet =
+        !part->working && (!part->aborted || (streams_stop(part) && publication_cancel(part)));
     if (part->aborted && quiet && !part->stopped) {
         part->stopped = true;
         Pb__Report report = PB__REPORT__INIT;
@@ -407,25 +413,37 @@ static void report_late(struct part *part) {
     vec_free(&absent);
 }
 
-/* What this node is waiting for, if that is its own affair, and since when. */
+/* Such a save also holds the memory that later ones wait for. Rank 0's node keeps its deadline. */
+static bool follows_other_node(const struct part *part) {
+    const struct part *other;
+    TAILQ_FOREACH(other, &part->job->parts, link)
+        if (other->sequence <= part->sequence && !other->failed &&
+            publication_awaits_other_node(other))
+            return true;
+    return false;
+}
+
+/* What this node is waiting for, if that is its own affair, and since when. Only the progress of
+ * what it waits for counts. */
 static const char *waiting_for(const struct part *part, uint64_t *since, struct shown *scratch) {
     *since = part->progress_ms;
     if (part->awaiting) {
-        *since = MAX(*since, part->job->daemon->progress_ms);
+        *since = MAX(*since, rooted_progress_ms(part));
         return part->awaiting;
     }
     if (part->memory.waiting) {
         *since = MAX(*since, part->job->progress_ms);
-        return "memory that other saves hold (--memory)";
+        return follows_other_node(part) ? NULL : "memory that other saves hold (--memory)";
     }
     bool own_work = part->working || (part->streams && !streams_done(part));
     if (!part->turn.held && !own_work) {
-        *since = MAX(*since, part->job->daemon->progress_ms);
+        *since = MAX(*since, MAX(part->job->progress_ms, turn_progress_ms(&part->turn)));
         return "an earlier save or load of that folder";
     }
     if (!own_work || (part->kind == &part_load && part->ready && !part->all_ready))
         return NULL;
-    return streams_blame(part, scratch);
+    const char *rank = streams_blame_rank(part, scratch);
+    return rank || publication_awaits_other_node(part) ? rank : "storage";
 }
 
 static bool awaits_a_rank(const struct part *part) {
@@ -464,6 +482,6 @@ void part_tick(struct part *part, uint64_t now) {
     error_format(&err, -ETIMEDOUT, 0,
                  "the %s of %s made no progress for %s, waiting for %s; see to that, or raise "
                  "DCPD_TIMEOUT",
-                 part->kind->name, part->turn.folder.path, show_duration(timeout).text, what);
+                 part->kind->name, part->turn.store->path, show_duration(timeout).text, what);
     part_fail(part, &err);
 }

@@ -6,7 +6,8 @@
 #include "daemon/io/pump.h"
 #include "daemon/member/delegation.h"
 #include "daemon/member/job.h"
-#include "daemon/snapshot/keeper.h"
+#include "daemon/member/publication.h"
+#include "daemon/snapshot/maintenance.h"
 
 /* One rank's call. */
 struct call {
@@ -48,7 +49,6 @@ struct part {
     const struct part_kind *kind;
     VEC(struct call *) calls; /* ordered by rank */
     struct turn turn;
-    mode_t file_mode;
     unsigned created_levels;
     struct part_times times;
     uint64_t progress_ms;
@@ -69,16 +69,19 @@ struct part {
     bool advancing, again;
 
     struct node_plan *plan; /* of a save */
-    struct export *export;  /* to follow it, until the coordinator takes that */
-    uint64_t total_bytes;   /* that all ranks have saved */
+    struct publication publication;
+    struct export *export; /* to follow it, until the coordinator takes that */
+    uint64_t total_bytes;  /* that all ranks have saved */
     struct load *load;
     struct buffer names; /* for the outcome */
     bool working;
     bool may_relay; /* so it reads nothing until it knows */
 
     const Pb__RootCall *root; /* its first call's, if that concerns the root */
-    const char *awaiting;     /* what keeps it from joining */
-    struct chore chore;
+    const char *awaiting;     /* what keeps it from joining, or from writing */
+    struct root_task task;
+    struct work scanning;             /* in the place of a task, for a reader */
+    bool root_prepared, root_adopted; /* its task before joining, or after, has been started */
     Pb__Offers *offers;
     bool holds;   /* its images are to stay as a snapshot */
     bool skipped; /* a snapshot that is not taken */
@@ -109,6 +112,11 @@ struct part_kind {
 };
 
 extern const struct part_kind part_save, part_load, part_resume;
+
+/* Of a part that has its calls. */
+static inline bool part_has_rank_0(const struct part *part) {
+    return part->calls.at[0]->rank == 0;
+}
 
 /* Ends whatever it waits for from other nodes. */
 void load_interrupt(struct load *load);

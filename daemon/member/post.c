@@ -1,7 +1,6 @@
 #include "daemon/member/post.h"
 
 #include "common/base/machine.h"
-#include "common/storage/folder.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/member/rooted.h"
 #include "daemon/peer/downlink.h"
@@ -82,12 +81,15 @@ static int host_destination(void *context, uint64_t sequence, struct destination
             break;
     if (!part)
         return error_set(err, -ECANCELED, "the coordinator's own node has left the round");
-    int r = folder_duplicate(&out->folder, &part->turn.folder, err);
-    if (r < 0)
-        return r;
-    out->file_mode = part->file_mode;
-    out->created_levels = part->created_levels;
-    out->export = part->export;
+    char *file = part->turn.file ? strdup(part->turn.file) : NULL;
+    if (part->turn.file && !file)
+        return error_memory(err);
+    *out = (struct destination){.store = store_ref(part->turn.store),
+                                .file = file,
+                                .commit = part->publication.commit,
+                                .created_levels = part->created_levels,
+                                .export = part->export};
+    part->publication.commit = NULL;
     part->export = NULL;
     return 0;
 }

@@ -48,6 +48,12 @@ static void invited(struct work *work) {
     part_advance(relaying->part);
 }
 
+static int read_through_relay(void *relay, const struct segment *segment, uint64_t at,
+                              uint8_t *data, size_t size, struct error *err) {
+    return relay_read(relay, segment->file, segment->file_offset + at - segment->stream_offset,
+                      data, size, err);
+}
+
 static void begin(struct relaying *relaying, const Pb__RelayPart *message) {
     struct part *part = relaying->part;
     struct stream_files *files = &part->streams->files;
@@ -64,8 +70,8 @@ static void begin(struct relaying *relaying, const Pb__RelayPart *message) {
         close(socket);
         /* Only the relay knows what it reads and what it is sent. */
         part->streams->pump.bytes_moved = NULL;
-        files->detour = relay_read;
-        files->detour_context = relaying->relay;
+        part->streams->pump.move = read_through_relay;
+        part->streams->pump.move_context = relaying->relay;
     }
     if (message->rank == 0) {
         part->working = true;

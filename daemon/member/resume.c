@@ -4,7 +4,7 @@
 #include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
 #include "daemon/service/log.h"
-#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/memory_store.h"
 #include "daemon/snapshot/replica.h"
 
 static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
@@ -16,7 +16,9 @@ static int join(struct part *part, Pb__Report *report, struct buffer *scratch, s
 }
 
 static bool take_offers(struct part *part, const Pb__Offers *offers) {
-    if (!offers || !recalls_set(part->job->vault, offers->offers, offers->n_offers) ||
+    if (!offers ||
+        (rooted_claims(part) &&
+         !memory_stores_offer(part->job->vault, offers->offers, offers->n_offers)) ||
         !(part->offers = message_copy(offers)))
         return false;
     for (size_t i = 0; i < offers->n_offers; i++)
@@ -31,23 +33,30 @@ static void adopt(const struct part *part) {
     vault->durable = from_memory ? NO_STEP : chosen;
     vault->replicated = NO_STEP;
     replicas_cancel(vault);
-    recalls_adopt(vault, from_memory ? chosen : NO_STEP);
+    memory_stores_adopt(vault, from_memory ? chosen : NO_STEP);
     struct career *career = tally_career(&vault->daemon->tally, part->job->name);
     career->staged = chosen.step;
     career->replicated = -1;
     career->durable = from_memory ? MIN(career->durable, chosen.step) : chosen.step;
-    if (chosen.step >= 0)
-        log_about(LOG_INFO, about_step(part->job->name, chosen.step),
-                  "resumed step %" PRId64 " of %s from %s", chosen.step, vault->root.folder.path,
-                  from_memory ? "memory" : "storage");
+}
+
+static void log_resumed(const struct part *part) {
+    int64_t step = part->root->step;
+    if (step >= 0)
+        log_about(LOG_INFO, about_step(part->job->name, step),
+                  "resumed step %" PRId64 " of %s from %s", step, part->turn.store->path,
+                  part->root->snapshot.len ? "memory" : "storage");
 }
 
 static void start(struct part *part, const Pb__Order *order) {
     bool ok = streams_allocate(part, 0);
-    if (ok && part->root->act == PB__ROOT_CALL__ACT__FIND)
+    if (ok && part->root->act == PB__ROOT_CALL__ACT__FIND) {
         ok = take_offers(part, order->offers);
-    else if (ok)
-        adopt(part);
+    } else if (ok) {
+        if (rooted_claims(part))
+            adopt(part);
+        log_resumed(part);
+    }
     if (!ok)
         part_fail_for_memory(part);
 }
@@ -60,13 +69,11 @@ static void report(struct part *part) {
         part_report(part, &report);
     }
     /* Storage changes only once no node has a later snapshot that it could flush. */
-    if (part->all_ready && part->root->act == PB__ROOT_CALL__ACT__ADOPT &&
-        part->calls.at[0]->rank == 0 && !part->chore.done && part->job->vault) {
-        part->chore.kind = CHORE_ADOPT;
-        part->chore.step = part->root->step;
-        part->chore.roll_back = part->root->roll_back;
-        part->chore.from_memory = part->root->snapshot.len;
-        rooted_queue_chore(part);
+    if (part->all_ready && part->root->act == PB__ROOT_CALL__ACT__ADOPT && rooted_claims(part) &&
+        part_has_rank_0(part) && !part->root_adopted && part->job->vault) {
+        part->root_adopted = true;
+        part->task.kind = TASK_ADOPT;
+        rooted_queue_task(part);
     }
     if (part->all_ready && !part->working && !part->finished) {
         part->finished = true;

@@ -3,12 +3,16 @@
 #include "common/base/machine.h"
 #include "daemon/peer/peers.h"
 #include "daemon/snapshot/depot.h"
-#include "daemon/snapshot/keeper.h"
+#include "daemon/snapshot/maintenance.h"
 #include "daemon/snapshot/shelf.h"
 
 bool rooted_in_memory(const struct part *part) {
     return part->root && (part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT ||
                           part->root->act == PB__ROOT_CALL__ACT__REHEARSE);
+}
+
+bool rooted_claims(const struct part *part) {
+    return part->root && !part->root->reading;
 }
 
 int rooted_accept(struct part *part, const struct call *call, struct error *err) {
@@ -19,16 +23,13 @@ int rooted_accept(struct part *part, const struct call *call, struct error *err)
                          "same calls");
     bool resumes = root && root->act >= PB__ROOT_CALL__ACT__FIND;
     if (resumes != (part->kind == &part_resume) || (root && part->kind == &part_load) ||
-        (root && (root->act > PB__ROOT_CALL__ACT__ADOPT || root->step < -resumes)))
+        (root && (root->act > PB__ROOT_CALL__ACT__ADOPT || (root->reading && !resumes) ||
+                  root->step < -resumes)))
         return error_set(err, -EBADMSG, "a call of a root is malformed");
     if (root && !call->trainer->root)
         return call->trainer->root_error.code ? error_copy(err, &call->trainer->root_error)
                                               : error_set(err, -EINVAL, "it has not opened a root");
     return root && *root->pin ? pin_check(root->pin, err) : 0;
-}
-
-static bool is_keeper(const struct part *part) {
-    return part->calls.at[0]->rank == 0;
 }
 
 /* One at a time: then two images a rank are enough, and they end in order. */
@@ -40,37 +41,86 @@ static bool follows_a_snapshot(const struct part *part) {
     return false;
 }
 
-/* A plain save into the root may be in flight, even one of a job that has died. */
-static bool follows_a_plain_save(const struct part *part) {
-    const struct job *job;
-    const struct part *other;
-    TAILQ_FOREACH(job, &part->job->daemon->jobs, link) {
-        TAILQ_FOREACH(other, &job->parts, link) {
-            const char *slash = other->kind == &part_save && other->planned && !other->ended
-                                    ? strrchr(other->turn.folder.path, '/')
-                                    : NULL;
-            if (slash && !other->root && other->times.called <= part->times.called &&
-                step_of_name(slash + 1) >= 0)
-                return true;
-        }
-    }
-    return false;
+/* The step that a save's folder is named after, or -1. */
+static int64_t step_of_folder(const struct part *save) {
+    const char *slash = strrchr(save->turn.store->path, '/');
+    return slash ? step_of_name(slash + 1) : -1;
 }
 
-static void chore_done(struct chore *chore) {
-    struct part *part = chore->context;
+static bool is_plain_save_to(const struct part *part, const char *root) {
+    if (part->kind != &part_save || part->root || !part->planned || part->ended)
+        return false;
+    const char *path = part->turn.store->path;
+    return step_of_folder(part) >= 0 &&
+           span_equal((struct span){(const uint8_t *)path, (size_t)(strrchr(path, '/') - path)},
+                      span_of(root));
+}
+
+/* A plain save into the root may be in flight, even one of a job that has died. */
+static const struct part *earlier_plain_save(const struct part *finding) {
+    const struct job *job;
+    const struct part *other;
+    TAILQ_FOREACH(job, &finding->job->daemon->jobs, link)
+        TAILQ_FOREACH(other, &job->parts, link)
+            if (other->times.called <= finding->times.called &&
+                is_plain_save_to(other, finding->turn.store->path))
+                return other;
+    return NULL;
+}
+
+static bool is_finding(const struct part *part) {
+    return part->root->act == PB__ROOT_CALL__ACT__FIND;
+}
+
+/* The vault of the root that the part's ranks have open, whoever has claimed it; or NULL. */
+static struct vault *vault_of_root(const struct part *part) {
+    const struct trainer *trainer = part->calls.at[0]->trainer;
+    return trainer && trainer->root
+               ? vault_find(part->job->daemon, trainer->root->device, trainer->root->inode)
+               : NULL;
+}
+
+uint64_t rooted_progress_ms(const struct part *part) {
+    const struct vault *vault = part->joined ? part->job->vault : vault_of_root(part);
+    const struct part *save = is_finding(part) ? earlier_plain_save(part) : NULL;
+    return MAX(part->job->progress_ms,
+               MAX(vault ? vault->progress_ms : 0, save ? save->job->progress_ms : 0));
+}
+
+static void task_done(struct root_task *task) {
+    struct part *part = task->context;
     part->working = false;
     part->progress_ms = now_ms();
-    if (chore->error.code)
-        part_fail(part, &chore->error);
+    if (task->error.code)
+        part_fail(part, &task->error);
     part_advance(part);
 }
 
-void rooted_queue_chore(struct part *part) {
-    part->chore.done = chore_done;
-    part->chore.context = part;
+void rooted_queue_task(struct part *part) {
+    part->task.call = part->root;
+    part->task.done = task_done;
+    part->task.context = part;
     part->working = true;
-    keeper_queue(part->job->vault->keeper, &part->chore);
+    maintenance_queue(part->job->vault->maintenance, &part->task);
+}
+
+static void run_reader_scan(struct work *work) {
+    struct part *part = CONTAINER_OF(work, struct part, scanning);
+    struct root_task *task = &part->task;
+    struct lease_request request = {.timeout_ms = part->job->timeout_ms,
+                                    .cancelled = &task->cancelled};
+    if (lease_await_closing(part->turn.store, &request, &task->error) == 0)
+        root_scan(part->turn.store, &task->steps, &task->error);
+}
+
+static void reader_scanned(struct work *work) {
+    task_done(&CONTAINER_OF(work, struct part, scanning)->task);
+}
+
+/* A reader lets a job that has just ended write its last step. */
+static int await_flush(const struct part *part) {
+    const struct vault *vault = is_finding(part) ? vault_of_root(part) : NULL;
+    return vault && !vault_is_live(vault) && !vault_is_settled(vault) ? -EAGAIN : 0;
 }
 
 static int claim(struct part *part, struct error *err) {
@@ -84,30 +134,48 @@ static int claim(struct part *part, struct error *err) {
     return depot_open(job->vault, peers_reach(job).listen, 0, err);
 }
 
+/* Starts what rank 0's node must do on storage before it joins. Returns false if there is nothing.
+ */
+static bool prepare_root(struct part *part) {
+    part->root_prepared = true;
+    if (!rooted_claims(part)) {
+        part->working = is_finding(part);
+        part->task.context = part;
+        part->scanning = (struct work){.run = run_reader_scan, .done = reader_scanned};
+        if (part->working)
+            work_submit(part->job->daemon->workers, &part->scanning);
+        return part->working;
+    }
+    const struct maintenance *maintenance = part->job->vault->maintenance;
+    if (is_finding(part))
+        part->task.kind = TASK_SCAN;
+    else if (part->kind == &part_save && !maintenance_ready(maintenance))
+        part->task.kind = TASK_PREPARE;
+    else if (!maintenance_lease(maintenance))
+        part->task.kind = TASK_ACQUIRE;
+    else
+        return false;
+    rooted_queue_task(part);
+    return true;
+}
+
 bool rooted_may_join(struct part *part) {
     if (!part->root || part->working)
         return !part->root;
-    bool finding = part->root->act == PB__ROOT_CALL__ACT__FIND;
     struct error err;
-    int r = claim(part, &err);
+    int r = rooted_claims(part) ? claim(part, &err) : await_flush(part);
     /* The last flush of a broken job waits for its rounds, so none of them may wait for that. */
     if (r == -EAGAIN && part->job->broken_from != UINT64_MAX)
         r = error_copy(&err, &part->job->broken);
-    part->awaiting = r == -EAGAIN                            ? "the flush of an earlier job"
-                     : follows_a_snapshot(part)              ? "the snapshot before it"
-                     : finding && follows_a_plain_save(part) ? "an earlier save"
-                                                             : NULL;
+    part->awaiting = r == -EAGAIN                                   ? "the flush of an earlier job"
+                     : follows_a_snapshot(part)                     ? "the snapshot before it"
+                     : is_finding(part) && earlier_plain_save(part) ? "an earlier save"
+                                                                    : NULL;
     if (r < 0 && r != -EAGAIN)
         part_fail(part, &err);
     if (r < 0 || part->awaiting)
         return false;
-    if (!is_keeper(part) || part->chore.done ||
-        (!finding && (part->kind != &part_save || keeper_ready(part->job->vault->keeper))))
-        return true;
-    part->chore.kind = finding ? CHORE_SCAN : CHORE_LOCK;
-    part->chore.step = part->root->step;
-    rooted_queue_chore(part);
-    return false;
+    return !part_has_rank_0(part) || part->root_prepared || !prepare_root(part);
 }
 
 /* The caller frees `steps` and the join's list. */
@@ -132,20 +200,21 @@ int rooted_join(struct part *part, Pb__Report *report, struct error *err) {
     Pb__Inventory inventory = PB__INVENTORY__INIT;
     Pb__Step *steps = NULL;
     bool ok = true;
-    if (part->root) {
+    report->root = part->root ? &join : NULL;
+    join.call = (Pb__RootCall *)part->root;
+    if (rooted_claims(part)) {
         struct reach reach = peers_reach(part->job);
-        report->root = &join;
-        join.call = (Pb__RootCall *)part->root;
         join.options = &vault->root.options;
         join.needs_roster = vault->roster_due;
         join.host = (char *)reach.advertised;
         join.port = depot_port(vault);
         join.plain = reach.plain;
     }
-    if (part->root && part->root->act == PB__ROOT_CALL__ACT__FIND) {
+    if (part->root && is_finding(part)) {
         join.inventory = &inventory;
-        join.root_id = part->chore.root_id;
-        ok = shelf_list(vault, &inventory) && list_stored(&part->chore.steps, &join, &steps);
+        join.root_id = part->task.root_id;
+        ok = (!rooted_claims(part) || shelf_list(vault, &inventory)) &&
+             list_stored(&part->task.steps, &join, &steps);
     }
     if (ok)
         part_report(part, report);
@@ -168,10 +237,8 @@ void rooted_wake(struct daemon *daemon) {
 bool rooted_busy_steps(const struct job *job, vec_u64 *steps) {
     for (const struct part *part = job ? TAILQ_FIRST(&job->parts) : NULL; part;
          part = TAILQ_NEXT(part, link)) {
-        const char *slash = part->kind == &part_save && !part->ended && !rooted_in_memory(part)
-                                ? strrchr(part->turn.folder.path, '/')
-                                : NULL;
-        if (slash && !vec_push(steps, (uint64_t)step_of_name(slash + 1)))
+        if (part->kind == &part_save && !part->ended && !rooted_in_memory(part) &&
+            !vec_push(steps, (uint64_t)step_of_folder(part)))
             return false;
     }
     return true;
@@ -220,13 +287,13 @@ int rooted_add_manifest(struct job *job, struct checkpoint_id id, struct span ma
     int r = piece_from_bytes(&job->daemon->images, snapshot->world_size, manifest, &piece, err);
     if (r < 0 || !shelf_put(snapshot, piece))
         return r < 0 ? r : error_memory(err);
-    snapshot->label = keeper_label(job->vault->keeper);
+    snapshot->label = maintenance_label(job->vault->maintenance);
     return 0;
 }
 
 void rooted_retire(struct part *part) {
     struct vault *vault = part->root ? part->job->vault : NULL;
-    vec_free(&part->chore.steps);
+    vec_free(&part->task.steps);
     part->awaiting = NULL;
     if (!vault || part->kind != &part_save)
         return;
@@ -235,7 +302,7 @@ void rooted_retire(struct part *part) {
     if (snapshot && snapshot->pending && !part->job->abandoned)
         shelf_drop(vault, snapshot);
     if (part->root->act == PB__ROOT_CALL__ACT__SAVE)
-        keeper_saved(vault->keeper, part->failed || *part->root->pin);
+        maintenance_note_saved(vault->maintenance, part->failed || *part->root->pin);
     else if (part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT && !part->failed)
         ++*(part->skipped ? &vault->skipped : &vault->taken);
 }

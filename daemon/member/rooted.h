@@ -6,6 +6,9 @@
 /* Whether it is a save into memory only. */
 bool rooted_in_memory(const struct part *part);
 
+/* Whether it needs the root's vault. A reader does not. */
+bool rooted_claims(const struct part *part);
+
 int rooted_accept(struct part *part, const struct call *call, struct error *err);
 
 /* Claims the root. Until that is done it returns false, and the part is advanced again later. */
@@ -14,8 +17,11 @@ bool rooted_may_join(struct part *part);
 /* Sends the JOINED report, with the root's share added. */
 int rooted_join(struct part *part, Pb__Report *report, struct error *err);
 
-/* Has the vault's keeper do the part's chore, whose kind and step are set. */
-void rooted_queue_chore(struct part *part);
+/* Runs the part's task, whose kind is set, as maintenance of the root. */
+void rooted_queue_task(struct part *part);
+
+/* When what the part is awaiting last made progress. */
+uint64_t rooted_progress_ms(const struct part *part);
 
 /* Advances the parts that are waiting for a vault or for other parts. */
 void rooted_wake(struct daemon *daemon);

@@ -5,7 +5,7 @@
 #include "daemon/member/node_plan.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
-#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/memory_store.h"
 
 static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
     struct job *job = part->job;
@@ -43,8 +43,7 @@ static int prepare(struct part *part, struct error *err) {
         struct call *call = part->calls.at[i];
         struct stream *stream = &part->streams[i];
         const struct rank_files *files = &part->plan->ranks[i].files;
-        if (!stream_files_init_write(&stream->files, part->turn.folder, files, part->id, call->rank,
-                                     part->file_mode))
+        if (!stream_files_init_write(&stream->files, part->turn.store, files, part->id, call->rank))
             return error_memory(err);
         stream->files.in_memory = rooted_in_memory(part);
         *stream->lease = (struct lease){.rank = call->rank, .wanted = files->stream_size};
@@ -97,7 +96,7 @@ static void start(struct part *part, const Pb__Order *order) {
         return;
     }
     if (part->root) {
-        recalls_clear(part->job->vault);
+        memory_stores_withdraw(part->job->vault);
         part->skipped = part->root->act == PB__ROOT_CALL__ACT__REHEARSE;
         part->holds = part->job->vault->root.options.memory && !part->skipped;
     }
@@ -192,6 +191,10 @@ static bool report_files(struct part *part) {
 }
 
 static void report(struct part *part) {
+    if (!rooted_in_memory(part))
+        publication_advance(part);
+    if (part->failed)
+        return;
     bool ok = true;
     if (!part->ready && !part->memory.waiting && streams_copied(part))
         ok = part->ready = report_values(part);
@@ -222,6 +225,7 @@ static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
 
 static void release(struct part *part) {
     node_plan_unref(part->plan);
+    publication_free(&part->publication);
 }
 
 const struct part_kind part_save = {"save", join, start, report, hear, outcome, release};

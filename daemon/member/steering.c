@@ -324,7 +324,7 @@ void steering_part_ended(const struct part *part) {
                 open->sequence <= waiter->sequence)
                 break;
         if (part->failed || !open)
-            finish(job, waiter, part->turn.folder.path, part->failed ? &part->error : NULL);
+            finish(job, waiter, part->turn.store->path, part->failed ? &part->error : NULL);
     }
 }
 

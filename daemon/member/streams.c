@@ -29,6 +29,9 @@ bool streams_allocate(struct part *part, size_t count) {
 static void on_change(void *context, const struct error *err) {
     struct part *part = context;
     part->progress_ms = part->job->progress_ms = part->job->daemon->progress_ms = now_ms();
+    turn_note_progress(&part->turn, part->progress_ms);
+    if (part->job->vault)
+        part->job->vault->progress_ms = part->progress_ms;
     if (err)
         part_fail(part, err);
     part_advance(part);
@@ -64,6 +67,11 @@ static void on_port(struct port *port, const struct error *cause) {
     on_change(call->part, NULL);
 }
 
+void streams_open_files(struct part *part) {
+    for (size_t i = 0; i < part->stream_count; i++)
+        pump_start(&part->streams[i].pump);
+}
+
 static void start_pumps(struct part *part) {
     struct daemon *daemon = part->job->daemon;
     size_t busy = 0;
@@ -75,14 +83,15 @@ static void start_pumps(struct part *part) {
             .workers = daemon->workers,
             .files = &stream->files,
             .depth = pump_share(daemon->io_threads, busy),
-            .bytes_moved = stream->files.in_memory || part->turn.snapshot.daemon ? NULL
+            .bytes_moved = stream->files.in_memory || turn_is_for_snapshot(&part->turn) ? NULL
                            : stream->files.writing ? &daemon->tally.bytes_written
                                                    : &daemon->tally.bytes_read,
             .changed = on_change,
             .context = part,
         };
-        pump_start(&stream->pump);
     }
+    if (part->kind != &part_save || rooted_in_memory(part))
+        streams_open_files(part);
 }
 
 static void on_memory(struct image_request *request, const struct error *err) {
@@ -271,7 +280,7 @@ bool streams_done(const struct part *part) {
     return streams_copied(part);
 }
 
-const char *streams_blame(const struct part *part, struct shown *scratch) {
+const char *streams_blame_rank(const struct part *part, struct shown *scratch) {
     for (size_t i = 0; i < part->calls.count; i++) {
         const struct call *call = part->calls.at[i];
         bool host = call->host.state == PORT_OPEN && call->host.done < call->host.limit;
@@ -282,7 +291,7 @@ const char *streams_blame(const struct part *part, struct shown *scratch) {
             return scratch->text;
         }
     }
-    return "storage";
+    return NULL;
 }
 
 void streams_free(struct part *part) {

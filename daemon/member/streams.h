@@ -7,9 +7,12 @@
 /* Gives the part zeroed streams, each with a lease. False if memory runs out. */
 bool streams_allocate(struct part *part, size_t count);
 
-/* The streams' files, the leases' wishes and the calls' pieces are set: opens the files and asks
- * for images. */
+/* The streams' files, the leases' wishes and the calls' pieces are set: asks for images, and opens
+ * the files unless they are to be written to storage. */
 void streams_start(struct part *part, uint64_t block_size);
+
+/* For those, once their commit has begun. */
+void streams_open_files(struct part *part);
 
 /* Starts the copies that may start, passes progress between ports and pumps, and gives back the
  * images that are done with. */
@@ -25,7 +28,7 @@ bool call_is_copied(const struct call *call);
 bool streams_copied(const struct part *part);
 bool streams_done(const struct part *part);
 
-/* Who is holding the streams up. */
-const char *streams_blame(const struct part *part, struct shown *scratch);
+/* The rank that is holding the streams up, or NULL. */
+const char *streams_blame_rank(const struct part *part, struct shown *scratch);
 
 void streams_free(struct part *part);

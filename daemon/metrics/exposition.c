@@ -1,4 +1,5 @@
 #include "daemon/metrics/exposition.h"
+#include "common/store/file_system.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -87,7 +88,7 @@ static void write_counters(struct page *page, const struct tally *tally) {
     family(page, "fallbacks_total", "counter", "kind", "Times that a slower way was taken.");
     for (enum fallback kind = 0; kind < FALLBACKS; kind++)
         count(page, fallbacks[kind], tally->fallbacks[kind]);
-    count(page, "buffered_io", storage_direct_refusals());
+    count(page, "buffered_io", file_system_direct_refusals());
 }
 
 /* Whether it has a rank here, a save in flight, or a snapshot that storage lacks. */

@@ -5,7 +5,7 @@
 #include "daemon/peer/rpc.h"
 
 enum {
-    PEER_PROTOCOL = 2
+    PEER_PROTOCOL = 3
 };
 
 /* Of proto/peer.proto. A member has at most one call of each at a time. */

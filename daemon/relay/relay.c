@@ -273,9 +273,8 @@ static const struct shared *find(const struct relay *relay, uint32_t file, uint6
                                                                            : NULL;
 }
 
-int relay_read(void *context, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+int relay_read(struct relay *relay, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
                struct error *err) {
-    struct relay *relay = context;
     for (size_t part; size; offset += part, data += part, size -= part) {
         const struct shared *at = find(relay, file, offset);
         bool shared = at && at->begin <= offset;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/plan/load_plan.h"
-#include "common/storage/reader.h"
+#include "common/repo/reader.h"
 #include "daemon/relay/stretch.h"
 #include "proto/client.pb-c.h"
 
@@ -26,7 +26,7 @@ void relay_make_invitation(struct relay *relay, struct buffer *out);
 void relay_accept(struct relay *relay, struct span invitation);
 
 /* As reader_read(), for all of the plan's blocks, each once. Calls must start in stream order. */
-int relay_read(void *relay, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+int relay_read(struct relay *relay, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
                struct error *err);
 
 /* Makes every call return soon. */

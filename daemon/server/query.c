@@ -1,11 +1,10 @@
 #include "daemon/server/query.h"
 
-#include <unistd.h>
-
+#include "common/base/closer.h"
 #include "common/base/machine.h"
 #include "common/plan/match.h"
 #include "common/state/layout_wire.h"
-#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/memory_store.h"
 
 struct query {
     struct daemon *daemon;
@@ -53,8 +52,7 @@ static void look(struct work *work) {
     query->result = turn_catalogue(&query->turn, &catalogue, err);
     if (query->result < 0)
         return;
-    query->result = query->export ? export_run(query->export, &query->turn.folder, catalogue,
-                                               query->timeout_ms / 2, err)
+    query->result = query->export ? export_run(query->export, query->turn.store, catalogue, err)
                                   : describe(query, catalogue, err);
     catalogue_unref(catalogue);
 }
@@ -133,8 +131,7 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
         export_free(export);
         trainer_answer(trainer, message->request, &outcome, &err);
         message_free(message);
-        if (descriptor >= 0)
-            close(descriptor);
+        close_in_background(descriptor);
         return;
     }
     query->daemon = daemon;
@@ -145,7 +142,7 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
     query->since_ms = now_ms();
     TAILQ_INSERT_TAIL(&daemon->queries, query, link);
     if (turn_open(&query->turn, &daemon->folders, message->query->folder, descriptor, &err) < 0 ||
-        (!export && recall_turn(trainer->job, &query->turn, message->query->folder, &err) < 0)) {
+        (!export && memory_store_for_turn(trainer->job, &query->turn, &err) < 0)) {
         give_up(query, &err);
         return;
     }
@@ -179,6 +176,7 @@ static void note_progress(struct query *query) {
         return;
     query->exported = written.done;
     query->since_ms = query->daemon->progress_ms = now_ms();
+    turn_note_progress(&query->turn, query->since_ms);
     channel_send(query->trainer->copier.channel,
                  FROM_DAEMON(query->message->request, WRITTEN, written, &written), -1);
 }
@@ -188,15 +186,19 @@ void queries_tick(struct daemon *daemon) {
     TAILQ_FOREACH_SAFE(query, &daemon->queries, link, next) {
         if (query->trainer && query->export)
             note_progress(query);
-        uint64_t since =
-            query->working ? query->since_ms : MAX(query->since_ms, daemon->progress_ms);
-        if (!query->trainer || now_ms() < since + query->timeout_ms)
+        if (!query->trainer)
+            continue;
+        uint64_t since = query->since_ms;
+        if (!query->working)
+            since =
+                MAX(since, MAX(query->trainer->job->progress_ms, turn_progress_ms(&query->turn)));
+        if (now_ms() < since + query->timeout_ms)
             continue;
         struct error err;
         error_format(&err, -ETIMEDOUT, 0,
                      "%s %s made no progress for %s; check the storage, or raise DCPD_TIMEOUT",
                      query->export ? "the export of" : "reading the manifest of",
-                     query->turn.folder.path, show_duration(query->timeout_ms).text);
+                     query->turn.store->path, show_duration(query->timeout_ms).text);
         give_up(query, &err);
     }
 }

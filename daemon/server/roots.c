@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/text.h"
+#include "common/store/posix.h"
 #include "proto/message.h"
 
 /* What follows the root in the path, or NULL. */
@@ -26,11 +27,10 @@ static int descend(const char *root, char *rest, Pb__Folder *folder, bool create
     for (char *name; at >= 0 && (name = strsep(&rest, "/"));) {
         if (!*name)
             continue;
-        folder->created += (create && mkdirat(at, name, mode | 0700) == 0) || folder->created;
         struct stat status;
-        int next = openat(at, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        int next = posix_open_child(at, name, FOLDER_NO_LINK | (create ? FOLDER_CREATE : 0),
+                                    mode | 0700, &folder->created);
         if (next < 0) {
-            next = -errno;
             mode_t kind = fstatat(at, name, &status, AT_SYMLINK_NOFOLLOW) == 0 ? status.st_mode : 0;
             if (S_ISLNK(kind))
                 next = -ELOOP;

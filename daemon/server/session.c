@@ -4,7 +4,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/machine.h"
-#include "common/storage/folder.h"
+#include "common/store/folder_message.h"
 #include "daemon/member/steering.h"
 #include "daemon/peer/probe.h"
 #include "daemon/server/query.h"
@@ -39,7 +39,7 @@ struct session {
 
 static void free_root(struct trainer *trainer) {
     if (trainer->root)
-        folder_free(&trainer->root->folder);
+        store_unref(trainer->root->store);
     free(trainer->root);
     trainer->root = NULL;
 }
@@ -72,20 +72,17 @@ static void dismiss(struct session *session, const struct error *err) {
 }
 
 static int greet(struct session *session, const Pb__Hello *hello, struct error *err) {
-    if (hello->oldest_protocol > PROTOCOL_NEWEST || hello->newest_protocol < PROTOCOL_OLDEST)
+    if (hello->protocol != PROTOCOL)
         return error_set(err, -EPROTONOSUPPORT,
-                         "dcpd " DCPD_VERSION " speaks protocols %d to %d and the client %u to %u; "
-                         "upgrade the %s",
-                         PROTOCOL_OLDEST, PROTOCOL_NEWEST, hello->oldest_protocol,
-                         hello->newest_protocol,
-                         hello->oldest_protocol > PROTOCOL_NEWEST ? "daemon" : "client");
+                         "dcpd " DCPD_VERSION " and the client are of different releases; %s",
+                         hello->protocol > PROTOCOL ? "upgrade the daemon, and restart it"
+                                                    : "upgrade the client, and restart the job");
     if (hello->job.len &&
         (!hello->timeout_ms || MAX(hello->timeout_ms, hello->silence_ms) > TIMEOUT_MAX_MS))
         return error_set(err, -EINVAL, "DCPD_TIMEOUT and DCPD_SILENCE may be at most a year");
     struct buffer ticket = {0};
     int r = hello->job.len ? job_seat(session->daemon, &session->trainer, hello, &ticket, err) : 0;
     Pb__Welcome welcome = PB__WELCOME__INIT;
-    welcome.protocol = session->trainer.protocol = MIN(hello->newest_protocol, PROTOCOL_NEWEST);
     welcome.version = to_binary(span_of(DCPD_VERSION));
     welcome.node = to_binary(span_of(session->daemon->node));
     welcome.ticket = to_binary(buffer_span(&ticket));
@@ -167,14 +164,13 @@ static int open_root(struct trainer *trainer, const Pb__Root *message, struct er
         return error_from_message(message->failure, err);
     struct root root = {.options = root_options_of(message->options)};
     int descriptor = channel_take_descriptor(trainer->copier.channel);
-    int r = folder_from_message(&root.folder, message->folder, descriptor, err);
+    int r = store_from_message(message->folder, descriptor, &root.store, err);
     if (r < 0)
         return r;
     root.device = message->folder->device;
     root.inode = message->folder->inode;
-    root.file_mode = message->folder->file_mode & 0666;
     if (!(trainer->root = malloc(sizeof root))) {
-        folder_free(&root.folder);
+        store_unref(root.store);
         return error_memory(err);
     }
     *trainer->root = root;

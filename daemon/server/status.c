@@ -82,7 +82,7 @@ static Pb__Status__Root *describe_root(const struct vault *vault) {
             if (snapshot->pieces.at[i]->record->rank < snapshot->world_size)
                 root.bytes += snapshot->pieces.at[i]->size;
     }
-    root.path = to_binary(span_of(vault->root.folder.path));
+    root.path = to_binary(span_of(vault->root.store->path));
     root.job = to_binary(span_of(vault->tenant.name));
     root.in_use = vault->job != NULL;
     root.snapshots = steps.at;

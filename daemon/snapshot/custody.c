@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/store/posix.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/depot.h"
 #include "daemon/snapshot/shelf.h"
@@ -43,11 +44,11 @@ static void put_record(const struct vault *vault, const struct snapshot *snapsho
     Pb__RootOptions options = vault->root.options;
     record.serial = snapshot->records;
     record.holding = snapshot_describe(snapshot, (struct selection){.replicas = true});
-    record.path = to_binary(span_of(vault->root.folder.path));
+    record.path = to_binary(span_of(vault->root.store->path));
     record.device = vault->root.device;
     record.inode = vault->root.inode;
-    record.confined = vault->root.folder.storage == &storage_confined;
-    record.file_mode = vault->root.file_mode;
+    record.confined = posix_store_options(vault->root.store).confined;
+    record.file_mode = posix_store_options(vault->root.store).file_mode;
     record.options = &options;
     record.job = vault->tenant.name;
     record.attempt = to_binary(buffer_span(&vault->tenant.attempt));
@@ -72,7 +73,8 @@ void custody_store(struct vault *vault, struct snapshot *snapshot) {
     if (!manager_present())
         return;
     if (!vault->in_custody)
-        put(name_of(ROOT, vault->root.device, vault->root.inode), vault->root.folder.descriptor);
+        put(name_of(ROOT, vault->root.device, vault->root.inode),
+            posix_store_descriptor(vault->root.store));
     vault->in_custody = true;
     for (; snapshot->stored < snapshot->pieces.count; snapshot->stored++) {
         const struct image *image = snapshot->pieces.at[snapshot->stored]->image;
@@ -158,22 +160,23 @@ static int restore_vault(const struct estate *estate, const Pb__Record *record, 
     if ((*out = vault_find(estate->daemon, record->device, record->inode)))
         return 0;
     struct entry_name name = name_of(ROOT, record->device, record->inode);
-    const struct entry *entry = find_entry(estate, name, 0);
+    struct entry *entry = find_entry(estate, name, 0);
     if (!entry)
         return error_set(err, -ENOENT, "its root is missing");
     struct shown path = show_text(from_binary(record->path));
-    struct root root = {
-        {record->confined ? &storage_confined : &storage_posix, entry->descriptor, path.text, NULL},
-        record->device,
-        record->inode,
-        record->file_mode,
-        root_options_of(record->options)};
+    struct posix_options options = {record->file_mode, record->confined, NULL};
+    struct root root = {posix_store_new(entry->descriptor, path.text, options), record->device,
+                        record->inode, root_options_of(record->options)};
+    entry->descriptor = -1;
+    if (!root.store)
+        return error_memory(err);
     struct tenant tenant = {record->job,
                             {record->attempt.data, record->attempt.len, 0, false},
                             record->ranks,
                             record->timeout_ms,
                             record->silence_ms};
     int r = vault_new(estate->daemon, &root, &tenant, out, err);
+    store_unref(root.store);
     if (r < 0)
         return r;
     (*out)->in_custody = true;
@@ -242,7 +245,7 @@ static void restore_snapshot(const struct estate *estate, const Pb__Record *reco
         tally_flushed(&estate->daemon->tally, record->job, step.step);
     log_about(LOG_INFO, about_step(record->job, step.step),
               "step %" PRId64 " of %s has outlived the restart", step.step,
-              vault->root.folder.path);
+              vault->root.store->path);
 }
 
 static bool is_latest(const struct estate *estate, const struct entry *entry) {

@@ -4,9 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "common/format/shard_file.h"
-#include "common/storage/commit.h"
-#include "common/storage/folder.h"
+#include "common/repo/checkpoint.h"
 #include "daemon/snapshot/caller.h"
 
 enum {
@@ -87,7 +85,7 @@ static int take_survey(const struct leader *leader, vec_found *found, struct err
 }
 
 static bool assign(const struct leader *leader, const struct found *found,
-                   const struct checkpoint_id *as) {
+                   const struct checkpoint_id *tag) {
     for (size_t i = 0; i < leader->count; i++)
         leader->peers[i].ranks.count = leader->peers[i].written = 0;
     for (uint32_t rank = 0; rank < found->world_size; rank++)
@@ -98,7 +96,7 @@ static bool assign(const struct leader *leader, const struct found *found,
         peer->ask.kind = PB__ASK__KIND__WRITE;
         peer->ask.ranks = peer->ranks.at;
         peer->ask.n_ranks = peer->ranks.count;
-        peer->ask.written_as = to_binary(checkpoint_id_span(as));
+        peer->ask.tag = to_binary(checkpoint_id_span(tag));
         peer->step = found->step;
         peer->due = peer->ranks.count;
     }
@@ -140,8 +138,8 @@ static int await_writers(struct leader *leader, struct error *err) {
     return r;
 }
 
-static int commit(const struct leader *leader, const struct found *found,
-                  const struct folder *folder, struct checkpoint_id as, struct error *err) {
+static int publish(const struct leader *leader, const struct found *found, struct commit *commit,
+                   struct error *err) {
     struct caller *holder = &leader->peers[found->holders[found->world_size]].caller;
     Pb__Answer *answer = NULL;
     const Pb__Piece *record = NULL;
@@ -152,34 +150,31 @@ static int commit(const struct leader *leader, const struct found *found,
     if (r == 0)
         r = bytes ? caller_read(holder, found->step, found->world_size, 0, bytes, size, err)
                   : error_memory(err);
-    struct commit request = {.folder = *folder,
-                             .file_mode = leader->root->file_mode,
-                             .created_levels = 2,
-                             .lock_wait_ms = leader->flush->vault->tenant.timeout_ms / 2,
-                             .written_as = as};
     if (r == 0)
-        r = commit_snapshot(request, (struct span){bytes, size}, err);
+        r = checkpoint_commit_snapshot(commit, (struct span){bytes, size}, err);
     free(bytes);
     return r;
 }
 
 static int write_and_commit(struct leader *leader, const struct found *found, struct error *err) {
-    const struct folder *root = &leader->root->folder;
-    struct checkpoint_id as = {leader->flush->vault->daemon->id, random_u64()};
-    struct folder folder = {0};
-    int r =
-        root_open_step(root, found->step.step, OPEN_CREATE, leader->root->file_mode, &folder, err);
+    struct store *root = leader->root->store, *folder = NULL;
+    struct checkpoint_id tag = {leader->flush->vault->daemon->id, random_u64()};
+    struct commit *commit = NULL;
+    int r = root_open_step(root, found->step.step, FOLDER_CREATE, &folder, err);
     if (r < 0)
         return r;
-    r = assign(leader, found, &as) ? await_writers(leader, err) : error_memory(err);
+    r = commit_begin(folder, &checkpoint_format, tag, leader->flush->lease, &commit, err);
     if (r == 0)
-        r = commit(leader, found, &folder, as, err);
+        r = assign(leader, found, &tag) ? await_writers(leader, err) : error_memory(err);
+    if (r == 0)
+        r = publish(leader, found, commit, err);
+    commit_free(commit);
     if (r < 0) {
-        commit_abandon(&folder, as);
-        root->storage->remove_folder(root->descriptor, step_name(found->step.step).text);
+        commit_cancel(folder, &checkpoint_format, tag, NULL);
+        root->ops->remove_folder(root, step_name(found->step.step).text);
         error_prefix(err, "writing step %" PRId64 " from memory", found->step.step);
     }
-    folder_free(&folder);
+    store_unref(folder);
     return r;
 }
 
@@ -208,8 +203,10 @@ static int choose_and_write(struct leader *leader, const vec_found *found, const
                           "step %" PRId64 " was not written: the root, or the checkpoint before "
                           "that step, has been deleted or replaced",
                           next->step.step);
+            flush->outdated = true;
             continue;
         }
+        flush->outdated = false;
         if (durable.step < 0 && (r = write_and_commit(leader, next, err)) < 0)
             return r;
         flush->written = durable.step < 0;
@@ -224,7 +221,7 @@ static int try_once(struct leader *leader, struct error *err) {
     vec_found found = {0};
     vec_steps stored = {0};
     int r = take_survey(leader, &found, err);
-    if (r > 0 && (r = root_scan(&leader->root->folder, &stored, err)) == 0)
+    if (r > 0 && (r = root_scan(leader->root->store, &stored, err)) == 0)
         r = choose_and_write(leader, &found, &stored, err);
     survey_free(&found);
     vec_free(&stored);

@@ -2,6 +2,7 @@
  * its holders write it, and committing it. It needs no job and no coordinator. */
 #pragma once
 
+#include "common/repo/lease.h"
 #include "daemon/snapshot/vault.h"
 
 struct flush {
@@ -9,10 +10,12 @@ struct flush {
     Pb__Roster *roster;
     int64_t up_to;
     uint64_t root_id;
+    const struct root_lease *lease;
 
     struct step_id durable; /* the snapshot, or what has overtaken it */
     bool written;
+    bool outdated; /* it has failed because no snapshot counts any more */
 };
 
-/* The root is locked. Gives -ESTALE if no snapshot counts any more. Blocks; for a worker thread. */
+/* Blocks; for a worker thread. */
 int flush_run(struct flush *flush, struct error *err);

@@ -1,7 +1,7 @@
 #include "daemon/snapshot/shelf.h"
 
 #include "daemon/snapshot/custody.h"
-#include "daemon/snapshot/keeper.h"
+#include "daemon/snapshot/maintenance.h"
 
 struct snapshot *shelf_find(const struct vault *vault, struct checkpoint_id id) {
     struct snapshot *snapshot;
@@ -117,7 +117,7 @@ static bool is_before(const struct snapshot *snapshot, const void *durable) {
 void shelf_note_durable(struct vault *vault, struct step_id durable) {
     if (durable.step >= vault->durable.step)
         vault->durable = durable;
-    keeper_note_durable(vault, durable);
+    maintenance_note_durable(vault->maintenance, durable);
     tally_flushed(&vault->daemon->tally, vault->tenant.name, durable.step);
     struct snapshot *snapshot;
     TAILQ_FOREACH(snapshot, &vault->shelf, link) {

@@ -2,7 +2,7 @@
  * here. */
 #pragma once
 
-#include "common/storage/root.h"
+#include "common/repo/root.h"
 #include "proto/message.h"
 #include "proto/root.pb-c.h"
 

@@ -3,14 +3,13 @@
 #include <inttypes.h>
 
 #include "common/base/machine.h"
-#include "common/storage/folder.h"
 #include "daemon/member/post.h"
 #include "daemon/member/rooted.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/custody.h"
 #include "daemon/snapshot/depot.h"
-#include "daemon/snapshot/keeper.h"
-#include "daemon/snapshot/recall.h"
+#include "daemon/snapshot/maintenance.h"
+#include "daemon/snapshot/memory_store.h"
 #include "daemon/snapshot/replica.h"
 #include "daemon/snapshot/shelf.h"
 #include "daemon/snapshot/writing.h"
@@ -42,29 +41,27 @@ static void tenant_free(struct tenant *tenant) {
 /* Nothing uses the vault meanwhile. */
 static int furnish(struct vault *vault, const struct root *root, const struct tenant *tenant,
                    struct error *err) {
-    struct root own = *root;
     struct tenant copy = *tenant;
     copy.name = strdup(tenant->name);
     copy.attempt = (struct buffer){0};
     buffer_add(&copy.attempt, tenant->attempt.at, tenant->attempt.count);
-    int r = copy.name && !copy.attempt.failed ? folder_duplicate(&own.folder, &root->folder, err)
-                                              : error_memory(err);
-    if (r < 0) {
+    if (!copy.name || copy.attempt.failed) {
         tenant_free(&copy);
-        return r;
+        return error_memory(err);
     }
-    folder_free(&vault->root.folder);
+    store_ref(root->store);
+    store_unref(vault->root.store);
     tenant_free(&vault->tenant);
-    vault->root = own;
+    vault->root = *root;
     vault->tenant = copy;
     return 0;
 }
 
 static void vault_free(struct vault *vault) {
     TAILQ_REMOVE(&vault->daemon->vaults, vault, link);
-    keeper_free(vault->keeper);
+    maintenance_free(vault->maintenance);
     message_free(vault->roster);
-    folder_free(&vault->root.folder);
+    store_unref(vault->root.store);
     tenant_free(&vault->tenant);
     free(vault);
 }
@@ -81,11 +78,11 @@ int vault_new(struct daemon *daemon, const struct root *root, const struct tenan
     TAILQ_INIT(&vault->shelf);
     TAILQ_INIT(&vault->copies);
     TAILQ_INIT(&vault->writings);
-    TAILQ_INIT(&vault->recalls);
+    TAILQ_INIT(&vault->offered);
     TAILQ_INIT(&vault->waiters);
     TAILQ_INSERT_TAIL(&daemon->vaults, vault, link);
-    vault->keeper = keeper_new(vault);
-    int r = vault->keeper ? furnish(vault, root, tenant, err) : error_memory(err);
+    vault->maintenance = maintenance_new(vault);
+    int r = vault->maintenance ? furnish(vault, root, tenant, err) : error_memory(err);
     if (r < 0)
         vault_free(vault);
     else
@@ -93,7 +90,7 @@ int vault_new(struct daemon *daemon, const struct root *root, const struct tenan
     return r;
 }
 
-static bool is_live(const struct vault *vault) {
+bool vault_is_live(const struct vault *vault) {
     const struct job *job = vault->job;
     return job && !vault->closing_ticket && !job->interrupted && !job->bereft &&
            job->broken_from == UINT64_MAX;
@@ -104,7 +101,7 @@ bool vault_has_unflushed(const struct vault *vault) {
     return newest && !newest->durable && newest->step.step >= vault->durable.step;
 }
 
-/* Only those with a manifest flush unasked, so that not every node queues for the lock. */
+/* Only those with a manifest flush unasked, so that not every node waits for the lease. */
 static bool owes_flush(const struct vault *vault) {
     bool leads = vault->daemon->stopping || !TAILQ_EMPTY(&vault->waiters);
     const struct snapshot *snapshot;
@@ -113,9 +110,10 @@ static bool owes_flush(const struct vault *vault) {
     return leads && !vault->job && !vault->flush_tried && vault_has_unflushed(vault);
 }
 
-static bool is_settled(const struct vault *vault) {
-    return !vault->job && !owes_flush(vault) && keeper_idle(vault->keeper) &&
-           !writings_busy(vault) && TAILQ_EMPTY(&vault->waiters);
+bool vault_is_settled(const struct vault *vault) {
+    return !vault->job && !owes_flush(vault) && maintenance_idle(vault->maintenance) &&
+           !maintenance_lease(vault->maintenance) && !writings_busy(vault) &&
+           TAILQ_EMPTY(&vault->waiters);
 }
 
 static void inherit(struct vault *vault, struct job *job) {
@@ -141,13 +139,13 @@ int vault_claim(struct job *job, const struct root *root, struct error *err) {
         return 0;
     if (job->vault && !job->vault->closing_ticket)
         return error_set(err, -EINVAL, "the job is using the root %s; close that first",
-                         job->vault->root.folder.path);
-    if (vault && is_live(vault))
+                         job->vault->root.store->path);
+    if (vault && vault_is_live(vault))
         return error_set(
             err, -EBUSY,
             "another job (%s) is running on %s; stop it, or give this one another root",
-            vault->tenant.name, root->folder.path);
-    if (job->vault || (vault && !is_settled(vault)))
+            vault->tenant.name, root->store->path);
+    if (job->vault || (vault && !vault_is_settled(vault)))
         return -EAGAIN;
     struct tenant tenant = {job->name, job->attempt, (uint32_t)job->ranks.count, job->timeout_ms,
                             job->silence_ms};
@@ -171,13 +169,13 @@ static void detach(struct vault *vault) {
     vault->job = NULL;
     vault->expires_ms = now_ms() + vault->daemon->options.linger_ms;
     replicas_cancel(vault);
-    recalls_clear(vault);
+    memory_stores_withdraw(vault);
 }
 
 static void answer(const struct vault *vault, struct asker asker, const struct error *err) {
     struct buffer path = {0};
     if (vault && vault->durable.step >= 0)
-        buffer_print(&path, "%s/%s", vault->root.folder.path, step_name(vault->durable.step).text);
+        buffer_print(&path, "%s/%s", vault->root.store->path, step_name(vault->durable.step).text);
     asker_tell(asker, vault ? vault->durable.step : -1, buffer_text(&path),
                err && err->code ? err : NULL);
     buffer_free(&path);
@@ -200,13 +198,13 @@ static void answer_waiters(struct vault *vault, uint64_t ticket, const struct er
 static void limit_waiting(struct vault *vault, uint64_t now) {
     struct flush_waiter *waiter, *next;
     TAILQ_FOREACH_SAFE(waiter, &vault->waiters, link, next) {
-        if (now < MAX(waiter->since_ms, vault->daemon->progress_ms) + vault->tenant.timeout_ms)
+        if (now < MAX(waiter->since_ms, vault->progress_ms) + vault->tenant.timeout_ms)
             continue;
         struct error err;
         error_format(&err, -ETIMEDOUT, 0,
                      "the flush to %s made no progress for %s; check the storage, or raise "
                      "DCPD_TIMEOUT",
-                     vault->root.folder.path, show_duration(vault->tenant.timeout_ms).text);
+                     vault->root.store->path, show_duration(vault->tenant.timeout_ms).text);
         dismiss(vault, waiter, &err);
     }
 }
@@ -232,13 +230,15 @@ void vault_advance(struct vault *vault) {
         detach(vault);
     if (vault->job && !vault->closing_ticket && vault->job->broken_from != UINT64_MAX)
         vault->closing_ticket = ask_for_flush(vault, true);
-    if (vault->job || !keeper_idle(vault->keeper))
+    maintenance_keep_lease(vault->maintenance, now_ms());
+    if (vault->job || !maintenance_idle(vault->maintenance))
         return;
     if (owes_flush(vault)) {
-        keeper_flush(vault->keeper, INT64_MAX);
+        maintenance_flush(vault->maintenance, INT64_MAX);
         return;
     }
-    keeper_unlock(vault->keeper);
+    if (maintenance_release(vault->maintenance))
+        return;
     if (vault->clean_closes == vault->tenant.ranks && !vault->flush_error.code)
         release(vault);
     answer_waiters(vault, 0, &vault->flush_error);
@@ -300,7 +300,7 @@ void vault_obey(struct vault *vault, const Pb__Order *order) {
             replicas_fetch(vault, step_from_message(keeping->copy), keeping->replicas);
     }
     if (order->kind == PB__ORDER__KIND__FLUSH)
-        keeper_flush(vault->keeper, order->step);
+        maintenance_flush(vault->maintenance, order->step);
     if (order->kind == PB__ORDER__KIND__FLUSHED)
         hear_of_flush(vault, order);
     vault_advance(vault);
@@ -321,7 +321,7 @@ static void add_waiter(struct vault *vault, struct asker asker, uint64_t ticket)
 
 void vault_flush(struct vault *vault, struct asker asker) {
     vault->flush_tried = false;
-    add_waiter(vault, asker, is_live(vault) ? ask_for_flush(vault, false) : 0);
+    add_waiter(vault, asker, vault_is_live(vault) ? ask_for_flush(vault, false) : 0);
 }
 
 void vault_close(struct job *job, const struct root *root, bool clean, struct asker asker) {
@@ -339,7 +339,7 @@ void vault_close(struct job *job, const struct root *root, bool clean, struct as
 }
 
 bool vault_awaits_coordinator(const struct vault *vault) {
-    return !is_live(vault) || !TAILQ_EMPTY(&vault->waiters);
+    return !vault_is_live(vault) || !TAILQ_EMPTY(&vault->waiters);
 }
 
 void vaults_drop_asker(struct daemon *daemon, const void *context) {
@@ -356,7 +356,7 @@ static void expire(struct vault *vault) {
     if (vault_has_unflushed(vault))
         log_about(LOG_ERR, about_step(vault->tenant.name, newest->step.step),
                   "step %" PRId64 " of %s is dropped without having reached storage",
-                  newest->step.step, vault->root.folder.path);
+                  newest->step.step, vault->root.store->path);
     shelf_clear(vault);
 }
 
@@ -364,7 +364,7 @@ static void expire(struct vault *vault) {
 static bool come_to_rest(struct vault *vault) {
     depot_close(vault);
     writings_tick(vault, UINT64_MAX);
-    return !vault->busy && TAILQ_EMPTY(&vault->writings) && TAILQ_EMPTY(&vault->recalls);
+    return !vault->busy && TAILQ_EMPTY(&vault->writings) && TAILQ_EMPTY(&vault->offered);
 }
 
 void vaults_tick(struct daemon *daemon) {
@@ -374,14 +374,13 @@ void vaults_tick(struct daemon *daemon) {
         if (vault->flush_error.code && now >= vault->retry_ms && !daemon->stopping)
             vault->flush_tried = false;
         tally_note_use(&daemon->tally, vault->tenant.name);
-        keeper_tick(vault->keeper, is_live(vault), now);
         limit_waiting(vault, now);
         depot_tick(vault);
         writings_tick(vault, now);
         vault_advance(vault);
-        if (is_settled(vault) && now >= vault->expires_ms)
+        if (vault_is_settled(vault) && now >= vault->expires_ms)
             expire(vault);
-        if (is_settled(vault) && TAILQ_EMPTY(&vault->shelf) && come_to_rest(vault)) {
+        if (vault_is_settled(vault) && TAILQ_EMPTY(&vault->shelf) && come_to_rest(vault)) {
             custody_release(vault);
             vault_free(vault);
         }
@@ -391,7 +390,7 @@ void vaults_tick(struct daemon *daemon) {
 bool vaults_in_flight(const struct daemon *daemon) {
     const struct vault *vault;
     TAILQ_FOREACH(vault, &daemon->vaults, link)
-        if (!is_settled(vault))
+        if (!vault_is_settled(vault))
             return true;
     return false;
 }
@@ -399,7 +398,7 @@ bool vaults_in_flight(const struct daemon *daemon) {
 void vaults_reclaim(struct daemon *daemon) {
     struct vault *vault;
     TAILQ_FOREACH(vault, &daemon->vaults, link)
-        if (vault->job ? TAILQ_EMPTY(&vault->recalls) : is_settled(vault))
+        if (vault->job ? TAILQ_EMPTY(&vault->offered) : vault_is_settled(vault))
             shelf_drop_spare(vault);
 }
 

@@ -7,9 +7,8 @@
 
 /* A root as a rank has opened it. */
 struct root {
-    struct folder folder;
+    struct store *store;
     uint64_t device, inode;
-    mode_t file_mode;
     Pb__RootOptions options;
 };
 
@@ -36,9 +35,10 @@ struct vault {
     struct depot *depot;
     TAILQ_HEAD(, copy) copies;
     TAILQ_HEAD(, writing) writings;
-    TAILQ_HEAD(, recall) recalls;
+    TAILQ_HEAD(, memory_store) offered; /* to a resume */
 
-    struct keeper *keeper;
+    struct maintenance *maintenance;
+    uint64_t progress_ms; /* when anything last moved towards its root */
 
     TAILQ_HEAD(, flush_waiter) waiters;
     uint64_t tickets;        /* of the flushes that the coordinator has been asked for */
@@ -76,12 +76,18 @@ void vault_flush(struct vault *vault, struct asker asker);
  * are released. */
 void vault_close(struct job *job, const struct root *root, bool clean, struct asker asker);
 
+/* Whether a job is running on it. */
+bool vault_is_live(const struct vault *vault);
+
+/* Whether it has no job, and has done all that it can for the last one. */
+bool vault_is_settled(const struct vault *vault);
+
 bool vault_has_unflushed(const struct vault *vault);
 
 /* For a flush. */
 bool vault_awaits_coordinator(const struct vault *vault);
 
-/* The keeper's flush has ended, with this durable step or this failure. */
+/* The flush that this node led has ended, with this durable step or this failure. */
 void vault_flushed(struct vault *vault, struct step_id durable, const struct error *err);
 
 /* No asker with this context is answered any more. */

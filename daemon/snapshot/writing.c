@@ -3,7 +3,7 @@
 #include <inttypes.h>
 
 #include "common/base/machine.h"
-#include "common/storage/folder.h"
+#include "common/repo/commit.h"
 #include "daemon/io/pump.h"
 
 struct outflow {
@@ -17,14 +17,14 @@ struct outflow {
 struct writing {
     struct vault *vault;
     int64_t step;
-    struct checkpoint_id as;
+    struct checkpoint_id tag;
     uint64_t asked_ms, written;
     struct error error;
     bool over;
 
     struct work work;
     bool opening;
-    struct folder folder;
+    struct store *folder;
     struct error opening_error;
     TAILQ_ENTRY(writing) link;
     size_t count;
@@ -45,7 +45,7 @@ static void release(struct writing *writing) {
         rank_files_free(&writing->outflows[i].planned);
         piece_unref(writing->outflows[i].piece);
     }
-    folder_free(&writing->folder);
+    store_unref(writing->folder);
     daemon->tally.bytes_written += writing->written;
     writing->over = true;
 }
@@ -54,7 +54,7 @@ static void advance(void *context, const struct error *err) {
     struct writing *writing = context;
     if (err && !writing->error.code)
         writing->error = *err;
-    writing->vault->daemon->progress_ms = now_ms();
+    writing->vault->progress_ms = writing->vault->daemon->progress_ms = now_ms();
     for (size_t i = 0; !writing->error.code && i < writing->count; i++) {
         const struct outflow *outflow = &writing->outflows[i];
         if (outflow->pump.phase != PUMP_DONE)
@@ -84,8 +84,8 @@ static bool start_outflow(struct writing *writing, struct outflow *outflow) {
             return false;
         planned->stream_size += round_up(file.size, BLOCK_SIZE_DEFAULT);
     }
-    if (!stream_files_init_write(&outflow->files, writing->folder, planned, writing->as,
-                                 record->rank, writing->vault->root.file_mode))
+    if (!stream_files_init_write(&outflow->files, writing->folder, planned, writing->tag,
+                                 record->rank))
         return false;
     outflow->lease = lease_of(outflow->piece->image, planned->stream_size);
     outflow->pump =
@@ -102,9 +102,9 @@ static bool start_outflow(struct writing *writing, struct outflow *outflow) {
 
 static void open_folder(struct work *work) {
     struct writing *writing = CONTAINER_OF(work, struct writing, work);
-    const struct root *root = &writing->vault->root;
-    root_open_step(&root->folder, writing->step, OPEN_CREATE, root->file_mode, &writing->folder,
-                   &writing->opening_error);
+    struct error *err = &writing->opening_error;
+    if (root_open_step(writing->vault->root.store, writing->step, 0, &writing->folder, err) == 0)
+        commit_check_begun(writing->folder, writing->tag, true, err);
 }
 
 static void opened(struct work *work) {
@@ -130,7 +130,7 @@ static int start(struct vault *vault, const struct snapshot *snapshot, const Pb_
         return error_memory(err);
     writing->vault = vault;
     writing->step = snapshot->step.step;
-    checkpoint_id_read(&writing->as, from_binary(ask->written_as));
+    checkpoint_id_read(&writing->tag, from_binary(ask->tag));
     for (; writing->count < ask->n_ranks; writing->count++) {
         struct outflow *outflow = &writing->outflows[writing->count];
         outflow->piece = piece_ref(snapshot_piece(snapshot, ask->ranks[writing->count]));
@@ -148,7 +148,7 @@ int writing_ask(struct vault *vault, const struct snapshot *snapshot, const Pb__
                 Pb__Answer *answer, struct error *err) {
     struct writing *writing;
     TAILQ_FOREACH(writing, &vault->writings, link)
-        if (span_equal(checkpoint_id_span(&writing->as), from_binary(ask->written_as)))
+        if (span_equal(checkpoint_id_span(&writing->tag), from_binary(ask->tag)))
             break;
     int r = writing ? 0 : start(vault, snapshot, ask, &writing, err);
     if (r != 0)

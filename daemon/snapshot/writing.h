@@ -1,4 +1,4 @@
-/* A node's share of a flush: pieces on their way to storage, under unfinished names. */
+/* A node's share of a flush: pieces on their way to storage. */
 #pragma once
 
 #include "daemon/snapshot/vault.h"

@@ -77,6 +77,9 @@ static void send_message(const struct stage *stage, int socket, struct span byte
     Pb__ToDaemon *message = message_unpack(&pb__to_daemon__descriptor, bytes);
     if (!message)
         return;
+    /* So that the inputs that are kept outlive a change of the number. */
+    if (message->body_case == PB__TO_DAEMON__BODY_HELLO)
+        message->hello->protocol = PROTOCOL;
     const Pb__Folder *folders[3] = {NULL};
     const Pb__Export *export = NULL;
     if (message->body_case == PB__TO_DAEMON__BODY_CALL) {

@@ -5,7 +5,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "common/storage/storage.h"
+#include "common/store/posix.h"
 #include "tests/fuzz/fuzz.h"
 
 static unsigned dice = 1;
@@ -34,10 +34,11 @@ static void try(const uint8_t *data, size_t size) {
 
 int main(int argc, char **argv) {
     INSIST(argc > 2);
-    struct folder here = {&storage_posix, AT_FDCWD, ".", NULL};
+    struct store *here = posix_store_new(AT_FDCWD, ".", (struct posix_options){0});
+    INSIST(here);
     for (int file = 2; file < argc; file++) {
         struct buffer seed = {0};
-        INSIST(folder_read(&here, argv[file], GIB, &seed, NULL) == 0);
+        INSIST(store_read(here, argv[file], GIB, &seed, NULL) == 0);
         try(seed.at, seed.count);
         size_t room = 2 * seed.count + KIB;
         uint8_t *data = malloc(room);
@@ -52,5 +53,6 @@ int main(int argc, char **argv) {
         free(data);
         buffer_free(&seed);
     }
+    store_unref(here);
     return 0;
 }

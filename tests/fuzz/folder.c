@@ -1,56 +1,60 @@
-/* A checkpoint of any kind, in a storage of its own: opened, planned, read and copied into place.
+/* A checkpoint of any kind, in a store of its own: opened, planned, read and copied into place.
  */
 #include "common/copy/crc.h"
 #include "common/copy/host.h"
 #include "common/format/manifest.h"
-#include "common/source/source.h"
-#include "common/storage/stream_files.h"
+#include "common/repo/open.h"
+#include "common/repo/stream_files.h"
 #include "dcp.h"
 #include "tests/fuzz/fuzz.h"
 
 #define BYTES_MAX (8 * MIB)
 
-/* A descriptor is a file's number. */
 static struct blobs names, contents;
 
-static int open_file(int folder, const char *name, unsigned flags, mode_t mode) {
-    (void)folder;
-    (void)mode;
-    INSIST(!strchr(name, '/') && strcmp(name, "..") != 0 && !(flags & OPEN_CREATE));
-    for (size_t i = 0; i < blobs_count(&names); i++)
-        if (strcmp((const char *)blobs_get(&names, i).data, name) == 0)
-            return (int)i;
+struct file {
+    struct object object;
+    struct span bytes;
+};
+
+static int open_file(struct store *store, const char *name, unsigned flags, struct object **out) {
+    (void)flags;
+    INSIST(!strchr(name, '/') && strcmp(name, "..") != 0);
+    for (size_t i = 0; i < blobs_count(&names); i++) {
+        if (strcmp(listed_name(&names, i), name) != 0)
+            continue;
+        struct file *file = malloc(sizeof *file);
+        INSIST(file);
+        *file = (struct file){{store, {blobs_get(&contents, i).size, 0}}, blobs_get(&contents, i)};
+        *out = &file->object;
+        return 0;
+    }
     return -ENOENT;
 }
 
-static int file_status(int file, struct file_status *status) {
-    *status = (struct file_status){blobs_get(&contents, (size_t)file).size, 0};
-    return 0;
-}
-
-static ssize_t read_file(int file, void *data, size_t size, uint64_t offset) {
-    struct span bytes = blobs_get(&contents, (size_t)file);
-    size = offset < bytes.size ? MIN(size, bytes.size - offset) : 0;
+static int read_file(struct object *object, void *data, size_t size, uint64_t offset) {
+    struct span bytes = CONTAINER_OF(object, struct file, object)->bytes;
+    if (offset > bytes.size || size > bytes.size - offset)
+        return -ENODATA;
     if (size)
         memcpy(data, bytes.data + offset, size);
-    return (ssize_t)size;
-}
-
-static int close_file(int file) {
-    INSIST((size_t)file < blobs_count(&names));
     return 0;
 }
 
-static int list(int folder, struct blobs *out) {
-    (void)folder;
+static void close_file(struct object *object) {
+    free(CONTAINER_OF(object, struct file, object));
+}
+
+static int list(struct store *store, struct blobs *out) {
+    (void)store;
     for (size_t i = 0; i < blobs_count(&names); i++)
         INSIST(blobs_add(out, blobs_get(&names, i)));
     return 0;
 }
 
-static const struct storage storage = {
-    .open = open_file, .status = file_status, .read = read_file, .close = close_file, .list = list};
-static const struct folder folder = {&storage, 0, "folder", NULL};
+static const struct store_ops ops = {
+    .open = open_file, .read = read_file, .close = close_file, .list = list};
+static struct store folder = {&ops, 1, (char *)"folder"};
 
 static void add_file(struct span name, struct span bytes) {
     if (!name.size || memchr(name.data, '/', name.size) || memchr(name.data, '\0', name.size))
@@ -122,13 +126,13 @@ static void transfer(const struct catalogue *catalogue, const struct load_plan *
                      const struct rank_load *rank) {
     size_t count = rank->wanted->shards.count;
     struct target target = {rank->wanted, new_array(count, sizeof *target.tensors),
-                            aligned_alloc(DIRECT_ALIGNMENT, plan->stream_size),
+                            aligned_alloc(BULK_ALIGNMENT, plan->stream_size),
                             new_array(count, sizeof *target.strides)};
     struct stream_files files;
     struct regions regions = {0};
     struct error err;
     INSIST(target.tensors && target.image && target.strides &&
-           stream_files_init_read(&files, folder, catalogue, plan));
+           stream_files_init_read(&files, &folder, catalogue, plan));
     if (stream_files_open(&files, &err) == 0) {
         for (size_t i = 0; i < plan->segments.count; i++) {
             const struct segment *segment = &plan->segments.at[i];
@@ -179,7 +183,7 @@ void fuzz_folder(struct span input) {
             add_file(name.bytes, bytes.bytes);
     struct catalogue *catalogue;
     struct error err;
-    if (checkpoint_open(&folder, &catalogue, &err) == 0) {
+    if (checkpoint_open(&folder, NULL, &catalogue, &err) == 0) {
         load_all(catalogue, 0);
         load_all(catalogue, DCP_FLOAT32);
         catalogue_unref(catalogue);

@@ -10,11 +10,10 @@ endforeach()
 add_executable(workout workout.c)
 target_link_libraries(workout PRIVATE rig dcp_objects simulated-cuda)
 
-add_library(real_storage OBJECT ${PROJECT_SOURCE_DIR}/common/storage/posix.c)
-target_compile_definitions(real_storage PRIVATE storage_posix=real_storage
-                           storage_confined=real_storage_confined)
-set_target_properties(real_storage PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_library(real_file_system OBJECT ${PROJECT_SOURCE_DIR}/common/store/file_system.c)
+target_compile_definitions(real_file_system PRIVATE linux_file_system=real_file_system)
+set_target_properties(real_file_system PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
-add_executable(dcpd-rigged storage.c recorder.c ../fuzz/fields.c $<TARGET_OBJECTS:dcpd_main>)
-target_link_libraries(dcpd-rigged PRIVATE rig real_storage dcpd_daemon)
+add_executable(dcpd-rigged file_system.c recorder.c ../fuzz/fields.c $<TARGET_OBJECTS:dcpd_main>)
+target_link_libraries(dcpd-rigged PRIVATE rig real_file_system dcpd_daemon)
 target_link_options(dcpd-rigged PRIVATE LINKER:--wrap=frame_next,--wrap=conduit_receive_message)

@@ -104,6 +104,9 @@ class Disk:
         if entry.call == "create" and not node:
             self._files[entry.inode] = File()
             folder.pending.append({entry.name: self._files[entry.inode]})
+        elif entry.call == "rename" and "/" in entry.other:
+            # Into a guard, which is only a way to remove the file.
+            folder.pending.append({entry.name: None})
         elif entry.call == "rename":
             folder.pending.append({entry.name: None, entry.other: node})
         elif entry.call == "link":

@@ -13,6 +13,7 @@ import tempfile
 from harness import ROOT
 
 UINT8 = 2
+PROTOCOL = 4
 
 
 @functools.cache
@@ -48,7 +49,7 @@ class Client:
         self.socket, self.descriptors, self.calls = socket.socket(socket.AF_UNIX), [], 0
         self.socket.settimeout(30)
         self.socket.connect(daemon.address.removeprefix("unix:"))
-        hello = {"oldest_protocol": 3, "newest_protocol": 3, "timeout_ms": timeout_ms}
+        hello = {"protocol": PROTOCOL, "timeout_ms": timeout_ms}
         self.send(hello=hello | {"job": b"raw", "attempt": os.urandom(8), "world_size": ranks})
 
     def send(self, descriptors=(), **fields):

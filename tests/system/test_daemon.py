@@ -25,6 +25,7 @@ from harness import (
     started_in,
     wait_until,
 )
+from raw import PROTOCOL
 
 
 def test_eight_ranks_race_and_one_detached_daemon_starts(runtime, tmp_path):
@@ -142,23 +143,23 @@ def frame(body):
     return struct.pack("<I", len(body)) + body
 
 
-def hello(oldest, newest, rest=b""):
-    body = bytes([0x08, oldest, 0x10, newest]) + rest
+def hello(protocol=PROTOCOL, rest=b""):
+    body = bytes([0x08, protocol]) + rest
     return frame(bytes([0x12, len(body)]) + body)
 
 
 def test_the_handshake_says_which_side_to_upgrade(daemon):
-    assert dcpd.__version__.encode() in exchange(daemon, hello(1, 99))
-    assert b"upgrade" not in exchange(daemon, hello(1, 99))
-    assert b"upgrade the daemon" in exchange(daemon, hello(98, 99))
-    assert b"upgrade the client" in exchange(daemon, hello(0, 0))
+    assert dcpd.__version__.encode() in exchange(daemon, hello())
+    assert b"upgrade" not in exchange(daemon, hello())
+    assert b"upgrade the daemon" in exchange(daemon, hello(PROTOCOL + 1))
+    assert b"upgrade the client" in exchange(daemon, hello(PROTOCOL - 1))
 
 
 def test_garbage_ends_only_its_own_connection(daemon, tmp_path):
     dice = random.Random(1)
     assert b"could not handle" in exchange(daemon, b"\xff\xff\xff\xff")
     for number in range(300):
-        seated = hello(1, 1, b"\x1a\x01j\x22\x02" + struct.pack("<H", number) + b"\x30\x01\x38\x7f")
+        seated = hello(PROTOCOL, b"\x1a\x01j\x22\x02" + struct.pack("<H", number) + b"\x30\x01\x38\x7f")
         body = dice.randbytes(dice.randrange(3)) + bytes(
             dice.choices(range(0, 90, 2), k=dice.randrange(6))
         )
@@ -180,6 +181,6 @@ def test_another_user_is_refused(daemon):
     @on_ranks(1)
     def _(rank):
         os.setuid(65534)
-        assert b"a dcpd serves one user" in exchange(daemon, hello(1, 1))
+        assert b"a dcpd serves one user" in exchange(daemon, hello())
         with raises("a dcpd serves one user"):
             dcpd.save({}, "/tmp/dcpd-test-never-made")

@@ -20,7 +20,7 @@ from runs import move_to, state_at
 
 ROWS = 70  # so that there is more than one block
 NO_MEMORY = "(out of |allocate |--)memory"
-OPENS = "open create list lock open_folder lock_file duplicate sync_folder"
+OPENS = "open create list open_folder make_folder sync_folder"
 CHANGES = "reserve write truncate sync close rename link sync_folder"
 FAULTS = {
     "EIO": (f"{OPENS} {CHANGES} status read remove remove_folder", errno.EIO),

@@ -1,14 +1,16 @@
 #include "tests/unit/checkpoint.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
 #include "common/copy/host.h"
-#include "common/source/source.h"
+#include "common/repo/open.h"
+#include "common/repo/stream_files.h"
 #include "common/state/value.h"
-#include "common/storage/stream_files.h"
+#include "common/store/posix.h"
 #include "daemon/coordinator/job_plan.h"
 #include "dcp.h"
 
@@ -56,21 +58,23 @@ void draw_sharding(struct test_state *state, bool partial) {
     MUST(layout_add_shard(&state->ranks[0], salt, 0, NULL, NULL, &err));
 }
 
-struct folder temporary_folder(void) {
-    char *path = strdup("/tmp/dcpd-unit-XXXXXX");
-    ck_assert(path && mkdtemp(path));
-    return (struct folder){&storage_posix, open(path, O_RDONLY | O_DIRECTORY), path, NULL};
+struct store *temporary_folder(void) {
+    char path[] = "/tmp/dcpd-unit-XXXXXX";
+    ck_assert(mkdtemp(path));
+    return posix_store_new(open(path, O_RDONLY | O_DIRECTORY), path,
+                           (struct posix_options){.file_mode = 0600});
 }
 
-void remove_folder(struct folder folder) {
-    struct blobs names = {0};
-    storage_posix.list(folder.descriptor, &names);
-    for (size_t i = 0; i < blobs_count(&names); i++)
-        storage_posix.remove(folder.descriptor, (const char *)blobs_get(&names, i).data);
-    blobs_free(&names);
-    close(folder.descriptor);
-    rmdir(folder.path);
-    free((char *)folder.path);
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
+    (void)status;
+    (void)type;
+    (void)walk;
+    return remove(path);
+}
+
+void remove_folder(struct store *folder) {
+    ck_assert_int_eq(nftw(folder->path, remove_entry, 4, FTW_DEPTH | FTW_PHYS), 0);
+    store_unref(folder);
 }
 
 /* A shard in memory: its dimensions in any order, with gaps, some of them running backwards. */
@@ -164,7 +168,7 @@ static int copy_rows(void *context, const struct rows *rows) {
 
 static struct image image_new(uint64_t size, bool filling) {
     return (struct image){
-        aligned_alloc(DIRECT_ALIGNMENT, size + DIRECT_ALIGNMENT), filling, copy_kernel_best(), 0, 0,
+        aligned_alloc(BULK_ALIGNMENT, size + BULK_ALIGNMENT), filling, copy_kernel_best(), 0, 0,
         new_array(size / BLOCK_SIZE_DEFAULT, sizeof(bool))};
 }
 
@@ -211,7 +215,7 @@ static int write_rank(const struct layout *layout, struct stream_files *files, u
     return r;
 }
 
-static int commit_files(struct folder folder, const struct save_plan *plan,
+static int commit_files(struct commit *commit, const struct save_plan *plan,
                         const struct layout *layout, struct checkpoint_id id,
                         const struct file_list *list, uint8_t salt) {
     struct plan_sections sections = {0};
@@ -226,21 +230,16 @@ static int commit_files(struct folder folder, const struct save_plan *plan,
                        list->data_offsets.at,
                        list->checksums.count,
                        list->checksums.at};
-    struct commit commit = {folder,
-                            0600,
-                            0,
-                            1000,
-                            plan->files.at,
-                            plan->files.count,
-                            {id, 1, BLOCK_SIZE_DEFAULT, &sections, &files, &values},
-                            id};
-    int r = commit_checkpoint(&commit, &err);
+    struct checkpoint_contents contents = {
+        plan->files.at, plan->files.count,
+        .manifest = {id, 1, BLOCK_SIZE_DEFAULT, &sections, &files, &values}};
+    int r = checkpoint_commit(commit, &contents, &err);
     plan_sections_free(&sections);
     blobs_free(&values);
     return r;
 }
 
-int save_state(const struct test_state *state, struct folder folder, uint8_t salt) {
+int save_state(const struct test_state *state, struct store *folder, uint8_t salt) {
     struct layout all = {0};
     struct save_plan plan = {0};
     for (uint32_t rank = 0; rank < state->world_size; rank++)
@@ -253,22 +252,26 @@ int save_state(const struct test_state *state, struct folder folder, uint8_t sal
     struct rank_files ranks[COUNT_OF(state->ranks)] = {0};
     struct stream_files files[COUNT_OF(state->ranks)];
     struct file_list list = {0};
-    int r = 0;
+    struct commit *commit = NULL;
+    int r = commit_begin(folder, &checkpoint_format, id, NULL, &commit, &err);
     size_t begin = 0;
     for (uint32_t rank = 0; rank < state->world_size; rank++) {
         size_t end = begin + state->ranks[rank].shards.count;
         MUST(rank_files_build(&ranks[rank], &planned, begin, end, &err));
-        ck_assert(stream_files_init_write(&files[rank], folder, &ranks[rank], id, rank, 0600));
+        ck_assert(stream_files_init_write(&files[rank], folder, &ranks[rank], id, rank));
         r = r < 0 ? r : write_rank(&state->ranks[rank], &files[rank], salt, &list);
         begin = end;
     }
-    r = r < 0 ? r : commit_files(folder, &plan, &all, id, &list, salt);
+    r = r < 0 ? r : commit_files(commit, &plan, &all, id, &list, salt);
+    commit_free(commit);
     for (uint32_t rank = 0; rank < state->world_size; rank++) {
         if (r < 0)
             stream_files_discard(&files[rank]);
         stream_files_free(&files[rank]);
         rank_files_free(&ranks[rank]);
     }
+    if (r < 0)
+        commit_cancel(folder, &checkpoint_format, id, NULL);
     file_list_free(&list);
     save_plan_free(&plan);
     layout_free(&all);
@@ -292,16 +295,16 @@ static int check_ranks(const struct test_state *state, const struct rank_load *r
     return (int)salt.integer;
 }
 
-int load_state(const struct test_state *state, struct folder folder) {
+int load_state(const struct test_state *state, struct store *folder) {
     struct catalogue *catalogue;
-    int r = checkpoint_open(&folder, &catalogue, &err);
+    int r = checkpoint_open(folder, NULL, &catalogue, &err);
     if (r < 0)
         return r;
     struct rank_load ranks[COUNT_OF(state->ranks)] = {0};
     struct load_plan plan = {0};
     for (uint32_t rank = 0; rank < state->world_size; rank++)
         ranks[rank].wanted = &state->ranks[rank];
-    MUST(load_plan_build(&plan, catalogue, &folder, ranks, state->world_size, &err));
+    MUST(load_plan_build(&plan, catalogue, folder, ranks, state->world_size, &err));
     for (size_t i = 1; i < plan.segments.count; i++) {
         const struct segment *a = &plan.segments.at[i - 1], *b = &plan.segments.at[i];
         ck_assert_msg(a->file < b->file || a->file_offset + a->size < b->file_offset,

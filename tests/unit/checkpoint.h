@@ -1,7 +1,7 @@
 /* Random states, and the whole way of their bytes to a folder and back, without a daemon. */
 #pragma once
 
-#include "common/storage/commit.h"
+#include "common/repo/checkpoint.h"
 #include "tests/unit/support.h"
 
 struct test_tensor {
@@ -23,13 +23,13 @@ void draw_tensors(struct test_state *state, uint64_t elements);
 void draw_sharding(struct test_state *state, bool partial);
 void test_state_free(struct test_state *state);
 
-struct folder temporary_folder(void);
-void remove_folder(struct folder folder);
+struct store *temporary_folder(void);
+void remove_folder(struct store *folder);
 
 /* Saves bytes that depend on `salt` and on each element's place, from memory with random strides.
  */
-int save_state(const struct test_state *state, struct folder folder, uint8_t salt);
+int save_state(const struct test_state *state, struct store *folder, uint8_t salt);
 
 /* Loads, and asserts that every byte is what a save with the salt that it returns has written and
  * that no block was read without need. */
-int load_state(const struct test_state *state, struct folder folder);
+int load_state(const struct test_state *state, struct store *folder);

@@ -1,6 +1,7 @@
 #include "tests/unit/faulty.h"
 
 #include <check.h>
+#include <unistd.h>
 
 enum fault_mode mode;
 int countdown;
@@ -9,17 +10,17 @@ static bool fails(void) {
     return --countdown == 0 || (countdown < 0 && mode == CRASH);
 }
 
-#define FAULTY(call)                                                           \
-    (!fails()                                             ? storage_posix.call \
-     : mode == FAIL_AFTER_DOING && storage_posix.call < 0 ? -ENOENT            \
-                                                          : -EIO)
+#define FAULTY(call)                                                                   \
+    (!fails()                                                 ? linux_file_system.call \
+     : mode == FAIL_AFTER_DOING && linux_file_system.call < 0 ? -ENOENT                \
+                                                              : -EIO)
 
 static int faulty_open(int folder, const char *name, unsigned flags, mode_t file_mode) {
-    return fails() ? -EIO : storage_posix.open(folder, name, flags, file_mode);
+    return fails() ? -EIO : linux_file_system.open(folder, name, flags, file_mode);
 }
 
 static ssize_t faulty_write(int file, const void *data, size_t size, uint64_t offset) {
-    return FAULTY(write(file, data, MIN(size, 2 * DIRECT_ALIGNMENT), offset));
+    return FAULTY(write(file, data, MIN(size, 2 * BULK_ALIGNMENT), offset));
 }
 
 static int faulty_truncate(int file, uint64_t size) {
@@ -42,9 +43,9 @@ static int faulty_sync_folder(int folder, unsigned levels_up) {
     return FAULTY(sync_folder(folder, levels_up));
 }
 
-size_t count_files(struct folder folder) {
+size_t count_files(struct store *folder) {
     struct blobs names = {0};
-    ck_assert_int_eq(storage_posix.list(folder.descriptor, &names), 0);
+    ck_assert_int_eq(store_list(folder, &names), 0);
     size_t count = blobs_count(&names);
     blobs_free(&names);
     return count;
@@ -54,8 +55,14 @@ static int faulty_link(int folder, const char *from, const char *to) {
     return FAULTY(link(folder, from, to));
 }
 
-struct storage faulty_storage(void) {
-    struct storage faulty = storage_posix;
+static void skip_pause(unsigned ms) {
+    (void)ms;
+}
+
+struct store *faulty_store(struct store *folder) {
+    static struct file_system faulty;
+    faulty = linux_file_system;
+    faulty.pause = skip_pause;
     faulty.open = faulty_open;
     faulty.write = faulty_write;
     faulty.truncate = faulty_truncate;
@@ -64,5 +71,6 @@ struct storage faulty_storage(void) {
     faulty.remove = faulty_remove;
     faulty.sync_folder = faulty_sync_folder;
     faulty.link = faulty_link;
-    return faulty;
+    struct posix_options options = {.file_mode = 0600, .file_system = &faulty};
+    return posix_store_new(dup(posix_store_descriptor(folder)), folder->path, options);
 }

@@ -1,8 +1,8 @@
-/* Storage whose operation fails when the countdown reaches 0. After a crash, every later one fails
+/* A store whose operation fails when the countdown reaches 0. After a crash, every later one fails
  * too. */
 #pragma once
 
-#include "common/storage/storage.h"
+#include "common/store/posix.h"
 
 extern enum fault_mode {
     FAIL_ONCE,
@@ -11,6 +11,7 @@ extern enum fault_mode {
 } mode;
 extern int countdown;
 
-struct storage faulty_storage(void);
+/* The same folder, with faults. */
+struct store *faulty_store(struct store *folder);
 
-size_t count_files(struct folder folder);
+size_t count_files(struct store *folder);

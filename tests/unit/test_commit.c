@@ -4,13 +4,11 @@
 START_TEST(an_overwrite_that_fails_anywhere_leaves_the_old_or_the_new) {
     seed(_i / 3);
     mode = _i % 3;
-    struct storage faulty = faulty_storage();
 
     struct test_state state = {0};
     draw_tensors(&state, 2000);
     draw_sharding(&state, false);
-    struct folder folder = temporary_folder(),
-                  troubled = {&faulty, folder.descriptor, folder.path, NULL};
+    struct store *folder = temporary_folder(), *troubled = faulty_store(folder);
     MUST(save_state(&state, folder, 1));
     size_t files = count_files(folder);
     unsigned outcomes[3] = {0};
@@ -26,6 +24,7 @@ START_TEST(an_overwrite_that_fails_anywhere_leaves_the_old_or_the_new) {
     }
     ck_assert(outcomes[1] > 5 && outcomes[2] > 1);
     test_state_free(&state);
+    store_unref(troubled);
     remove_folder(folder);
 }
 END_TEST

@@ -1,4 +1,8 @@
 /* Saves to storage in the simulation. */
+#include <limits.h>
+
+#include "common/repo/checkpoint.h"
+#include "common/store/posix.h"
 #include "daemon/coordinator/round.h"
 #include "tests/unit/simulation.h"
 
@@ -14,59 +18,69 @@ struct stage {
 static struct stage stages[MAX_NODES][ROUNDS];
 static bool committed[ROUNDS];
 
-/* Storage that keeps nothing, and checks the moment of the commit. The folder's descriptor is the
- * round's sequence. */
+/* A file system that keeps nothing, and checks the moment of the commit. A folder is no descriptor,
+ * but -2 less its round's sequence. */
 static int on_rename(int folder, const char *from, const char *to) {
     (void)from;
+    int sequence = -2 - folder;
     if (strcmp(to, "manifest.dcpd") != 0)
-        return goes_wrong() ? -EIO : 0;
+        return 0;
+    if (goes_wrong())
+        return -EIO;
     for (uint32_t i = 0; i < world.count; i++)
-        if (!stages[i][folder].written)
+        if (!stages[i][sequence].written)
             ck_abort_msg("a commit without the files of node %u", i);
-    ck_assert(!committed[folder]);
-    committed[folder] = true;
+    ck_assert(!committed[sequence]);
+    committed[sequence] = true;
     return 0;
 }
 
+/* No real descriptor has the number that it gives. */
 static int on_open(int folder, const char *name, unsigned flags, mode_t mode) {
-    return name && flags && mode ? folder : -ENOENT;
+    return folder && name && flags & OPEN_CREATE && mode ? INT_MAX : -ENOENT;
 }
 
 static ssize_t on_write(int file, const void *data, size_t size, uint64_t offset) {
     return file >= 0 && data && !offset ? (ssize_t)size : -EIO;
 }
 
-static int on_descriptor(int descriptor) {
-    return descriptor < 0 ? -EBADF : 0;
+static int on_file(int file) {
+    return file == INT_MAX ? 0 : -EBADF;
 }
 
 static int on_remove(int folder, const char *name) {
-    return name ? on_descriptor(folder) : -ENOENT;
+    return folder && name ? 0 : -ENOENT;
+}
+
+static void on_refresh(int folder, const char *name) {
+    ck_assert(folder && name);
 }
 
 static int on_list(int folder, struct blobs *names) {
-    return names ? on_descriptor(folder) : -EINVAL;
+    return folder && names ? 0 : -EINVAL;
 }
 
 static int on_sync_folder(int folder, unsigned levels) {
-    return levels > 1 ? -EINVAL : on_descriptor(folder);
+    return folder && levels <= 1 ? 0 : -EINVAL;
 }
 
 static int host_destination(void *context, uint64_t sequence, struct destination *out,
                             struct error *error) {
-    static const struct storage storage = {.open = on_open,
-                                           .write = on_write,
-                                           .sync = on_descriptor,
-                                           .close = on_descriptor,
-                                           .rename = on_rename,
-                                           .remove = on_remove,
-                                           .list = on_list,
-                                           .sync_folder = on_sync_folder,
-                                           .lock = on_descriptor};
+    static const struct file_system calls = {.open = on_open,
+                                             .write = on_write,
+                                             .sync = on_file,
+                                             .close = on_file,
+                                             .rename = on_rename,
+                                             .remove = on_remove,
+                                             .refresh = on_refresh,
+                                             .list = on_list,
+                                             .sync_folder = on_sync_folder};
     (void)context;
-    (void)error;
-    *out = (struct destination){{&storage, (int)sequence, strdup("folder"), NULL}, 0600, 0, NULL};
-    return 0;
+    *out =
+        (struct destination){.store = posix_store_new(-2 - (int)sequence, "folder",
+                                                      (struct posix_options){0600, false, &calls})};
+    return commit_begin(out->store, &checkpoint_format, (struct checkpoint_id){1, sequence}, NULL,
+                        &out->commit, error);
 }
 
 /* Does the next thing that a member would in one of the rounds. */

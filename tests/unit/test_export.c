@@ -2,13 +2,12 @@
 
 #include "common/base/hash.h"
 #include "common/export/export.h"
-#include "common/source/source.h"
+#include "common/repo/open.h"
 #include "dcp.h"
 #include "tests/unit/checkpoint.h"
 #include "tests/unit/faulty.h"
 
-static int export_to(struct folder from, struct folder out, const struct storage *storage,
-                     uint64_t file_size) {
+static int export_to(struct store *from, struct store *out, bool faulty, uint64_t file_size) {
     Pb__Folder folder = PB__FOLDER__INIT;
     Pb__Export options = PB__EXPORT__INIT;
     folder.file_mode = 0600;
@@ -16,22 +15,25 @@ static int export_to(struct folder from, struct folder out, const struct storage
     options.max_file_size = file_size;
     struct export *export;
     struct catalogue *catalogue;
-    MUST(export_new(&options, dup(out.descriptor), -1, &export, &err));
-    MUST(checkpoint_open(&from, &catalogue, &err));
-    export->out.storage = storage;
-    int r = export_run(export, &from, catalogue, 0, &err);
+    MUST(export_new(&options, dup(posix_store_descriptor(out)), -1, &export, &err));
+    MUST(checkpoint_open(from, NULL, &catalogue, &err));
+    if (faulty) {
+        store_unref(export->out);
+        export->out = faulty_store(out);
+    }
+    int r = export_run(export, from, catalogue, &err);
     catalogue_unref(catalogue);
     export_free(export);
     return r;
 }
 
 /* Of the files that a load would read. */
-static uint64_t fingerprint(struct folder folder) {
+static uint64_t fingerprint(struct store *folder) {
     struct catalogue *catalogue;
     struct buffer bytes = {0};
-    MUST(checkpoint_open(&folder, &catalogue, &err));
+    MUST(checkpoint_open(folder, NULL, &catalogue, &err));
     for (size_t i = 0; i < catalogue->files.count; i++)
-        ck_assert_int_eq(folder_read(&folder, catalogue->files.at[i].name, GIB, &bytes, NULL), 0);
+        ck_assert_int_eq(store_read(folder, catalogue->files.at[i].name, GIB, &bytes, NULL), 0);
     uint64_t hash = hash_short(buffer_span(&bytes));
     buffer_free(&bytes);
     catalogue_unref(catalogue);
@@ -43,27 +45,26 @@ START_TEST(an_export_that_fails_anywhere_leaves_the_old_or_the_new) {
     mode = _i % 3;
     /* The new files have the old ones' names, or others. */
     uint64_t file_size = _i / 3 ? GIB : 1;
-    struct storage faulty = faulty_storage();
     struct test_state state = {.tensor_count = 2,
                                .tensors = {{DCP_INT64, 2, {30, 7}}, {DCP_UINT8, 1, {999}}}};
     draw_sharding(&state, false);
-    struct folder old = temporary_folder(), new = temporary_folder(), out = temporary_folder();
+    struct store *old = temporary_folder(), *new = temporary_folder(), *out = temporary_folder();
     MUST(save_state(&state, old, 1));
     MUST(save_state(&state, new, 2));
-    MUST(export_to(new, out, &storage_posix, file_size));
+    MUST(export_to(new, out, false, file_size));
     uint64_t after = fingerprint(out);
-    MUST(export_to(old, out, &storage_posix, 1));
+    MUST(export_to(old, out, false, 1));
     uint64_t before = fingerprint(out);
     size_t files = count_files(out);
 
     unsigned outcomes[2] = {0};
     for (int nth = 1; countdown <= 0; nth++) {
         countdown = nth;
-        int r = export_to(new, out, &faulty, file_size);
+        int r = export_to(new, out, true, file_size);
         uint64_t found = fingerprint(out);
         ck_assert_msg(found == after || (found == before && r < 0), "operation %d", nth);
         outcomes[found == after]++;
-        MUST(export_to(old, out, &storage_posix, 1));
+        MUST(export_to(old, out, false, 1));
         ck_assert_uint_eq(count_files(out), files);
     }
     ck_assert(outcomes[0] > 5 && outcomes[1] > 1);

@@ -2,7 +2,7 @@
 #include "tests/unit/checkpoint.h"
 
 static void save_and_reshard(struct test_state *state) {
-    struct folder folder = temporary_folder();
+    struct store *folder = temporary_folder();
     draw_sharding(state, false);
     MUST(save_state(state, folder, 7));
     for (int i = 0; i < 3; i++) {

@@ -59,9 +59,7 @@ static void check_release(struct exam *exam, const Pb__Status *status) {
     else if (order)
         exam_note(exam, "versions", VERDICT_WARNING,
                   order < 0 ? "upgrade the daemon, and restart it" : "upgrade dcpctl",
-                  "dcpd is %s and dcpctl is " DCPD_VERSION "; they work together, without what "
-                  "is new",
-                  version.text);
+                  "dcpd is %s and dcpctl is " DCPD_VERSION, version.text);
     else
         exam_note(exam, "versions", VERDICT_OK, NULL, "dcpd and dcpctl are both " DCPD_VERSION);
 }

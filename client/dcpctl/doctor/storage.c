@@ -7,23 +7,28 @@
 #include "client/dcpctl/doctor/exam.h"
 #include "client/dcpctl/progress.h"
 #include "common/base/machine.h"
+#include "common/store/posix.h"
 
 /* Bytes a second. At less, a node's share of a large model takes many minutes. */
 #define SLOW (100 * MIB)
 
-static const struct storage *const storage = &storage_posix;
+static struct store *open_store(const char *path) {
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return folder < 0 ? NULL
+                      : posix_store_new(folder, path, (struct posix_options){.file_mode = 0600});
+}
 
-static void check_direct(struct exam *exam, int folder) {
-    static _Alignas(DIRECT_ALIGNMENT) const uint8_t page[DIRECT_ALIGNMENT] = {1};
-    uint64_t refusals = storage_direct_refusals();
-    int file = storage->open(folder, "direct", OPEN_CREATE | OPEN_DIRECT, 0600);
-    int r = file < 0 ? file : storage_write(storage, file, (struct span){page, sizeof page}, 0);
-    if (file >= 0)
-        storage->close(file);
+static void check_direct(struct exam *exam, struct store *folder) {
+    static _Alignas(BULK_ALIGNMENT) const uint8_t page[BULK_ALIGNMENT] = {1};
+    uint64_t refusals = file_system_direct_refusals();
+    struct upload_options options = {"direct", "direct.unfinished", .bulk_size = sizeof page};
+    struct upload *upload = NULL;
+    int r = store_upload(folder, &options, (struct span){page, sizeof page}, &upload);
+    upload_release(upload);
     if (r < 0)
         exam_note(exam, "direct I/O", VERDICT_FAULT, "free some space, or choose another folder",
                   "writing a file: %s", strerror(-r));
-    else if (storage_direct_refusals() != refusals)
+    else if (file_system_direct_refusals() != refusals)
         exam_note(exam, "direct I/O", VERDICT_WARNING,
                   "use a file system or mount option that allows O_DIRECT",
                   "it is refused, so saves go through the page cache, which is slower");
@@ -32,43 +37,36 @@ static void check_direct(struct exam *exam, int folder) {
 }
 
 /* Says what is wrong, or NULL. */
-static const char *try_commit(int folder, int *code) {
-    struct folder own = {storage, folder, "", NULL};
-    if ((*code = folder_write(&own, "new", 0600, span_of("x"))) < 0)
+static const char *try_commit(struct store *folder, int *code) {
+    struct upload_options options = {.name = "old", .temporary_name = "new"};
+    struct upload *upload = NULL;
+    if ((*code = store_upload(folder, &options, span_of("x"), &upload)) < 0)
         return "write and sync a file";
-    if ((*code = storage->rename(folder, "new", "old")) < 0)
+    *code = folder->ops->finish(upload);
+    upload_release(upload);
+    if (*code < 0)
         return "rename a file";
-    return (*code = storage->sync_folder(folder, 0)) < 0 ? "sync a folder" : NULL;
+    if ((*code = folder->ops->touch(folder, options.name)) < 0)
+        return "set the time of a file";
+    return (*code = folder->ops->sync(folder, 0)) < 0 ? "sync a folder" : NULL;
 }
 
-static bool has_locks(int folder) {
-    int first = storage->lock_file(folder, "old", LOCK_ALONE, 0);
-    int second = storage->lock_file(folder, "old", LOCK_ALONE, 0);
-    for (size_t i = 0; i < 2; i++)
-        if ((i ? second : first) >= 0)
-            storage->close(i ? second : first);
-    return second == -EAGAIN;
-}
-
-static void check_abilities(struct exam *exam, int folder, const char *parent) {
+static void check_abilities(struct exam *exam, struct store *folder, const char *parent) {
     struct statfs system = {0};
     int code;
     const char *missing = try_commit(folder, &code);
-    fstatfs(folder, &system);
+    fstatfs(posix_store_descriptor(folder), &system);
     if (missing)
         exam_note(exam, "folder", VERDICT_FAULT,
                   "choose a folder with room, on a file system that has an atomic rename",
                   "cannot %s in %s: %s", missing, parent, strerror(-code));
-    else if (!has_locks(folder))
-        exam_note(exam, "folder", VERDICT_WARNING, "mount it with locks, as with Lustre's -o flock",
-                  "%s has no flock, so a second job on a root would not be refused", parent);
     else if (system.f_type == TMPFS_MAGIC || system.f_type == OVERLAYFS_SUPER_MAGIC)
         exam_note(exam, "folder", VERDICT_WARNING, "save to a mounted volume or shared storage",
                   "%s is %s", parent,
                   system.f_type == TMPFS_MAGIC ? "in memory, and goes with the node"
                                                : "on an overlay, which goes with its container");
     else
-        exam_note(exam, "folder", VERDICT_OK, NULL, "%s can rename, sync and lock, and has %s free",
+        exam_note(exam, "folder", VERDICT_OK, NULL, "%s can rename and sync, and has %s free",
                   parent, show_size(system.f_bavail * (uint64_t)system.f_bsize).text);
 }
 
@@ -76,18 +74,18 @@ void check_folder(struct exam *exam, const char *parent) {
     struct buffer whole = {0};
     path_spell_out(&whole, parent);
     buffer_print(&exam->folder, "%s/dcpd-doctor-XXXXXX", buffer_text(&whole));
-    int folder = !exam->folder.failed && mkdtemp((char *)exam->folder.at)
-                     ? storage->open_folder(AT_FDCWD, buffer_text(&exam->folder), 0, 0)
-                     : -errno;
-    if (folder < 0) {
+    struct store *folder = !exam->folder.failed && mkdtemp((char *)exam->folder.at)
+                               ? open_store(buffer_text(&exam->folder))
+                               : NULL;
+    if (!folder) {
         exam_note(exam, "folder", VERDICT_FAULT,
                   "name a folder that this user can write to, as in `dcpctl doctor /checkpoints`",
-                  "cannot make a folder in %s: %s", buffer_text(&whole), strerror(-folder));
+                  "cannot make a folder in %s: %s", buffer_text(&whole), strerror(errno));
         buffer_free(&exam->folder);
     } else {
         check_abilities(exam, folder, buffer_text(&whole));
         check_direct(exam, folder);
-        storage->close(folder);
+        store_unref(folder);
     }
     buffer_free(&whole);
 }
@@ -146,14 +144,14 @@ void check_speed(struct exam *exam, uint64_t size) {
 
 void remove_folder(struct exam *exam) {
     const char *path = buffer_text(&exam->folder);
-    int folder = *path ? storage->open_folder(AT_FDCWD, path, 0, 0) : -1;
+    struct store *folder = *path ? open_store(path) : NULL;
     struct blobs names = {0};
-    if (folder >= 0) {
-        storage->list(folder, &names);
+    if (folder) {
+        store_list(folder, &names);
         for (size_t i = 0; i < blobs_count(&names); i++)
-            storage->remove(folder, (const char *)blobs_get(&names, i).data);
-        storage->close(folder);
-        storage->remove_folder(AT_FDCWD, path);
+            store_remove(folder, listed_name(&names, i), NULL);
+        store_unref(folder);
+        rmdir(path);
     }
     blobs_free(&names);
     buffer_free(&exam->folder);

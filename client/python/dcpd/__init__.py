@@ -12,7 +12,7 @@ from ._pending import PendingSave
 from ._rank_local import RNG, RankLocal
 from ._report import SaveReport
 from ._save import async_save, save
-from ._steps import steps
+from ._steps import latest, steps
 
 if TYPE_CHECKING:
     from ._storage import StorageReader, StorageWriter
@@ -32,6 +32,7 @@ __all__ = [
     "StorageWriter",
     "async_save",
     "export",
+    "latest",
     "load",
     "load_sharded_optimizer_state_dict",
     "read",

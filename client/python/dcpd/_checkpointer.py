@@ -1,5 +1,4 @@
 import contextlib
-import errno
 import functools
 import logging
 import math
@@ -21,7 +20,7 @@ from ._pending import PendingSave, Started, finish_saves
 from ._report import SaveReport
 from ._resume import load_initial, restore
 from ._save import start_save
-from ._steps import step_folder, steps
+from ._steps import step_folder
 from ._tree import check_top, is_stateful
 
 _MOST = 2**31 - 1
@@ -77,6 +76,9 @@ class Checkpointer:
 
     Of the checkpoints, the newest `keep` stay, and the multiples of `keep_every`.
 
+    Without `every`, `memory_every` and `keep` it is a reader until its first save: it changes
+    nothing in the root, and may resume beside a job that is running there.
+
     With `lazy`, the parameters and state of the optimizers in `state` are copied beside the next
     forward and backward pass, and an optimizer's step waits for that. All else is captured at once.
     """
@@ -106,7 +108,8 @@ class Checkpointer:
         self.skipped = 0
         """How many snapshots were not taken, for lack of memory or since a daemon went away."""
         encoded = _native.encode_folder(root)
-        self._root = encoded if b"://" in encoded else os.path.abspath(encoded)
+        # What may be a URL goes to libdcp as it is, which knows one.
+        self._root = encoded if b":/" in encoded else os.path.abspath(encoded)
         self._state = state
         if not is_stateful(state):
             check_top(state)
@@ -123,8 +126,8 @@ class Checkpointer:
             _rate(replica_rate),
             min(_count("keep", keep, "a count of checkpoints"), _MOST),
             min(_count("keep_every", keep_every), sys.maxsize),
+            reader=(every, memory_every, keep) == (None, None, None),
         )
-        self._only_reads = (every, memory_every, keep) == (None, None, None)
         self._allow_pickle = allow_pickle
         self._load = functools.partial(
             load, process_group=process_group, no_dist=no_dist, allow_pickle=allow_pickle
@@ -162,10 +165,12 @@ class Checkpointer:
 
         If the root has none, it returns 0, after loading the model from `initial` if that is given.
         With `step` it rolls back: later snapshots are dropped, and later checkpoints set aside.
+        A reader leaves that to its first save.
         """
         self._check_open()
         finish_saves(self._pending)
-        offer = self._restore(None if step is None else _step_number(step))
+        asked = None if step is None else _step_number(step)
+        offer = restore(self._job, self._state, asked, self._load)
         root = os.fsdecode(self._root)
         self.resumed_from = None
         if offer:
@@ -184,19 +189,6 @@ class Checkpointer:
     def _tell(self, message: str) -> None:
         if self._job.rank == 0:
             tell(message)
-
-    def _restore(self, step: int | None) -> _native.Offer | None:
-        try:
-            return restore(self._job, self._state, step, self._load)
-        except CheckpointError as error:
-            # An evaluation may look at the root of a job that is running.
-            if error.errno != errno.EBUSY or not self._only_reads or step is not None:
-                raise
-            if not (committed := steps(self._root)):
-                raise
-        offer = _native.Offer(committed[-1], False, step_folder(self._root, committed[-1]))
-        self._load(self._state, offer.folder)
-        return offer
 
     def _rehearse(self) -> None:
         """Finds out now, and not at the first snapshot, whether the daemons have the memory."""
@@ -246,7 +238,7 @@ class Checkpointer:
         return start_save(
             self._job,
             self._state,
-            step_folder(self._root, to.step) + (b" in memory" if to.flags else b""),
+            step_folder(self._root, to.step),
             writer=None,
             planner=None,
             export=None,

@@ -30,6 +30,7 @@ class CRootOptions(ctypes.Structure):
         ("replica_rate", ctypes.c_uint64),
         ("keep", c_uint32),
         ("keep_every", ctypes.c_uint64),
+        ("reader", c_int),
     )
 
 
@@ -161,6 +162,8 @@ def _open_library() -> ctypes.CDLL:
         "root_open": (c_int, p, c_char_p, p),
         "root_save": (c_int, p, p, c_int64, c_uint, c_char_p, p),
         "root_close": (c_int, p, c_uint, p),
+        "root_steps": (c_int, c_char_p, c_char_p, p, c_size_t),
+        "resume_damaged": (c_size_t, p),
         "resume_begin": (c_int, p, c_int64, p),
         "resume_next": (c_int, p, p),
         "resume_end": (c_int, p, p),

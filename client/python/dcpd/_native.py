@@ -141,6 +141,7 @@ class RootOptions(NamedTuple):
     replica_rate: int
     keep: int
     keep_every: int
+    reader: bool
 
 
 class RootStep(NamedTuple):
@@ -156,6 +157,9 @@ class Offer(NamedTuple):
     in_memory: bool
     folder: bytes
 
+    def describe(self) -> str:
+        return f"{'the snapshot of ' if self.in_memory else ''}{os.fsdecode(self.folder)}"
+
 
 def encode_folder(folder: Folder) -> bytes:
     try:
@@ -167,6 +171,20 @@ def encode_folder(folder: Folder) -> bytes:
     if b"\0" in encoded:
         raise CheckpointError(f"the path {folder!r} contains a NUL character")
     return os.path.expanduser(encoded)
+
+
+def _encode_pin(pin: str | None) -> bytes | None:
+    return None if pin is None else pin.encode(errors="replace").replace(b"\0", b"\\0")
+
+
+def root_steps(root: bytes, pin: str | None) -> list[int]:
+    room = 4096
+    while True:
+        steps = (ctypes.c_int64 * room)()
+        count = _check(_lib.dcp_root_steps(root, _encode_pin(pin), steps, room))
+        if count <= room:
+            return steps[:count]
+        room = 2 * count
 
 
 def _address(numbers: "array[int]") -> int:
@@ -400,7 +418,7 @@ class Client:
 
     def save_step(self, state: State, to: RootStep) -> Request:
         request = Request()
-        pin = None if to.pin is None else to.pin.encode(errors="replace").replace(b"\0", b"\\0")
+        pin = _encode_pin(to.pin)
         _check(
             _lib.dcp_root_save(
                 self.handle, state.handle, to.step, to.flags, pin, byref(request.handle)
@@ -421,6 +439,9 @@ class Client:
         if not _check(_lib.dcp_resume_next(self.handle, byref(offer))):
             return None
         return Offer(offer.step, bool(offer.in_memory), offer.folder)
+
+    def count_damaged(self) -> int:
+        return int(_lib.dcp_resume_damaged(self.handle))
 
     def end_resume(self) -> None:
         self._complete(_lib.dcp_resume_end)

@@ -1,6 +1,5 @@
 """Loading what libdcp offers for a resume, or else the weights that a run starts from."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,15 +25,17 @@ def restore(job: Job, state: Any, step: int | None, load: Load) -> _native.Offer
                 load(state, offer.folder)
                 break
             except CheckpointError as error:
-                damaged, offer = offer, job.client.next_offer()
+                failed, damaged = offer, job.client.count_damaged()
+                offer = job.client.next_offer()
                 if not offer:
                     raise
-                warn(
-                    f"DAMAGED CHECKPOINT: {os.fsdecode(damaged.folder)} does not load, so the run "
-                    f"goes back to {os.fsdecode(offer.folder)}. The cause: {error}",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+                if job.client.count_damaged() > damaged:
+                    warn(
+                        f"DAMAGED CHECKPOINT: {failed.describe()} does not load, so the run goes "
+                        f"back to {offer.describe()}. The cause: {error}",
+                        RuntimeWarning,
+                        stacklevel=3,
+                    )
         job.client.end_resume()
     return offer
 

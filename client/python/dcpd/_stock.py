@@ -9,7 +9,7 @@ from ._errors import CheckpointError
 from ._export import Export
 from ._native import Source
 
-__all__ = ["Destination", "Source", "destination_of", "holds_checkpoint", "source_of"]
+__all__ = ["Destination", "Source", "destination_of", "source_of"]
 
 # Where the shards wait while a plain HuggingFaceStorageWriter's files are made of them.
 STAGING = b".dcpd-staging"

@@ -1,0 +1,28 @@
+/* Committing and retiring dcpd's own checkpoints. Every function here blocks. */
+#pragma once
+
+#include "common/format/manifest.h"
+#include "common/repo/commit.h"
+
+extern const struct folder_format checkpoint_format;
+
+struct checkpoint_contents {
+    const struct planned_file *files; /* which are in place under the commit's tag */
+    size_t file_count;
+    struct manifest_parts manifest; /* complete but for the names of its files */
+    const char *pin;                /* NULL or empty for none */
+    unsigned new_folders;           /* as for commit_publish() */
+};
+
+/* Publishes the checkpoint, marks it as finished for other programs, and removes the one that it
+ * replaces. After a failure, call commit_cancel(). */
+int checkpoint_commit(struct commit *commit, const struct checkpoint_contents *contents,
+                      struct error *err);
+
+/* The same for files that were written from a snapshot, whose manifest says all the rest. */
+int checkpoint_commit_snapshot(struct commit *commit, struct span manifest, struct error *err);
+
+/* Removes the checkpoint with this id, the manifest first, and the saves that `cancels` chooses, as
+ * in a cleanup. It stays while another save is under way or, with `spare_readers`, one keeps it. */
+int checkpoint_retire(struct cleanup cleanup, struct checkpoint_id id, bool spare_readers,
+                      struct error *err);

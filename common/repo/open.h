@@ -1,0 +1,17 @@
+/* Opening a checkpoint of any kind to read it. A reader changes nothing. Every function here
+ * blocks.
+ */
+#pragma once
+
+#include "common/source/source.h"
+
+/* As source_stamp() and source_open(). Given a root, they say which steps it has. */
+int checkpoint_stamp(struct store *store, const char *file, struct checkpoint_stamp *stamp,
+                     struct error *err);
+int checkpoint_open(struct store *store, const char *file, struct catalogue **out,
+                    struct error *err);
+
+/* Asks retention to leave the checkpoint alone until the result, which may be NULL, is given to
+ * object_close(). Where a store cannot see to that, a read may fail, but never gives other bytes.
+ */
+struct object *checkpoint_keep(struct store *store);

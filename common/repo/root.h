@@ -1,0 +1,66 @@
+/* A root on storage: its step-N folders and its id. Every function that takes a store blocks. */
+#pragma once
+
+#include "common/base/intern.h"
+#include "common/format/catalogue.h"
+#include "proto/root.h"
+
+/* Holds the id. It is not hidden, so that emptying a root removes it. */
+#define ROOT_FILE "root.dcpd"
+
+enum step_kind {
+    STEP_ABSENT, /* or unfinished */
+    STEP_NATIVE,
+    STEP_STOCK,
+    STEP_UNREADABLE,
+};
+
+struct stored_step {
+    int64_t step;
+    enum step_kind kind;
+    struct checkpoint_id id; /* zero unless it is native or stock */
+};
+
+typedef VEC(struct stored_step) vec_steps;
+
+/* The flags are those of store_open_folder(). */
+int root_open_step(struct store *root, int64_t step, unsigned flags, struct store **out,
+                   struct error *err);
+
+struct stored_step root_look(struct store *root, int64_t step);
+
+/* Fills an empty list, in ascending order and with the unfinished ones. */
+int root_scan(struct store *root, vec_steps *steps, struct error *err);
+
+/* The newest committed one up to `step`; absent if there is none. */
+struct stored_step steps_newest(const vec_steps *steps, int64_t step);
+
+/* What the marks in a step's folder say. */
+struct step_marks {
+    bool damaged;
+    struct blobs pins; /* the caller frees these */
+};
+
+/* `names` lists the step's folder. `taken` collects the pins of the steps that were read before,
+ * which are to be the later ones: a mark of such a pin is only left over. False without memory. */
+bool step_marks_read(struct step_marks *marks, struct stored_step step, const struct blobs *names,
+                     struct intern *taken);
+
+/* Sets *found to the step among `steps` that has the pin, or to -1. */
+int root_find_pin(struct store *root, const vec_steps *steps, const char *pin, int64_t *found,
+                  struct error *err);
+
+/* Records that a resume has found this checkpoint damaged. */
+int root_mark_damaged(struct store *root, int64_t step, struct checkpoint_id id, struct error *err);
+
+/* Sets *id to 0 if the root has none. */
+int root_read_id(struct store *root, uint64_t *id, struct error *err);
+
+/* Removing the id voids every snapshot so far. */
+int root_remove_id(struct store *root, struct error *err);
+
+/* Gives a root without an id a new one. */
+int root_create_id(struct store *root, uint64_t *id, struct error *err);
+
+/* Renames the checkpoints after `step`, so that they are steps no longer. */
+int root_set_aside(struct store *root, int64_t step, struct error *err);

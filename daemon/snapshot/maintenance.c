@@ -1,0 +1,462 @@
+#include "daemon/snapshot/maintenance.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "common/base/machine.h"
+#include "common/repo/retention.h"
+#include "daemon/member/rooted.h"
+#include "daemon/service/log.h"
+#include "daemon/snapshot/flush.h"
+#include "daemon/snapshot/shelf.h"
+
+/* What is known of the root. A worker has a copy, so that the loop can go on using its own. */
+struct root_state {
+    struct root_lease lease;
+    bool swept;    /* once under this lease */
+    bool prepared; /* the label is right for the next snapshot */
+    struct label label;
+};
+
+struct maintenance {
+    struct vault *vault;
+    struct root_state state;
+    int64_t committed; /* the newest step that this job has made durable, or -1 */
+    bool untidy, sweep_queued;
+
+    TAILQ_HEAD(, root_task) tasks;
+    struct root_task sweep, flush;
+    /* A flush is answered after one more sweep: it may have made a checkpoint obsolete, and what
+     * was being read at the last sweep may be free now. */
+    enum {
+        FLUSH_NONE,
+        FLUSH_WRITING,
+        FLUSH_ENDED,
+        FLUSH_SWEEPING
+    } flush_phase;
+
+    /* The task that is under way. */
+    struct work work;
+    struct root_task *task;
+    struct root_state task_state;
+    struct lease_request lease_request;
+    struct flush flush_job;
+    struct retention retention;
+    vec_u64 busy_steps;
+
+    /* The heartbeat or the release that is under way, beside any task. */
+    struct work lease_work;
+    bool lease_working, marked_closing;
+    uint64_t heartbeat_due_ms;
+    struct {
+        struct root_state state;
+        bool mark_closing;
+        bool lease_lost, label_outdated;
+    } heartbeat;
+};
+
+static void start_next_task(struct maintenance *maintenance);
+
+static void submit(struct maintenance *maintenance, struct work *work, void (*run)(struct work *),
+                   void (*done)(struct work *)) {
+    *work = (struct work){.run = run, .done = done};
+    maintenance->vault->busy++;
+    work_submit(maintenance->vault->daemon->workers, work);
+}
+
+static void forget_lease(struct maintenance *maintenance) {
+    maintenance->state = (struct root_state){.label.base = NO_STEP};
+    maintenance->committed = -1;
+    maintenance->untidy = true;
+}
+
+const struct root_lease *maintenance_lease(const struct maintenance *maintenance) {
+    return maintenance->state.lease.generation ? &maintenance->state.lease : NULL;
+}
+
+/* ---- The tasks, on a worker ---- */
+
+static int find_base(const struct root *root, struct root_state *state, struct root_task *task) {
+    int r = 0;
+    if (root->options.memory && !state->label.root)
+        r = root_create_id(root->store, &state->label.root, &task->error);
+    if (r == 0 && root->options.memory)
+        r = root_scan(root->store, &task->steps, &task->error);
+    struct stored_step base = steps_newest(&task->steps, task->call->step);
+    state->label.base = (struct step_id){base.step, base.id};
+    state->prepared = r == 0;
+    return r;
+}
+
+/* This makes room before the first save, as after `keep` was lowered for a full disk. A failure
+ * shows again at the sweep after that save. */
+static void sweep_at_start(struct maintenance *maintenance, int64_t up_to) {
+    struct retention retention = maintenance->retention;
+    struct error ignored;
+    retention.up_to = up_to;
+    retention.at_start = true;
+    retention_apply(&maintenance->task_state.lease, &retention, &ignored);
+    maintenance->task_state.swept = true;
+}
+
+static int adopt(struct maintenance *maintenance, struct root_task *task) {
+    const struct root *root = &maintenance->vault->root;
+    const Pb__RootCall *call = task->call;
+    struct root_state *state = &maintenance->task_state;
+    struct error *err = &task->error;
+    if (!state->lease.generation)
+        return call->roll_back ? root_set_aside(root->store, call->step, err) : 0;
+    int r = lease_check(&state->lease, err);
+    /* Nodes that are not in this job may hold snapshots of the path that it is leaving. */
+    if (r == 0 && !call->snapshot.len && state->label.root &&
+        (r = root_remove_id(root->store, err)) == 0)
+        state->label.root = 0;
+    for (size_t i = 0; r == 0 && i < call->n_damaged; i++) {
+        struct step_id damaged = step_from_message(call->damaged[i]);
+        r = root_mark_damaged(root->store, damaged.step, damaged.id, err);
+    }
+    if (r == 0 && call->roll_back)
+        r = root_set_aside(root->store, call->step, err);
+    if (r < 0)
+        return r;
+    sweep_at_start(maintenance, call->step);
+    return find_base(root, state, task);
+}
+
+static void run_task(struct work *work) {
+    struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
+    const struct root *root = &maintenance->vault->root;
+    struct root_task *task = maintenance->task;
+    struct root_state *state = &maintenance->task_state;
+    if (task->kind == TASK_SWEEP) {
+        retention_apply(&state->lease, &maintenance->retention, &task->error);
+        return;
+    }
+    if (root_read_id(root->store, &task->root_id, &task->error) < 0)
+        return;
+    state->label.root = task->root_id;
+    switch (task->kind) {
+    case TASK_PREPARE:
+        if (root->options.keep && !state->swept)
+            sweep_at_start(maintenance, task->call->step - 1);
+        find_base(root, state, task);
+        break;
+    case TASK_SCAN:
+        root_scan(root->store, &task->steps, &task->error);
+        break;
+    case TASK_ADOPT:
+        adopt(maintenance, task);
+        break;
+    case TASK_FLUSH:
+        maintenance->flush_job.root_id = task->root_id;
+        maintenance->flush_job.lease = &state->lease;
+        flush_run(&maintenance->flush_job, &task->error);
+        break;
+    default:
+        break;
+    }
+}
+
+static void run_acquire(struct work *work) {
+    struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
+    struct root_lease *lease = &maintenance->task_state.lease;
+    lease->holder = (struct lease_holder){machine_pid_space(), (uint32_t)getpid(),
+                                          maintenance->vault->daemon->id};
+    lease_acquire(lease, &maintenance->lease_request, &maintenance->task->error);
+}
+
+/* ---- The queue of tasks, on the loop ---- */
+
+static void end_task(struct maintenance *maintenance) {
+    struct vault *vault = maintenance->vault;
+    vec_free(&maintenance->busy_steps);
+    vault->progress_ms = now_ms();
+    maintenance->task->done(maintenance->task);
+    maintenance->task = NULL;
+    start_next_task(maintenance);
+    vault_advance(vault);
+    rooted_wake(vault->daemon);
+}
+
+static void task_ran(struct work *work) {
+    struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
+    struct root_state *state = &maintenance->state;
+    const struct root_state *found = &maintenance->task_state;
+    const struct root_task *task = maintenance->task;
+    maintenance->vault->busy--;
+    if (task->error.code == -ENOLCK || state->lease.generation != found->lease.generation) {
+        forget_lease(maintenance);
+    } else if (task->kind == TASK_PREPARE || task->kind == TASK_ADOPT) {
+        *state = *found;
+    } else {
+        /* The other tasks do not look for the base, and a commit may have moved it meanwhile. */
+        state->prepared &= found->label.root == state->label.root;
+        state->label.root = found->label.root;
+    }
+    if (task->kind == TASK_ADOPT)
+        maintenance->committed = -1;
+    end_task(maintenance);
+}
+
+/* Returns false if memory runs out. */
+static bool prepare_retention(struct maintenance *maintenance) {
+    const Pb__RootOptions *options = &maintenance->vault->root.options;
+    maintenance->retention = (struct retention){.up_to = maintenance->committed,
+                                                .keep = options->keep,
+                                                .keep_every = options->keep_every,
+                                                .busy = &maintenance->busy_steps};
+    return rooted_busy_steps(maintenance->vault->job, &maintenance->busy_steps);
+}
+
+static void submit_task(struct maintenance *maintenance) {
+    maintenance->task_state = maintenance->state;
+    bool ready = prepare_retention(maintenance);
+    if (!ready)
+        (void)error_memory(&maintenance->task->error);
+    submit(maintenance, &maintenance->work, ready ? run_task : NULL, task_ran);
+}
+
+static void acquire_ran(struct work *work) {
+    struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
+    struct root_task *task = maintenance->task;
+    int code = task->error.code;
+    maintenance->vault->busy--;
+    if (!code) {
+        maintenance->state.lease = maintenance->task_state.lease;
+        maintenance->marked_closing = maintenance->lease_request.closing;
+    }
+    /* A root that this user cannot write can still be resumed from. */
+    bool resumes = task->kind != TASK_PREPARE && task->kind != TASK_FLUSH;
+    if (!code || (resumes && (code == -EROFS || code == -EACCES))) {
+        task->error.code = 0;
+        submit_task(maintenance);
+        return;
+    }
+    /* Another node's flush has done the work. */
+    if (task->kind == TASK_FLUSH && task->cancelled)
+        task->error.code = 0;
+    end_task(maintenance);
+}
+
+static void submit_acquire(struct maintenance *maintenance) {
+    const struct vault *vault = maintenance->vault;
+    const struct snapshot *newest = shelf_newest(vault);
+    bool survives_job = maintenance->task->kind == TASK_FLUSH && newest;
+    maintenance->task_state.lease = (struct root_lease){.root = vault->root.store};
+    maintenance->lease_request =
+        (struct lease_request){.silence_ms = vault->tenant.silence_ms,
+                               .timeout_ms = vault->tenant.timeout_ms,
+                               .lost_daemon = survives_job ? newest->step.id.daemon : 0,
+                               .closing = !vault_is_live(vault),
+                               .cancelled = &maintenance->task->cancelled};
+    submit(maintenance, &maintenance->work, run_acquire, acquire_ran);
+}
+
+static void swept(struct root_task *task) {
+    struct maintenance *maintenance = task->context;
+    struct vault *vault = maintenance->vault;
+    if (task->error.code && vault->job && !(vault->job->warned & WARNED_OF_RETENTION))
+        job_warn(vault->job, WARNED_OF_RETENTION, "an old checkpoint stays: %s",
+                 task->error.message);
+    else if (task->error.code)
+        log_about(LOG_WARNING, about_job(vault->tenant.name), "an old checkpoint stays: %s",
+                  task->error.message);
+    if (maintenance->flush_phase != FLUSH_SWEEPING)
+        return;
+    const struct error *err = &maintenance->flush.error;
+    maintenance->flush_phase = FLUSH_NONE;
+    vault_flushed(vault, maintenance->flush_job.durable, err->code ? err : NULL);
+}
+
+static void queue_sweep(struct maintenance *maintenance) {
+    if (!maintenance->sweep_queued)
+        TAILQ_INSERT_TAIL(&maintenance->tasks, &maintenance->sweep, link);
+    maintenance->sweep_queued = true;
+}
+
+/* Returns whether the sweep has anything to do. */
+static bool dequeue_sweep(struct maintenance *maintenance) {
+    maintenance->sweep_queued = false;
+    maintenance->sweep.error.code = 0;
+    if (maintenance->flush_phase == FLUSH_ENDED)
+        maintenance->flush_phase = FLUSH_SWEEPING;
+    if (!maintenance_lease(maintenance) || maintenance->committed < 0 ||
+        !(maintenance->vault->root.options.keep || maintenance->untidy))
+        return false;
+    maintenance->untidy = false;
+    return true;
+}
+
+static void start_next_task(struct maintenance *maintenance) {
+    for (struct root_task *task; !maintenance->task && (task = TAILQ_FIRST(&maintenance->tasks));) {
+        TAILQ_REMOVE(&maintenance->tasks, task, link);
+        if (task == &maintenance->sweep && !dequeue_sweep(maintenance)) {
+            swept(task);
+            continue;
+        }
+        maintenance->task = task;
+        if (maintenance_lease(maintenance))
+            submit_task(maintenance);
+        else
+            submit_acquire(maintenance);
+    }
+}
+
+struct maintenance *maintenance_new(struct vault *vault) {
+    struct maintenance *maintenance = calloc(1, sizeof *maintenance);
+    if (!maintenance)
+        return NULL;
+    maintenance->vault = vault;
+    maintenance->sweep = (struct root_task){TASK_SWEEP, .done = swept, .context = maintenance};
+    forget_lease(maintenance);
+    TAILQ_INIT(&maintenance->tasks);
+    return maintenance;
+}
+
+void maintenance_free(struct maintenance *maintenance) {
+    free(maintenance);
+}
+
+void maintenance_queue(struct maintenance *maintenance, struct root_task *task) {
+    TAILQ_INSERT_TAIL(&maintenance->tasks, task, link);
+    start_next_task(maintenance);
+}
+
+bool maintenance_ready(const struct maintenance *maintenance) {
+    return maintenance->state.prepared;
+}
+
+struct label maintenance_label(const struct maintenance *maintenance) {
+    return maintenance->state.label;
+}
+
+static void flushed(struct root_task *task) {
+    struct maintenance *maintenance = task->context;
+    struct vault *vault = maintenance->vault;
+    struct flush *flush = &maintenance->flush_job;
+    vault->daemon->tally.failures[OP_FLUSH] += task->error.code != 0;
+    if (task->error.code)
+        log_about(LOG_ERR, about_job(vault->tenant.name), "the flush to %s failed: %s",
+                  vault->root.store->path, task->error.message);
+    if (flush->outdated && !vault->job)
+        shelf_clear(vault);
+    if (flush->written)
+        log_about(LOG_INFO, about_step(vault->tenant.name, flush->durable.step),
+                  "flushed step %" PRId64 " to %s", flush->durable.step, vault->root.store->path);
+    message_free(flush->roster);
+    maintenance->flush_phase = FLUSH_ENDED;
+    queue_sweep(maintenance);
+}
+
+void maintenance_flush(struct maintenance *maintenance, int64_t step) {
+    struct vault *vault = maintenance->vault;
+    if (maintenance->flush_phase != FLUSH_NONE)
+        return;
+    maintenance->flush_job = (struct flush){.vault = vault, .up_to = step, .durable = NO_STEP};
+    maintenance->flush = (struct root_task){TASK_FLUSH, .done = flushed, .context = maintenance};
+    const struct snapshot *newest = shelf_newest(vault);
+    if (newest ? !newest->durable : vault->root.options.memory && vault->roster) {
+        maintenance->flush_job.roster = vault->roster ? message_copy(vault->roster) : NULL;
+        maintenance->flush_phase = FLUSH_WRITING;
+        TAILQ_INSERT_TAIL(&maintenance->tasks, &maintenance->flush, link);
+    } else {
+        flushed(&maintenance->flush);
+    }
+    start_next_task(maintenance);
+}
+
+void maintenance_note_durable(struct maintenance *maintenance, struct step_id durable) {
+    if (!maintenance_lease(maintenance))
+        return;
+    maintenance->committed = MAX(maintenance->committed, durable.step);
+    if (durable.step >= maintenance->state.label.base.step)
+        maintenance->state.label.base = durable;
+}
+
+void maintenance_note_saved(struct maintenance *maintenance, bool untidy) {
+    maintenance->untidy |= untidy;
+    queue_sweep(maintenance);
+    start_next_task(maintenance);
+}
+
+bool maintenance_is_sweeping(const struct maintenance *maintenance) {
+    return maintenance->sweep_queued || maintenance->task == &maintenance->sweep;
+}
+
+/* ---- The heartbeat and the release ---- */
+
+/* Whether the root's id or the base has changed on storage behind the job's back. */
+static bool is_outdated(const struct root *root, const struct label *label) {
+    uint64_t id;
+    struct error ignored;
+    if (root_read_id(root->store, &id, &ignored) == 0 && id != label->root)
+        return true;
+    if (label->base.step < 0)
+        return false;
+    struct stored_step base = root_look(root->store, label->base.step);
+    return base.kind != STEP_UNREADABLE && !checkpoint_id_equal(base.id, label->base.id);
+}
+
+static void run_heartbeat(struct work *work) {
+    struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, lease_work);
+    const struct root *root = &maintenance->vault->root;
+    const struct root_state *state = &maintenance->heartbeat.state;
+    maintenance->heartbeat.lease_lost = lease_send_heartbeat(&state->lease) == -ENOLCK;
+    if (maintenance->heartbeat.lease_lost)
+        return;
+    if (maintenance->heartbeat.mark_closing)
+        lease_mark_closing(&state->lease);
+    else if (root->options.memory && state->prepared)
+        maintenance->heartbeat.label_outdated = is_outdated(root, &state->label);
+}
+
+static void lease_work_ran(struct work *work) {
+    struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, lease_work);
+    const struct root_state *checked = &maintenance->heartbeat.state;
+    struct root_state *state = &maintenance->state;
+    maintenance->lease_working = false;
+    maintenance->vault->busy--;
+    if (maintenance->heartbeat.lease_lost && checked->lease.generation == state->lease.generation)
+        forget_lease(maintenance);
+    /* Or no later snapshot would count. The next one looks again. */
+    if (maintenance->heartbeat.label_outdated && step_is(checked->label.base, state->label.base))
+        state->prepared = false;
+    vault_advance(maintenance->vault);
+}
+
+static void submit_lease_work(struct maintenance *maintenance, void (*run)(struct work *)) {
+    maintenance->lease_working = true;
+    maintenance->heartbeat.state = maintenance->state;
+    maintenance->heartbeat.lease_lost = maintenance->heartbeat.label_outdated = false;
+    submit(maintenance, &maintenance->lease_work, run, lease_work_ran);
+}
+
+void maintenance_keep_lease(struct maintenance *maintenance, uint64_t now) {
+    const struct vault *vault = maintenance->vault;
+    if (maintenance->task == &maintenance->flush && !vault->job && !vault_has_unflushed(vault))
+        maintenance->flush.cancelled = true;
+    bool mark_closing = !maintenance->marked_closing && !vault_is_live(vault);
+    if (!maintenance_lease(maintenance) || maintenance->lease_working ||
+        (now < maintenance->heartbeat_due_ms && !mark_closing))
+        return;
+    maintenance->heartbeat_due_ms = now + LEASE_HEARTBEAT_MS - HEARTBEAT_MS / 2;
+    maintenance->heartbeat.mark_closing = mark_closing;
+    maintenance->marked_closing |= mark_closing;
+    submit_lease_work(maintenance, run_heartbeat);
+}
+
+bool maintenance_idle(const struct maintenance *maintenance) {
+    return !maintenance->task && !maintenance->lease_working && TAILQ_EMPTY(&maintenance->tasks);
+}
+
+static void run_release(struct work *work) {
+    lease_release(&CONTAINER_OF(work, struct maintenance, lease_work)->heartbeat.state.lease);
+}
+
+bool maintenance_release(struct maintenance *maintenance) {
+    bool held = maintenance_lease(maintenance);
+    if (held)
+        submit_lease_work(maintenance, run_release);
+    forget_lease(maintenance);
+    return held;
+}
