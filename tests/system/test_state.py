@@ -1,7 +1,6 @@
 """What a state may hold, and that it comes back as it was."""
 
 import collections
-import dataclasses
 import pathlib
 import random
 import warnings
@@ -106,13 +105,13 @@ def test_values_replace_whatever_the_template_held(tmp_path):
     @on_ranks(1)
     def _(rank):
         dcpd.save(
-            {"meta": {"a": 1, "b": {"c": 2}}, "other": {"d": 3}, "pair": (numbered(1), 5)}, tmp_path
+            {"meta": {"a": 1, "b": {"c": 2}}, "other": {"b": 3}, "pair": (numbered(1), 5)}, tmp_path
         )
-        meta = collections.OrderedDict(stale=0, b=7)
+        meta = collections.OrderedDict(b=7)
         template = {"meta": meta, "other": meta, "pair": (numbered(1), None)}
         dcpd.load(template, tmp_path)
         assert template["meta"] is meta and meta == {"a": 1, "b": {"c": 2}}
-        assert template["other"] == {"d": 3} and template["pair"][1] == 5
+        assert template["other"] == {"b": 3} and template["pair"][1] == 5
 
 
 def test_flat_and_nested_keys_find_each_other(tmp_path):
@@ -170,9 +169,9 @@ def test_objects_are_asked_anew_at_any_depth(tmp_path):
         assert_same(fresh.position, loader.position)
 
 
-@dataclasses.dataclass
 class Config:
-    rate: float
+    def __init__(self, rate):
+        self.rate = rate
 
 
 def test_pickle_needs_consent_at_both_ends(tmp_path):
@@ -186,7 +185,7 @@ def test_pickle_needs_consent_at_both_ends(tmp_path):
             dcpd.read(tmp_path)
         assert not template["w"].any()
         dcpd.load(template, tmp_path, allow_pickle=True)
-        assert template["config"] == Config(0.5)
+        assert vars(template["config"]) == {"rate": 0.5}
 
 
 def containing_itself():
@@ -203,7 +202,7 @@ def containing_itself():
         (lambda: numbered(2, 2).to_sparse(), "'x' is a sparse_coo tensor"),
         (lambda: torch.empty(2, device="meta"), "'x' is on the meta device"),
         (lambda: torch.nn.LazyLinear(2), "'x.weight' is not initialized"),
-        (lambda: {0.5: numbered(1)}, "'x' has the key 0.5"),
+        (lambda: {numbered(1): numbered(1)}, "'x' has a tensor for a key"),
         (containing_itself, "contains itself"),
     ],
 )

@@ -25,8 +25,8 @@ class Bound:
 
     state: _native.State
 
-    def __init__(self, surveyed: list[Any]) -> None:
-        self._surveyed = surveyed
+    def __init__(self, surveyed: list[Any], form: Form) -> None:
+        self._surveyed, self.form = surveyed, form
         self.further: list[torch.Tensor] = []
         # For a load: tensors that libdcp cannot write to, each with the one that stands in for it.
         self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -58,7 +58,7 @@ class Binder:
         """With `guarded`, shards in any other memory are captured now."""
         survey, last = Survey(leaves), self._last
         form = survey.take_with_form(last.form if last else None)
-        bound = Bound(survey.tensors)
+        bound = Bound(survey.tensors, form)
         self._finder = finder = ShardFinder(self._for_load, self._finder)
         streams = {device: _current_stream(device) for device in (last.streams if last else ())}
         due: Sequence[int] = range(len(leaves))

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ._subclass import memories_of
+
 
 def memory_of(tensor: torch.Tensor) -> int:
     """The same for all views of one piece of memory."""
@@ -37,7 +39,7 @@ class Fence:
             ):
                 if found not in self._hooks:
                     self._hooks[found] = found.register_step_pre_hook(lambda *_: self._wait())
-                guarded |= {memory_of(t) for t in _tensors_of(found) if isinstance(t, torch.Tensor)}
+                guarded |= {memory_of(m) for t in _tensors_of(found) for m in memories_of(t)}
             elif isinstance(found, torch.nn.Module):
                 # Such an embedding changes its weight in the forward pass.
                 limited = (m for m in found.modules() if vars(m).get("max_norm") is not None)

@@ -5,7 +5,7 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -14,13 +14,21 @@ from . import _native
 from ._binding import Binder
 from ._errors import CheckpointError
 from ._meeting import Meeting, job_name
+from ._notes import BufferFinder
 from ._pending import forget_failures_told_in, raise_unseen_failure
+from ._walk import Form
 
 
 class Job:
-    def __init__(self, client: _native.Client, rank: int, world_size: int) -> None:
+    def __init__(
+        self, client: _native.Client, rank: int, world_size: int, group: Any = None
+    ) -> None:
         self.client, self.rank, self.world_size = client, rank, world_size
-        self.warned: set[str] = set()  # of leaves that differ by rank
+        self.is_distributed = group is not None
+        self.group: Callable[[], Any] = weakref.ref(group) if self.is_distributed else lambda: None
+        self.differing: set[str] = set()  # the leaves that are known to differ by rank
+        self.buffers = BufferFinder()
+        self.tensor_note: tuple[Form, bytes] | None = None  # of the last save
         self._exports: dict[bytes, _native.Request] = {}  # the saves that export, by where to
         self.saves, self.loads = Binder(for_load=False), Binder(for_load=True)
         self._lock = threading.RLock()
@@ -116,5 +124,5 @@ def find_job(process_group: Any, no_dist: bool, line: str = "calls") -> Job:
             _groups.append(known := _Group(group, line))
         if not known.job:
             size = dist.get_world_size(group)
-            known.job = Job(known.meeting.connect(group, rank, size), rank, size)
+            known.job = Job(known.meeting.connect(group, rank, size), rank, size, group)
         return known.job

@@ -1,25 +1,32 @@
+import dataclasses
 import errno
+import logging
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from . import _native
 from ._binding import Bound
+from ._classes import Classes
 from ._errors import CheckpointError
 from ._job import Job, find_job
-from ._messages import warn
+from ._matching import Matching
+from ._messages import tell, warn
+from ._missing import missing_keys_error
 from ._optimizer import OptimizerState
-from ._paths import NOTES, Path, assemble, dotted, listed, unwrapped
-from ._slot import new_tensor
+from ._paths import NOTES, dotted, listed, unwrapped
+from ._read import plan_read
+from ._rename import Renames
+from ._saved import Saved
 from ._stock import Source, source_of
+from ._targets import Targets
 from ._template import Template
-from ._values import decode, dtype_name, torch_dtype
+from ._write_back import write_back
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class LoadResult:
     __module__ = "dcpd"
 
@@ -27,14 +34,8 @@ class LoadResult:
     """What a load that is not strict has left as it was."""
     unused_keys: list[str]
     """What the checkpoint has, and no rank has loaded."""
-
-
-def _no_such_keys(folder: bytes, names: list[str], cure: str = "") -> CheckpointError:
-    return CheckpointError(
-        f"{os.fsdecode(folder)}: the checkpoint has no {listed(names)}; `dcpctl inspect` lists its "
-        f"keys{cure}",
-        errno.ENOKEY,
-    )
+    kept_keys: list[str] = dataclasses.field(default_factory=list, compare=False)
+    """What on_resize="keep" has left as it was."""
 
 
 def fill(job: Job, bound: Bound, source: Source, described: _native.State | None) -> list[str]:
@@ -66,7 +67,7 @@ def _warn_of_unused(state: Any, unused: list[str], folder: bytes) -> None:
         warn(
             f"{os.fsdecode(folder)} also has {listed(asked)}, which no rank has loaded; "
             "strict=False accepts that in silence",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -75,6 +76,7 @@ def load(
     checkpoint_id: _native.Folder | None = None,
     *,
     strict: bool = True,
+    rename: Mapping[str, str] | None = None,
     process_group: Any = None,
     no_dist: bool = False,
     allow_pickle: bool = False,
@@ -88,40 +90,61 @@ def load(
 
     Every rank of `process_group` (by default, all) must call, unless `no_dist` is set. A wrong
     shape, a missing file and, if `strict`, a missing key all fail before anything has changed.
+    `rename` maps the checkpoint's dotted names, or levels that they start with, to the state's.
     Quantized weights are multiplied by their scales, one for each `block_size` rows and columns,
     unless the state asks for those too or `dequantize` is off.
     """
-    job = find_job(process_group, no_dist)
+
+    def source() -> Source:
+        found = source_of(checkpoint_id, storage_reader, planner, strict, dequantize, block_size)
+        return found._replace(allow_pickle=allow_pickle or found.allow_pickle)
+
+    return load_with(find_job(process_group, no_dist), state_dict, source, rename)
+
+
+def load_with(
+    job: Job, state: Any, get_source: Callable[[], Source], rename: Mapping[str, str] | None = None
+) -> LoadResult:
+    """The source is asked for where a failure to name one reaches the other ranks."""
     with job.calling():
         with job.preparing():
-            source = source_of(
-                checkpoint_id, storage_reader, planner, strict, dequantize, block_size
-            )
+            source, renames = get_source(), Renames(rename)
             job.await_exports(source.folder)
-            template = Template(state_dict, job.rank)
-            described = None
-            if not template.is_complete():
-                described = job.client.describe(source.folder, template.keys_to_describe())
-                saved = described.leaves()
-                template.check_world_size(
-                    saved, described.saved_world_size(), job.world_size, source.strict
-                )
-                template.resolve_ties(saved)
-                template.fill_slots(saved, allow_pickle or source.allow_pickle)
-            if source.strict and template.missing:
-                names = [dotted(path) for path in template.missing]
-                raise _no_such_keys(source.folder, names, ", and strict=False skips missing ones")
-            leaves = template.leaves()
+            template = Template(state, job.rank, Classes(source.allow_pickle))
+            saved = Saved(job, source.folder, template.names_to_describe(), renames)
+            matching = Matching(job, template, saved)
+            leaves = matching.leaves()
+            if source.strict and matching.missing:
+                raise missing_keys_error(job, source.folder, renames, matching)
             bound = job.loads.bind(leaves)
-        unused = fill(job, bound, source, described)
-        template.missing[:0] = [leaves[number][0] for number in bound.state.missing()]
-    template.write_back()
+        try:
+            unused = fill(job, bound, source, saved.described)
+        except CheckpointError as error:
+            if error.errno != errno.ENOKEY:
+                raise
+            # libdcp names only the first.
+            raise missing_keys_error(job, source.folder, renames, matching, error) from None
+        absent = [leaves[number][0] for number in bound.state.missing()]
+    missing = [*(matching.targets.names.get(path, path) for path in absent), *matching.missing]
+    for path in missing:
+        template.allocated.pop(path, None)
+    matching.targets.copy_what_is_in_memory()
+    write_back(template, matching.refill)
 
-    hidden = set(_under(unused, [NOTES, *map(dotted, template.kept)]))
+    kept = [dotted(path) for path in matching.kept]
+    hidden = set(_under(unused, [NOTES, *(old for new in kept for old in renames.old_names(new))]))
     unused = [name for name in unused if name not in hidden]
+    if kept and job.rank == 0:
+        tell(
+            f"{os.fsdecode(source.folder)} was saved by {saved.world_size} ranks and is loaded by "
+            f'{job.world_size}, so on_resize="keep" has left {listed(kept)} as it was',
+            logging.WARNING,
+        )
     if source.strict and job.rank == 0:
-        _warn_of_unused(state_dict, unused, source.folder)
-    return LoadResult([dotted(path) for path in template.missing], unused)
+        # What a rename has put something else in the place of was not asked for.
+        asked = [n for n in unused if renames.old_names(renames.new_name(n))[0] == n]
+        _warn_of_unused(state, [*map(renames.new_name, asked)], source.folder)
+    return LoadResult([dotted(path) for path in missing], unused, kept)
 
 
 def load_sharded_optimizer_state_dict(
@@ -157,27 +180,11 @@ def load_sharded_optimizer_state_dict(
     return {key: item for key, item in state.items() if not isinstance(item, OptimizerState)}
 
 
-def _select(
-    folder: bytes, leaves: list[tuple[Path, Any]], keys: list[str] | None
-) -> list[tuple[Path, Any]]:
-    if keys is None:
-        return [(path, leaf) for path, leaf in leaves if path[0] != NOTES]
-    wanted, found, selected = set(keys), set(), []
-    for path, leaf in leaves:
-        name = dotted(path)
-        ends = [at for at, character in enumerate(name) if character == "."]
-        if matches := wanted.intersection(name[:end] for end in (*ends, len(name))):
-            found |= matches
-            selected.append((path, leaf))
-    if absent := [key for key in keys if key not in found]:
-        raise _no_such_keys(folder, absent)
-    return selected
-
-
 def read(
     checkpoint_id: _native.Folder,
     keys: str | Iterable[str] | None = None,
     *,
+    rename: Mapping[str, str] | None = None,
     dtype: torch.dtype | None = None,
     allow_pickle: bool = False,
     dequantize: bool = True,
@@ -186,8 +193,9 @@ def read(
     """Returns the nested state of a checkpoint, with whole tensors on the CPU. Needs no template
     and involves no other rank.
 
-    `keys` are dotted paths, and select whole sub-trees. With a `dtype`, floating-point tensors are
-    cast to it, and quantized ones come scaled and without their scales, as in `load`.
+    `keys` are dotted paths after any `rename`, and select whole sub-trees. With a `dtype`,
+    floating-point tensors are cast to it, and quantized ones come scaled and without their scales,
+    as in `load`.
     """
     job = find_job(None, no_dist=True)
     with job.calling():
@@ -196,24 +204,10 @@ def read(
             source = source_of(checkpoint_id, None, None, True, scaled, block_size)
             cast = _native.float_dtype(dtype)
             names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-            asked = None if names is None else [*names, f"{NOTES}.types"]
-            described = job.client.describe(source.folder, asked, cast if scaled else 0)
-            saved = described.leaves()
-            leaves, tensors = {}, []
-            for path, leaf in _select(source.folder, saved, names):
-                if isinstance(leaf, bytes):
-                    leaves[path] = decode(leaf, path, allow_pickle)
-                    continue
-                if dtype and not scaled and torch_dtype(leaf.dtype).is_floating_point:
-                    leaf = leaf._replace(dtype=dtype_name(dtype))
-                leaves[path] = new_tensor(leaf)
-                tensors.append((path, leaves[path]))
-            bound = job.loads.bind(tensors)
-        fill(job, bound, source, described)
-    types = {
-        str(path[2]): decode(leaf, path, False)
-        for path, leaf in saved
-        if path[:2] == (NOTES, "types") and isinstance(leaf, bytes)
-    }
-    state: dict[Any, Any] = assemble(leaves.items(), types)
+            saved = Saved(job, source.folder, names, Renames(rename), cast if scaled else 0)
+            targets = Targets(job, saved)
+            commit = plan_read(saved, names, dtype, allow_pickle, targets)
+            bound = job.loads.bind(targets.leaves())
+        fill(job, bound, source, saved.described)
+    state: dict[Any, Any] = commit()
     return state

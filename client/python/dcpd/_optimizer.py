@@ -1,18 +1,25 @@
 """An optimizer's state, keyed by parameter name so that it means the same in every process."""
 
+import contextlib
 import errno
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ._classes import SCALARS, fields_of
 from ._errors import CheckpointError
+from ._groups import MEMBERS, Group, Regrouping, find_origins
 from ._paths import Key, Path, dotted, unwrapped
 from ._rank_local import RankLocal
+from ._refill import EXACT, Commit, Mode, Refill, content_of
+from ._rename import Renames
+from ._saved import GAP
 from ._shards import loaded_class
-from ._tree import as_key, check_depth
+from ._tree import as_key, check_depth, is_container
 
-Groups = Sequence[dict[str, Any]]
+Scopes = tuple[tuple[Path, Any], ...]
+"""The state, and the states of the objects in it that a node is inside of, with their paths."""
 
 
 def _modules(node: Any, path: Path) -> Iterator[tuple[Path, torch.nn.Module]]:
@@ -21,27 +28,35 @@ def _modules(node: Any, path: Path) -> Iterator[tuple[Path, torch.nn.Module]]:
     elif isinstance(node, RankLocal):
         check_depth(path)
         yield from _modules(node.value, path)
-    elif isinstance(node, Mapping | list | tuple):
+    elif is_container(node):
         check_depth(path)
-        for key, item in node.items() if isinstance(node, Mapping) else enumerate(node):
-            if not isinstance(item, torch.Tensor | int | float | str):
+        if isinstance(node, Sequence):
+            node = dict(enumerate(node))
+        for key, item in (node if isinstance(node, Mapping) else fields_of(node)).items():
+            if type(item) not in SCALARS and not isinstance(item, torch.Tensor):
                 yield from _modules(item, (*path, as_key(key) or str(key)))
 
 
-def _find_names(parameters: Sequence[torch.Tensor], scopes: Sequence[Any]) -> dict[int, str]:
-    """Names by id(), from the modules in the states around the optimizer, the nearest first."""
+class _Place(NamedTuple):
+    """Where a parameter is: the scope, the module's path in that, and the name in the module."""
+
+    scope: Path
+    module: Path
+    name: str
+
+
+def _find_places(parameters: Sequence[torch.Tensor], scopes: Scopes) -> dict[int, _Place]:
+    """By id(), from the modules in the states around the optimizer, the nearest first."""
     wanted = set(map(id, parameters))
-    found: dict[int, tuple[Path, str]] = {}
-    for scope in reversed(scopes):
+    found: dict[int, _Place] = {}
+    for above, scope in reversed(scopes):
         for path, module in _modules(scope, ()):
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 module = module.module
             for name, parameter in module.named_parameters():
-                if id(parameter) in wanted:
-                    found.setdefault(id(parameter), (path, unwrapped(name)))
-    # The same name in two modules needs the module's key in front.
-    clash = len({name for _, name in found.values()}) < len(found)
-    return {key: dotted((*path, name)) if clash else name for key, (path, name) in found.items()}
+                if id(parameter) in wanted and id(parameter) not in found:
+                    found[id(parameter)] = _Place(above, path, unwrapped(name))
+    return found
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -52,49 +67,99 @@ def _is_standard(state: Any, optimizer: torch.optim.Optimizer) -> bool:
     if not isinstance(state, dict) or not {"state", "param_groups"} <= state.keys():
         return False
     numbers = [number for group in state["param_groups"] for number in group["params"]]
+    others = state["state"].keys() - set(numbers)
     count = len(_parameters_of(optimizer))
-    return numbers == list(range(count)) and state["state"].keys() <= set(numbers)
+    return numbers == list(range(count)) and all(isinstance(key, str) for key in others)
+
+
+class SavedOptimizer(NamedTuple):
+    tree: Any
+    groups: list[Group]
+    """Those of all ranks."""
+    dtypes: Any
+    """Of the parameters; None if the checkpoint does not say."""
+    renames: Renames
+
+
+def _sections(saved: SavedOptimizer, path: Path) -> tuple[dict[Any, Any], list[Group], Any]:
+    """Its states of parameters, its groups, and whatever else it has."""
+    tree = content_of(saved.tree)
+    if not isinstance(tree, dict) or "param_groups" not in tree:
+        raise CheckpointError(f"'{dotted(path)}' was not saved as an optimizer", errno.ENOKEY)
+    rest = {key: item for key, item in tree.items() if key not in ("state", "param_groups")}
+    groups = [content_of(group) for group in tree["param_groups"]]
+    return content_of(tree.get("state", {})), groups, rest
 
 
 class OptimizerState:
     """A saved optimizer state as the target of a load, with the tensors to shard it like."""
 
+    regrouping: Regrouping | None = None
+
     def __init__(self, parameters: Mapping[Any, torch.Tensor]) -> None:
         self.parameters = parameters
 
-    def key_for(self, saved: Key) -> Key | None:
-        """What a parameter's saved key becomes; None if that is another rank's parameter."""
-        return saved if saved in self.parameters or str(saved).isdigit() else None
-
-    def present(self) -> Any:
-        """The state as it is, by the keys of key_for(), whose tensors a load fills in place."""
-        return {}
-
-    def restored(self, saved: Any, noted: Groups, path: Path, missing: list[Path]) -> Any:
-        """What the load results in. `noted` has the parameter groups of all ranks."""
-        if not isinstance(saved, dict) or "param_groups" not in saved:
-            raise CheckpointError(f"'{dotted(path)}' was not saved as an optimizer", errno.ENOKEY)
-        return {"state": {}} | saved
+    def plan(self, saved: SavedOptimizer, refill: Refill, path: Path) -> Commit:
+        """Leaves out the parameters of other ranks."""
+        entries, groups, rest = _sections(saved, path)
+        state = {
+            key: refill.plan(
+                None,
+                entry,
+                (*path, "state", key),
+                EXACT._replace(parameter=self.parameters.get(key)),
+            )
+            for key, entry in entries.items()
+            if key in self.parameters or str(key).isdigit()
+        }
+        others = refill.plan(None, {"param_groups": groups} | rest, path, EXACT)
+        return lambda: {"state": {key: entry() for key, entry in state.items()}} | others()
 
 
 class NamedOptimizer(OptimizerState):
     def __init__(
-        self, optimizer: torch.optim.Optimizer, numbered: dict[str, Any], scopes: Sequence[Any]
+        self, optimizer: torch.optim.Optimizer, numbered: dict[str, Any], scopes: Scopes
     ) -> None:
-        self._numbered = numbered
+        self.optimizer, self._numbered = optimizer, numbered
+        self._keeps_dtypes = False
         parameters = _parameters_of(optimizer)
-        found = _find_names(parameters, scopes)
+        places = _find_places(parameters, scopes)
+        self._places = [places.get(id(parameter)) for parameter in parameters]
+        # The same name in two modules needs the module's key in front.
+        clash = len({place.name for place in places.values()}) < len(places)
         own = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
         # A parameter that nothing names keeps PyTorch's number.
         self._names: list[str | int] = [
-            found.get(id(parameter), own[number] if own else number)
-            for number, parameter in enumerate(parameters)
+            (dotted((*place.module, place.name)) if clash else place.name)
+            if place
+            else (own[number] if own else number)
+            for number, place in enumerate(self._places)
         ]
         if len(set(self._names)) < len(self._names):
             self._names = list(range(len(parameters)))
         super().__init__(dict(zip(self._names, parameters, strict=True)))
 
-    def key_for(self, saved: Key) -> Key | None:
+    def _numbers(self) -> Sequence[int]:
+        """Of the parameters whose state this rank keeps."""
+        return range(len(self._names))
+
+    def dtypes(self) -> list[str]:
+        return sorted(map(str, {parameter.dtype for parameter in self.parameters.values()}))
+
+    def named(self) -> dict[str, Any]:
+        """A parameter without state gets an empty entry, which tells it from an unknown one."""
+        state = self._numbered["state"]
+        named = {self._names[number]: state.get(number, {}) for number in self._numbers()}
+        return self._numbered | {
+            "state": named | {key: item for key, item in state.items() if isinstance(key, str)},
+            "param_groups": [
+                group | {"params": [self._names[number] for number in group["params"]]}
+                for group in self._numbered["param_groups"]
+            ],
+        }
+
+    def _key_for(self, saved: Key) -> Key | None:
+        """What a parameter's saved key becomes; None if that is another rank's parameter."""
         if saved in self.parameters:
             return saved
         # The result of the optimizer's own state_dict() was saved.
@@ -102,56 +167,149 @@ class NamedOptimizer(OptimizerState):
             return self._names[int(str(saved))]
         return None
 
-    def named(self) -> dict[str, Any]:
-        """A parameter without state gets an empty entry, which tells it from an unknown one."""
-        state = self._numbered["state"]
-        return self._numbered | {
-            "state": {name: state.get(number, {}) for number, name in enumerate(self._names)},
-            "param_groups": [
-                group | {"params": [self._names[number] for number in group["params"]]}
-                for group in self._numbered["param_groups"]
-            ],
-        }
+    def parameter_for(self, saved: Key) -> torch.Tensor | None:
+        return self.parameters.get(self._key_for(saved))
 
-    def present(self) -> Any:
-        return self.named()
+    def _former_names(self, renames: Renames, path: Path) -> tuple[dict[Key, Key], dict[Key, Key]]:
+        """Today's names by the saved ones: as the optimizer's own keys have been renamed, and as
+        the parameters have been in their modules."""
 
-    def restored(self, saved: Any, noted: Groups, path: Path, missing: list[Path]) -> Any:
-        """What load_state_dict() takes. Parameters that were not saved keep their state."""
-        saved = super().restored(saved, noted, path, missing)
-        groups, saved_groups = self._numbered["param_groups"], saved["param_groups"]
-        group_of = {
-            self.key_for(key): group for group in noted or saved_groups for key in group["params"]
-        }
-        by_name = [
-            next(filter(None, (group_of.get(self._names[n]) for n in group["params"])), None)
-            for group in groups
-        ]
-        # Groups go by position unless the ranks had different ones.
-        if len(saved_groups) != len(groups) and not (noted and all(by_name)):
-            raise CheckpointError(
-                f"'{dotted(path)}' was saved with {len(saved_groups)} parameter groups, "
-                f"and the optimizer has {len(groups)}"
+        def former(above: Path, name: str) -> str | None:
+            full = renames.old_names(dotted((*above, name)))[:1]
+            starts = [f"{old}." for old in renames.old_names(dotted(above))] if above else [""]
+            found = (old.removeprefix(s) for old in full for s in starts if old.startswith(s))
+            return next((old for old in found if old != name), None)
+
+        own: dict[Key, Key] = {}
+        in_modules: dict[Key, Key] = {}
+        for name, place in zip(self._names, self._places, strict=True) if renames else ():
+            if old := former((*path, "state"), str(name)):
+                own[old] = name
+            elif place and isinstance(name, str):
+                above = (*place.scope, *place.module) if name == place.name else place.scope
+                in_modules |= {old: name} if (old := former(above, name)) else {}
+        return own, in_modules
+
+    def plan(self, saved: SavedOptimizer, refill: Refill, path: Path) -> Commit:
+        """Gives what load() takes. Parameters that were not saved keep their state."""
+        entries, saved_groups, rest = _sections(saved, path)
+        self._keeps_dtypes = saved.dtypes == self.dtypes()
+        own, in_modules = self._former_names(saved.renames, path)
+        replaced = {*own.values(), *in_modules.values()}
+
+        def key_for(key: Key) -> Key | None:
+            return (
+                own.get(key)
+                or in_modules.get(key)
+                or (None if key in replaced else self._key_for(key))
             )
-        chosen = [found or saved_groups[number] for number, found in enumerate(by_name)]
 
-        listed = {self.key_for(key) for group in saved_groups for key in group["params"]}
-        state = {}
-        for number, name in enumerate(self._names):
-            if name in saved["state"] or name in listed:
-                entry = saved["state"].get(name)
-            else:
-                missing.append((*path, "state", name))
-                entry = self._numbered["state"].get(number)
-            if entry:
-                state[number] = entry
-        return saved | {
-            "state": state,
-            "param_groups": [
-                theirs | {key: ours[key] for key in ("params", "param_names") if key in ours}
-                for ours, theirs in zip(groups, chosen, strict=True)
-            ],
-        }
+        groups = self._numbered["param_groups"]
+        members = [[self._names[number] for number in group["params"]] for group in groups]
+        origins = find_origins(members, saved_groups, saved.groups, key_for, path)
+        if [origin.numbers for origin in origins] != [[n] for n in range(len(saved_groups))]:
+            self.regrouping = Regrouping(origins, len(saved_groups), path)
+
+        listed = [key for group in (*saved_groups, *saved.groups) for key in group["params"]]
+        by_name: dict[Any, Any] = {key_for(key): {} for key in listed}
+        renamed = set(own.values())
+        by_name |= {key if key in renamed else key_for(key): e for key, e in entries.items()}
+        state: dict[Any, Commit] = {}
+        for number in self._numbers():
+            name, present = self._names[number], self._numbered["state"].get(number)
+            mode = Mode(in_place=False, exact=True, parameter=self.parameters[name])
+            if name not in by_name:
+                refill.missing.append((*path, "state", name))
+            entry = by_name.get(name, GAP)
+            state[number] = refill.plan(present, entry, (*path, "state", name), mode)
+        # Some optimizers keep counters of their own beside the parameters' states.
+        for key in entries.keys() - {*listed, *map(str, listed), *self.parameters}:
+            if isinstance(key, str) and entries[key] != {}:
+                state[key] = refill.plan(None, entries[key], (*path, "state", key), EXACT)
+
+        settings = [
+            self._plan_group(group, origin.group, refill, (*path, "param_groups", number))
+            for number, (group, origin) in enumerate(zip(groups, origins, strict=True))
+        ]
+        others = refill.plan(None, rest, path, EXACT)
+        return lambda: (
+            self._numbered
+            | others()
+            | {
+                "state": {
+                    key: entry for key, commit in state.items() if _is_set(entry := commit())
+                },
+                "param_groups": [commit() for commit in settings],
+            }
+        )
+
+    def _plan_group(self, ours: Group, saved: Group | None, refill: Refill, path: Path) -> Commit:
+        if saved is None:
+            return lambda: ours
+        # A newer PyTorch has options that an older one has not saved.
+        absent = ours.keys() - saved.keys() - self.optimizer.defaults.keys() - set(MEMBERS)
+        refill.missing += [(*path, key) for key in sorted(absent)]
+        settings = {key: item for key, item in saved.items() if key not in MEMBERS}
+        commit = refill.plan(ours, settings, path, Mode(in_place=False, exact=True))
+        return lambda: ours | commit()
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._load_into(self.optimizer, state)
+
+    def _load_into(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+        """load_state_dict() copies the groups' tensors, and casts all state to its parameter's
+        dtype. The cast is right only if that dtype has changed since the save."""
+        preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
+        with preserving(self._keeps_dtypes):
+            optimizer.load_state_dict(state)
+        for group, given in zip(optimizer.param_groups, state["param_groups"], strict=False):
+            group |= {key: item for key, item in given.items() if isinstance(item, torch.Tensor)}
+        for number, parameter in enumerate(_parameters_of(optimizer) if self._keeps_dtypes else ()):
+            given, loaded = state["state"].get(number), optimizer.state.get(parameter)
+            if isinstance(given, dict) and isinstance(loaded, dict):
+                for key in given.keys() & loaded.keys() - {"step"}:
+                    tensors = all(isinstance(e[key], torch.Tensor) for e in (given, loaded))
+                    if tensors and given[key].dtype != loaded[key].dtype:
+                        loaded[key] = given[key].to(loaded[key].device)
+
+
+def _is_set(entry: Any) -> bool:
+    return entry is not None and not (isinstance(entry, dict) and not entry)
+
+
+class ZeroOptimizer(NamedOptimizer):
+    """A ZeroRedundancyOptimizer. Each rank saves and loads the state that its inner optimizer has,
+    and the checkpoint is that of one optimizer with all parameters."""
+
+    def __init__(self, optimizer: Any, scopes: Scopes, path: Path) -> None:
+        self._inner = getattr(optimizer, "optim", None)
+        if not isinstance(self._inner, torch.optim.Optimizer):
+            raise CheckpointError(
+                f"'{dotted(path)}' has a functional optimizer, whose state dcpd cannot reach; make "
+                "it without overlap_with_ddp"
+            )
+        number_of = {id(p): number for number, p in enumerate(_parameters_of(optimizer))}
+        self._own = [number_of[id(parameter)] for parameter in _parameters_of(self._inner)]
+        inner = self._inner.state_dict()["state"]
+        state = {k if isinstance(k, str) else self._own[k]: item for k, item in inner.items()}
+        numbered = torch.optim.Optimizer.state_dict(optimizer) | {"state": state}
+        super().__init__(optimizer, numbered, scopes)
+
+    def _numbers(self) -> Sequence[int]:
+        return self._own
+
+    def load(self, state: dict[str, Any]) -> None:
+        assert self._inner
+        inner_number = {number: inner for inner, number in enumerate(self._own)}
+        groups = self._inner.state_dict()["param_groups"]
+        for outer, inner, saved in zip(
+            self.optimizer.param_groups, groups, state["param_groups"], strict=True
+        ):
+            settings = {key: item for key, item in saved.items() if key not in MEMBERS}
+            outer |= settings
+            inner |= settings
+        entries = {inner_number.get(key, key): entry for key, entry in state["state"].items()}
+        self._load_into(self._inner, {"state": entries, "param_groups": groups})
 
 
 def _own_slice(value: Any, mesh: Any) -> Any:
@@ -185,10 +343,9 @@ class FlatOptimizer(OptimizerState):
         with self._sharded():
             return self._fsdp.optim_state_dict(self._model, self._optimizer)
 
-    def present(self) -> Any:
+    def find_parameters(self) -> None:
         with self._sharded():
             self.parameters = {unwrapped(k): v for k, v in self._model.state_dict().items()}
-        return {}
 
     def load(self, saved: dict[str, Any]) -> None:
         mesh = self._fsdp.fsdp_modules(self._model)[0]._device_mesh
@@ -202,21 +359,26 @@ class FlatOptimizer(OptimizerState):
         self._optimizer.load_state_dict(flat)
 
 
-def named_optimizer(
-    node: Any, state: Any, scopes: Sequence[Any], path: Path
-) -> NamedOptimizer | FlatOptimizer | None:
-    """None unless `node` is an optimizer whose `state` has PyTorch's usual form."""
+def optimizer_view(
+    node: Any, scopes: Scopes, path: Path
+) -> tuple[Any, NamedOptimizer | FlatOptimizer | None]:
+    """Asks an object for its state. The view is None unless it is an optimizer whose state has
+    PyTorch's usual form."""
+    zero = loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
+    if zero and isinstance(node, zero):
+        return None, ZeroOptimizer(node, scopes, path)
+    state = node.state_dict()
     if not isinstance(node, torch.optim.Optimizer) or not _is_standard(state, node):
-        return None
+        return state, None
     flat = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel") and [
         parameter for parameter in _parameters_of(node) if hasattr(parameter, "_fsdp_flattened")
     ]
     if not flat:
-        return NamedOptimizer(node, state, scopes)
-    for scope in reversed(scopes):
+        return state, NamedOptimizer(node, state, scopes)
+    for _, scope in reversed(scopes):
         for _, module in _modules(scope, ()):
             if any(parameter is flat[0] for parameter in module.parameters()):
-                return FlatOptimizer(node, module)
+                return state, FlatOptimizer(node, module)
     raise CheckpointError(
         f"'{dotted(path)}' optimizes an FSDP model; put that model in the same state, or give the "
         "result of FSDP.optim_state_dict()"

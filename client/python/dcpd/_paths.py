@@ -1,16 +1,14 @@
 """Key paths: the way from the top of a state down to a leaf."""
 
-import collections
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 # As in dcp.h.
 NAME, NUMBER, LIST, TUPLE, RANK = 1, 2, 3, 4, 5
 MAX_DEPTH = 128
 
-# The top-level key of what this package saves beside a state: under "types" the kinds of mappings,
-# and under "groups" each rank's parameter groups.
+# The top-level key of what is saved beside a state. _notes.py says what that is.
 NOTES = "__dcpd__"
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -47,7 +45,12 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-MAPPING_TYPES = {kind.__name__: kind for kind in (collections.OrderedDict, collections.Counter)}
+def is_under(path: Path, above: Path) -> bool:
+    return path[: len(above)] == above
+
+
+def is_rank(key: Key) -> bool:
+    return isinstance(key, Position) and key.kind == RANK
 
 
 class _Branch(dict[Key, Any]):
@@ -55,32 +58,33 @@ class _Branch(dict[Key, Any]):
 
 
 def assemble(
-    leaves: Iterable[tuple[Path, Any]], types: Mapping[str, str] | None = None, above: Path = ()
+    leaves: Iterable[tuple[Path, Any]],
+    finish: Callable[[Path, Any], Any] = lambda path, node: node,
+    gap: Any = None,
 ) -> Any:
-    """The nested containers that hold these leaves. Gaps in a list are None. `types` names the
-    mappings that are no plain dicts, by their dotted paths, which start with `above`."""
+    """The nested containers that hold these leaves, with `gap` where a list lacks an item. Each
+    leaf and container, the inner ones first, is replaced by what `finish` returns for it."""
+
+    def build(node: Any, path: Path) -> Any:
+        if not isinstance(node, _Branch):
+            return finish(path, node)
+        items = {key: build(item, (*path, key)) for key, item in node.items()}
+        positions = sorted(key for key in node if isinstance(key, Position))
+        if not positions:
+            return finish(path, items)
+        if positions[0].kind == RANK:
+            return finish(path, {key.number: items[key] for key in positions})
+        sequence = [gap] * (positions[-1].number + 1)
+        for key in positions:
+            sequence[key.number] = items[key]
+        return finish(path, tuple(sequence) if positions[0].kind == TUPLE else sequence)
+
     top = _Branch()
     for path, leaf in leaves:
         if not path:
-            return leaf
+            return build(leaf, ())
         branch = top
         for key in path[:-1]:
             branch = branch.setdefault(key, _Branch())
         branch[path[-1]] = leaf
-    return _finish(top, types or {}, above)
-
-
-def _finish(node: Any, types: Mapping[str, str], path: Path) -> Any:
-    if not isinstance(node, _Branch):
-        return node
-    items = {key: _finish(item, types, (*path, key)) for key, item in node.items()}
-    positions = [key for key in node if isinstance(key, Position)]
-    if not positions:
-        kind = MAPPING_TYPES.get(types.get(dotted(path), "")) if types else None
-        return kind(items) if kind else items
-    if positions[0].kind == RANK:
-        return {key.number: items[key] for key in sorted(positions)}
-    sequence: list[Any] = [None] * (max(positions).number + 1)
-    for key in positions:
-        sequence[key.number] = items[key]
-    return tuple(sequence) if positions[0].kind == TUPLE else sequence
+    return build(top, ())

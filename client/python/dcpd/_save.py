@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _native
-from ._binding import Leaf
+from ._binding import Bound, Leaf
 from ._errors import CheckpointError
 from ._export import Export
 from ._fence import Fence
 from ._flatten import Flattener
 from ._job import Job, find_job
 from ._messages import log, warn
-from ._paths import NOTES, RANK, Position, dotted, listed
+from ._notes import TENSORS, pack_tensor_notes
+from ._paths import NOTES, dotted, is_rank, listed
 from ._pending import PendingSave, Started
 from ._report import SaveReport
 from ._stock import destination_of
@@ -23,7 +24,7 @@ from ._values import encode
 def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
     empty = encode({}, (), False)
     for path, leaf in leaves:
-        local = any(isinstance(key, Position) and key.kind == RANK for key in path)
+        local = any(map(is_rank, path))
         if local or (isinstance(leaf, bytes) and leaf != empty and path[0] != NOTES):
             raise CheckpointError(
                 f"'{dotted(path)}' would be lost: a HuggingFaceStorageWriter's files hold only "
@@ -32,18 +33,28 @@ def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
             )
 
 
-def _warn(job: Job, request: _native.Request, may_differ: list[str]) -> None:
+def _report_to_user(job: Job, request: _native.Request) -> None:
     for warning in request.warnings():
         warn(warning, stacklevel=4)
-    exempt = tuple(f"{name}." for name in may_differ)
-    names = [n for n in request.names() if n not in job.warned and not f"{n}.".startswith(exempt)]
+    names = [n for n in request.names() if n not in job.differing and not n.startswith(NOTES)]
     if names:
-        job.warned.update(names)
-        warn(
-            f"the ranks hold different contents under {listed(names)}, and the lowest rank's was "
-            "saved; mark what is each rank's own with dcpd.RankLocal",
-            stacklevel=4,
-        )
+        job.differing.update(names)
+        log.info("the ranks hold different contents under %s; each rank's is saved", listed(names))
+
+
+def _bind(job: Job, flattener: Flattener, guarded: set[int] | None) -> Bound:
+    """The note on the tensors takes a loop over them in Python, so it is made only for a new
+    layout."""
+    leaves = flattener.leaves
+    if not job.is_distributed:
+        return job.saves.bind(leaves, guarded)
+    leaves.append((TENSORS, encode(None, TENSORS, False)))
+    bound = job.saves.bind(leaves, guarded)
+    if not job.tensor_note or job.tensor_note[0] is not bound.form:
+        buffers = job.buffers.among([*leaves, *flattener.copied]) if job.world_size > 1 else []
+        job.tensor_note = bound.form, encode(pack_tensor_notes(leaves, buffers), TENSORS, False)
+    bound.state.set_value(len(leaves) - 1, job.tensor_note[1])
+    return bound
 
 
 def start_save(
@@ -71,14 +82,13 @@ def start_save(
                 _check_only_tensors(flattener.leaves)
                 job.await_exports(options.out)
             guarded = fence.guard(flattener.objects) if fence else None
-            bound = job.saves.bind(flattener.leaves, guarded)
+            bound = _bind(job, flattener, guarded)
         if in_root:
             request = job.client.save_step(bound.state, in_root)
         else:
             request = job.client.save(bound.state, folder, options)
         prepare = time.perf_counter() - called
         # Freeing the leaves takes a while, which the copy can hide.
-        may_differ = flattener.may_differ
         del flattener
         if lazy:
             job.unstaged = request
@@ -89,7 +99,7 @@ def start_save(
     stall = time.perf_counter() - called
 
     def when_durable() -> SaveReport:
-        _warn(job, request, may_differ)
+        _report_to_user(job, request)
         report = SaveReport(os.fsdecode(folder), stall, prepare, **request.report())
         routine = job.rank != 0 or (in_root and in_root.flags)
         if not request.skipped():

@@ -1,6 +1,7 @@
 """Which boxes of a tensor this rank holds."""
 
 import copy
+import dataclasses
 import sys
 import weakref
 from collections.abc import Sequence
@@ -36,7 +37,21 @@ def _is_sharded_tensor(tensor: Any) -> bool:
     return bool(kind) and isinstance(tensor, kind)
 
 
-def _narrow(tensor: torch.Tensor, offset: Sequence[int], extent: Sequence[int]) -> torch.Tensor:
+def is_dtensor(tensor: Any) -> bool:
+    kind = loaded_class("torch.distributed.tensor", "DTensor")
+    return bool(kind) and isinstance(tensor, kind)
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a tensor of which this rank may hold only a part."""
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    if is_dtensor(tensor):
+        return not all(placement.is_replicate() for placement in tensor._spec.placements)  # type: ignore[attr-defined]
+    return _is_sharded_tensor(tensor)
+
+
+def narrow_to(tensor: torch.Tensor, offset: Sequence[int], extent: Sequence[int]) -> torch.Tensor:
     tensor = tensor.detach()
     for dim, (start, length) in enumerate(zip(offset, extent, strict=True)):
         tensor = tensor.narrow(dim, start, length)
@@ -86,7 +101,7 @@ class ShardFinder:
         # PyTorch's CheckpointableTensor.
         boxes = zip(plain.global_offsets, plain.local_offsets, plain.local_sizes, strict=True)
         return tuple(plain.global_shape), [
-            (_narrow(plain, start, extent), tuple(offset)) for offset, start, extent in boxes
+            (narrow_to(plain, start, extent), tuple(offset)) for offset, start, extent in boxes
         ]
 
     def _find_distributed(self, path: Path, tensor: Any, local: torch.Tensor) -> Held:
@@ -122,7 +137,9 @@ class ShardFinder:
             return shape, ((local, boxes[0].offset),)
         if not boxes:
             return shape, ((local, None),)
-        return shape, [(_narrow(local, box.local_offset, box.extent), box.offset) for box in boxes]
+        return shape, [
+            (narrow_to(local, box.local_offset, box.extent), box.offset) for box in boxes
+        ]
 
     def _find_by_hooks(self, path: Path, tensor: Any) -> Held:
         from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -143,7 +160,7 @@ class ShardFinder:
             if 0 not in chunk.sizes:
                 local = _plain(path, tensor.__get_tensor_shard__(index))
                 origin = [0] * len(chunk.sizes)
-                shards.append((_narrow(local, origin, chunk.sizes), tuple(chunk.offsets)))
+                shards.append((narrow_to(local, origin, chunk.sizes), tuple(chunk.offsets)))
         return tuple(shape), shards
 
 
@@ -161,15 +178,26 @@ def _plain(path: Path, tensor: Any) -> torch.Tensor:
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise CheckpointError(
             f"'{dotted(path)}' is a {kind.__name__}, a tensor subclass that dcpd cannot look into; "
-            "save its inner tensors, or give it PyTorch's __create_write_items__, "
-            "__create_chunk_list__ and __get_tensor_shard__"
+            "give it __tensor_flatten__, or save its inner tensors"
         )
     plain: torch.Tensor = tensor
     return plain
 
 
+def with_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is sharded alike, around another local tensor."""
+    meta = dtensor._spec.tensor_meta._replace(dtype=local.dtype)
+    spec = dataclasses.replace(dtensor._spec, tensor_meta=meta)
+    made: torch.Tensor = type(dtensor)(local, spec, requires_grad=False)
+    return made
+
+
 def sharded_like(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A new tensor with the same shape and sharding."""
+    """A new tensor with the same shape and sharding, whose memory is plain."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    if hasattr(local, "__tensor_flatten__") and not hasattr(local, "__create_write_items__"):
+        plain = torch.empty(local.shape, dtype=dtype, device=local.device)
+        return plain if local is tensor else with_local(tensor, plain)
     if not _is_sharded_tensor(tensor):
         return torch.empty_like(tensor, dtype=dtype, requires_grad=False)
     metadata = copy.deepcopy(tensor.metadata())

@@ -1,232 +1,228 @@
-"""A state as the target of a load: tensors to fill in place, and slots to fill whole."""
+"""A state as the target of a load: tensors to fill in place, and slots to fill with all that was
+saved at their place."""
 
-import errno
+import collections
+import dataclasses
 import functools
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ._binding import Leaf
+from ._classes import SCALARS, Classes
 from ._errors import CheckpointError
-from ._native import SavedTensor
-from ._optimizer import FlatOptimizer, OptimizerState, named_optimizer
-from ._paths import NOTES, RANK, Path, Position, assemble, dotted, spelled, unwrapped
+from ._generators import GlobalGenerators
+from ._optimizer import FlatOptimizer, OptimizerState, Scopes, optimizer_view
+from ._order import ObjectQueue
+from ._paths import RANK, Path, Position, dotted, is_under, unwrapped
 from ._rank_local import RankLocal
-from ._shards import Pieces
-from ._slot import Slot, refill
+from ._refill import EXACT, Commit, Mode
+from ._shards import is_dtensor
+from ._subclass import Wrapper, is_wrapper, unwrap
+from ._targets import default_device
 from ._ties import find_ties
-from ._tree import check_depth, check_top, children, holds_tensors, is_stateful, is_tensor
-from ._values import decode
+from ._tree import (
+    check_depth,
+    check_top,
+    children,
+    holds_tensors,
+    is_container,
+    is_stateful,
+    is_tensor,
+    items_of,
+)
 from ._walk import Survey, walk
 
-Saved = Sequence[tuple[Path, SavedTensor | bytes]]
+
+@dataclasses.dataclass
+class Slot:
+    old: Any
+    mode: Mode
+    optimizer: OptimizerState | None = None
+    commit: Commit | None = None
+    """Once it has been found in the checkpoint."""
+
+
+@dataclasses.dataclass
+class Asked:
+    """An object of the state, with what its state_dict() has returned."""
+
+    node: Any
+    state: Any
 
 
 class Template:
-    def __init__(self, state: Any, rank: int) -> None:
-        self._state, self._own = state, Position(RANK, rank)
-        self._found: list[tuple[Path, Any]] = []
-        self._of_objects: set[int] = set()  # by their numbers in that list
-        self._values: list[Path] = []
-        self._slots: dict[Path, Slot] = {}
-        self._rank_locals: dict[Path, RankLocal[Any]] = {}
-        self._states: dict[tuple[Path, int], Any] = {}  # of the objects with a state_dict()
-        self._allocated: dict[Path, torch.Tensor] = {}
-        self._refilled: set[int] = set()
-        self._scopes = [state]
-        self.missing: list[Path] = []
-        self.kept: list[Path] = []
-        """The rank-local parts that another world size has saved, and that stay as they are."""
+    def __init__(self, state: Any, rank: int, classes: Classes) -> None:
+        self.state, self.own, self.classes = state, Position(RANK, rank), classes
+        self.tensors: list[tuple[Path, Any]] = []
+        self.slots: dict[Path, Slot] = {}
+        self.objects: dict[tuple[Path, int], Asked] = {}  # by path and id()
+        self.rank_locals: dict[Path, RankLocal[Any]] = {}
+        self.allocated: dict[Path, torch.Tensor] = {}
+        """Real tensors in the place of meta ones."""
+        self.unwrapped: dict[Path, Any] = {}
+        """The subclasses whose inner tensor is in `tensors`."""
+        self.resizable: dict[Path, Slot] = {}
+        """Tensors that become slots if they were saved with another shape."""
+        self.openable: dict[Path, Slot] = {}
+        """Containers that become slots if they were saved as one value, as by pickle."""
+        self._queue = ObjectQueue()
+        self._mode = Mode()
+        self._scopes: Scopes = (((), state),)
         self._visit(state, ())
-        survey = Survey(self._found)
+        own_count = len(self.tensors)
+        self._queue.run()
+
+        survey = Survey(self.tensors)
         survey.take()
         for number in survey.others:
-            path, tensor = self._found[number]
+            path, tensor = self.tensors[number]
+            if torch.nn.parameter.is_lazy(tensor) and number >= own_count:
+                self.resizable[path] = Slot(None, EXACT)
             # An object could not take a new tensor in the place of its own.
-            if number not in self._of_objects and _is_meta(tensor):
-                self._allocated[path] = _allocate(tensor)
-                self._found[number] = (path, self._allocated[path])
-        self._ties = find_ties(self._found, survey)
+            elif number < own_count and _is_meta(tensor):
+                self.allocated[path] = _allocate(tensor)
+                self.tensors[number] = (path, self.allocated[path])
+        # The walk does not stop at an extra state that holds tensors.
+        extra = set(filter(_is_extra_state, {key for path, _ in self.tensors for key in path}))
+        for path, tensor in self.tensors if extra else ():
+            if not extra.isdisjoint(path):
+                self.resizable[path] = Slot(tensor, EXACT)
+        self.ties = find_ties(self.tensors, survey)
 
-    @functools.cached_property
-    def _tensors(self) -> dict[Path, Any]:
-        """Made only if what is to be loaded depends on the checkpoint."""
-        return dict(self._found)
+    def _add_slot(self, node: Any, path: Path, mode: Mode) -> None:
+        self.classes.learn(node)
+        self.slots[path] = Slot(node, mode)
 
     def _visit(self, node: Any, path: Path) -> None:
-        if type(node) is not dict and is_stateful(node):
-            self._visit_object(node, path)
+        mode = self._mode
+        if path and type(node) in SCALARS:
+            self.slots[path] = Slot(node, mode)
             return
-        if walk(node, path, self._found, self._visit):
+        if type(node) is not dict and is_stateful(node):
+            check_depth(path, len(self._scopes) // 2)
+            ask = functools.partial(self._ask, node, path, self._scopes)
+            self._queue.add(path, isinstance(node, GlobalGenerators), ask)
             return
         if not path:
             check_top(node)
-        if is_tensor(node):
-            self._found.append((path, node))
-        elif isinstance(node, RankLocal):
+        if isinstance(node, RankLocal):
             check_depth(path, 1)
-            self._rank_locals[path] = node
-            self._visit(node.value, (*path, self._own))
+            self.rank_locals[path] = node
+            self._visit(node.value, (*path, self.own))
         elif isinstance(node, OptimizerState):
-            self._slots[path] = Slot(optimizer=node)
-        elif node is self._state or holds_tensors(node, path):
-            for _, below, item in children(node, path):
-                if isinstance(item, torch.Tensor):
-                    self._found.append((below, item))
-                else:
-                    self._visit(item, below)
-        else:
-            self._slots[path] = Slot()
+            self.slots[path] = Slot(node, mode, node)
+        elif (mode.exact or (path and _is_extra_state(path[-1]))) and not _holds_objects(
+            node, path
+        ):
+            self._add_slot(node, path, EXACT)
+        elif is_tensor(node):
+            self._visit_tensor(node, path)
+        elif mode.exact or not walk(node, path, self.tensors, self._visit):
+            self._visit_other(node, path)
 
-    def _visit_object(self, node: Any, path: Path) -> None:
+    def _visit_tensor(self, node: Any, path: Path) -> None:
+        inner = unwrap(Wrapper(node, path)) if is_wrapper(node) else node
+        if isinstance(inner, Wrapper):
+            self.classes.add(type(inner.local))
+            self.slots[path] = Slot(node, self._mode)
+            return
+        self.tensors.append((path, inner))
+        if inner is not node:
+            self.classes.add(type(getattr(node, "_local_tensor", node)))
+            self.unwrapped[path] = node
+
+    def _visit_other(self, node: Any, path: Path) -> None:
+        # A deque's length is part of its state, whatever it holds.
+        queue = isinstance(node, collections.deque)
+        if node is not self.state and (
+            not holds_tensors(node, path) or (queue and not _holds_objects(node, path))
+        ):
+            self._add_slot(node, path, self._mode)
+            return
+        self.classes.add(type(node))
+        if path and not isinstance(node, Mapping):
+            self.openable[path] = Slot(node, self._mode)
+        for _, below, item in children(node, path):
+            self._visit(item, below)
+
+    def _ask(self, node: Any, path: Path, scopes: Scopes) -> None:
         if not callable(getattr(node, "load_state_dict", None)):
             raise CheckpointError(
                 f"'{dotted(path)}' is a {type(node).__name__}, which has no load_state_dict()"
             )
-        check_depth(path, len(self._scopes) // 2)
-        state = self._states[path, id(node)] = node.state_dict()
-        if optimizer := named_optimizer(node, state, self._scopes, path):
-            self._slots[path] = Slot(optimizer=optimizer)
-        elif self._own in path and not isinstance(node, torch.nn.Module):
-            # A data loader's state may have other keys and shapes than when it was fresh.
-            self._slots[path] = Slot(state)
+        state, optimizer = optimizer_view(node, scopes, path)
+        self.objects[path, id(node)] = Asked(node, state)
+        if isinstance(optimizer, FlatOptimizer):
+            optimizer.find_parameters()
+        if optimizer:
+            self.classes.learn(state)
+            self.slots[path] = Slot(state, EXACT, optimizer)
+            return
+        is_module = isinstance(node, torch.nn.Module)
+        # A data loader's state may have other keys and shapes than when it was fresh.
+        self._mode = EXACT if self.own in path and not is_module else Mode(in_place=False)
+        if isinstance(node, torch.optim.lr_scheduler.LRScheduler):
+            self._add_slot(state, path, self._mode._replace(fill=False))
+            return
+        self._scopes, first = (*scopes, (path, state)), len(self.tensors)
+        if is_module and isinstance(state, dict) and any(map(_is_extra_state, state)):
+            self._visit_other(state, path)
         else:
-            first = len(self._found)
-            self._scopes.append(state)
             self._visit(state, path)
-            self._of_objects.update(range(first, len(self._found)))
-            self._scopes.pop()
+        own_sizes = set(_resized_by(node)) if is_module else set()
+        for below, tensor in self.tensors[first:] if own_sizes or not is_module else ():
+            plain = type(tensor) is torch.Tensor
+            if plain and (below[-1] in own_sizes if is_module else not tensor.numel()):
+                self.resizable[below] = Slot(tensor, EXACT)
 
-    def is_complete(self) -> bool:
-        """Whether it can be loaded without knowing what the checkpoint holds."""
-        return not (self._slots or self._rank_locals or self._ties)
-
-    def keys_to_describe(self) -> list[str] | None:
-        if () in self._slots:
+    def names_to_describe(self) -> list[str] | None:
+        """The sub-trees whose loading depends on what the checkpoint has; None for all."""
+        if () in self.slots:
             return None
-        tied = [dotted(path) for paths in self._ties for path in paths]
-        own = [(*path, self._own) for path in self._rank_locals]
-        return [NOTES, *map(dotted, (*self._slots, *own)), *tied, *map(unwrapped, tied)]
+        own = [(*path, self.own) for path in self.rank_locals]
+        tied = (path for paths in self.ties for path in paths)
+        paths = (*self.slots, *self.resizable, *self.openable, *self.unwrapped, *own, *tied)
+        names = list(map(dotted, paths))
+        return list(dict.fromkeys((*names, *map(unwrapped, names))))
 
-    def check_world_size(self, saved: Saved, theirs: int, ours: int, strict: bool) -> None:
-        for path, node in self._rank_locals.items() if theirs not in (0, ours) else ():
-            if node.on_resize == "keep":
-                self.kept.append(path)
-                for found in (self._tensors, self._slots):
-                    for below in [below for below in found if below[: len(path)] == path]:
-                        del found[below]
-            elif strict or any(below[: len(path)] == path for below, _ in saved):
-                raise CheckpointError(
-                    f"'{dotted(path)}' is rank-local and was saved with world size {theirs}, but "
-                    f'the world size is now {ours}; pass on_resize="keep" to leave it as it is',
-                    errno.ERANGE,
-                )
-
-    def resolve_ties(self, saved: Saved) -> None:
-        """Tensors that share their memory are filled once, under whichever name was saved."""
-        names = {dotted(path) for path, _ in saved} if self._ties else set()
-        for paths in self._ties:
-            paths = [path for path in paths if path in self._tensors]
-            found = [path for path in paths if {dotted(path), unwrapped(dotted(path))} & names]
-            for path in paths if found else ():
-                if path not in found:
-                    del self._tensors[path]
-                elif path != found[-1]:
-                    self._tensors[path] = Pieces(
-                        self._tensors[path].dtype, self._tensors[path].shape, ()
-                    )
-
-    def fill_slots(self, saved: Saved, allow_pickle: bool) -> None:
-        """Decodes the slots' values, and adds the tensors that they need. Changes nothing in the
-        caller's state."""
-        if not self._slots:
-            return
-        notes = Slot()
-        loosely = {spelled(path): slot for path, slot in self._slots.items()}
-        strays: dict[str, list[tuple[Path, SavedTensor | bytes]]] = {}
-        for path, leaf in saved:
-            found = (notes, 1) if path[0] == NOTES else _find(self._slots, path)
-            # A slot under an integer key, in a checkpoint that has made a string of that.
-            found = found or _find(loosely, spelled(path))
-            if found:
-                self._take(found[0], path, path[found[1] :], leaf, allow_pickle)
-            else:
-                strays.setdefault(dotted(path), []).append((path, leaf))
-
-        noted = assemble(notes.leaves)
-        for path, slot in self._slots.items():
-            # As with tensors, {"a.b": x} finds what was saved as {"a": {"b": x}}.
-            if not slot.found and len(namesakes := strays.get(dotted(path), [])) == 1:
-                self._take(slot, namesakes[0][0], (), namesakes[0][1], allow_pickle)
-            if not slot.found:
-                self.missing.append(path)
-                continue
-            slot.content = assemble(slot.leaves, noted.get("types"), path)
-            if slot.optimizer:
-                groups = list(noted.get("groups", {}).get(dotted(path), {}).values())
-                slot.content = slot.optimizer.restored(slot.content, groups, path, self.missing)
-
-    def _take(
-        self, slot: Slot, path: Path, below: Path, leaf: SavedTensor | bytes, allow_pickle: bool
-    ) -> None:
-        slot.found = True
-        if (place := slot.place_of(below)) is None:
-            return
-        if isinstance(leaf, bytes):
-            self._values.append(path)
-            slot.leaves.append((place, decode(leaf, path, allow_pickle)))
-        else:
-            self._tensors[path] = slot.tensor_for(place, leaf)
-            slot.leaves.append((place, self._tensors[path]))
-
-    def leaves(self) -> list[Leaf]:
-        """The values are there already, and are listed so that they count as used."""
-        if self.is_complete():
-            return self._found
-        return [*self._tensors.items(), *((path, b"N") for path in self._values)]
-
-    def write_back(self) -> None:
-        """Puts the slots' contents into the caller's containers and objects."""
-        for path in self.missing:
-            self._allocated.pop(path, None)
-        if self._slots or self._states or self._allocated:
-            self._restore(self._state, ())
-
-    def _restore(self, node: Any, path: Path) -> Any:
-        slot = self._slots.get(path)
-        if (path, id(node)) in self._states:
-            state = self._restore(self._states[path, id(node)], path)
-            if slot and slot.found and isinstance(slot.optimizer, FlatOptimizer):
-                slot.optimizer.load(state)
-            elif not slot or slot.found:
-                node.load_state_dict(state)
-            return node
-        if slot:
-            if not slot.found:
-                return node
-            return slot.content if slot.optimizer else refill(node, slot.content, self._refilled)
-        if isinstance(node, RankLocal):
-            if path not in self.kept:
-                node.value = self._restore(node.value, (*path, self._own))
-            return node
-        if is_tensor(node):
-            return self._allocated.get(path, node)
-        changes = {}
-        for subscript, below, item in children(node, path):
-            if self._allocated or not isinstance(item, torch.Tensor):
-                restored = self._restore(item, below)
-                if restored is not item:
-                    changes[subscript] = restored
-        return _with_changes(node, changes)
+    def drop(self, above: Path) -> None:
+        """Takes all that is at or under a path out of the load."""
+        self.tensors = [pair for pair in self.tensors if not is_under(pair[0], above)]
+        tables: tuple[dict[Path, Any], ...] = (
+            *(self.slots, self.rank_locals, self.allocated),
+            *(self.resizable, self.openable, self.unwrapped),
+        )
+        for table in tables:
+            for path in [path for path in table if is_under(path, above)]:
+                del table[path]
+        for key in [key for key in self.objects if is_under(key[0], above)]:
+            del self.objects[key]
 
 
-def _find(slots: Mapping[Any, Slot], path: Path) -> tuple[Slot, int] | None:
-    for depth in range(len(path) + 1):
-        if slot := slots.get(path[:depth]):
-            return slot, depth
-    return None
+def _is_extra_state(key: Any) -> bool:
+    """Whether it is the key of what a module's set_extra_state() is to get just as it was."""
+    return type(key) is str and key.endswith("_extra_state")
+
+
+def _holds_objects(node: Any, path: Path, depth: int = 0) -> bool:
+    """Whether there is anything in it that needs more than a slot gives."""
+    if type(node) in SCALARS or isinstance(node, torch.Tensor):
+        return False
+    if isinstance(node, RankLocal) or is_stateful(node) or is_tensor(node):
+        return True
+    check_depth(path, depth)
+    return is_container(node) and any(_holds_objects(i, path, depth + 1) for i in items_of(node))
+
+
+def _resized_by(model: torch.nn.Module) -> Iterator[str]:
+    """The keys of the tensors whose modules do their own loading, as observers of ranges do."""
+    for prefix, module in model.named_modules():
+        loader = type(module)._load_from_state_dict.__module__
+        if module._load_state_dict_pre_hooks or not loader.startswith("torch.nn."):
+            for name in (*module._buffers, *module._parameters):
+                key = f"{prefix}.{name}" if prefix else name
+                yield from (key, unwrapped(key))
 
 
 def _is_meta(tensor: Any) -> bool:
@@ -235,27 +231,12 @@ def _is_meta(tensor: Any) -> bool:
 
 
 def _allocate(meta: Any) -> torch.Tensor:
-    """On the device that the ranks communicate on, as PyTorch's own load does."""
-    if hasattr(meta, "device_mesh"):
+    if is_dtensor(meta):
         local = torch.empty_like(meta._local_tensor, device=meta.device_mesh.device_type)
         tensor: torch.Tensor = type(meta).from_local(
             local, meta.device_mesh, meta.placements, shape=meta.shape, stride=meta.stride()
         )
         return tensor
-    on_gpu = dist.is_available() and dist.is_initialized() and dist.get_backend() == "nccl"
-    tensor = torch.empty_like(meta, device="cuda" if on_gpu else "cpu")
+    tensor = torch.empty_like(meta, device=default_device())
     tensor.__dict__.update(meta.__dict__)
     return tensor
-
-
-def _with_changes(node: Any, changes: dict[Any, Any]) -> Any:
-    if not changes:
-        return node
-    if isinstance(node, tuple):
-        items = [changes.get(number, item) for number, item in enumerate(node)]
-        return getattr(type(node), "_make", tuple)(items)
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
-        return {**node, **changes}
-    for subscript, item in changes.items():
-        node[subscript] = item
-    return node

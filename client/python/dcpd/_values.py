@@ -7,14 +7,16 @@ import pathlib
 import pickle
 import re
 import struct
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from . import _arrays
+from ._classes import Classes, Instance, take_apart
 from ._errors import CheckpointError
 from ._paths import MAX_DEPTH, Path, dotted
+from ._shards import is_sharded
 
 _COUNT, _INT, _FLOAT = struct.Struct("<cQ"), struct.Struct("<cq"), struct.Struct("<cd")
 
@@ -64,30 +66,12 @@ _BY_KIND = {typed.kind: typed for typed in _TYPED}
 _BY_NAME = {typed.name: typed for typed in _TYPED}
 
 
-def _reduce_numpy(value: Any) -> tuple[str, Any] | None:
-    numpy = sys.modules.get("numpy")
-    if not numpy or not (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):
-        return None
-    if value.dtype.kind not in "biufcmMSU" or not value.dtype.itemsize:
-        return None
-    name = "numpy.ndarray" if type(value) is numpy.ndarray else "numpy.scalar"
-    return name, (value.dtype.str, tuple(value.shape), value.tobytes())
-
-
-def _rebuild_numpy(name: str, parts: Any) -> Any:
-    import numpy
-
-    dtype, shape, data = parts
-    # frombuffer() refuses dtypes that hold objects.
-    found = numpy.frombuffer(data, dtype).reshape(shape).copy()
-    return found if name == "numpy.ndarray" else found[()]
-
-
-def _unpickle_archive(archive: bytes, allow_pickle: bool) -> Any:
+def unpickle_archive(archive: bytes, classes: Classes) -> Any:
     """What a stock checkpoint holds where that is more than plain containers."""
-    if allow_pickle:
+    if classes.allow_pickle:
         return torch.load(io.BytesIO(archive), weights_only=False)
     allowed: list[Any] = [io.BytesIO, range, frozenset, collections.deque, pathlib.PosixPath]
+    allowed += classes.for_unpickling()
     with contextlib.suppress(ImportError):
         import numpy
 
@@ -105,6 +89,15 @@ def _unpickle_archive(archive: bytes, allow_pickle: bool) -> Any:
             f"it is pickled with {named[1] if named else 'something that is not allowed'}, and "
             "unpickling can run any code; pass allow_pickle=True if you trust this checkpoint"
         ) from None
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> None:
+        if is_sharded(value):
+            raise pickle.PicklingError(
+                "it holds a sharded tensor, of which a pickle would keep one rank's shard; give it "
+                "state_dict() and load_state_dict()"
+            )
 
 
 class _Encoder:
@@ -137,7 +130,7 @@ class _Encoder:
             self.parts.append(_COUNT.pack(b"l" if kind is list else b"t", len(value)))
             for item in value:
                 self.add(item, depth + 1)
-        elif kind not in _BY_KIND and isinstance(value, Mapping):
+        elif kind is dict:
             self.parts.append(_COUNT.pack(b"d", len(value)))
             for key, item in value.items():
                 self.add(key, depth + 1)
@@ -150,8 +143,10 @@ class _Encoder:
     def reduce(self, value: Any) -> tuple[str, Any]:
         if typed := _BY_KIND.get(type(value)):
             return typed.name, typed.reduce(value)
-        if reduced := _reduce_numpy(value):
+        if reduced := _arrays.reduce(value):
             return reduced
+        if parts := take_apart(value):
+            return "instance", (parts.name, parts.content, parts.detail)
         what = f"'{dotted(self.path)}' holds a {type(value).__module__}.{type(value).__qualname__}"
         if not self.allow_pickle:
             raise CheckpointError(
@@ -159,7 +154,8 @@ class _Encoder:
                 "it state_dict() and load_state_dict(), or pass allow_pickle=True"
             )
         try:
-            return "pickle", pickle.dumps(value, protocol=5)
+            _Pickler(stream := io.BytesIO(), protocol=5).dump(value)
+            return "pickle", stream.getvalue()
         except Exception as error:
             raise CheckpointError(f"{what}, which cannot be pickled: {error}") from error
 
@@ -173,10 +169,11 @@ def encode(value: Any, path: Path, allow_pickle: bool) -> bytes:
 class _Decoder:
     """libdcp has checked that the bytes are well formed."""
 
-    def __init__(self, data: bytes, allow_pickle: bool) -> None:
-        self.data, self.at, self.allow_pickle = data, 0, allow_pickle
+    def __init__(self, data: bytes, classes: Classes) -> None:
+        self.data, self.at, self.classes = data, 0, classes
 
-    def take(self) -> Any:
+    def take(self, build: bool) -> Any:
+        """Unless it is to `build` them, objects of the user's classes stay in their parts."""
         tag = bytes([self.data[self.at]])
         if tag in b"NTF":
             self.at += 1
@@ -187,27 +184,36 @@ class _Decoder:
         if tag in b"if":
             return word
         if tag in b"lt":
-            items = [self.take() for _ in range(word)]
+            items = [self.take(build) for _ in range(word)]
             return items if tag == b"l" else tuple(items)
         if tag == b"d":
-            return dict((self.take(), self.take()) for _ in range(word))
+            return dict((self.take(True), self.take(build)) for _ in range(word))
         data = self.data[self.at : self.at + word]
         self.at += word
         if tag == b"b":
             return data
         text = data.decode(errors="surrogatepass")
-        return text if tag == b"s" else self.rebuild(text, self.take())
+        if tag == b"s":
+            return text
+        plain = self.take(build or text in ("set", "frozenset"))
+        if text != "instance":
+            return self.rebuild(text, plain)
+        name, content, detail = plain
+        if not isinstance(name, str) or not isinstance(detail, dict):
+            raise ValueError("an object in it is malformed")
+        parts = Instance(name, content, detail)
+        return self.classes.builder(parts)(content) if build else parts
 
     def rebuild(self, name: str, plain: Any) -> Any:
         if name in _BY_NAME:
             return _BY_NAME[name].rebuild(plain)
         if name in ("numpy.ndarray", "numpy.scalar"):
-            return _rebuild_numpy(name, plain)
+            return _arrays.rebuild(name, plain)
         if name == "torch.save":
-            return _unpickle_archive(plain, self.allow_pickle)
+            return unpickle_archive(plain, self.classes)
         if name != "pickle":
             raise ValueError(f"it has the unknown type {name!r}; upgrade dcpd")
-        if not self.allow_pickle:
+        if not self.classes.allow_pickle:
             raise ValueError(
                 "it is pickled, and unpickling can run any code; pass allow_pickle=True if you "
                 "trust this checkpoint"
@@ -215,8 +221,12 @@ class _Decoder:
         return pickle.loads(plain)
 
 
-def decode(data: bytes, path: Path, allow_pickle: bool) -> Any:
+def decode_with(data: bytes, path: Path, classes: Classes, build: bool = True) -> Any:
     try:
-        return _Decoder(data, allow_pickle).take()
+        return _Decoder(data, classes).take(build)
     except Exception as error:
         raise CheckpointError(f"cannot load '{dotted(path)}': {error}") from error
+
+
+def decode(data: bytes, path: Path, allow_pickle: bool) -> Any:
+    return decode_with(data, path, Classes(allow_pickle))

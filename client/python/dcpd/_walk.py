@@ -54,8 +54,8 @@ def _known() -> Any:
 
 def walk(node: Any, path: Path, leaves: list[Any], visit: Callable[[Any, Path], None]) -> bool:
     """Nearly all of a state is dicts with strings for keys, that lead to tensors. For such a node,
-    this appends each tensor below it with its path, and visits all else. Returns False, and does
-    nothing, for any other node."""
+    this appends each plain tensor or DTensor below it with its path, and visits all else. Returns
+    False, and does nothing, for any other node."""
     if type(node) is collections.OrderedDict:
         node = dict(node.items())
     return type(node) is dict and bool(_lib.dcpd_walk(_known(), node, path, leaves, visit))

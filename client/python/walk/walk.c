@@ -54,6 +54,19 @@ static bool is_tensor(const struct known *known, object *item) {
     return type == known->dtensor || type == known->tensor || PyType_IsSubtype(type, known->tensor);
 }
 
+/* A subclass may stand for several tensors, so Python has to look at it. */
+static bool is_leaf(const struct known *known, object *item) {
+    object *type = type_of(item);
+    if (type != known->dtensor)
+        return type == known->tensor || type == known->parameter;
+    object *local = PyObject_GetAttr(item, known->local_tensor);
+    if (!local)
+        PyErr_Clear();
+    bool plain = local && type_of(local) == known->tensor;
+    Py_DecRef(local);
+    return plain;
+}
+
 /* Whether its keys are strings, and it leads to a tensor through dicts alone. */
 static bool is_branch(const struct known *known, object *node, ssize_t depth) {
     if (type_of(node) != known->dict || depth >= MAX_DEPTH)
@@ -84,7 +97,7 @@ EXPORTED int dcpd_walk(const struct known *known, object *node, object *path, ob
         object *below = path_below(path, depth, key);
         if (!below) {
             r = -1;
-        } else if (is_tensor(known, item)) {
+        } else if (is_leaf(known, item)) {
             r = append_new(untracked(leaves), untracked(PyTuple_Pack(2, below, item)));
         } else if ((r = dcpd_walk(known, item, below, leaves, visit)) == 0) {
             object *result = PyObject_CallFunctionObjArgs(visit, item, below, NULL);

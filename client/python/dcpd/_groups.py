@@ -1,0 +1,112 @@
+"""An optimizer's parameter groups, and what schedulers keep for each, follow the parameters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ._errors import CheckpointError
+from ._paths import Key, Path, dotted
+from ._refill import content_of
+
+Group = dict[str, Any]
+
+MEMBERS = ("params", "param_names")
+"""The keys of a group that are no settings."""
+
+# The lists in which PyTorch's schedulers keep an item for each group.
+PER_GROUP = frozenset(
+    ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+)
+
+
+class Origin(NamedTuple):
+    """Where the parameters of one of the optimizer's groups were when they were saved."""
+
+    group: Group | None
+    """None if none of them was saved."""
+    numbers: list[int]
+    """The places of those groups in the saved list. Empty if they were other ranks' groups."""
+
+
+def _settings(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in MEMBERS}
+
+
+def _difference(one: Group, other: Group) -> str | None:
+    one, other = _settings(one), _settings(other)
+    return next((k for k in (*one, *other) if repr(one.get(k)) != repr(other.get(k))), None)
+
+
+def find_origins(
+    groups: Sequence[Sequence[Key]],
+    saved: Sequence[Group],
+    of_other_ranks: Sequence[Group],
+    key_for: Callable[[Key], Key | None],
+    path: Path,
+) -> list[Origin]:
+    """`groups` has the names of each group's parameters."""
+    group_of = {key_for(key): g for g in (*of_other_ranks, *saved) for key in g["params"]}
+    origins = []
+    for number, names in enumerate(groups):
+        found = {id(group_of[n]): (n, group_of[n]) for n in reversed(names) if n in group_of}
+        if not found:
+            by_place = not names and len(saved) == len(groups)
+            origins.append(Origin(saved[number], [number]) if by_place else Origin(None, []))
+            continue
+        (name, group), *others = found.values()
+        for other_name, other in others:
+            if setting := _difference(group, other):
+                raise CheckpointError(
+                    f"'{dotted(path)}' has '{other_name}' and '{name}' in one parameter group, but "
+                    f"they were saved in groups that differ in {setting}; group the parameters as "
+                    "they were, and regroup them after the load"
+                )
+        numbers = [n for n, g in enumerate(saved) if id(g) in found]
+        alike = [n for n, g in enumerate(saved) if not _difference(g, group)]
+        origins.append(Origin(group, numbers or alike[:1]))
+    return origins
+
+
+class Regrouping(NamedTuple):
+    """Of an optimizer whose groups are not the saved ones in their order."""
+
+    origins: list[Origin]
+    saved_count: int
+    path: Path
+
+    def refusal(self, path: Path) -> CheckpointError:
+        return CheckpointError(
+            f"the parameter groups of '{dotted(self.path)}' are not those that were saved, and "
+            f"dcpd cannot tell what '{dotted(path)}' should then have for each; group the "
+            "parameters as they were, or leave the scheduler out of the load"
+        )
+
+    def follow(self, scheduler: Any, ours: Any, saved: Any, path: Path) -> Any:
+        """A scheduler's `saved` state, with an item for each of today's groups in each list."""
+        if not isinstance(content_of(saved), dict) or not isinstance(ours, dict):
+            raise self.refusal(path)
+        is_pytorchs = type(scheduler).__module__.startswith("torch.optim.")
+        state = dict(content_of(saved))
+        for key, items in state.items():
+            if not isinstance(items, list | tuple):
+                continue
+            if key == "_schedulers" and len(items) == len(ours.get(key, ())):
+                inner = zip(scheduler._schedulers, ours[key], items, strict=True)
+                state[key] = [self.follow(*parts, path) for parts in inner]
+            elif key in PER_GROUP:
+                state[key] = self._reordered(ours.get(key), items, (*path, key))
+            elif len(items) == self.saved_count and not is_pytorchs:
+                raise self.refusal((*path, key))
+        return state
+
+    def _reordered(self, ours: Any, items: Sequence[Any], path: Path) -> list[Any]:
+        if len(items) != self.saved_count:
+            raise self.refusal(path)
+        reordered = []
+        for number, origin in enumerate(self.origins):
+            options = [items[n] for n in origin.numbers]
+            if origin.group is None and isinstance(ours, list) and number < len(ours):
+                options = [ours[number]]
+            if len(set(map(repr, options))) != 1:
+                raise self.refusal(path)
+            reordered.append(options[0])
+        return reordered

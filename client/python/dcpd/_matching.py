@@ -1,0 +1,254 @@
+"""Settling, before anything changes, what each part of a template gets from a checkpoint."""
+
+import errno
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ._binding import Leaf
+from ._errors import CheckpointError
+from ._groups import PER_GROUP
+from ._job import Job
+from ._optimizer import NamedOptimizer, SavedOptimizer
+from ._paths import RANK, Path, Position, dotted, is_rank, is_under, unwrapped
+from ._rank_local import RankLocal
+from ._refill import EXACT, Mode, Refill, content_of, has_no_leaves
+from ._saved import GAP, Entry, Saved, Subtree
+from ._stock_subclass import StockSubclasses
+from ._subclass import is_wrapper
+from ._targets import Targets, shape_of
+from ._template import Slot, Template
+
+
+class Matching:
+    def __init__(self, job: Job, template: Template, saved: Saved) -> None:
+        self._job, self._template, self._saved = job, template, saved
+        self._classes = template.classes
+        known = [*template.tensors, *((path, slot.old) for path, slot in template.slots.items())]
+        self.targets = Targets(job, saved, known if template.slots else ())
+        self.refill = Refill(self._classes, self.targets, forgetful=not saved.world_size)
+        self.missing = self.refill.missing
+        self.kept: list[Path] = []
+        """The rank-local parts that another world size has saved, and that stay as they are."""
+        self._unmarked: list[Path] = []  # the RankLocals whose content was saved without one
+
+        for path, node in list(template.rank_locals.items()):
+            if path in template.rank_locals:
+                self._match_rank_local(path, node)
+        self._turn_into_slots()
+        self._match_slots()
+        self._resolve_ties()
+
+    def leaves(self) -> list[Leaf]:
+        """What libdcp is to load."""
+        template, saved = self._template, self._saved
+        if not (saved.renames or saved.differing or self._unmarked or self._stock_tensors()):
+            own = self.targets.leaves()
+            if not own:
+                return template.tensors
+            # A slot that has been found by its dotted name may have listed one of these.
+            return list((dict(own) | dict(template.tensors)).items())
+        for path, tensor in template.tensors:
+            wanted = self._as_saved(path)
+            if entry := saved.find(wanted):
+                if path in self._stock_tensors():
+                    self.targets.mark(entry)
+                    entry = content_of(self._stock.read(entry, tensor, path))
+                if not isinstance(entry, Entry):
+                    raise CheckpointError(f"'{dotted(path)}' was saved as another tensor subclass")
+                self.targets.add(entry, tensor, path)
+            elif not saved.renames:
+                self.targets.add_by_path(wanted, tensor, path)
+            # It may be made of several stored tensors, as a quantized one is.
+            elif old := saved.renames.old_names(unwrapped(dotted(wanted))):
+                self.targets.add_by_path((old[0],), tensor, path)
+            else:
+                self.missing.append(path)
+        return self.targets.leaves()
+
+    def tensor_names(self) -> dict[str, Any]:
+        """The state's own tensors, by the names that they are looked for under."""
+        return {dotted(self._as_saved(path)): tensor for path, tensor in self._template.tensors}
+
+    def _stock_tensors(self) -> Mapping[Path, Any]:
+        return {} if self._saved.world_size else self._template.unwrapped
+
+    @functools.cached_property
+    def _stock(self) -> StockSubclasses:
+        return StockSubclasses(self._saved.folder, self._classes)
+
+    def _as_saved(self, path: Path) -> Path:
+        for above in reversed(self._unmarked):
+            if is_under(path, above) and path[len(above) :][:1] == (self._template.own,):
+                path = (*above, *path[len(above) + 1 :])
+        return path
+
+    def _subtree(self, path: Path) -> Subtree | None:
+        """Also what other ranks have saved there."""
+        self._saved.fetch([dotted(path)])
+        return self._saved.subtrees({path: False}, {}).get(path)
+
+    def _match_rank_local(self, path: Path, node: RankLocal[Any]) -> None:
+        saved, template = self._saved, self._template
+        own = (*path, template.own)
+        marked = any(is_under(known, own) for known in saved.leaves)
+        found = None if marked else self._subtree(self._as_saved(path))
+        if found and not any(below and is_rank(below[0]) for below, _ in found.leaves):
+            self._unmarked.append(path)
+            if not any(entry.path in saved.differing for _, entry in found.leaves):
+                return
+        if saved.rank is not None or not saved.world_size:
+            return
+        if node.on_resize == "keep":
+            self.kept.append(path)
+            template.drop(path)
+        elif callable(node.on_resize):
+            if found := found or self._subtree(self._as_saved(path)):
+                template.drop(path)
+                template.slots[path] = Slot(
+                    node, EXACT, commit=self._plan_resize(path, node, found)
+                )
+        elif marked or found:
+            raise CheckpointError(
+                f"{os.fsdecode(saved.folder)}: '{dotted(path)}' is rank-local and was saved with "
+                f"world size {saved.world_size}, but the world size is now {self._job.world_size}; "
+                'pass on_resize="keep" to leave it as it is, or a function that makes this rank\'s '
+                "state of all ranks'",
+                errno.ERANGE,
+            )
+
+    def _plan_resize(self, path: Path, node: RankLocal[Any], found: Subtree) -> Any:
+        saved, on_resize = self._saved, node.on_resize
+        assert callable(on_resize)
+        saved.fetch_all_ranks()
+        by_rank: dict[Any, list[tuple[Path, Entry]]] = {}
+        for below, entry in found.leaves:
+            self.targets.mark(entry)
+            by_rank.setdefault(below[:1], []).append((below[1:], entry))
+        states = []
+        for rank in range(saved.world_size):
+            key = Position(RANK, rank)
+            part = Subtree((*found.above, key), by_rank.get((key,), []))
+            part = found if path in self._unmarked else part
+            tree = saved.tree(part, self._classes, of_rank=rank) if part.leaves else None
+            states.append(self.refill.plan(None, tree, (*path, key), EXACT))
+
+        def commit() -> Any:
+            state = on_resize([state() for state in states])
+            return self.refill.plan(node, state, path, Mode())()
+
+        return commit
+
+    def _turn_into_slots(self) -> None:
+        """For the nodes that were saved in another form than the state has them in."""
+        template, resized = self._template, set()
+        for path, slot in list(template.openable.items()):
+            entry = path in template.openable and self._saved.find(self._as_saved(path))
+            if entry and isinstance(entry.content, bytes):
+                template.drop(path)
+                self._classes.learn(slot.old)
+                template.slots[path] = slot
+        for path, slot in template.resizable.items():
+            entry = self._saved.find(self._as_saved(path))
+            if entry and (
+                slot.old is None
+                or isinstance(entry.content, bytes)
+                or shape_of(entry) != tuple(slot.old.shape)
+            ):
+                resized.add(path)
+                template.slots[path] = slot
+        if resized:
+            template.tensors = [pair for pair in template.tensors if pair[0] not in resized]
+
+    def _match_slots(self) -> None:
+        template = self._template
+        slots = {path: slot for path, slot in template.slots.items() if not slot.commit}
+        wanted = {
+            self._as_saved(path): isinstance(slot.old, Mapping) and bool(slot.old)
+            for path, slot in slots.items()
+        }
+        found = self._saved.subtrees(wanted, wanted | dict(template.tensors) if wanted else {})
+        # Optimizers come first, since schedulers follow their groups.
+        for path, slot in sorted(slots.items(), key=lambda pair: not pair[1].optimizer):
+            subtree = found.get(self._as_saved(path))
+            if subtree:
+                self._match_slot(path, slot, subtree)
+            elif self.refill.forgetful and has_no_leaves(slot.old):
+                slot.commit = self.refill.plan(slot.old, GAP, path, slot.mode)
+            else:
+                self.missing.append(path)
+
+    def _match_slot(self, path: Path, slot: Slot, subtree: Subtree) -> None:
+        saved, classes = self._saved, self._classes
+        for below, entry in subtree.leaves:
+            if isinstance(entry.content, bytes) or (slot.optimizer and below[:1] != ("state",)):
+                self.targets.mark(entry)
+        tree = saved.tree(subtree, classes)
+        if not saved.world_size:
+            tree = self._with_subclasses(tree, slot, path)
+        if slot.optimizer:
+            dtypes = saved.note(subtree.above, "dtypes", classes, saved.rank)
+            given = SavedOptimizer(tree, saved.groups(subtree, classes), dtypes, saved.renames)
+            slot.commit = slot.optimizer.plan(given, self.refill, path)
+        else:
+            tree = self._regrouped(tree, subtree, slot, path)
+            slot.commit = self.refill.plan(slot.old, tree, path, slot.mode)
+
+    def _with_subclasses(self, tree: Any, slot: Slot, path: Path) -> Any:
+        """PyTorch's metadata does not tell a subclass from a plain tensor. Looking costs a read, so
+        that is done where the state has one, or has an optimizer that may well."""
+
+        def read(node: Any, like: Any) -> Any:
+            if isinstance(node, dict):
+                return {key: read(item, like) for key, item in node.items()}
+            if not isinstance(node, Entry) or not shape_of(node):
+                return node
+            if (found := self._stock.read(node, like, path)) is not node:
+                self.targets.mark(node)
+            return found
+
+        if isinstance(slot.old, torch.Tensor) and is_wrapper(slot.old):
+            return read(tree, slot.old)
+        view = slot.optimizer
+        if not isinstance(view, NamedOptimizer) or not isinstance(tree, dict):
+            return tree
+        is_pytorchs = type(view.optimizer).__module__.startswith("torch.")
+        if is_pytorchs and not any(map(is_wrapper, view.parameters.values())):
+            return tree
+        entries = tree.get("state", {}).items()
+        return tree | {"state": {key: read(e, view.parameter_for(key)) for key, e in entries}}
+
+    @functools.cached_property
+    def _regrouped_optimizers(self) -> list[NamedOptimizer]:
+        views = (slot.optimizer for slot in self._template.slots.values())
+        return [view for view in views if isinstance(view, NamedOptimizer) and view.regrouping]
+
+    def _regrouped(self, tree: Any, subtree: Subtree, slot: Slot, path: Path) -> Any:
+        """A scheduler's state, for the groups that its optimizer has now."""
+        for view in self._regrouped_optimizers:
+            assert view.regrouping
+            owners = [asked.node for key, asked in self._template.objects.items() if key[0] == path]
+            optimizer = getattr(owners[-1], "optimizer", None) if owners else None
+            if optimizer is view.optimizer:
+                return view.regrouping.follow(owners[-1], slot.old, tree, path)
+            keys = {*path[-1:], *(key for below, _ in subtree.leaves for key in below)}
+            if optimizer is None and keys & PER_GROUP:
+                raise view.regrouping.refusal(path)
+        return tree
+
+    def _resolve_ties(self) -> None:
+        """Tensors that share their memory are filled once, under whichever name was saved."""
+        template = self._template
+        tensors = dict(template.tensors) if template.ties else {}
+        for paths in template.ties:
+            paths = [path for path in paths if path in tensors]
+            found = {p: entry for p in paths if (entry := self._saved.find(self._as_saved(p)))}
+            for entry in found.values():
+                self.targets.mark(entry)
+            for path in set(paths) - {list(found)[-1]} if found else ():
+                del tensors[path]
+        if template.ties:
+            template.tensors = list(tensors.items())
