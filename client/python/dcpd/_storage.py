@@ -28,14 +28,18 @@ from torch.futures import Future
 
 from . import _native
 from ._binding import Leaf
+from ._classes import Classes
 from ._errors import CheckpointError
 from ._flatten import Flattener
 from ._job import Job, find_job
 from ._load import fill
-from ._paths import LIST, NOTES, TUPLE, Path, Position, assemble, dotted
+from ._paths import LIST, TUPLE, Path, Position, dotted
+from ._refill import EXACT, Refill
+from ._rename import Renames
+from ._saved import Saved, Subtree
 from ._shards import Pieces
-from ._slot import new_tensor
-from ._values import decode, torch_dtype
+from ._targets import Targets, dtype_of
+from ._values import torch_dtype
 
 # By their number, the ranks of the last save: a cached plan comes without them.
 _last_ranks: dict[int, list[int]] = {}
@@ -134,33 +138,34 @@ class StorageReader(_Storage, storage.StorageReader):
 
     __module__ = "dcpd"
 
+    def _place_of(self, path: Path) -> Path:
+        """PyTorch takes anything but a tensor, a mapping or a list for one value."""
+        for depth, key in enumerate(path):
+            in_tuple = isinstance(key, Position) and key.kind == TUPLE
+            if in_tuple or self._saved.is_object(path[:depth]):
+                return path[:depth]
+        return path
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._source = _native.Source(_native.encode_folder(self.path), dequantize=False)
-        self._described = find_job(None, True).client.describe(self._source.folder, None)
-        # By PyTorch's names: it takes a tuple, and all in it, for one value.
-        self._leaves: dict[str, list[tuple[Path, int, _native.SavedTensor | bytes]]] = {}
+        self._saved = Saved(find_job(None, True), self._source.folder, None, Renames(None))
+        self._subtrees: dict[str, Subtree] = {}  # by PyTorch's names
         entries: dict[str, Any] = {}
         paths = {}
-        for path, leaf in self._described.leaves():
-            if path[0] == NOTES:
-                continue
-            tuples = (
-                n for n, key in enumerate(path) if isinstance(key, Position) and key[0] == TUPLE
-            )
-            depth = next(tuples, len(path))
-            name = dotted(path[:depth])
-            self._leaves.setdefault(name, []).append((path, depth, leaf))
+        for path, entry in self._saved.leaves.items():
+            place, leaf = self._place_of(path), entry.content
+            name = dotted(place)
+            subtree = self._subtrees.setdefault(name, Subtree(place, []))
+            subtree.leaves.append((path[len(place) :], entry))
             paths[name] = tuple(
-                key.number if isinstance(key, Position) else str(key) for key in path[:depth]
+                key.number if isinstance(key, Position) else str(key) for key in place
             )
-            if isinstance(leaf, bytes) or depth < len(path):
+            if isinstance(leaf, bytes) or place != path or self._saved.is_object(path):
                 entries[name] = BytesStorageMetadata()
                 continue
             shape = torch.Size(leaf.shape)
             whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
-            entries[name] = TensorStorageMetadata(
-                TensorProperties(torch_dtype(leaf.dtype)), shape, [whole]
-            )
+            entries[name] = TensorStorageMetadata(TensorProperties(dtype_of(entry)), shape, [whole])
         return Metadata(entries, planner_data=paths)
 
     def set_up_storage_reader(
@@ -174,24 +179,19 @@ class StorageReader(_Storage, storage.StorageReader):
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
 
-    def _value_of(self, name: str, tensors: dict[Path, Any]) -> Any:
-        parts = []
-        for path, depth, leaf in self._leaves[name]:
-            if isinstance(leaf, bytes):
-                parts.append((path[depth:], decode(leaf, path, self.allow_pickle)))
-            else:
-                parts.append((path[depth:], tensors.setdefault(path, new_tensor(leaf))))
-        return assemble(parts)
-
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         tensors: dict[Path, Any] = {}
         values, targets = [], []
+        job, classes = find_job(None, no_dist=True), Classes(self.allow_pickle)
+        refill = Refill(classes, Targets(job, self._saved), forgetful=False)
         for item in plan.items:
+            subtree = self._subtrees[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:
-                values.append((item, self._value_of(item.storage_index.fqn, tensors)))
+                tree = self._saved.tree(subtree, classes)
+                values.append((item, refill.plan(None, tree, subtree.above, EXACT)))
                 continue
-            path, _, saved = self._leaves[item.storage_index.fqn][0]
-            assert not isinstance(saved, bytes)
+            path, saved = subtree.above, subtree.leaves[0][1].content
+            assert isinstance(saved, _native.SavedTensor)
             target = planner.resolve_tensor(item).detach()
             floats = target.is_floating_point() and torch_dtype(saved.dtype).is_floating_point
             dtype = target.dtype if floats else torch_dtype(saved.dtype)
@@ -208,16 +208,15 @@ class StorageReader(_Storage, storage.StorageReader):
             pieces.shards.append((buffer, tuple(item.storage_offsets)))
             targets.append((item, target, buffer))
 
-        job = find_job(None, no_dist=True)
         with job.calling():
             with job.preparing():
-                bound = job.loads.bind(list(tensors.items()))
-            fill(job, bound, self._source, self._described)
+                bound = job.loads.bind([*tensors.items(), *refill.targets.leaves()])
+            fill(job, bound, self._source, self._saved.described)
         for item, target, buffer in targets:
             planner.commit_tensor(item, target if buffer is target else target.copy_(buffer))
         for item, value in values:
             stream = io.BytesIO()
-            torch.save(value, stream)
+            torch.save(value(), stream)
             stream.seek(0)
             planner.load_bytes(item, stream)
         return _done(None)
