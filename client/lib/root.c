@@ -73,7 +73,7 @@ static int check_save(const dcp_client *client, int64_t step, unsigned flags, co
                          flags);
     if (step < 0)
         return error_set(err, -EINVAL, "the step is %" PRId64 ", but steps count from 0", step);
-    if (flags && (pin || !client->root.options.memory))
+    if (flags && (pin || (flags == DCP_TO_MEMORY && !client->root.options.memory)))
         return error_set(err, -EINVAL,
                          "a snapshot takes no pin, and needs a root with `snapshots`");
     return pin ? pin_check(pin, err) : 0;
@@ -93,7 +93,9 @@ int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned f
     /* A snapshot must not wait for storage, so only a save looks at the path. */
     if (r == 0 && !flags && (r = root_follow_path(client)) < 0)
         refusal = *last_error();
-    if (r == 0 && resume_start_writing(client) < 0)
+    /* A rehearsal changes nothing, so a reader stays one. */
+    call.reading = flags & DCP_REHEARSE && client->root.reading;
+    if (r == 0 && !call.reading && resume_start_writing(client) < 0)
         return last_error()->code;
     if (r == 0 && !flags && client->root.open)
         buffer_print(&folder, "%s/%s", buffer_text(&client->root.folder.path),

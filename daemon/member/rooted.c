@@ -23,7 +23,8 @@ int rooted_accept(struct part *part, const struct call *call, struct error *err)
                          "same calls");
     bool resumes = root && root->act >= PB__ROOT_CALL__ACT__FIND;
     if (resumes != (part->kind == &part_resume) || (root && part->kind == &part_load) ||
-        (root && (root->act > PB__ROOT_CALL__ACT__ADOPT || (root->reading && !resumes) ||
+        (root && (root->act > PB__ROOT_CALL__ACT__ADOPT ||
+                  (root->reading && !resumes && root->act != PB__ROOT_CALL__ACT__REHEARSE) ||
                   root->step < -resumes)))
         return error_set(err, -EBADMSG, "a call of a root is malformed");
     if (root && !call->trainer->root)
