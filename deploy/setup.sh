@@ -38,7 +38,13 @@ need_build_packages() {
 need_environment() {
     local python=${PYTHON:-python3} identity borrowed
     identity=$("$python" -c 'import sys; print(sys.prefix, sys.version)')
-    if [[ $identity != "$environment "* && $identity != "$(cat "$environment/made-from" 2>/dev/null)" ]]; then
+    borrowed=$("$python" -c '
+import importlib.util, os
+found = importlib.util.find_spec("torch")
+print(os.path.dirname(os.path.dirname(found.origin)) if found and found.origin else "")')
+    # A Python that has its PyTorch from the environment would lose it if that were made anew.
+    if [[ $identity != "$environment "* && $borrowed != "$environment/"* &&
+        $identity != "$(cat "$environment/made-from" 2>/dev/null)" ]]; then
         say "Creating a Python environment in $environment"
         if [[ -e $environment && ! -e $environment/made-from ]]; then
             say "$environment exists and was not made by this script; set DCPD_ENVIRONMENT to a new folder"
@@ -48,10 +54,6 @@ need_environment() {
         mkdir -p "$environment"
         touch "$environment/made-from"
         "$python" -m venv "$environment"
-        borrowed=$("$python" -c '
-import importlib.util, os
-found = importlib.util.find_spec("torch")
-print(os.path.dirname(os.path.dirname(found.origin)) if found and found.origin else "")')
         if [[ $borrowed ]]; then
             say "Using the PyTorch in $borrowed"
             echo "$borrowed" >"$("$environment/bin/python" -c \
