@@ -1,6 +1,6 @@
 """Times dcpd, its peers and the machine's floors, interleaved in one run, and checks every loaded
-byte. Exits with 1 if a target is missed. `tests/bench/run plan`, `formats` and `snapshots` time the
-coordinator; exports and quantized loads; and replicas."""
+byte. Exits with 1 if a target is missed. `tests/bench/run plan`, `commit`, `formats` and
+`snapshots` time the coordinator; a commit; exports and quantized loads; and replicas."""
 
 import argparse
 import json
