@@ -43,7 +43,7 @@ int main(int argc, char **argv) {
     struct dcp_offer resumed;
     check(dcp_resume(client, state, DCP_NEWEST, &resumed));
     if (resumed.step >= 0)
-        printf("resumed from %s\n", resumed.folder);
+        printf("resumed from %s%s\n", resumed.folder, resumed.in_memory ? " in memory" : "");
     for (int64_t step = resumed.step + 1; step <= strtoll(argv[2], NULL, 10); step++) {
         for (uint32_t i = 0; i < WEIGHTS; i++)
             weights[i] = weights[i] * 31 + i + (uint32_t)step;

@@ -102,3 +102,8 @@ class Authority:
 def spread_over(daemons, ranks_each=1, **variables):
     """An environment for on_ranks()."""
     return lambda rank: {"DCPD_ADDRESS": daemons[rank // ranks_each].address, **variables}
+
+
+def served_by(daemon, **variables):
+    """The same for one daemon."""
+    return lambda rank: {"DCPD_ADDRESS": daemon.address, **variables}

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import pathlib
+import subprocess
 import tempfile
 
 import pytest
@@ -75,6 +76,14 @@ def new_store():
     """Each call makes a descriptor store, for start_daemon(store=...)."""
     with contextlib.ExitStack() as stack:
         yield lambda: stack.enter_context(contextlib.closing(DescriptorStore()))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8M", "tmpfs", tmp_path]).returncode:
+        pytest.skip("needs the right to mount")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 @pytest.fixture

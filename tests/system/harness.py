@@ -33,6 +33,8 @@ SANITIZER_OPTIONS = {
 }
 # Those of tests/rig/faults.c.
 FAULTY_CALLS = ("pwrite", "pread", "fsync", "renameat", "linkat", "fallocate", "flock", "fchmod")
+# By a daemon's address, the mount through which its ranks see the test's folder, if they have one.
+MOUNTS = {}
 FORK = multiprocessing.get_context("fork")
 LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
 
@@ -154,6 +156,8 @@ class Ranks:
         # A forked child has no thread pool, and threads that race to make one crash.
         torch.set_num_threads(1)
         try:
+            if mount := MOUNTS.get(os.environ.get("DCPD_ADDRESS")):
+                mount.enter()
             if count > 1:
                 store = dist.FileStore(f"{self._temporary.name}/store", count)
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=count)

@@ -7,7 +7,7 @@ import os
 import pathlib
 import subprocess
 
-from harness import BUILD, ROOT, SANITIZER_OPTIONS
+from harness import BUILD, MOUNTS, ROOT, SANITIZER_OPTIONS
 
 RIGGED = BUILD / "bin" / "dcpd-rigged"
 
@@ -46,6 +46,8 @@ class Workout:
 
     def __init__(self, root, daemon, variables=None, *, build=BUILD, **settings):
         environment = os.environ | SANITIZER_OPTIONS | {"DCPD_ADDRESS": daemon.address}
+        if mount := MOUNTS.get(daemon.address):
+            root = mount.path / root.relative_to(mount.shared)
         self._output = open(os.memfd_create("workout"), "a+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [build / "bin" / "workout", root, *(f"{k}={v}" for k, v in settings.items())],

@@ -70,6 +70,12 @@ def assert_stored(root, steps):
     Ranks(1, check).results()
 
 
+def folders_in(root):
+    """All that a root holds but its id and its lease."""
+    names = (path.name for path in root.iterdir())
+    return sorted(n for n in names if n != "root.dcpd" and not n.startswith(".dcpd-lease-"))
+
+
 def root_of(daemon):
     """What the daemon says of its one root, or nothing."""
     return next(iter(daemon.status()["roots"]), {})

@@ -82,7 +82,7 @@ def test_saves_to_one_folder_commit_in_their_order(daemon, tmp_path):
         assert not concurrent.futures.wait([slow, quick], 0.3).done
         daemon.mend()
         assert dcpd.read(tmp_path) == {"step": 2}
-        assert os.listdir(tmp_path) == ["manifest.dcpd"]
+        assert sorted(os.listdir(tmp_path)) == [".metadata", "manifest.dcpd"]
 
 
 def test_an_unseen_failure_is_raised_by_the_next_call_once(daemon, tmp_path):

@@ -159,7 +159,9 @@ def test_garbage_ends_only_its_own_connection(daemon, tmp_path):
     dice = random.Random(1)
     assert b"could not handle" in exchange(daemon, b"\xff\xff\xff\xff")
     for number in range(300):
-        seated = hello(PROTOCOL, b"\x1a\x01j\x22\x02" + struct.pack("<H", number) + b"\x30\x01\x38\x7f")
+        seated = hello(
+            PROTOCOL, b"\x1a\x01j\x22\x02" + struct.pack("<H", number) + b"\x30\x01\x38\x7f"
+        )
         body = dice.randbytes(dice.randrange(3)) + bytes(
             dice.choices(range(0, 90, 2), k=dice.randrange(6))
         )

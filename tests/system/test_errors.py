@@ -264,4 +264,4 @@ def test_a_file_system_without_rename_is_named_before_any_copy(daemon, tmp_path,
         with raises("cannot rename files"):
             dcpd.export(tmp_path / "source", bare)
 
-    assert set(os.listdir(bare)) <= {"root.dcpd"}
+    assert not os.listdir(bare)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from harness import FORK, assert_same, dcpctl, die, numbered, on_ranks, raises, sharded, wait_until
 
-SECOND = "shard-00002-model-00001-of-00001.safetensors"
+SECOND = "shard-00002-model-00001-of-00001."
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_damage_is_an_error_that_names_the_file(daemon, tmp_path, name, damage, 
         for step in (1, 2):
             dcpd.save({"w": sharded(numbered(500, 500, start=step))}, tmp_path / str(step))
         if rank == 0:
-            damage(tmp_path / "2" / name, tmp_path / "1" / name)
+            damage(*(next((tmp_path / step).glob(f"{name}*")) for step in "21"))
         dist.barrier()
         state = {"w": sharded(numbered(500, 500) * 0)}
         with raises(f"{name}.*tensor 'w'" if name == SECOND else name):
@@ -98,14 +98,6 @@ def test_damage_is_an_error_that_names_the_file(daemon, tmp_path, name, damage, 
     verdict = dcpctl("verify", tmp_path / "2", check=False)
     assert verdict.returncode == 1 and name in verdict.stdout + verdict.stderr
     assert "is sound" in dcpctl("verify", tmp_path / "1").stdout
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8M", "tmpfs", tmp_path]).returncode:
-        pytest.skip("needs the right to mount")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def test_a_full_or_read_only_disk(daemon, small_disk):
@@ -133,10 +125,11 @@ def test_a_full_or_read_only_disk(daemon, small_disk):
     [
         ("pwrite", "-1-0."),
         ("fsync", "-1-0."),
-        ("pwrite", "-4294967294."),
-        ("fsync", "-4294967294."),
+        ("pwrite", "manifest.unfinished"),
+        ("fsync", "manifest.unfinished"),
+        ("pwrite", "metadata.unfinished"),
     ],
-    ids=["write", "sync", "manifest-write", "manifest-sync"],
+    ids=["write", "sync", "manifest-write", "manifest-sync", "marker-write"],
 )
 def test_a_failed_overwrite_leaves_the_folder_as_it_was(daemon, tmp_path, call, pattern):
     @on_ranks(2)
@@ -196,7 +189,7 @@ def test_a_path_means_what_the_trainer_means_and_other_files_stay(daemon, tmp_pa
 
     assert all((folder / name).read_text() == "the user's" for name in others)
     ours = [file for file in folder.iterdir() if file.name not in others]
-    assert [file.stat().st_mode & 0o777 for file in ours] == [0o640, 0o640]
+    assert [file.stat().st_mode & 0o777 for file in ours] == [0o640] * 3
 
 
 def test_a_rank_that_never_calls_is_named_and_the_next_save_works(daemon, tmp_path, monkeypatch):
@@ -235,7 +228,7 @@ def test_a_rank_that_dies_fails_the_others_at_once(start_daemon, tmp_path):
                 dcpd.save(state, tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": numbered(8)})
 
-    assert len(os.listdir(tmp_path)) == 3
+    assert len(os.listdir(tmp_path)) == 4
 
 
 @pytest.mark.parametrize(
@@ -258,7 +251,7 @@ def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, numbe
             pending.result()
 
     daemon.process.kill()
-    assert len(os.listdir(tmp_path)) == 3
+    assert len(list(tmp_path.glob(".*.unfinished"))) == 2
     start_daemon()
 
     @on_ranks(1)
@@ -266,7 +259,7 @@ def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, numbe
         assert_same(dcpd.read(tmp_path), {"w": numbered(3)})
         dcpd.save({"w": numbered(5)}, tmp_path)
 
-    assert len(os.listdir(tmp_path)) == 2
+    assert len(os.listdir(tmp_path)) == 3
 
 
 def test_storage_that_hangs_fails_its_own_job_only(daemon, tmp_path):
@@ -286,6 +279,35 @@ def test_storage_that_hangs_fails_its_own_job_only(daemon, tmp_path):
 
     daemon.mend()
     wait_until(lambda: not os.listdir(tmp_path / "hung"))
+
+
+@pytest.mark.parametrize("waiting_for", ["load", "read", "close"])
+def test_a_busy_job_does_not_keep_a_hung_one_from_timing_out(daemon, tmp_path, waiting_for):
+    daemon.stall(pattern="/hung/")
+    timed_out, hung = FORK.Event(), tmp_path / "hung"
+
+    def stay_busy(rank):
+        pending = None if waiting_for == "close" else dcpd.async_save({"w": numbered(3)}, hung)
+        while not timed_out.is_set():
+            dcpd.save({"w": numbered(3)}, tmp_path / "fine")
+        daemon.mend()
+        return pending and pending.result().bytes
+
+    busy = Ranks(1, stay_busy)
+    wait_until((tmp_path / "fine" / "manifest.dcpd").exists)
+    try:
+
+        @on_ranks(1, lambda rank: {"DCPD_TIMEOUT": "1s"}, seconds=30)
+        def _(rank):
+            with raises("made no progress for 1"):
+                if waiting_for == "close":
+                    daemon.stall(pattern="/hung/step-")
+                    with dcpd.Checkpointer(hung, {"w": numbered(3)}, memory_every=1) as saver:
+                        saver.step(1)
+                dcpd.read(hung) if waiting_for == "read" else dcpd.load({"w": numbered(3)}, hung)
+    finally:
+        timed_out.set()
+    busy.results()
 
 
 @pytest.mark.parametrize("target", ["whole", "transposed", "cast"])

@@ -117,7 +117,7 @@ def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
         dcpd.save({"w": sharded(whole)}, tmp_path)
         new = {"w": sharded(whole + 1)}
         if rank == 0 and phase == "committing":
-            daemons[0].stall("fsync", "-4294967294.")
+            daemons[0].stall("fsync", "manifest.unfinished")
         elif rank == 0 and phase != "gathering":
             # A coordinator that is cut off needs nothing more from members that have finished.
             behind = 2 if fate == "cut-off" else victim

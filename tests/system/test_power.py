@@ -153,8 +153,14 @@ def test_a_power_loss_at_any_moment_leaves_a_whole_checkpoint(start_daemon, tmp_
 @pytest.mark.parametrize("call", ["sync", "sync_folder"])
 def test_the_cuts_would_show_a_missing_sync(start_daemon, tmp_path, call):
     entries = keep_journal(start_daemon, tmp_path, save_and_overwrite)
-    last = max(number for number, entry in enumerate(entries) if entry.call == call)
-    del entries[last]
+    # The last manifest's, or all that follow its rename.
+    renamed = max(n for n, entry in enumerate(entries) if entry.other == "manifest.dcpd")
+    before = max(n for n, entry in enumerate(entries[:renamed]) if entry.call == call)
+    entries = [
+        entry
+        for n, entry in enumerate(entries)
+        if entry.call != call or (n != before if call == "sync" else n < renamed)
+    ]
 
     @on_ranks(1)
     def _(rank):

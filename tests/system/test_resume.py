@@ -1,5 +1,6 @@
 """Which step a resume takes, rolling back, and jobs that meet on one root."""
 
+import errno
 import logging
 import os
 import shutil
@@ -8,8 +9,9 @@ import dcpd
 import pytest
 import torch
 import torch.distributed.checkpoint as stock
-from harness import FORK, Ranks, assert_same, on_ranks, raises, write_hub
-from runs import assert_stored, await_root, run, state_at, train
+from harness import FORK, Ranks, assert_same, on_ranks, raises, wait_until, write_hub
+from rig import RIGGED, Trap
+from runs import assert_stored, await_root, folders_in, run, state_at, train
 
 
 def flip_a_bit(folder):
@@ -51,6 +53,52 @@ def test_damage_is_passed_over_loudly_but_never_leads_to_a_fresh_start(daemon, t
             saver.resume(initial=tmp_path)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_an_io_error_at_any_read_is_tried_again(start_daemon, tmp_path):
+    trap = Trap.make(tmp_path)
+    start_daemon(program=RIGGED, DCPD_TEST_FAULTS=str(tmp_path))
+    run(1, tmp_path / "run", 2, every=1)
+
+    @on_ranks(1)
+    def _(rank):
+        for nth in range(1, 1000):
+            trap.set(nth, "read open list status open_folder", errno.EIO)
+            state = state_at(0)
+            with dcpd.Checkpointer(tmp_path / "run", state) as reader:
+                assert reader.resume() == 2
+            assert_same(state, state_at(2))
+            if not trap.clear():
+                break
+        assert 20 < nth < 999
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("file", ["shard-", "manifest"])
+def test_an_io_error_that_lasts_is_an_error_and_no_damage(daemon, tmp_path, file):
+    run(1, tmp_path, 2, every=1)
+    daemon.fail("pread", errno.EIO, f"step-2/{file}")
+
+    @on_ranks(1)
+    def _(rank):
+        with dcpd.Checkpointer(tmp_path, state_at(0), every=1, keep=1) as saver:
+            with raises("step-2.*Input/output error"):
+                saver.resume()
+            assert dcpd.steps(tmp_path) == [1, 2]
+            daemon.mend()
+            assert saver.resume() == 2
+
+
+def test_a_resume_waits_for_saves_to_its_own_root_only(daemon, tmp_path):
+    daemon.stall("pwrite", "/other/")
+    saving = Ranks(1, lambda rank: dcpd.save(state_at(1), tmp_path / "other" / "step-1").bytes)
+    wait_until(lambda: daemon.status()["memory"]["busy"])
+    assert run(1, tmp_path / "run", 1, every=1) == (0, None)
+    resuming = Ranks(1, lambda rank: dcpd.Checkpointer(tmp_path / "other", state_at(0)).resume())
+    wait_until(lambda: sum(job["in_flight"] for job in daemon.status()["jobs"]) == 2)
+    daemon.mend()
+    assert saving.results() and resuming.results() == [1]
+
+
 def test_a_state_that_does_not_match_is_an_error_and_no_damage(daemon, tmp_path):
     run(1, tmp_path, 2, every=1)
 
@@ -84,11 +132,11 @@ def test_rolling_back_sets_later_steps_aside(daemon, tmp_path):
         run(1, tmp_path, 0, step=3, memory_every=1)
     assert run(2, tmp_path, 2, step=2, memory_every=1) == (2, "storage")
     aside = [f"step-{step}.set-aside-1" for step in (4, 6, 7)]
-    assert sorted(os.listdir(tmp_path)) == ["root.dcpd", "step-2", *aside]
+    assert folders_in(tmp_path) == ["step-2", *aside]
 
     assert run(1, tmp_path, 4, every=1, memory_every=1, keep=2) == (2, "storage")
     assert_stored(tmp_path, [3, 4])
-    run(1, tmp_path, 3, step=3)
+    run(1, tmp_path, 3, step=3, every=1)
     assert {*aside, "step-4.set-aside-2"} < set(os.listdir(tmp_path))
 
 

@@ -23,14 +23,14 @@ from harness import (
     started_in,
     wait_until,
 )
-from runs import assert_stored, await_root, move_to, root_of, run, state_at, train
+from runs import assert_stored, await_root, folders_in, move_to, root_of, run, state_at, train
 
 
 def test_snapshots_write_nothing_until_the_close(daemon, tmp_path):
     def look(rank):
         await_root(daemon, snapshots=[7], taken=7, skipped=0)
         status = daemon.status()
-        assert status["bytes_written"] == 0 and os.listdir(tmp_path) == ["root.dcpd"]
+        assert status["bytes_written"] == 0 and not folders_in(tmp_path)
         assert status["memory"]["held"] == 2 * status["roots"][0]["bytes"]
         assert "IN MEMORY" in dcpctl("status").stdout
 
@@ -53,7 +53,7 @@ def test_a_resume_needs_no_storage_and_the_flush_is_tried_again(daemon, tmp_path
     daemon.fail("pwrite", errno.ENOSPC, "step-")
     run(2, tmp_path, 3, memory_every=1, killed=True)
     wait_until(lambda: "No space left" in (root_of(daemon)["flush_error"] or ""))
-    assert os.listdir(tmp_path) == ["root.dcpd"]
+    assert not folders_in(tmp_path)
     assert "No space left" in dcpctl("flush", check=False).stderr
     with pytest.raises(pytest.fail.Exception, match=r"step 4 from memory.*No space left"):
         run(2, tmp_path, 4, memory_every=1)
@@ -219,8 +219,8 @@ def test_an_image_that_has_changed_is_neither_flushed_nor_loaded(daemon, tmp_pat
     @on_ranks(1)
     def _(rank):
         state = state_at(-1)
-        with dcpd.Checkpointer(tmp_path, state) as saver:
-            with pytest.warns(match="step-3 in memory does not load.*wrong checksum"):
+        with dcpd.Checkpointer(tmp_path, state, every=2) as saver:
+            with pytest.warns(match="snapshot of .*step-3 does not load.*wrong checksum"):
                 assert saver.resume() == 2
             assert_same(state, state_at(2))
 
@@ -261,7 +261,7 @@ def test_snapshots_count_again_after_a_deletion_in_mid_run(daemon, tmp_path):
         train(saver, state, 10**6, 10**6)
         die()
 
-    assert run(1, tmp_path, 0) == (10**6, "memory")
+    assert run(1, tmp_path, 0, memory_every=1) == (10**6, "memory")
 
 
 def test_images_go_some_time_after_a_kill_or_when_room_is_short(start_daemon, tmp_path):
@@ -298,7 +298,7 @@ def test_a_close_does_not_wait_for_ever_on_storage_that_hangs(daemon, tmp_path):
     def _(rank):
         saver = dcpd.Checkpointer(tmp_path, state_at(1), memory_every=1)
         saver.step(1)
-        daemon.stall("fsync", "-4294967294.")
+        daemon.stall("fsync", "manifest.unfinished")
         with raises("the flush to .* made no progress for 1"):
             saver.close()
 
