@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/plan/piece.h"
 #include "common/repo/checkpoint.h"
 #include "common/repo/root.h"
 #include "common/store/posix.h"

@@ -1,5 +1,5 @@
-"""A cluster's file system on one machine: each node has its own FUSE mount of one folder, and so its
-own locks and caches."""
+"""A cluster's file system on one machine: each node has its own FUSE mount of one folder, and so
+its own locks and caches."""
 
 import contextlib
 import ctypes

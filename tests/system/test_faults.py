@@ -12,7 +12,18 @@ import dcpd
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FORK, assert_same, dcpctl, die, numbered, on_ranks, raises, sharded, wait_until
+from harness import (
+    FORK,
+    Ranks,
+    assert_same,
+    dcpctl,
+    die,
+    numbered,
+    on_ranks,
+    raises,
+    sharded,
+    wait_until,
+)
 
 SECOND = "shard-00002-model-00001-of-00001."
 
