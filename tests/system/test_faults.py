@@ -302,7 +302,8 @@ def test_a_busy_job_does_not_keep_a_hung_one_from_timing_out(daemon, tmp_path, w
         while not timed_out.is_set():
             dcpd.save({"w": numbered(3)}, tmp_path / "fine")
         daemon.mend()
-        return pending and pending.result().bytes
+        if pending:
+            pending.result()
 
     busy = Ranks(1, stay_busy)
     wait_until((tmp_path / "fine" / "manifest.dcpd").exists)

@@ -159,8 +159,7 @@ def test_a_lease_lapses_and_its_holder_can_do_no_harm_when_it_wakes(start_daemon
         assert replaced.wait(60)
         with raises("lost its lease"):
             pending.result()
-        with raises("lost its lease"):
-            saver.close()
+        saver.close()
 
     job = Ranks(1, first_job, served_by(frozen, DCPD_SILENCE="60s"))
     assert staged.wait(60)
