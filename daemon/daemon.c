@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/base/memory.h"
 #include "daemon/gpu/link.h"
 #include "daemon/member/job.h"
 #include "daemon/metrics/endpoint.h"
@@ -27,8 +28,16 @@ static bool has_process(const void *job, pid_t pid) {
     return job_has_process(job, pid);
 }
 
+/* The pages of an image count against the process that first touches them. */
+static int64_t memory_to_spare_for(const void *owner) {
+    const struct job *job = owner;
+    const struct trainer *trainer = job ? TAILQ_FIRST(&job->trainers) : NULL;
+    return memory_to_spare(trainer ? trainer->pid : 0);
+}
+
 int daemon_init(struct daemon *daemon, struct error *err) {
-    static const struct image_calls calls = {forget_image, reclaim_images, has_process};
+    static const struct image_calls calls = {forget_image, reclaim_images, has_process,
+                                             memory_to_spare_for};
     daemon->id = random_u64();
     daemon->cpus = machine_cpus();
     /* Sixteen keep a device busy. Faster storage needs more, and cores for their checksums. */

@@ -10,6 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "common/base/cgroup.h"
 #include "common/base/hash.h"
 
 uint64_t now_us(void) {
@@ -47,7 +48,7 @@ int thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
     return -r;
 }
 
-static bool read_line(const char *path, char *text, int size) {
+bool read_first_line(const char *path, char *text, int size) {
     FILE *stream = fopen(path, "re");
     bool found = stream && fgets(text, size, stream);
     if (stream)
@@ -55,61 +56,28 @@ static bool read_line(const char *path, char *text, int size) {
     return found;
 }
 
-/* A number from a cgroup's file, or 0 if it has none there. */
-static uint64_t read_number(const char *group, const char *file, unsigned word) {
-    char path[2 * PATH_MAX], text[64], *rest = text;
-    snprintf(path, sizeof path, "%s/%s", group, file);
-    bool found = read_line(path, text, sizeof text);
-    while (found && word--)
-        rest += strcspn(rest, " ");
-    return found && *rest != '-' ? strtoull(rest, NULL, 10) : 0;
+struct process_file process_file(pid_t pid, const char *name) {
+    struct process_file path;
+    snprintf(path.text, sizeof path.text, "/proc/%d/%s", pid, name);
+    if (!pid)
+        snprintf(path.text, sizeof path.text, "/proc/self/%s", name);
+    return path;
 }
 
-static uint64_t memory_of(const char *group) {
-    return read_number(group, "memory.max", 0) + read_number(group, "memory.limit_in_bytes", 0);
-}
-
-static uint64_t cpus_of(const char *group) {
-    uint64_t quota = read_number(group, "cpu.max", 0) + read_number(group, "cpu.cfs_quota_us", 0);
-    uint64_t period = read_number(group, "cpu.max", 1) + read_number(group, "cpu.cfs_period_us", 0);
-    return period ? divide_up(quota, period) : 0;
-}
-
-static bool has_controller(const char *list, const char *controller) {
-    char padded[PATH_MAX], wanted[32];
-    snprintf(padded, sizeof padded, ",%s,", list);
-    snprintf(wanted, sizeof wanted, ",%s,", controller);
-    return strstr(padded, wanted);
-}
-
-/* The least of `least` and the limits of the cgroups around this process, of version 2 or 1. */
-static uint64_t cgroup_limit(const char *controller, uint64_t (*limit_of)(const char *group),
-                             uint64_t least) {
-    FILE *stream = fopen("/proc/self/cgroup", "re");
-    char line[PATH_MAX], group[PATH_MAX + 64];
-    while (stream && fgets(line, sizeof line, stream)) {
-        char *rest = line + strcspn(line, ":") + 1, *list = strsep(&rest, ":");
-        if (!rest || (*list && !has_controller(list, controller)))
-            continue;
-        int top = snprintf(group, sizeof group, "/sys/fs/cgroup/%s", *list ? controller : "");
-        snprintf(group + top, sizeof group - (size_t)top, "%s", strsep(&rest, "\n"));
-        for (char *end = group + strlen(group); end && end >= group + top;
-             end = strrchr(group, '/')) {
-            *end = '\0';
-            uint64_t limit = limit_of(group);
-            least = limit ? MIN(least, limit) : least;
-        }
-    }
-    if (stream)
-        fclose(stream);
-    return least;
+static int64_t cpus_of(const char *group) {
+    uint64_t quota =
+        cgroup_number(group, "cpu.max", 0) + cgroup_number(group, "cpu.cfs_quota_us", 0);
+    uint64_t period =
+        cgroup_number(group, "cpu.max", 1) + cgroup_number(group, "cpu.cfs_period_us", 0);
+    return quota && period ? (int64_t)divide_up(quota, period) : CGROUP_UNLIMITED;
 }
 
 unsigned machine_node_cpus(void) {
     static _Atomic unsigned known;
-    if (!known)
-        known =
-            (unsigned)cgroup_limit("cpu", cpus_of, (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1));
+    if (!known) {
+        int64_t quota = cgroup_least(0, "cpu", cpus_of), online = sysconf(_SC_NPROCESSORS_ONLN);
+        known = (unsigned)MAX(MIN(quota, online), 1);
+    }
     return known;
 }
 
@@ -117,11 +85,6 @@ unsigned machine_cpus(void) {
     cpu_set_t set;
     unsigned all = machine_node_cpus();
     return sched_getaffinity(0, sizeof set, &set) == 0 ? MIN((unsigned)CPU_COUNT(&set), all) : all;
-}
-
-uint64_t machine_memory(void) {
-    return cgroup_limit("memory", memory_of,
-                        (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE));
 }
 
 uint64_t random_u64(void) {
@@ -142,7 +105,7 @@ uint64_t random_u64(void) {
 uint64_t machine_pid_space(void) {
     char boot[64];
     struct stat space;
-    if (!read_line("/proc/sys/kernel/random/boot_id", boot, sizeof boot) ||
+    if (!read_first_line("/proc/sys/kernel/random/boot_id", boot, sizeof boot) ||
         stat("/proc/self/ns/pid", &space) < 0)
         return 0;
     return hash_short(span_of(boot)) + space.st_ino;
@@ -154,8 +117,8 @@ bool process_is_dead(uint64_t pid_space, uint32_t pid) {
     if (kill((pid_t)pid, 0) < 0)
         return errno == ESRCH;
     /* A container's first process may never collect its orphans. */
-    char path[32], status[256];
-    snprintf(path, sizeof path, "/proc/%u/stat", pid);
-    const char *name_end = read_line(path, status, sizeof status) ? strrchr(status, ')') : NULL;
+    char status[256];
+    bool found = read_first_line(process_file((pid_t)pid, "stat").text, status, sizeof status);
+    const char *name_end = found ? strrchr(status, ')') : NULL;
     return name_end && strncmp(name_end, ") Z", 3) == 0;
 }

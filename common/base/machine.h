@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 /* On a clock that never steps. */
 uint64_t now_us(void);
@@ -21,8 +22,14 @@ int thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 unsigned machine_node_cpus(void);
 unsigned machine_cpus(void);
 
-/* Bytes of memory: the machine's, or the limit of the tightest cgroup around this process. */
-uint64_t machine_memory(void);
+bool read_first_line(const char *path, char *text, int size);
+
+struct process_file {
+    char text[64];
+};
+
+/* The path of a process's file in /proc; with a `pid` of 0, this one's. */
+struct process_file process_file(pid_t pid, const char *name);
 
 uint64_t random_u64(void);
 

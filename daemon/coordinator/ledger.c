@@ -81,11 +81,11 @@ static int check_room(const struct agenda *agenda, uint32_t replicas, struct err
         for (size_t back = 1; back <= replicas; back++)
             needed += 2 * agenda->ready[(member->position + count - back) % count]->size;
         if (needed > own->memory_limit)
-            return error_set(err, -ENOMEM,
-                             "with replicas, node %s needs %s of memory for snapshots and may use "
-                             "%s; raise --memory (DCPD_MEMORY), or ask for no replicas",
-                             member->node, show_size(needed).text,
-                             show_size(own->memory_limit).text);
+            return error_set(
+                err, -ENOMEM,
+                "with replicas, node %s needs %s of memory for snapshots and may use "
+                "%s; raise --memory (DCPD_MEMORY) or free some, or ask for no replicas",
+                member->node, show_size(needed).text, show_size(own->memory_limit).text);
     }
     return 0;
 }

@@ -12,18 +12,21 @@
 
 #define CHUNK_MAX (4 * MIB)
 #define RESERVE_MAX (64 * MIB)
+/* A save gets this much to stream through however little is free, since it must not fail. */
+#define STREAMING_MIN (32 * MIB)
 
 enum {
     RING_CHUNKS = 4, /* the least that keeps both the copy and storage busy */
     IDLE_PER_RANK = 4,
+    MEASURE_AGAIN_MS = 1000,
 };
 
 static void grant_waiting(struct images *store);
 
-void images_init(struct images *store, struct workers *workers, uint64_t limit,
+void images_init(struct images *store, struct workers *workers, uint64_t budget,
                  const struct image_calls *calls, void *context) {
-    *store =
-        (struct images){.workers = workers, .limit = limit, .calls = calls, .context = context};
+    *store = (struct images){
+        .workers = workers, .budget = budget, .limit = budget, .calls = calls, .context = context};
     TAILQ_INIT(&store->all);
     TAILQ_INIT(&store->waiting);
 }
@@ -85,7 +88,8 @@ int image_adopt(struct images *store, int descriptor, uint32_t rank, bool aside,
     image->rank = rank;
     image->busy = image->kept = image->touched = true;
     store->busy += image->size;
-    if (store->busy <= store->limit)
+    store->limit = MIN(MAX(store->limit, store->held), store->budget);
+    if (store->busy <= store->budget)
         return 0;
     image_release(image, true);
     return error_set(err, -ENOMEM, "it does not fit into --memory");
@@ -273,6 +277,36 @@ static uint64_t available_to(const struct images *store, const struct image_requ
     return MAX(unused - MIN(unused / 2, reserve_of(store)), MIN(least, unused));
 }
 
+void images_measure(struct images *store, const void *owner) {
+    /* Pages that have yet to be touched are promised, but the system still counts them as free. */
+    uint64_t untouched = 0;
+    const struct image *image;
+    TAILQ_FOREACH(image, &store->all, link) {
+        struct stat status;
+        if (fstat(image->descriptor, &status) == 0)
+            untouched += image->size - MIN(image->size, (uint64_t)status.st_blocks * 512);
+    }
+    int64_t spare = store->calls->memory_to_spare(owner) - (int64_t)untouched;
+    uint64_t possible = store->held + (uint64_t)MAX(spare, 0);
+    store->limit = MIN(MAX(possible, store->busy + STREAMING_MIN), store->budget);
+}
+
+static bool fits_idle_images(const struct images *store, const struct image_request *request) {
+    bool fits = true;
+    for (size_t i = 0; fits && i < request->count; i++) {
+        struct lease whole = request->leases[i];
+        whole.ring_size = whole.wanted;
+        struct image *idle = whole.wanted ? find_idle(store, request, &whole, UINT64_MAX) : NULL;
+        if (idle)
+            idle->chosen = true;
+        fits = idle || !whole.wanted;
+    }
+    struct image *image;
+    TAILQ_FOREACH(image, &store->all, link)
+        image->chosen = false;
+    return fits;
+}
+
 /* Returns 0, -EAGAIN to wait, or an error. */
 static int try_grant(struct images *store, struct image_request *request, struct error *err) {
     uint64_t wanted = 0, least = 0;
@@ -280,12 +314,21 @@ static int try_grant(struct images *store, struct image_request *request, struct
         wanted += request->leases[i].wanted;
         least += least_ring(request, &request->leases[i]);
     }
+    /* A steady save reuses its images, and does not pay for measuring. */
+    if ((wanted > available_to(store, request, wanted, least) ||
+         !fits_idle_images(store, request)) &&
+        (!request->measured_ms || now_ms() - request->measured_ms >= MEASURE_AGAIN_MS)) {
+        images_measure(store, request->owner);
+        request->measured_ms = now_ms();
+    }
+    store->limit = MIN(MAX(store->limit, store->busy + least), store->budget);
     if ((request->brief ? least : wanted) > available_to(store, request, wanted, least))
         store->calls->reclaim(store->context);
     uint64_t available = available_to(store, request, wanted, least);
     if (request->whole && wanted > available)
-        return error_set(err, -ENOSPC, "it needs %s of memory, and only %s of --memory is free",
-                         show_size(wanted).text, show_size(available).text);
+        return error_set(err, -ENOSPC, "it needs %s of memory, and only %s of %s is free",
+                         show_size(wanted).text, show_size(available).text,
+                         store->limit < store->budget ? "the node's or the job's" : "--memory");
     if (least > store->limit)
         return error_set(err, -ENOMEM,
                          "dcpd may use %s of memory, and this node's ranks need at least %s; raise "
@@ -331,6 +374,7 @@ void images_resume(struct images *store) {
 
 void images_request(struct images *store, struct image_request *request) {
     request->waiting = true;
+    request->measured_ms = 0;
     TAILQ_INSERT_TAIL(&store->waiting, request, link);
     grant_waiting(store);
 }

@@ -58,6 +58,7 @@ struct image_request {
     /* May be called within images_request(). With `err`, nothing was granted. */
     void (*answer)(struct image_request *request, const struct error *err);
     bool waiting;
+    uint64_t measured_ms; /* when the free memory was last measured for it */
     TAILQ_ENTRY(image_request) link;
 };
 
@@ -66,11 +67,14 @@ struct image_calls {
     void (*forget)(void *context, uint64_t id);
     void (*reclaim)(void *context); /* asks for images that can be spared, when room is short */
     bool (*has_process)(const void *owner, pid_t pid);
+    int64_t (*memory_to_spare)(const void *owner); /* may be negative */
 };
 
 struct images {
     struct workers *workers;
-    uint64_t limit, held, busy, next_id;
+    uint64_t budget; /* --memory */
+    uint64_t limit;  /* the budget, or less if less was free when that was last measured */
+    uint64_t held, busy, next_id;
     const struct image_calls *calls;
     void *context;
     TAILQ_HEAD(, image) all; /* least recently used first */
@@ -79,8 +83,12 @@ struct images {
     bool again;
 };
 
-void images_init(struct images *store, struct workers *workers, uint64_t limit,
+void images_init(struct images *store, struct workers *workers, uint64_t budget,
                  const struct image_calls *calls, void *context);
+
+/* Sets the limit by what is free now, as any request does that needs a new image. */
+void images_measure(struct images *store, const void *owner);
+
 void images_request(struct images *store, struct image_request *request);
 void images_cancel(struct images *store, struct image_request *request);
 

@@ -29,6 +29,7 @@ struct job {
     struct daemon *daemon;
     char *name;
     struct buffer attempt;
+    bool attempt_repeats; /* as in dcp_options */
     uint32_t world_size;
     uint64_t timeout_ms, silence_ms;
 
@@ -70,8 +71,9 @@ struct job {
 
     /* The way to the coordinator: an uplink, or else mail as its member number `member`. */
     struct uplink *uplink;
-    struct shown host; /* the coordinator's, as this node knows it */
-    bool plain;        /* without TLS */
+    struct shown host;           /* the coordinator's, as this node knows it */
+    struct shown interface_host; /* this node's address on --peer-interface, or empty */
+    bool plain;                  /* without TLS */
     uint32_t member;
     unsigned mail; /* messages on their way within this daemon */
     bool mail_lost;
@@ -118,11 +120,17 @@ void job_abandon(struct job *job, bool rejoin, const struct error *cause);
 void jobs_stop(struct daemon *daemon);
 
 bool job_is_named(const struct job *job, struct span name, struct span attempt);
+/* A rank has exited, so whoever comes with this attempt now is of the launcher's next start. */
+static inline bool job_is_superseded(const struct job *job) {
+    return job->attempt_repeats && (job->bereft || job->broken_from != UINT64_MAX);
+}
+
 bool job_has_process(const struct job *job, pid_t pid);
 
 enum job_warning {
     WARNED_OF_WAITING = 1,
     WARNED_OF_RETENTION = 2,
+    WARNED_OF_MEMORY = 4,
 };
 
 /* Passes a warning of each kind on to a trainer, once. */

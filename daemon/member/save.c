@@ -62,7 +62,7 @@ static uint64_t image_bytes(const struct part *part) {
 
 /* The newest snapshot stays whole until the next one is. */
 static int check_budget(const struct part *part, struct error *err) {
-    uint64_t needed = 2 * image_bytes(part), limit = part->job->daemon->images.limit;
+    uint64_t needed = 2 * image_bytes(part), limit = part->job->daemon->images.budget;
     if (!rooted_in_memory(part) || needed <= limit)
         return 0;
     return error_set(err, -ENOMEM,
@@ -88,6 +88,23 @@ static void note_waiting(struct part *part) {
         part->job->daemon->node);
 }
 
+static void note_short_memory(struct part *part) {
+    const struct daemon *daemon = part->job->daemon;
+    uint64_t limit = daemon->images.limit;
+    if (limit < MIN(image_bytes(part), daemon->images.budget))
+        job_warn(part->job, WARNED_OF_MEMORY,
+                 "training waits for storage on node %s: its share of a save is %s, and only %s of "
+                 "memory can be spared; give the job more memory",
+                 daemon->node, show_size(image_bytes(part)).text, show_size(limit).text);
+}
+
+/* Replicas that were asked for fail by the budget alone, since what is free comes and goes. */
+static uint64_t memory_for_snapshots(const struct part *part) {
+    const struct images *images = &part->job->daemon->images;
+    const struct vault *vault = part->job->vault;
+    return vault && vault->root.options.replicas < 0 ? images->limit : images->budget;
+}
+
 static void start(struct part *part, const Pb__Order *order) {
     (void)order;
     struct error err;
@@ -100,8 +117,12 @@ static void start(struct part *part, const Pb__Order *order) {
         part->skipped = part->root->act == PB__ROOT_CALL__ACT__REHEARSE;
         part->holds = part->job->vault->root.options.memory && !part->skipped;
     }
-    if (!part->skipped)
+    if (part->skipped)
+        images_measure(&part->job->daemon->images, part->job);
+    else
         streams_start(part, BLOCK_SIZE_DEFAULT);
+    if (!rooted_in_memory(part))
+        note_short_memory(part);
     if (part->memory.waiting && !rooted_in_memory(part))
         note_waiting(part);
 }
@@ -147,7 +168,7 @@ static bool report_values(struct part *part) {
     report.digests = digests.at;
     report.n_digests = digests.count;
     report.size = image_bytes(part);
-    report.memory_limit = part->job->daemon->images.limit;
+    report.memory_limit = memory_for_snapshots(part);
     report.held = part->holds;
     if (ok)
         part_report(part, &report);

@@ -129,7 +129,7 @@ void exposition_write(struct daemon *daemon, struct buffer *out) {
     family(&page, "build_info", "gauge", "version", "The release that is running.");
     count(&page, DCPD_VERSION, 1);
     family(&page, "memory_limit_bytes", "gauge", NULL, "The most memory for images.");
-    count(&page, NULL, daemon->images.limit);
+    count(&page, NULL, daemon->images.budget);
     family(&page, "memory_held_bytes", "gauge", NULL, "Memory in images.");
     count(&page, NULL, daemon->images.held);
     family(&page, "memory_busy_bytes", "gauge", NULL, "Memory in images that are in use.");

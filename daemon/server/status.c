@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/base/memory.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/gpu/link.h"
 #include "daemon/peer/peers.h"
@@ -137,7 +138,7 @@ void status_report(struct daemon *daemon, status_answer *answer, void *context) 
     status.node = to_binary(span_of(daemon->node));
     status.pid = (uint32_t)getpid();
     status.setup = &setup;
-    status.memory_limit = daemon->images.limit;
+    status.memory_limit = daemon->images.budget;
     status.memory_held = daemon->images.held;
     status.memory_busy = daemon->images.busy;
     status.bytes_written = daemon->tally.bytes_written;
