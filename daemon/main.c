@@ -111,6 +111,9 @@ static void on_watchdog(uv_timer_t *watchdog) {
 static void prepare_process(void) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    /* Schedulers send these to every process, as a warning for the trainer. */
+    signal(SIGUSR1, SIG_IGN);
+    signal(SIGUSR2, SIG_IGN);
     /* Files get the mode that the trainer's umask gives them. */
     umask(0);
     /* A load holds every file that it needs open. */
@@ -137,8 +140,6 @@ static int listen_for_the_end(struct program *program, struct error *err) {
     }
     if (!daemon->options.tethered)
         return 0;
-    signal(SIGUSR1, SIG_IGN);
-    signal(SIGUSR2, SIG_IGN);
     if (uv_poll_init(&daemon->loop, &program->tether, STDIN_FILENO) < 0)
         return error_set(err, -EINVAL, "--tethered needs a pipe or socket for standard input");
     program->tether.data = daemon;
@@ -182,6 +183,7 @@ static void announce(const struct daemon *daemon) {
         char log_path[sizeof daemon->address.sun_path + 8];
         snprintf(log_path, sizeof log_path, "%s.log", path);
         detach_ready(log_path);
+        detach_remove_old_files(path);
     }
     log_line(LOG_INFO, "dcpd " DCPD_VERSION " (pid %d) is listening on unix:%s, with %s of memory",
              getpid(), path, show_size(daemon->options.memory).text);

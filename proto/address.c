@@ -2,12 +2,14 @@
 
 #include <arpa/inet.h>
 #include <glob.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/hash.h"
 #include "common/base/machine.h"
 #include "proto/frame.h"
 
@@ -57,6 +59,24 @@ bool host_is_loopback(const char *host) {
            (inet_pton(AF_INET, host, &four) == 1 && ntohl(four.s_addr) >> 24 == 127);
 }
 
+/* The same for processes that a scheduler ends together, and so for a launcher's restarts. The
+ * folder of the sockets may be shared among containers, or even among hosts. */
+static uint64_t job_identity(void) {
+    char text[4096] = "";
+    gethostname(text, 255);
+    const char *job = getenv("SLURM_JOB_ID"), *step = getenv("SLURM_STEP_ID");
+    size_t used = strlen(text);
+    used += (size_t)snprintf(text + used, 200, " %.64s %.64s %" PRIx64 " ", job ? job : "",
+                             step ? step : "", machine_pid_space());
+    /* Slurm gives each task of a step a cgroup of its own. */
+    FILE *groups = job && step ? NULL : fopen(process_file(0, "cgroup").text, "re");
+    if (groups) {
+        used += fread(text + used, 1, sizeof text - used, groups);
+        fclose(groups);
+    }
+    return hash_short((struct span){(const uint8_t *)text, used});
+}
+
 int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct error *err) {
     /* Not XDG_RUNTIME_DIR: it goes at logout, while training goes on. */
     char usual[32], text[PATH_MAX];
@@ -76,7 +96,8 @@ int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct e
                          folder);
     /* Releases that cannot talk to each other get separate embedded daemons. */
     if (kind == DAEMON_EMBEDDED)
-        snprintf(text, sizeof text, "unix:%s/embedded-%d.sock", folder, PROTOCOL);
+        snprintf(text, sizeof text, "unix:%s/embedded-%d-%012" PRIx64 ".sock", folder, PROTOCOL,
+                 job_identity() >> 16);
     else if (kind == DAEMON_TETHERED)
         snprintf(text, sizeof text, "unix:%s/run-%d-%04x.sock", folder, getpid(),
                  (unsigned)(random_u64() & 0xffff));

@@ -23,7 +23,7 @@ bool host_is_loopback(const char *host);
 
 enum daemon_kind {
     DAEMON_SERVICE,
-    DAEMON_EMBEDDED,
+    DAEMON_EMBEDDED, /* of this process's job */
     DAEMON_TETHERED, /* to this process, a `dcpctl run` */
 };
 

@@ -5,41 +5,98 @@
 
 #include "proto/address.h"
 
-static int dial_any(struct line *line, const struct sockaddr_un *usual, struct error *err) {
-    char pattern[sizeof usual->sun_path + 8];
-    const char *path = usual->sun_path;
-    snprintf(pattern, sizeof pattern, "%.*s/*.sock", (int)(strrchr(path, '/') - path), path);
-    glob_t found;
-    if (glob(pattern, 0, NULL, &found) != 0)
-        return error_code(err);
-    const char *first = NULL;
-    int r = error_code(err);
-    for (size_t i = 0; r != -EINVAL && i < found.gl_pathc; i++) {
-        struct line other;
-        struct error ignored;
-        if (dial(&other, found.gl_pathv[i], false, &(Pb__Hello)PB__HELLO__INIT, &ignored) < 0)
-            continue;
-        if (!first) {
-            first = found.gl_pathv[i];
-            *line = other;
-            r = 0;
-            continue;
-        }
-        line_close(&other);
-        line_close(line);
-        r = error_set(err, -EINVAL,
-                      "several daemons are running; choose one, as with --address unix:%s or "
-                      "unix:%s",
-                      first, found.gl_pathv[i]);
+static int add_daemon(vec_daemons *daemons, const char *address, struct error *err) {
+    Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
+    struct found_daemon found = {0};
+    int r = dial(&found.line, address, false, &(Pb__Hello)PB__HELLO__INIT, err);
+    if (r < 0)
+        return r;
+    r = ask_on(&found.line, TO_DAEMON(1, STATUS, status, &request), &found.answer, err);
+    if (r == 0 && !vec_push(daemons, found)) {
+        message_free(found.answer);
+        r = error_memory(err);
     }
-    globfree(&found);
+    if (r < 0)
+        line_close(&found.line);
     return r;
 }
 
-int ask_dial(struct line *line, const char *address, struct error *err) {
-    int r = dial(line, address, false, &(Pb__Hello)PB__HELLO__INIT, err);
-    struct sockaddr_un usual = line->address;
-    return r == -ENOENT && line->embedded ? dial_any(line, &usual, err) : r;
+/* The sockets of daemons that were killed stay behind, so those that fail are passed over. */
+static void add_other_daemons(vec_daemons *daemons) {
+    struct sockaddr_un usual;
+    struct error ignored;
+    char pattern[sizeof usual.sun_path + 8];
+    glob_t found;
+    if (address_default(DAEMON_SERVICE, &usual, &ignored) < 0)
+        return;
+    const char *path = usual.sun_path;
+    snprintf(pattern, sizeof pattern, "%.*s/*.sock", (int)(strrchr(path, '/') - path), path);
+    if (glob(pattern, 0, NULL, &found) != 0)
+        return;
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        if (!daemons->count || strcmp(found.gl_pathv[i], daemons->at->line.address.sun_path) != 0)
+            add_daemon(daemons, found.gl_pathv[i], &ignored);
+    globfree(&found);
+}
+
+int daemons_find(const char *address, vec_daemons *daemons, struct error *err) {
+    const char *named = address && *address ? address : getenv("DCPD_ADDRESS");
+    int r = add_daemon(daemons, address, err);
+    if ((named && *named) || (r < 0 && r != -ENOENT))
+        return r;
+    add_other_daemons(daemons);
+    return daemons->count ? 0 : r;
+}
+
+void daemons_free(vec_daemons *daemons) {
+    for (size_t i = 0; i < daemons->count; i++) {
+        line_close(&daemons->at[i].line);
+        message_free(daemons->at[i].answer);
+    }
+    vec_free(daemons);
+}
+
+/* A job that has ended may have left a snapshot to flush. */
+static bool has_job(const Pb__Status *status, const char *name) {
+    bool found = false;
+    for (size_t i = 0; i < status->n_jobs; i++)
+        found |= !name || span_equal(from_binary(status->jobs[i]->name), span_of(name));
+    for (size_t i = 0; i < status->n_roots; i++)
+        found |= !name || span_equal(from_binary(status->roots[i]->job), span_of(name));
+    return found;
+}
+
+static bool has_ranks(const Pb__Status *status) {
+    bool found = false;
+    for (size_t i = 0; i < status->n_jobs; i++)
+        found |= status->jobs[i]->connected > 0;
+    return found;
+}
+
+/* A running job comes before one that has ended. */
+static int claim_of(const struct found_daemon *daemon, const char *job) {
+    return has_job(daemon->answer->status, job) ? 1 + has_ranks(daemon->answer->status) : 0;
+}
+
+int daemons_choose(const vec_daemons *daemons, const char *job, struct line **out,
+                   struct error *err) {
+    struct found_daemon *best = daemons->at, *equal = NULL;
+    for (size_t i = 1; i < daemons->count; i++) {
+        int claim = claim_of(&daemons->at[i], job);
+        if (claim > claim_of(best, job)) {
+            best = &daemons->at[i];
+            equal = NULL;
+        } else if (claim && claim == claim_of(best, job)) {
+            equal = &daemons->at[i];
+        }
+    }
+    *out = &best->line;
+    if (!equal)
+        return 0;
+    return error_set(err, -EINVAL,
+                     "several daemons have such a job; choose one with --job, or as with --address "
+                     "unix:%s or unix:%s",
+                     best->line.address.sun_path, equal->line.address.sun_path);
 }
 
 int ask_on(struct line *line, const Pb__ToDaemon *message, Pb__FromDaemon **answer,
@@ -57,16 +114,5 @@ int ask_on(struct line *line, const Pb__ToDaemon *message, Pb__FromDaemon **answ
             break;
         message_free(*answer);
     }
-    return r;
-}
-
-int ask_daemon(const char *address, const Pb__ToDaemon *message, Pb__FromDaemon **answer,
-               struct error *err) {
-    struct line line;
-    int r = ask_dial(&line, address, err);
-    if (r < 0)
-        return r;
-    r = ask_on(&line, message, answer, err);
-    line_close(&line);
     return r;
 }

@@ -8,7 +8,14 @@
 static int ask_and_show(const struct arguments *arguments, const Pb__ToDaemon *message,
                         struct error *err) {
     Pb__FromDaemon *answer;
-    int r = ask_daemon(arguments->address, message, &answer, err);
+    vec_daemons daemons = {0};
+    struct line *line = NULL;
+    int r = daemons_find(arguments->address, &daemons, err);
+    if (r == 0)
+        r = daemons_choose(&daemons, arguments->job, &line, err);
+    if (r == 0)
+        r = ask_on(line, message, &answer, err);
+    daemons_free(&daemons);
     if (r != 0)
         return r;
     const Dcpd__SaveReply *reply = answer->outcome->saved;

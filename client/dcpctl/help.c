@@ -2,16 +2,16 @@
 
 #include "common/base/util.h"
 
-#define TO_A_DAEMON                                            \
-    "  --job NAME           where the daemon serves several\n" \
-    "  --address unix:PATH  the daemon (default: DCPD_ADDRESS, or else this user's)\n"
+#define TO_A_DAEMON                                    \
+    "  --job NAME           where there are several\n" \
+    "  --address unix:PATH  the daemon (default: DCPD_ADDRESS, or else all of this user's)\n"
 #define A_CHECKPOINT \
     "DIR is a checkpoint of dcpd's or of PyTorch's, or a safetensors file or folder.\n"
 
 static const struct {
     const char *name, *usage, *summary, *details, *example;
 } topics[] = {
-    {"status", "[--job NAME]", "shows the daemon's memory, rates, jobs and roots", TO_A_DAEMON,
+    {"status", "[--job NAME]", "shows each daemon's memory, rates, jobs and roots", TO_A_DAEMON,
      "dcpctl status --json | jq '.jobs[].steps.durable'"},
     {"save", "[--wait] [--stop] [--job NAME]", "makes a running job save",
      "  --wait               until that is durable\n"

@@ -75,7 +75,6 @@ static void print_roots(const Pb__Status *status) {
         print_error("failed flush of", status->roots[i]->path, status->roots[i]->flush_error);
 }
 
-/* A daemon from before 0.3 has none. */
 static Pb__Status__Career career_of(const Pb__Status__Job *job) {
     return job->career ? *job->career
                        : (Pb__Status__Career){.staged = -1, .replicated = -1, .durable = -1};
@@ -199,12 +198,14 @@ static void print_jobs(const Pb__Status *status) {
     }
 }
 
-static void print_status(const Pb__Status *status) {
+static void print_status(const Pb__Status *status, const char *socket) {
     printf("dcpd %s, pid %u", show_text(from_binary(status->version)).text, status->pid);
     if (status->node.len)
         printf(", on node %s", show_text(from_binary(status->node)).text);
     if (status->cuda_worker_pid)
         printf(", CUDA worker pid %u", status->cuda_worker_pid);
+    if (*socket)
+        printf("\naddress: unix:%s", show_text(span_of(socket)).text);
     printf("\nmemory:  %s in images, %s of it in use, of at most %s\n",
            show_size(status->memory_held).text, show_size(status->memory_busy).text,
            show_size(status->memory_limit).text);
@@ -226,39 +227,73 @@ static bool is_asked_for(const struct arguments *arguments, ProtobufCBinaryData 
     return !arguments->job || span_equal(from_binary(job), span_of(arguments->job));
 }
 
-static int show(const struct arguments *arguments, const Pb__Status *all, struct error *err) {
+/* Moves the jobs and roots that were asked for to the front, and leaves the others out of the
+ * result, which borrows from `all`. */
+static Pb__Status narrow(const struct arguments *arguments, Pb__Status *all) {
     Pb__Status status = *all;
-    status.jobs = new_array(all->n_jobs, sizeof *status.jobs);
-    status.roots = new_array(all->n_roots, sizeof *status.roots);
     status.n_jobs = status.n_roots = 0;
-    for (size_t i = 0; status.jobs && i < all->n_jobs; i++)
-        if (is_asked_for(arguments, all->jobs[i]->name))
-            status.jobs[status.n_jobs++] = all->jobs[i];
-    for (size_t i = 0; status.roots && i < all->n_roots; i++)
-        if (is_asked_for(arguments, all->roots[i]->job))
-            status.roots[status.n_roots++] = all->roots[i];
+    for (size_t i = 0; i < all->n_jobs; i++) {
+        Pb__Status__Job *job = all->jobs[i];
+        if (is_asked_for(arguments, job->name)) {
+            all->jobs[i] = all->jobs[status.n_jobs];
+            all->jobs[status.n_jobs++] = job;
+        }
+    }
+    for (size_t i = 0; i < all->n_roots; i++) {
+        Pb__Status__Root *root = all->roots[i];
+        if (is_asked_for(arguments, root->job)) {
+            all->roots[i] = all->roots[status.n_roots];
+            all->roots[status.n_roots++] = root;
+        }
+    }
+    return status;
+}
+
+/* The first daemon's status with the jobs and roots of all, and each one's own under "daemons". */
+static json_t *merged_json(json_t *each) {
+    json_t *merged = json_deep_copy(json_array_get(each, 0));
+    for (size_t i = 1; i < json_array_size(each); i++) {
+        const json_t *other = json_array_get(each, i);
+        json_array_extend(json_object_get(merged, "jobs"), json_object_get(other, "jobs"));
+        json_array_extend(json_object_get(merged, "roots"), json_object_get(other, "roots"));
+    }
+    json_object_set(merged, "daemons", each);
+    return merged;
+}
+
+static int show(const struct arguments *arguments, const vec_daemons *daemons, struct error *err) {
+    json_t *each = json_array();
+    size_t shown = 0;
+    for (size_t i = 0; i < daemons->count; i++) {
+        Pb__Status status = narrow(arguments, daemons->at[i].answer->status);
+        const char *socket = daemons->at[i].line.address.sun_path;
+        if (arguments->job && !status.n_jobs && !status.n_roots)
+            continue;
+        if (arguments->json) {
+            json_t *one = status_json(&status);
+            json_object_set_new(one, "socket", *socket ? json_text(span_of(socket)) : json_null());
+            json_array_append_new(each, one);
+        } else {
+            fputs(shown ? "\n" : "", stdout);
+            print_status(&status, socket);
+        }
+        shown++;
+    }
     int r = 0;
-    if (!status.jobs || !status.roots)
-        r = error_memory(err);
-    else if (arguments->job && !status.n_jobs && !status.n_roots)
+    if (!shown)
         r = error_set(err, -ENOENT, "there is no job '%s'; `dcpctl status` lists them",
                       arguments->job);
     else if (arguments->json)
-        r = json_print(status_json(&status), err);
-    else
-        print_status(&status);
-    free(status.jobs);
-    free(status.roots);
+        r = json_print(merged_json(each), err);
+    json_decref(each);
     return r;
 }
 
 int command_status(const struct arguments *arguments, struct error *err) {
-    Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
-    Pb__FromDaemon *answer;
-    int r = ask_daemon(arguments->address, TO_DAEMON(1, STATUS, status, &request), &answer, err);
-    if (r < 0)
-        return r;
-    r = show(arguments, answer->status, err);
-    message_free(answer);
+    vec_daemons daemons = {0};
+    int r = daemons_find(arguments->address, &daemons, err);
+    if (r == 0)
+        r = show(arguments, &daemons, err);
+    daemons_free(&daemons);
     return r;
 }

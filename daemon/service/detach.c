@@ -2,14 +2,20 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <glob.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
+#include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "common/base/util.h"
 
 #define LOG_MAX (8 * MIB)
+#define LOG_KEPT_SECONDS (7L * 24 * 3600)
 
 static int ready_pipe = -1;
 
@@ -67,4 +73,36 @@ void detach_ready(const char *log_path) {
         close(log);
     (void)!write(ready_pipe, "", 1);
     close(ready_pipe);
+}
+
+/* A daemon holds its socket's lock file for as long as it runs. */
+static void remove_if_gone(const char *log_path) {
+    static const char *const endings[] = {".log", ".start", "", ".lock"};
+    char path[PATH_MAX];
+    int socket_length = (int)(strlen(log_path) - strlen(".log"));
+    snprintf(path, sizeof path, "%.*s.lock", socket_length, log_path);
+    int lock = open(path, O_RDWR | O_CLOEXEC);
+    bool gone = lock < 0 ? errno == ENOENT : flock(lock, LOCK_EX | LOCK_NB) == 0;
+    for (size_t i = 0; gone && i < COUNT_OF(endings); i++) {
+        snprintf(path, sizeof path, "%.*s%s", socket_length, log_path, endings[i]);
+        unlink(path);
+    }
+    if (lock >= 0)
+        close(lock);
+}
+
+void detach_remove_old_files(const char *own_socket) {
+    char pattern[PATH_MAX];
+    const char *slash = strrchr(own_socket, '/');
+    snprintf(pattern, sizeof pattern, "%.*sembedded-*.sock.log",
+             slash ? (int)(slash + 1 - own_socket) : 0, own_socket);
+    glob_t logs;
+    if (glob(pattern, 0, NULL, &logs) != 0)
+        return;
+    for (size_t i = 0; i < logs.gl_pathc; i++) {
+        struct stat status;
+        if (stat(logs.gl_pathv[i], &status) == 0 && time(NULL) - status.st_mtime > LOG_KEPT_SECONDS)
+            remove_if_gone(logs.gl_pathv[i]);
+    }
+    globfree(&logs);
 }

@@ -9,3 +9,7 @@ int detach(struct error *err);
 
 /* Moves standard error to the log, and lets the first process exit. */
 void detach_ready(const char *log_path);
+
+/* Each job's embedded daemon leaves a log and two lock files beside its socket. This removes those
+ * of the daemons that have gone, and have logged nothing for a week. */
+void detach_remove_old_files(const char *own_socket);

@@ -179,7 +179,8 @@ void check_daemon(struct exam *exam) {
     struct error err;
     if (!exam->client)
         return;
-    int dialled = ask_dial(&line, exam->arguments->address, &err), r = dialled;
+    int dialled = dial(&line, exam->arguments->address, false, &(Pb__Hello)PB__HELLO__INIT, &err);
+    int r = dialled;
     if (r == 0 && (r = ask_on(&line, TO_DAEMON(1, STATUS, status, &request), &answer, &err)) == 0) {
         check_status(exam, &line, answer->status);
         message_free(answer);
