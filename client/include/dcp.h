@@ -42,6 +42,10 @@ struct dcp_options {
      * `many_nodes`, and passes dcp_ticket() to the others, who give that as `coordinator`. */
     const char *coordinator;
     int many_nodes;
+
+    /* The launcher ends all ranks when one exits, and may start them again with the same attempt.
+     * Ranks that connect after one has exited then form a new job. */
+    int attempt_repeats;
 };
 
 static inline struct dcp_options dcp_default_options(void) {

@@ -205,6 +205,7 @@ static int open_line(dcp_client *client, const struct dcp_options *options, stru
     Pb__Hello hello = PB__HELLO__INIT;
     hello.job = to_binary(span_of(options->job));
     hello.attempt = to_binary(span_of(options->attempt ? options->attempt : nonce));
+    hello.attempt_repeats = options->attempt_repeats != 0;
     hello.rank = options->rank;
     hello.world_size = options->world_size;
     hello.timeout_ms = options->timeout_ms;

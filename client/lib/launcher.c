@@ -1,12 +1,11 @@
 #include "client/lib/launcher.h"
 
-#include <arpa/inet.h>
-#include <netdb.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "client/lib/library.h"
 #include "proto/address.h"
+#include "proto/network.h"
 
 static const char *variable(const char *name, const char *fallback) {
     const char *text = getenv(name);
@@ -18,24 +17,6 @@ static uint32_t number(const char *name, uint32_t fallback) {
     return text ? (uint32_t)strtoul(text, NULL, 10) : fallback;
 }
 
-/* This node's address on the way to `host`. Connecting a datagram socket sends nothing. */
-static bool address_towards(const char *host, struct shown *own) {
-    struct addrinfo hints = {.ai_socktype = SOCK_DGRAM}, *found;
-    if (getaddrinfo(host, "9", &hints, &found) != 0)
-        return false;
-    struct sockaddr_storage address;
-    socklen_t size = sizeof address;
-    int probe = socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool known = probe >= 0 && connect(probe, found->ai_addr, found->ai_addrlen) == 0 &&
-                 getsockname(probe, (struct sockaddr *)&address, &size) == 0 &&
-                 getnameinfo((struct sockaddr *)&address, size, own->text, sizeof own->text, NULL,
-                             0, NI_NUMERICHOST) == 0;
-    if (probe >= 0)
-        close(probe);
-    freeaddrinfo(found);
-    return known && !host_is_loopback(own->text) && !strchr(own->text, '%');
-}
-
 struct shown launcher_own_host(void) {
     struct shown own = {""};
     const char *host = variable("DCPD_PEER_HOST", NULL), *master = variable("MASTER_ADDR", NULL);
@@ -44,7 +25,8 @@ struct shown launcher_own_host(void) {
         number("LOCAL_WORLD_SIZE", UINT32_MAX) < number("WORLD_SIZE", 0))
         master = NULL;
     /* Every node reaches the master. A name that leads to loopback here is this node's own. */
-    if (!host && master && (host_is_loopback(master) || !address_towards(master, &own)))
+    if (!host && master &&
+        (host_is_loopback(master) || !network_address_towards(master, true, &own)))
         host = master;
     if (host)
         snprintf(own.text, sizeof own.text, "%s", host);
@@ -79,8 +61,10 @@ int dcp_launcher_options(struct dcp_options *options) {
         options->world_size = number("WORLD_SIZE", 1);
         many_nodes = number("LOCAL_WORLD_SIZE", 0) != options->world_size;
         snprintf(coordinator, sizeof coordinator, "%s", variable("MASTER_ADDR", ""));
-        snprintf(attempt, sizeof attempt, "%s/%s/%s", variable("TORCHELASTIC_RUN_ID", ""),
-                 variable("TORCHELASTIC_RESTART_COUNT", ""), variable("MASTER_PORT", ""));
+        /* No variable of torchrun's is both new for each restart and the same on every node. */
+        options->attempt_repeats = variable("TORCHELASTIC_RESTART_COUNT", NULL) != NULL;
+        snprintf(attempt, sizeof attempt, "%s//%s", variable("TORCHELASTIC_RUN_ID", ""),
+                 variable("MASTER_PORT", ""));
         many_nodes = many_nodes && *coordinator &&
                      (!host_is_loopback(coordinator) || variable("LOCAL_WORLD_SIZE", NULL));
     } else if (variable("SLURM_PROCID", NULL) && variable("SLURM_STEP_NUM_TASKS", NULL)) {

@@ -4,7 +4,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "common/base/machine.h"
+#include "common/base/memory.h"
 #include "daemon/work.h"
 
 static int read_ports(const char *text, uint16_t *ports, struct error *err) {
@@ -96,6 +96,9 @@ static int apply(struct options *options, enum setting_key key, const char *text
         return append(&options->roots, text, err);
     case SET_NODE:
         options->node = text;
+        break;
+    case SET_PEER_INTERFACE:
+        options->peer_interface = text;
         break;
     case SET_TLS_CA:
         options->tls.ca = text;

@@ -11,6 +11,7 @@ struct options {
     struct settings settings; /* owns the texts below */
     vec_texts listen, roots, allowed;
     const char *node;
+    const char *peer_interface;                   /* may be NULL */
     struct host_port peer_listen, metrics_listen; /* with an empty host if they are off */
     struct tls_files tls;                         /* all or none */
     bool insecure_peers;

@@ -22,6 +22,9 @@ const struct setting setting_table[SETTINGS] = {
                             "where to serve /metrics for Prometheus"},
     [SET_PEER_LISTEN] = {"peer-listen", "HOST:PORT", IS_HOST, NULL,
                          "where to serve other daemons and the control service"},
+    [SET_PEER_INTERFACE] = {"peer-interface", "NAME[,NAME...]", 0, NULL,
+                            "the network interface for other daemons and replicas: the first of\n"
+                            "these that is up (default: that on the way to rank 0)"},
     [SET_REPLICA_PORTS] = {"replica-ports", "FIRST-LAST", 0, NULL,
                            "where other nodes fetch snapshots, one port a job (default: any)"},
     [SET_TLS_CA] = {"tls-ca", "FILE", IS_PATH, NULL, "the authority for mutual TLS"},

@@ -13,6 +13,7 @@ enum setting_key {
     SET_NODE,
     SET_METRICS_LISTEN,
     SET_PEER_LISTEN,
+    SET_PEER_INTERFACE,
     SET_REPLICA_PORTS,
     SET_TLS_CA,
     SET_TLS_CERT,

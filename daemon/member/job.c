@@ -96,7 +96,7 @@ static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job
                        struct error *err) {
     struct shown name = show_text(from_binary(hello->job));
     TAILQ_FOREACH(*out, &daemon->jobs, link) {
-        if ((*out)->interrupted ||
+        if ((*out)->interrupted || (!hello->rejoining && job_is_superseded(*out)) ||
             !job_is_named(*out, span_of(name.text), from_binary(hello->attempt)))
             continue;
         /* A launcher may have reused the attempt of a rank that is still trying to rejoin. */
@@ -113,6 +113,7 @@ static int find_or_add(struct daemon *daemon, const Pb__Hello *hello, struct job
         return error_memory(err);
     *job = (struct job){.daemon = daemon,
                         .name = strdup(name.text),
+                        .attempt_repeats = hello->attempt_repeats,
                         .world_size = hello->world_size,
                         .timeout_ms = hello->timeout_ms,
                         .silence_ms = MAX(hello->silence_ms, 4 * (uint64_t)HEARTBEAT_MS),

@@ -60,7 +60,8 @@ static bool is_meant(const struct job *job, const Dcpd__Parcel *parcel) {
     if (parcel->coordinator)
         return parcel->coordinator == job->id;
     return intern_find(&job->downlink_tokens, token_of(parcel)) != NO_INDEX ||
-           (!job->interrupted && job->rejoined == (bool)parcel->rejoining &&
+           (!job->interrupted && !job_is_superseded(job) &&
+            job->rejoined == (bool)parcel->rejoining &&
             !(job->rejoined && coordinator_complete(job->coordinator)));
 }
 
@@ -143,7 +144,8 @@ void downlink_serve(struct daemon *daemon, const struct job_server *only, struct
         return;
     }
     if (!*downlink->host.text)
-        downlink->host = rpc_caller_host(call);
+        downlink->host =
+            parcel->host.len ? show_text(from_binary(parcel->host)) : rpc_caller_host(call);
     take(downlink, parcel);
     if (method == PEER_PUSH || downlink->lost) {
         answer(downlink, call, false);

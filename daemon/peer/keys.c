@@ -22,16 +22,27 @@ int credentials_read(struct credentials *credentials, const struct tls_files *fi
     return r < 0 ? r : read_file(files->key, &credentials->key, err);
 }
 
-static bool fill_certificate(X509 *certificate, EVP_PKEY *key, const char *host) {
+static X509_EXTENSION *alternative_names(const vec_hosts *hosts) {
+    struct buffer text = {0};
+    for (size_t i = 0; i < hosts->count; i++) {
+        const char *host = hosts->at[i].text;
+        struct in6_addr parsed;
+        bool numeric =
+            inet_pton(AF_INET, host, &parsed) == 1 || inet_pton(AF_INET6, host, &parsed) == 1;
+        buffer_print(&text, "%s%s:%s", i ? "," : "", numeric ? "IP" : "DNS", host);
+    }
+    X509_EXTENSION *names =
+        text.failed ? NULL
+                    : X509V3_EXT_conf_nid(NULL, NULL, NID_subject_alt_name, buffer_text(&text));
+    buffer_free(&text);
+    return names;
+}
+
+static bool fill_certificate(X509 *certificate, EVP_PKEY *key, const vec_hosts *hosts) {
     enum {
         DAY = 24 * 3600
     };
-    struct in6_addr parsed;
-    char alternative[300];
-    bool numeric =
-        inet_pton(AF_INET, host, &parsed) == 1 || inet_pton(AF_INET6, host, &parsed) == 1;
-    snprintf(alternative, sizeof alternative, "%s:%s", numeric ? "IP" : "DNS", host);
-    X509_EXTENSION *names = X509V3_EXT_conf_nid(NULL, NULL, NID_subject_alt_name, alternative);
+    X509_EXTENSION *names = alternative_names(hosts);
     X509_NAME *subject = X509_get_subject_name(certificate);
     /* The nodes' clocks may disagree, and the key goes with its attempt. */
     bool filled = names && X509_set_version(certificate, X509_VERSION_3) &&
@@ -54,11 +65,12 @@ static char *take_text(BIO *memory) {
     return text;
 }
 
-int credentials_generate(struct credentials *credentials, const char *host, struct error *err) {
+int credentials_generate(struct credentials *credentials, const vec_hosts *hosts,
+                         struct error *err) {
     EVP_PKEY *key = EVP_EC_gen("P-256");
     X509 *certificate = X509_new();
     BIO *memory = BIO_new(BIO_s_mem());
-    bool made = key && certificate && memory && fill_certificate(certificate, key, host) &&
+    bool made = key && certificate && memory && fill_certificate(certificate, key, hosts) &&
                 PEM_write_bio_X509(memory, certificate) &&
                 (credentials->certificate = take_text(memory)) &&
                 (credentials->ca = strdup(credentials->certificate)) &&
@@ -67,7 +79,15 @@ int credentials_generate(struct credentials *credentials, const char *host, stru
     BIO_free(memory);
     X509_free(certificate);
     EVP_PKEY_free(key);
-    return made ? 0 : error_set(err, -EIO, "OpenSSL could not make a certificate for %s", host);
+    return made ? 0
+                : error_set(err, -EIO, "OpenSSL could not make a certificate for %s",
+                            hosts->at->text);
+}
+
+bool credentials_copy(struct credentials *copy, const struct credentials *credentials) {
+    return !credentials->key || ((copy->ca = strdup(credentials->ca)) &&
+                                 (copy->certificate = strdup(credentials->certificate)) &&
+                                 (copy->key = strdup(credentials->key)));
 }
 
 void credentials_free(struct credentials *credentials) {

@@ -3,13 +3,17 @@
 
 #include "common/bridge/tls.h"
 #include "daemon/peer/rpc.h"
+#include "proto/network.h"
 
 /* These fill zeroed credentials, which need credentials_free() even on failure. */
 int credentials_read(struct credentials *credentials, const struct tls_files *files,
                      struct error *err);
 
-/* A self-signed certificate for `host` that is its own CA: whoever has its key is a member. */
-int credentials_generate(struct credentials *credentials, const char *host, struct error *err);
+/* A self-signed certificate for the hosts that is its own CA: whoever has its key is a member. */
+int credentials_generate(struct credentials *credentials, const vec_hosts *hosts,
+                         struct error *err);
+
+bool credentials_copy(struct credentials *copy, const struct credentials *credentials);
 
 void credentials_free(struct credentials *credentials);
 

@@ -5,11 +5,9 @@
 #include "daemon/peer/control.h"
 #include "daemon/peer/downlink.h"
 #include "daemon/peer/keys.h"
+#include "daemon/peer/ticket.h"
 #include "daemon/peer/uplink.h"
 #include "proto/address.h"
-#include "proto/peer.pb-c.h"
-
-#define TICKET_PREFIX "dcpd:"
 
 const char *const peer_methods[PEER_METHODS] = {
     [PEER_PUSH] = "/dcpd.Peer/Push",
@@ -109,6 +107,15 @@ static bool is_wildcard(const char *host) {
     return strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
 
+/* An interface may come up after the daemon has started. */
+static int find_interface(struct job *job, struct error *err) {
+    const char *names = job->daemon->options.peer_interface;
+    int r = names ? network_address_of(names, &job->interface_host, err) : 0;
+    if (r < 0)
+        error_prefix(err, "node %s", job->daemon->node);
+    return r;
+}
+
 static void note_meeting(struct job *job, const char *host, bool own_key) {
     snprintf(job->host.text, sizeof job->host.text, "%s", host);
     job->plain = !own_key && !job->daemon->peers->credentials.key;
@@ -116,7 +123,10 @@ static void note_meeting(struct job *job, const char *host, bool own_key) {
 
 struct reach peers_reach(const struct job *job) {
     const struct peers *peers = job->daemon->peers;
-    const char *own = peers->address.host;
+    const char *own = peers->address.host, *chosen = job->interface_host.text;
+    /* Plain text that only loopback allows must stay there. */
+    if (*chosen && (!job->plain || job->daemon->options.insecure_peers))
+        return (struct reach){chosen, chosen, job->plain};
     if (peers->server && !host_is_loopback(own))
         return (struct reach){own, is_wildcard(own) ? "" : own, job->plain};
     return (struct reach){host_is_loopback(job->host.text) ? job->host.text : "::", "", job->plain};
@@ -130,65 +140,63 @@ void peers_leave(struct job *job) {
     job->server = NULL;
 }
 
-/* Port 0 is replaced by a free one. */
-static int listen_for_job(struct job *job, struct host_port *address, const struct credentials *own,
-                          struct error *err) {
-    struct host_port listen = *address;
-    if (!host_is_loopback(address->host))
-        snprintf(listen.host, sizeof listen.host, "::");
+/* A port of 0 in the ticket is replaced by a free one. */
+static int listen_for_job(struct job *job, struct ticket *ticket, struct error *err) {
+    const char *host = ticket->hosts.at->text;
+    struct host_port listen;
+    snprintf(listen.host, sizeof listen.host, "%.255s",
+             host_is_loopback(host) || *job->interface_host.text ? host : "::");
+    memcpy(listen.port, ticket->port, sizeof listen.port);
     if (!(job->server = malloc(sizeof *job->server)))
         return error_memory(err);
     *job->server = (struct job_server){job->daemon, NULL, 1};
-    int r = serve(job->daemon, (struct rpc_service){NULL, own, NULL, 0, serve_job, job->server},
-                  &listen, &job->server->server, err);
-    memcpy(address->port, listen.port, sizeof address->port);
+    struct rpc_service service = {NULL, &ticket->credentials, NULL, 0, serve_job, job->server};
+    int r = serve(job->daemon, service, &listen, &job->server->server, err);
+    memcpy(ticket->port, listen.port, sizeof ticket->port);
     if (r < 0)
         peers_leave(job);
     return r;
 }
 
-int peers_invite(struct job *job, const char *host, struct buffer *text, struct error *err) {
-    const struct peers *peers = job->daemon->peers;
-    struct credentials made = {0};
-    struct host_port address;
-    int r = host_port_parse(host, &address, err);
-    /* A server on loopback is for the control service; other nodes could not reach it. */
-    if (r == 0 && peers->server &&
-        (!host_is_loopback(peers->address.host) || host_is_loopback(address.host))) {
-        if (!is_wildcard(peers->address.host))
-            address = peers->address;
-        memcpy(address.port, peers->address.port, sizeof address.port);
-    } else if (r == 0 && (r = credentials_generate(&made, address.host, err)) == 0) {
-        snprintf(address.port, sizeof address.port, "0");
-        r = listen_for_job(job, &address, &made, err);
-    }
-    if (r == 0) {
-        note_meeting(job, address.host, made.key);
-        struct shown shown = show_host_port(address.host, address.port);
-        Dcpd__Ticket ticket = {PROTOBUF_C_MESSAGE_INIT(&dcpd__ticket__descriptor), job->daemon->id,
-                               shown.text, made.certificate, made.key};
-        struct buffer packed = {0};
-        message_pack(&ticket, &packed);
-        buffer_print(text, TICKET_PREFIX);
-        for (size_t i = 0; i < packed.count; i++)
-            buffer_print(text, "%02x", packed.at[i]);
-        r = packed.failed || text->failed ? error_memory(err) : 0;
-        buffer_free(&packed);
-    }
-    credentials_free(&made);
-    return r;
+static bool add_host(struct ticket *ticket, const char *host) {
+    return vec_push(&ticket->hosts, show_text(span_of(host)));
 }
 
-static Dcpd__Ticket *read_ticket(const char *text) {
-    struct buffer bytes = {0};
-    for (; text[0] && text[1]; text += 2) {
-        uint8_t byte = (uint8_t)strtoul((char[]){text[0], text[1], '\0'}, NULL, 16);
-        buffer_add(&bytes, &byte, 1);
+/* Only a job's own certificate bears all of this node's addresses, so only then are they offered.
+ */
+static int open_for_members(struct job *job, const char *host, struct ticket *ticket,
+                            struct error *err) {
+    const struct peers *peers = job->daemon->peers;
+    const char *served = peers->address.host;
+    /* A server on loopback is for the control service; other nodes could not reach it. */
+    if (peers->server && (!host_is_loopback(served) || host_is_loopback(host))) {
+        memcpy(ticket->port, peers->address.port, sizeof ticket->port);
+        return add_host(ticket, is_wildcard(served) ? host : served) ? 0 : error_memory(err);
     }
-    Dcpd__Ticket *ticket =
-        bytes.failed ? NULL : message_unpack(&dcpd__ticket__descriptor, buffer_span(&bytes));
-    buffer_free(&bytes);
-    return ticket;
+    bool alone = host_is_loopback(host) || *job->interface_host.text;
+    if (!add_host(ticket, host) ||
+        (!alone && !network_add_addresses(&ticket->hosts, TICKET_HOSTS_MAX)))
+        return error_memory(err);
+    snprintf(ticket->port, sizeof ticket->port, "0");
+    int r = credentials_generate(&ticket->credentials, &ticket->hosts, err);
+    return r < 0 ? r : listen_for_job(job, ticket, err);
+}
+
+int peers_invite(struct job *job, const char *host, struct buffer *text, struct error *err) {
+    struct ticket ticket = {.daemon = job->daemon->id};
+    struct host_port address;
+    int r = find_interface(job, err);
+    if (r == 0)
+        r = host_port_parse(*job->interface_host.text ? job->interface_host.text : host, &address,
+                            err);
+    if (r == 0)
+        r = open_for_members(job, address.host, &ticket, err);
+    if (r == 0) {
+        note_meeting(job, ticket.hosts.at->text, ticket.credentials.key);
+        r = ticket_write(&ticket, text, err);
+    }
+    ticket_free(&ticket);
+    return r;
 }
 
 static bool share_server(struct job *job) {
@@ -205,34 +213,31 @@ static bool share_server(struct job *job) {
 }
 
 int peers_invite_again(struct job *job, const char *text, struct error *err) {
-    Dcpd__Ticket *ticket =
-        strlen(text) > strlen(TICKET_PREFIX) ? read_ticket(text + strlen(TICKET_PREFIX)) : NULL;
-    if (!ticket)
-        return error_set(err, -EINVAL, "the coordinator's ticket is damaged");
-    struct credentials own = {ticket->certificate, ticket->certificate, ticket->key};
-    struct host_port address;
-    int r = host_port_parse(ticket->address, &address, err);
+    struct ticket ticket = {0};
+    int r = ticket_read(text, &ticket, err);
     if (r == 0)
-        note_meeting(job, address.host, *ticket->key);
-    if (r == 0 && *ticket->key && !share_server(job))
-        r = listen_for_job(job, &address, &own, err);
-    message_free(ticket);
+        r = find_interface(job, err);
+    if (r == 0)
+        note_meeting(job, ticket.hosts.at->text, ticket.credentials.key);
+    if (r == 0 && ticket.credentials.key && !share_server(job))
+        r = listen_for_job(job, &ticket, err);
+    ticket_free(&ticket);
     return r;
 }
 
 /* The services of a cluster are taken to listen on one port. */
-static int locate(const struct daemon *daemon, const char *text, bool own_key,
-                  struct host_port *address, struct error *err) {
+static int locate(const struct daemon *daemon, const char *text, struct host_port *address,
+                  struct error *err) {
     int r = host_port_parse(text, address, err);
     if (r == 0 && !*address->port)
         memcpy(address->port, daemon->peers->address.port, sizeof address->port);
-    return r < 0 || own_key ? r : options_check_peer(&daemon->options, address->host, err);
+    return r < 0 ? r : options_check_peer(&daemon->options, address->host, err);
 }
 
 int peers_dial(struct daemon *daemon, const char *text, struct rpc_channel **out,
                struct error *err) {
     struct host_port address;
-    int r = locate(daemon, text, false, &address, err);
+    int r = locate(daemon, text, &address, err);
     if (r < 0)
         return r;
     if (!*address.port)
@@ -249,10 +254,10 @@ uint64_t peers_certificate_expiry(const struct daemon *daemon) {
     return certificate ? certificate_expiry(certificate) : 0;
 }
 
-static int join_at(struct job *job, const char *text, const struct credentials *own,
-                   struct error *err) {
+static int ticket_for_address(const struct daemon *daemon, const char *text, struct ticket *ticket,
+                              struct error *err) {
     struct host_port address;
-    int r = locate(job->daemon, text, own, &address, err);
+    int r = locate(daemon, text, &address, err);
     if (r < 0)
         return r;
     if (!*address.port)
@@ -260,24 +265,28 @@ static int join_at(struct job *job, const char *text, const struct credentials *
                          "the job's coordinator is on %s, but at which port? Run dcpd with "
                          "--peer-listen on every node, or hand the ranks rank 0's ticket",
                          address.host);
-    note_meeting(job, address.host, own);
-    return uplink_open(job, show_host_port(address.host, address.port).text,
-                       own ? own : &job->daemon->peers->credentials, err);
+    memcpy(ticket->port, address.port, sizeof ticket->port);
+    return add_host(ticket, address.host) ? 0 : error_memory(err);
 }
 
 int peers_join(struct job *job, const char *coordinator, struct error *err) {
-    size_t prefix = strlen(TICKET_PREFIX);
-    /* A ticket is far longer than a port, so a host may be called dcpd. */
-    if (strncmp(coordinator, TICKET_PREFIX, prefix) != 0 || strlen(coordinator) <= prefix + 5)
-        return join_at(job, coordinator, NULL, err);
-    Dcpd__Ticket *ticket = read_ticket(coordinator + prefix);
-    if (!ticket)
-        return error_set(err, -EINVAL, "the coordinator's ticket is damaged");
-    struct credentials own = {ticket->certificate, ticket->certificate, ticket->key};
-    int r = ticket->daemon == job->daemon->id
-                ? error_set(err, -ENOENT,
-                            "the ticket's attempt has ended, or has another job name or attempt")
-                : join_at(job, ticket->address, *ticket->key ? &own : NULL, err);
-    message_free(ticket);
+    const struct daemon *daemon = job->daemon;
+    struct ticket ticket = {0};
+    int r = is_ticket(coordinator) ? ticket_read(coordinator, &ticket, err)
+                                   : ticket_for_address(daemon, coordinator, &ticket, err);
+    bool own_key = ticket.credentials.key;
+    if (r == 0 && ticket.daemon == daemon->id)
+        r = error_set(err, -ENOENT,
+                      "the ticket's attempt has ended, or has another job name or attempt");
+    for (size_t i = 0; r == 0 && !own_key && i < ticket.hosts.count; i++)
+        r = options_check_peer(&daemon->options, ticket.hosts.at[i].text, err);
+    if (r == 0)
+        r = find_interface(job, err);
+    if (r == 0) {
+        note_meeting(job, ticket.hosts.at->text, own_key);
+        r = uplink_open(job, &ticket.hosts, ticket.port,
+                        own_key ? &ticket.credentials : &daemon->peers->credentials, err);
+    }
+    ticket_free(&ticket);
     return r;
 }

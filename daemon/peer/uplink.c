@@ -2,10 +2,18 @@
 
 #include "common/base/machine.h"
 #include "daemon/member/steering.h"
+#include "daemon/peer/keys.h"
 #include "daemon/peer/patience.h"
 #include "daemon/peer/peers.h"
 #include "daemon/peer/wire.h"
 #include "daemon/snapshot/vault.h"
+#include "proto/address.h"
+
+/* How long an address gets to answer before the next is tried. It doubles each time round, since a
+ * coordinator with thousands of members may be slow. */
+enum {
+    FIRST_TRY_MS = 1000
+};
 
 /* The call of one method, if one is under way. */
 struct line {
@@ -15,7 +23,13 @@ struct line {
 
 struct uplink {
     struct job *job;
-    char *address;
+    vec_hosts hosts;
+    struct shown port;
+    struct credentials credentials;
+    size_t tries;          /* addresses that have been dialled, going round the hosts */
+    uint64_t try_until_ms; /* for the last of them */
+    bool reached;          /* it has answered */
+    struct shown address, own_host;
     struct shown node; /* the coordinator's, once it has answered */
     uint64_t member, coordinator;
     struct rpc_channel *channel;
@@ -31,7 +45,8 @@ static void on_reply(void *context, struct span reply, const struct error *err);
 
 static void call(struct uplink *uplink) {
     const struct job *job = uplink->job;
-    if (uplink->fatal.code || job->abandoned)
+    /* The coordinator that answers next may be that of the launcher's next start. */
+    if (uplink->fatal.code || job->abandoned || (!uplink->coordinator && job_is_superseded(job)))
         return;
     Dcpd__Parcel parcel = DCPD__PARCEL__INIT;
     parcel.protocol = PEER_PROTOCOL;
@@ -39,6 +54,7 @@ static void call(struct uplink *uplink) {
     parcel.attempt = to_binary(buffer_span(&job->attempt));
     parcel.world_size = job->world_size;
     parcel.node = to_binary(span_of(job->daemon->node));
+    parcel.host = to_binary(span_of(uplink->coordinator ? "" : uplink->own_host.text));
     parcel.rejoining = job->rejoined;
     parcel.member = uplink->member;
     parcel.coordinator = uplink->coordinator;
@@ -65,6 +81,12 @@ void uplink_hang_up(struct uplink *uplink) {
 
 static void note_failure(struct uplink *uplink, const struct error *err) {
     uplink->trouble = *err;
+    uplink->reached |= err->code == -ENOENT;
+    if (err->code == -ECONNREFUSED && !uplink->reached) {
+        uplink->try_until_ms = 0;
+        if (uplink->tries < uplink->hosts.count)
+            return;
+    }
     bool early = err->code == -ENOENT || (err->code == -ECONNREFUSED && uplink->job->rejoined);
     if (early && !uplink->coordinator)
         patience_heard(&uplink->patience, now_ms()); /* Rank 0 has yet to arrive there. */
@@ -82,6 +104,7 @@ static void on_reply(void *context, struct span reply, const struct error *err) 
         note_failure(uplink, err);
         return;
     }
+    uplink->reached = true;
     Dcpd__Parcel *parcel = message_unpack(&dcpd__parcel__descriptor, reply);
     int r = parcel ? wire_take(&uplink->wire, parcel) : -errno;
     if (parcel && r == 0 && !uplink->coordinator) {
@@ -100,19 +123,35 @@ static void on_reply(void *context, struct span reply, const struct error *err) 
     call(uplink);
 }
 
-int uplink_open(struct job *job, const char *address, const struct credentials *credentials,
-                struct error *err) {
+static int dial_next(struct uplink *uplink, struct error *err) {
+    struct job *job = uplink->job;
+    size_t round = uplink->tries / uplink->hosts.count;
+    job->host = uplink->hosts.at[uplink->tries++ % uplink->hosts.count];
+    uplink->try_until_ms = now_ms() + ((uint64_t)FIRST_TRY_MS << MIN(round, 4));
+    uplink->address = show_host_port(job->host.text, uplink->port.text);
+    if (!network_address_towards(job->host.text, false, &uplink->own_host))
+        *uplink->own_host.text = '\0';
+    uplink_hang_up(uplink);
+    rpc_channel_close(uplink->channel);
+    struct rpc *rpc = peers_rpc(job->daemon);
+    uplink->channel = rpc ? rpc_dial(rpc, uplink->address.text, &uplink->credentials) : NULL;
+    return uplink->channel ? 0 : error_memory(err);
+}
+
+int uplink_open(struct job *job, const vec_hosts *hosts, const char *port,
+                const struct credentials *credentials, struct error *err) {
     struct uplink *uplink = job->uplink = calloc(1, sizeof *uplink);
     if (!uplink)
         return error_memory(err);
     uplink->job = job;
     uplink->member = random_u64();
-    uplink->address = strdup(address);
+    uplink->port = show_text(span_of(port));
     uplink->needed_since_ms = now_ms();
     patience_heard(&uplink->patience, now_ms());
-    struct rpc *rpc = peers_rpc(job->daemon);
-    uplink->channel = rpc ? rpc_dial(rpc, address, credentials) : NULL;
-    return uplink->address && uplink->channel ? 0 : error_memory(err);
+    bool ok = credentials_copy(&uplink->credentials, credentials);
+    for (size_t i = 0; ok && i < hosts->count; i++)
+        ok = vec_push(&uplink->hosts, hosts->at[i]);
+    return ok ? dial_next(uplink, err) : error_memory(err);
 }
 
 void uplink_send(struct uplink *uplink, const Pb__Report *report) {
@@ -124,7 +163,7 @@ static void give_up(struct uplink *uplink) {
     struct job *job = uplink->job;
     struct error cause = uplink->fatal;
     error_prefix(&cause, "node %s has lost the coordinator%s%s at %s", job->daemon->node,
-                 uplink->coordinator ? " on node " : "", uplink->node.text, uplink->address);
+                 uplink->coordinator ? " on node " : "", uplink->node.text, uplink->address.text);
     uplink_hang_up(uplink);
     job_abandon(job, uplink->coordinator || job->rejoined, &cause);
 }
@@ -141,6 +180,8 @@ void uplink_tick(struct uplink *uplink) {
         uplink->needed_since_ms = now;
     if (uplink->fatal.code) {
         /* Nothing to add. */
+    } else if (!uplink->coordinator && job_is_superseded(job)) {
+        error_format(&uplink->fatal, -ECONNRESET, 0, "a rank here exited before it answered");
     } else if (now - uplink->needed_since_ms >= job->timeout_ms) {
         error_format(&uplink->fatal, -ETIMEDOUT, 0, "rank 0 did not connect there within %s",
                      show_duration(job->timeout_ms).text);
@@ -153,6 +194,9 @@ void uplink_tick(struct uplink *uplink) {
             error_format(&uplink->fatal, -ETIMEDOUT, 0, "it has been silent for %s (DCPD_SILENCE)",
                          show_duration(job->silence_ms).text);
     }
+    if (!uplink->fatal.code && !uplink->reached && uplink->hosts.count > 1 &&
+        now >= uplink->try_until_ms)
+        dial_next(uplink, &uplink->fatal);
     if (uplink->fatal.code)
         give_up(uplink);
     call(uplink);
@@ -165,7 +209,7 @@ bool uplink_busy(const struct uplink *uplink) {
 }
 
 const char *uplink_address(const struct uplink *uplink) {
-    return uplink->address;
+    return uplink->address.text;
 }
 
 void uplink_close(struct uplink *uplink) {
@@ -174,6 +218,7 @@ void uplink_close(struct uplink *uplink) {
     uplink_hang_up(uplink);
     rpc_channel_close(uplink->channel);
     wire_free(&uplink->wire);
-    free(uplink->address);
+    vec_free(&uplink->hosts);
+    credentials_free(&uplink->credentials);
     free(uplink);
 }

@@ -3,9 +3,11 @@
 
 #include "daemon/member/job.h"
 #include "daemon/peer/rpc.h"
+#include "proto/network.h"
 
-int uplink_open(struct job *job, const char *address, const struct credentials *credentials,
-                struct error *err);
+/* Tries the hosts in turn until the coordinator answers at one, and keeps job->host at that. */
+int uplink_open(struct job *job, const vec_hosts *hosts, const char *port,
+                const struct credentials *credentials, struct error *err);
 
 /* Never calls back. */
 void uplink_send(struct uplink *uplink, const Pb__Report *report);

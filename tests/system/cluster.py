@@ -27,28 +27,28 @@ class Network:
             self._add(self._switch)
         except (OSError, subprocess.CalledProcessError):
             pytest.skip("needs the right to make network namespaces")
-        ip("-n", self._switch, "link", "add", "name", "br0", "up", "type", "bridge")
-        self.hosts = [f"10.77.0.{node + 1}" for node in range(count)]
-        for node, host in enumerate(self.hosts):
-            name = self._add(f"{self._switch}-{node}")
-            ip(
-                "-n",
-                name,
-                "link",
-                "add",
-                "eth0",
-                "type",
-                "veth",
-                "peer",
-                f"port{node}",
-                "netns",
-                self._switch,
-            )
-            ip("-n", name, "address", "add", f"{host}/24", "dev", "eth0")
-            ip("-n", self._switch, "link", "set", f"port{node}", "up")
-            for link in ("lo", "eth0"):
-                ip("-n", name, "link", "set", link, "up")
-            self.plug(node)
+        self._count = count
+        for node in range(count):
+            ip("-n", self._add(f"{self._switch}-{node}"), "link", "set", "lo", "up")
+        self.hosts = self.add_bridge(0)
+
+    def add_bridge(self, number, nodes=None):
+        """Gives the nodes an interface ethN on it. Returns their addresses there."""
+        bridge, interface, hosts = f"br{number}", f"eth{number}", []
+        ip("-n", self._switch, "link", "add", "name", bridge, "up", "type", "bridge")
+        for node in nodes or range(self._count):
+            name, port = f"{self._switch}-{node}", f"port{number}-{node}"
+            hosts.append(f"10.{77 + number}.0.{node + 1}")
+            peer = ("peer", port, "netns", self._switch)
+            ip("-n", name, "link", "add", interface, "type", "veth", *peer)
+            ip("-n", name, "address", "add", f"{hosts[-1]}/24", "dev", interface)
+            ip("-n", name, "link", "set", interface, "up")
+            ip("-n", self._switch, "link", "set", port, "up", "master", bridge)
+        return hosts
+
+    def bytes_received(self, node, interface):
+        counter = f"/sys/class/net/{interface}/statistics/rx_bytes"
+        return int(subprocess.check_output([*self.inside(node), "cat", counter]))
 
     def _add(self, name):
         ip("netns", "add", name)
@@ -59,11 +59,11 @@ class Network:
         return ["ip", "netns", "exec", f"{self._switch}-{node}"]
 
     def plug(self, node):
-        ip("-n", self._switch, "link", "set", f"port{node}", "master", "br0")
+        ip("-n", self._switch, "link", "set", f"port0-{node}", "master", "br0")
 
     def cut(self, node):
         """Packets vanish; no link goes down."""
-        ip("-n", self._switch, "link", "set", f"port{node}", "nomaster")
+        ip("-n", self._switch, "link", "set", f"port0-{node}", "nomaster")
 
     def close(self):
         for name in self._namespaces:

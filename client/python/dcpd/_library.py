@@ -19,6 +19,7 @@ class COptions(ctypes.Structure):
         ("timeout_ms", ctypes.c_uint64),
         ("coordinator", c_char_p),
         ("many_nodes", c_int),
+        ("attempt_repeats", c_int),
     )
 
 
