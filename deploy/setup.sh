@@ -73,7 +73,7 @@ print(os.path.dirname(os.path.dirname(found.origin)) if found and found.origin e
 }
 
 need_python() {
-    need_environment 'torch>=2.11' numpy "$@"
+    need_environment 'torch>=2.11' 'cryptography>=40' numpy "$@"
 }
 
 # Runs `pip install` or `pip wheel` on this checkout. Only what has changed is compiled.

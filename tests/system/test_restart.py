@@ -210,11 +210,11 @@ def test_a_node_that_counts_restarts_anew_meets_the_others(nodes, tmp_path):
     def _(rank):
         store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
         if rank == 0:
-            stale = {"job": "j", "attempt": "dead", "restarts": "2", "ticket": "127.0.0.1:1"}
+            stale = {"job": "j", "attempt": "dead", "restarts": "2", "answers": True}
             store.set("dcpd/calls/0", json.dumps(stale))
         dist.barrier()
         if rank == 0:
-            wait_until(lambda: store.check(["dcpd/dead/alive"]))
+            wait_until(lambda: store.check(["dcpd/dead/asked"]))
         save_and_check(tmp_path, 1)
 
 

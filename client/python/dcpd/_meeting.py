@@ -32,11 +32,14 @@ def _restarts() -> str | None:
 
 
 class Meeting:
-    """Rank 0 connects first, and posts the attempt with its daemon's ticket.
+    """Rank 0 connects first, and posts a notice of the attempt.
+
+    Anyone who reaches the store can read it, and the daemon's ticket holds a key. So on several
+    nodes each rank asks with a public key, and rank 0 answers with the ticket encrypted to that.
 
     Keys outlive an attempt when the launcher restarts its workers, so the last reader removes the
-    notice, and the count of restarts guards against an attempt that died before that. A node that
-    has replaced another counts from 0, so its ranks go by a sign of life from rank 0 instead."""
+    notice. One that a dead attempt has left shows by its count of restarts on one node, and on
+    several, whose counts differ, by the lack of an answer."""
 
     def __init__(self, line: str) -> None:
         self._line = line
@@ -66,9 +69,9 @@ class Meeting:
             )
         except CheckpointError as error:
             self._failures += 1
-            _post(store, key, world_size, notice | {"error": str(error), "errno": error.errno})
+            _post(store, key, world_size, notice | {"error": str(error), "errno": error.errno}, "")
             raise
-        _post(store, key, world_size, notice | {"ticket": client.ticket()})
+        _post(store, key, world_size, notice, client.ticket())
         return client
 
 
@@ -84,34 +87,76 @@ def _tries(seconds: float) -> Iterator[None]:
         pause = min(pause * 1.5, 0.25)
 
 
-def _post(store: Any, key: str, world_size: int, notice: dict[str, Any]) -> None:
-    def show_life(own: Any, seconds: float) -> None:
-        with contextlib.suppress(RuntimeError):
-            for _ in _tries(seconds):
-                if own.add(f"dcpd/{notice['attempt']}", 0) >= world_size - 1:
-                    return
-                own.add(f"dcpd/{notice['attempt']}/alive", 1)
+def _answer(store: Any, attempt: str, count: int, ticket: str, seconds: float) -> None:
+    """Answers no more than `count` times, so a stranger who asks makes a rank fail."""
+    from ._sealing import seal
 
-    store.set(key, json.dumps(notice))
-    if _restarts() is not None and not _is_one_node():
-        arguments = (store.clone(), _timeout())
-        threading.Thread(target=show_life, args=arguments, name="dcpd-meeting", daemon=True).start()
+    answered = 0
+    # The store goes with the process group.
+    with contextlib.suppress(RuntimeError):
+        for _ in _tries(seconds):
+            asked = min(store.add(f"{attempt}/asked", 0), count)
+            for turn in range(answered + 1, asked + 1):
+                if not store.check([f"{attempt}/key/{turn}"]):
+                    break
+                recipient = store.get(f"{attempt}/key/{turn}")
+                store.set(f"{attempt}/ticket/{turn}", seal(ticket.encode(), recipient))
+                answered = turn
+            if answered == count:
+                return
+
+
+def _post(store: Any, key: str, world_size: int, notice: dict[str, Any], ticket: str) -> None:
+    answers = bool(ticket) or (_restarts() is not None and not _is_one_node())
+    store.set(key, json.dumps(notice | {"answers": answers}))
+    if answers:
+        arguments = (store.clone(), f"dcpd/{notice['attempt']}", world_size - 1, ticket, _timeout())
+        threading.Thread(target=_answer, args=arguments, name="dcpd-meeting", daemon=True).start()
+
+
+class _Request:
+    """One rank's, for the ticket of an attempt."""
+
+    def __init__(self, store: Any, attempt: str, world_size: int) -> None:
+        from ._sealing import KeyPair
+
+        self._store, self._keys = store, KeyPair()
+        turn = store.add(f"{attempt}/asked", 1)
+        self._answer = f"{attempt}/ticket/{turn}"
+        self.is_surplus = turn >= world_size
+        store.set(f"{attempt}/key/{turn}", self._keys.public)
+
+    def ticket(self) -> str | None:
+        if not self._store.check([self._answer]):
+            return None
+        return self._keys.unseal(self._store.get(self._answer)).decode()
 
 
 def _read(store: Any, key: str, world_size: int) -> dict[str, Any]:
-    signs: dict[str, int] = {}
+    requests: dict[str, _Request] = {}
+    request = None
     for _ in _tries(_timeout()):
         if not store.check([key]):
             continue
         notice: dict[str, Any] = json.loads(store.get(key))
         attempt = f"dcpd/{notice['attempt']}"
-        if notice["restarts"] != _restarts():
-            sign = store.add(f"{attempt}/alive", 0)
-            if signs.setdefault(attempt, sign) == sign:
-                continue
+        if notice["answers"]:
+            request = requests.get(attempt) or _Request(store, attempt, world_size)
+            requests[attempt] = request
+            ticket = request.ticket()
+        else:
+            ticket = "" if notice["restarts"] == _restarts() else None
+        if ticket is None:
+            continue
         if store.add(attempt, 1) == world_size - 1:
             store.delete_key(key)
-        return notice
+        return notice | {"ticket": ticket}
+    if request and request.is_surplus:
+        raise CheckpointError(
+            "more processes have asked for the job's key than it has ranks; restart the job, and "
+            "keep others from the port of the process group's store",
+            errno.EACCES,
+        )
     raise CheckpointError(
         f"rank 0 did not call within {_timeout():g} s; every rank must call each save and load, or "
         "raise DCPD_TIMEOUT",
