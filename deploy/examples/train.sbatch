@@ -31,7 +31,8 @@ step=$!
 
 warned=
 trap 'warned=yes; dcpctl save --stop --address "$address" || true' USR1
-trap 'warned=yes' TERM
+# scancel sends TERM too, and a job that the user has cancelled must stay cancelled.
+trap 'warned=' TERM
 # A signal ends the wait, but not the step.
 until wait $step && code=0 || code=$?; ! kill -0 $step 2>/dev/null; do :; done
 

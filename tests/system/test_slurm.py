@@ -96,3 +96,16 @@ def test_a_job_loses_no_step_to_a_preemption_or_its_time_limit(slurm, tmp_path):
         assert saved >= reached
         slurm("scontrol", "update", f"job={job}", "StartTime=now")
         wait_until(lambda saved=saved: f"dcpd: resumed step {saved} " in output.read_text(), 200)
+
+
+@pytest.mark.timeout(600)
+def test_a_job_that_is_cancelled_stays_cancelled(slurm, tmp_path):
+    root = tmp_path / "run"
+    job = slurm("sbatch", "--parsable", "-o", tmp_path / "output", "train.sbatch", root).strip()
+    wait_until(
+        lambda: "ROOT" in slurm("dcpctl", "status", "--address", f"/tmp/dcpd-job-{job}.sock"), 200
+    )
+    slurm("scancel", job)
+    wait_until(lambda: not slurm("squeue", "-h", "-j", job), 100)
+    described = slurm("scontrol", "show", "job", job)
+    assert "JobState=CANCELLED" in described and "Restarts=0" in described
