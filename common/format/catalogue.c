@@ -90,9 +90,11 @@ static bool place_is_sound(const struct catalogue *catalogue, size_t shard) {
                value_is_valid(blobs_get(&catalogue->values, place->offset));
     if (place->file >= catalogue->files.count)
         return false;
+    /* An archive may hold a tensor subclass in fewer bytes. It is checked when it is located. */
     uint64_t size = catalogue->files.at[place->file].size;
     return place->offset <= size &&
-           layout_shard_bytes(&catalogue->layout, shard) <= size - place->offset;
+           (catalogue->locate ||
+            layout_shard_bytes(&catalogue->layout, shard) <= size - place->offset);
 }
 
 static int check_shards(const struct catalogue *catalogue, struct error *err) {
