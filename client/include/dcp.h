@@ -368,7 +368,8 @@ int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout
 void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total);
 
 /* Once it is done: for a load, the saved leaves that no rank has loaded; for rank 0's save, the
- * values and small host tensors that differed between the ranks which hold them. Gives dotted names
+ * values and whole tensors that differed between the ranks which hold them. Each rank's is saved,
+ * and dcp_load() gives the lowest rank's. Gives dotted names
  * end to end, each with a NUL, that live as long as the request. Returns their size in bytes. */
 size_t dcp_request_names(dcp_request *request, const char **names);
 
@@ -431,7 +432,9 @@ int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_op
 int dcp_root_steps(const char *root, const char *pin, int64_t *steps, size_t room);
 
 #define DCP_TO_MEMORY 1u /* a snapshot, which is done once it is complete or has been skipped */
-#define DCP_REHEARSE 2u  /* copy nothing, but fail with -ENOMEM if snapshots would not fit */
+/* Copy nothing, but fail if the ranks' states do not fit together, or with -ENOMEM if the root's
+ * snapshots would not fit. */
+#define DCP_REHEARSE 2u
 
 /* As dcp_save(), to root/step-N. With a `pin`, the step stays until a later one gets that pin. */
 int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned flags,

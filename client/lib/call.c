@@ -148,12 +148,12 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
     int r = state_pack(state, err);
     if (r == 0 && !load && !state_collect_values(state, &values))
         r = error_memory(err);
-    if (r == 0 && !load && request->client->world_size > 1 && !digests_collect(state, &digests))
-        r = error_memory(err);
     if (r == 0 && state->gpu_shards)
         r = gpu_shards_prepare(state,
                                request->client->line.over_tcp ? NULL : &request->client->gpu_trust,
                                load, &request->gpu, err);
+    if (r == 0 && !load && request->client->world_size > 1)
+        r = digests_collect(state, request->gpu, &digests, err);
     if (r == 0) {
         Pb__Blobs values_message = blobs_to_message(&values);
         Pb__Scaling scaling = PB__SCALING__INIT;

@@ -1,43 +1,71 @@
 #include "client/lib/digests.h"
 
+#include "client/lib/sample.h"
 #include "client/lib/state_wire.h"
 
-/* Appends the elements below dimension `d` in row-major order. */
-static void gather(const struct shard_memory *memory, unsigned d, uint64_t address,
-                   struct buffer *out) {
-    uint64_t run = 1;
-    unsigned dense = memory->dims;
-    for (; dense > d &&
-           (memory->extent[dense - 1] == 1 || (uint64_t)memory->strides[dense - 1] == run);
-         dense--)
-        run *= memory->extent[dense - 1];
-    if (dense == d)
-        buffer_add(out, (const void *)(uintptr_t)address, run * memory->element_size);
-    for (uint64_t i = 0; dense > d && i < memory->extent[d]; i++)
-        gather(memory, d + 1, address + i * (uint64_t)memory->strides[d] * memory->element_size,
-               out);
+static bool add_digest(vec_u64 *digests, size_t shard, struct span content) {
+    return vec_push(digests, shard << 32 | (uint32_t)hash_short(content));
 }
 
-bool digests_collect(const dcp_state *state, vec_u64 *digests) {
-    const struct layout *layout = &state->layout;
-    struct buffer elements = {0};
-    bool ok = true;
-    for (size_t shard = 0; ok && shard < layout->shards.count; shard++) {
-        uint32_t leaf = layout->shards.at[shard].leaf;
-        uint64_t bytes = layout_leaf_bytes(layout, leaf);
-        struct span content = buffer_span(&state->values.at[leaf]);
-        struct shard_memory memory;
-        if (bytes && bytes <= SMALL_TENSOR && bytes == layout_shard_bytes(layout, shard) &&
-            state->held.at[shard].memory == DCP_HOST && state_shard_memory(state, shard, &memory)) {
-            buffer_truncate(&elements, 0);
-            gather(&memory, 0, memory.address, &elements);
-            content = buffer_span(&elements);
-        }
-        /* An empty mapping gives way to other ranks' keys, and so differs from nothing. */
-        if (content.size && layout->leaves.at[leaf].type != LEAF_EMPTY_MAPPING)
-            ok = vec_push(digests, shard << 32 | (uint32_t)hash_short(content));
+static int gather(void *sample, const struct rows *rows) {
+    for (uint64_t i = 0; i < rows->count; i++)
+        memcpy((uint8_t *)sample + rows->stream + i * rows->stream_pitch,
+               (const void *)(uintptr_t)(rows->address + i * (uint64_t)rows->address_pitch),
+               rows->width);
+    return 0;
+}
+
+static bool add_host_shard(vec_u64 *digests, size_t shard, const struct shard_memory *memory,
+                           struct buffer *scratch) {
+    struct span sample = {(const uint8_t *)(uintptr_t)memory->address, sample_size(memory)};
+    if (!sample_is_in_place(memory)) {
+        buffer_truncate(scratch, 0);
+        if (!(sample.data = buffer_extend(scratch, sample.size)))
+            return false;
+        sample_walk(memory, gather, scratch->at);
     }
-    ok &= !elements.failed;
-    buffer_free(&elements);
-    return ok;
+    return add_digest(digests, shard, sample);
+}
+
+static int add_gpu_shards(const dcp_state *state, const struct gpu_shards *gpu,
+                          const vec_u32 *shards, vec_u64 *digests, struct error *err) {
+    struct buffer samples = {0};
+    int r = gpu_shards_sample(gpu, shards, &samples, err);
+    for (size_t i = 0, at = 0; r == 0 && i < shards->count; i++) {
+        struct shard_memory memory;
+        state_shard_memory(state, shards->at[i], &memory);
+        struct span sample = {samples.at + at, sample_size(&memory)};
+        r = add_digest(digests, shards->at[i], sample) ? 0 : error_memory(err);
+        at += sample.size;
+    }
+    buffer_free(&samples);
+    return r;
+}
+
+int digests_collect(const dcp_state *state, const struct gpu_shards *gpu, vec_u64 *digests,
+                    struct error *err) {
+    const struct layout *layout = &state->layout;
+    struct buffer scratch = {0};
+    vec_u32 on_gpu = {0};
+    bool ok = true;
+    for (uint32_t shard = 0; ok && shard < layout->shards.count; shard++) {
+        uint32_t leaf = layout->shards.at[shard].leaf;
+        struct shard_memory memory;
+        /* An empty mapping gives way to other ranks' keys, and so differs from nothing. */
+        if (layout->leaves.at[leaf].type == LEAF_VALUE)
+            ok = add_digest(digests, shard, buffer_span(&state->values.at[leaf]));
+        else if (layout_leaf_bytes(layout, leaf) != layout_shard_bytes(layout, shard) ||
+                 !state_shard_memory(state, shard, &memory))
+            continue;
+        else if (state->held.at[shard].memory == DCP_HOST)
+            ok = add_host_shard(digests, shard, &memory, &scratch);
+        else if (!path_is_rank_local(layout_path(layout, leaf)))
+            ok = vec_push(&on_gpu, shard);
+    }
+    int r = !ok            ? error_memory(err)
+            : on_gpu.count ? add_gpu_shards(state, gpu, &on_gpu, digests, err)
+                           : 0;
+    buffer_free(&scratch);
+    vec_free(&on_gpu);
+    return r;
 }

@@ -82,9 +82,10 @@ static int finish_lane(struct batch *batch, struct error *err) {
     return r;
 }
 
-static int queue_pitched(const struct batch *batch, const struct rows *rows, uint8_t *host) {
+static int queue_pitched(const struct rows *rows, uint8_t *host, bool to_host, CUstream stream,
+                         struct error *err) {
     CUDA_MEMCPY2D copy = {.WidthInBytes = rows->width, .Height = rows->count};
-    if (batch->to_image) {
+    if (to_host) {
         copy.srcMemoryType = CU_MEMORYTYPE_DEVICE;
         copy.srcDevice = rows->address;
         copy.srcPitch = (size_t)rows->address_pitch;
@@ -99,7 +100,22 @@ static int queue_pitched(const struct batch *batch, const struct rows *rows, uin
         copy.dstDevice = rows->address;
         copy.dstPitch = (size_t)rows->address_pitch;
     }
-    return CUDA_CALL(batch->err, cuMemcpy2DAsync, &copy, batch->current->stream);
+    return CUDA_CALL(err, cuMemcpy2DAsync, &copy, stream);
+}
+
+int gpu_queue_rows(const struct rows *rows, uint8_t *host, bool to_host, CUstream stream,
+                   struct error *err) {
+    /* The driver takes pitches from the width up to 2^31 - 1. */
+    if (rows->count > 1 && rows->address_pitch >= (int64_t)rows->width &&
+        rows->address_pitch <= INT32_MAX && rows->stream_pitch <= INT32_MAX)
+        return queue_pitched(rows, host, to_host, stream, err);
+    int r = 0;
+    for (uint64_t i = 0; r == 0 && i < rows->count; i++, host += rows->stream_pitch) {
+        CUdeviceptr device = rows->address + i * (uint64_t)rows->address_pitch;
+        r = to_host ? CUDA_CALL(err, cuMemcpyDtoHAsync, host, device, rows->width, stream)
+                    : CUDA_CALL(err, cuMemcpyHtoDAsync, device, host, rows->width, stream);
+    }
+    return r;
 }
 
 static int queue_rows(struct batch *batch, const struct rows *rows) {
@@ -113,18 +129,8 @@ static int queue_rows(struct batch *batch, const struct rows *rows) {
             return r;
         batch->current = lane;
     }
-    uint8_t *host = batch->image + (rows->stream - batch->begin);
-    /* The driver takes pitches from the width up to 2^31 - 1. */
-    if (rows->count > 1 && rows->address_pitch >= (int64_t)rows->width &&
-        rows->address_pitch <= INT32_MAX && rows->stream_pitch <= INT32_MAX)
-        return queue_pitched(batch, rows, host);
-    for (uint64_t i = 0; r == 0 && i < rows->count; i++, host += rows->stream_pitch) {
-        CUdeviceptr device = rows->address + i * (uint64_t)rows->address_pitch;
-        r = batch->to_image
-                ? CUDA_CALL(batch->err, cuMemcpyDtoHAsync, host, device, rows->width, lane->stream)
-                : CUDA_CALL(batch->err, cuMemcpyHtoDAsync, device, host, rows->width, lane->stream);
-    }
-    return r;
+    return gpu_queue_rows(rows, batch->image + (rows->stream - batch->begin), batch->to_image,
+                          lane->stream, batch->err);
 }
 
 static int merge_rows(void *context, const struct rows *rows) {

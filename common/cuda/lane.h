@@ -32,6 +32,10 @@ int gpu_lane_open(struct gpu_lane *lane, CUevent after, struct error *err);
  * current. False if the driver has failed. */
 bool gpu_lane_close(struct gpu_lane *lane);
 
+/* Queues the copy of some rows, whose first is at `host`. The stream's context is current. */
+int gpu_queue_rows(const struct rows *rows, uint8_t *host, bool to_host, CUstream stream,
+                   struct error *err);
+
 /* Copies the regions' bytes from `begin` to `end` and waits for them. A region's lane is a
  * gpu_route(), and `image` is where `begin` lies. Callable from several threads at once. */
 int gpu_copy(const struct gpu_lane *lanes, const struct regions *regions, uint64_t begin,

@@ -15,8 +15,7 @@ enum {
     RECENT_BOXES = 64,
 };
 
-/* Tensors up to this size, which often differ by rank in ways that do not matter (step counters,
- * running statistics), come from the lowest rank, so that a checkpoint has one rank's set. */
+/* The replicas of a tensor up to this size are compared whole, and the lowest rank writes it. */
 #define SMALL_TENSOR (64 * KIB)
 
 /* A leaf's type is a dtype or one of these. */

@@ -37,7 +37,6 @@ static void agenda_free(struct agenda *agenda) {
     round_free(&agenda->round);
     relay_groups_free(&agenda->relays);
     buffer_free(&agenda->used);
-    buffer_free(&agenda->differing);
     export_free(agenda->destination.export);
     free(agenda->path);
     free(agenda);
@@ -256,7 +255,7 @@ static int check_join(const struct agenda *agenda, const struct member *member,
                          "node %s is at another step than the others; every rank must make the "
                          "same calls",
                          member->node);
-    if (report->root && (!report->root->call || member->position >= agenda->round.member_count))
+    if ((report->root && !report->root->call) || member->position >= agenda->round.member_count)
         return error_set(err, -EBADMSG, "node %s joined out of turn", member->node);
     return 0;
 }
@@ -267,10 +266,10 @@ static int take_join(struct agenda *agenda, const struct member *member, const P
     int r = check_join(agenda, member, report, err);
     if (r < 0 || agenda->round.phase != ROUND_GATHERING)
         return r;
-    if (report->root && !agenda->joined) {
+    if ((report->root || !report->is_load) && !agenda->joined) {
         if (!(agenda->joined = new_array(agenda->round.member_count, sizeof *agenda->joined)))
             return error_memory(err);
-        agenda->call = report->root->call;
+        agenda->call = report->root ? report->root->call : NULL;
     }
     checkpoint_id_read(&agenda->id, from_binary(report->checkpoint_id));
     agenda->called = true;

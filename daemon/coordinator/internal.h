@@ -32,9 +32,8 @@ struct agenda {
     struct job_plan *plan;
     Pb__Report **ready, **finished; /* by position */
     struct relay_groups relays;     /* by position */
-    struct buffer used;      /* for a load: a bit for each stored leaf that some rank wants */
-    struct buffer differing; /* for a save: names, each with a NUL */
-    uint64_t exported;       /* when last looked at */
+    struct buffer used; /* for a load: a bit for each stored leaf that some rank wants */
+    uint64_t exported;  /* when last looked at */
 
     /* If it concerns the root. */
     Pb__Report **joined; /* by position */

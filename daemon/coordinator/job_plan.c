@@ -1,6 +1,7 @@
 #include "daemon/coordinator/job_plan.h"
 
 #include "common/plan/piece.h"
+#include "daemon/coordinator/replicas.h"
 
 struct job_plan *job_plan_new(size_t member_count, uint32_t world_size) {
     struct job_plan *plan = calloc(1, sizeof *plan + member_count * sizeof *plan->members);
@@ -23,9 +24,12 @@ void job_plan_unref(struct job_plan *plan) {
         return;
     for (size_t i = 0; i < plan->member_count; i++) {
         shared_layout_unref(plan->members[i].layout);
+        vec_free(&plan->members[i].job_leaves);
         vec_free(&plan->members[i].renamed);
         blobs_free(&plan->members[i].names);
     }
+    vec_free(&plan->differing);
+    buffer_free(&plan->differing_names);
     save_plan_free(&plan->plan);
     plan_sections_free(&plan->sections);
     pthread_mutex_destroy(&plan->mutex);
@@ -61,9 +65,54 @@ static int merge(const struct job_plan *plan, struct layout *all, struct error *
     return r;
 }
 
-int job_plan_build(struct job_plan *plan, struct error *err) {
+static bool find_differing(const struct job_plan *plan, Pb__Report *const *joined,
+                           vec_u32 *differing) {
+    struct replica_comparison comparison;
+    if (!replicas_begin(&comparison, plan->leaf_count))
+        return false;
+    for (size_t i = 0; i < plan->member_count; i++)
+        replicas_compare(&comparison, joined[i], &plan->members[i].job_leaves);
+    return replicas_end(&comparison, differing);
+}
+
+bool job_plan_fits(const struct job_plan *plan, Pb__Report *const *joined) {
+    vec_u32 now = {0};
+    bool same = find_differing(plan, joined, &now) && now.count == plan->differing.count &&
+                (!now.count || !memcmp(now.at, plan->differing.at, now.count * sizeof *now.at));
+    vec_free(&now);
+    return same;
+}
+
+/* `all` has the members' shards in their order. A leaf without shards has no digest. */
+static bool number_leaves(struct job_plan *plan, const struct layout *all) {
+    plan->leaf_count = all->leaves.count;
+    for (size_t i = 0, shard = 0; i < plan->member_count; i++) {
+        const struct layout *own = &plan->members[i].layout->layout;
+        uint32_t *numbers = new_array(own->leaves.count, sizeof *numbers);
+        if (!numbers)
+            return false;
+        for (size_t n = 0; n < own->shards.count; n++)
+            numbers[own->shards.at[n].leaf] = all->shards.at[shard++].leaf;
+        plan->members[i].job_leaves = (vec_u32){numbers, own->leaves.count, own->leaves.count};
+    }
+    return true;
+}
+
+static int separate_differing(struct job_plan *plan, Pb__Report *const *joined, struct layout *all,
+                              struct error *err) {
+    if (!number_leaves(plan, all) || !find_differing(plan, joined, &plan->differing))
+        return error_memory(err);
+    for (size_t i = 0; i < plan->differing.count; i++)
+        path_list(layout_path(all, plan->differing.at[i]), &plan->differing_names);
+    return plan->differing_names.failed ? error_memory(err)
+                                        : replicas_separate(all, &plan->differing, err);
+}
+
+int job_plan_build(struct job_plan *plan, Pb__Report *const *joined, struct error *err) {
     struct layout all = {0};
     int r = merge(plan, &all, err);
+    if (r == 0)
+        r = separate_differing(plan, joined, &all, err);
     if (r == 0)
         r = save_plan_build(&plan->plan, &all, plan->world_size, err);
     for (size_t i = 0, first = 0; r == 0 && i < plan->member_count; i++) {
@@ -80,6 +129,8 @@ int job_plan_pack(struct job_plan *plan, struct error *err) {
     struct layout all = {0};
     pthread_mutex_lock(&plan->mutex);
     int r = plan->packed ? 0 : merge(plan, &all, err);
+    if (r == 0 && !plan->packed)
+        r = replicas_separate(&all, &plan->differing, err);
     if (r == 0 && !plan->packed &&
         !(plan->packed = plan_sections_pack(&plan->sections, &plan->plan, &all))) {
         plan_sections_free(&plan->sections);

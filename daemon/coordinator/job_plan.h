@@ -1,4 +1,5 @@
-/* A save plan over all members' layouts, kept for as long as those stay the same. */
+/* A save plan over all members' layouts, kept for as long as those stay the same, and the same
+ * leaves differ between ranks. */
 #pragma once
 
 #include "common/format/manifest.h"
@@ -8,6 +9,7 @@
 
 struct plan_member {
     struct shared_layout *layout;
+    vec_u32 job_leaves; /* for each of its leaves, the number among all members' */
     size_t first_shard;
     size_t value_count; /* that the plan takes from it */
     vec_u32 renamed;
@@ -17,6 +19,9 @@ struct plan_member {
 struct job_plan {
     unsigned references;
     uint32_t world_size;
+    size_t leaf_count;             /* of all members */
+    vec_u32 differing;             /* of those, the ones that are saved for each rank */
+    struct buffer differing_names; /* dotted, each with a NUL */
     struct save_plan plan;
     pthread_mutex_t mutex; /* for the next two, since commits may run side by side */
     bool packed;
@@ -30,8 +35,11 @@ struct job_plan *job_plan_new(size_t member_count, uint32_t world_size);
 struct job_plan *job_plan_ref(struct job_plan *plan);
 void job_plan_unref(struct job_plan *plan);
 
-/* The slow part; callable from any thread. */
-int job_plan_build(struct job_plan *plan, struct error *err);
+/* The slow part; callable from any thread. `joined` has each member's report. */
+int job_plan_build(struct job_plan *plan, Pb__Report *const *joined, struct error *err);
+
+/* Whether, by these reports of the same layouts, the same leaves differ as when it was built. */
+bool job_plan_fits(const struct job_plan *plan, Pb__Report *const *joined);
 
 /* Fills `sections` unless that has been done. It is left to the first commit, for which no trainer
  * stalls. Callable from any thread. */

@@ -251,7 +251,7 @@ void ledger_report(struct coordinator *coordinator, struct member *member,
 static bool awaits_rounds(const struct coordinator *coordinator) {
     const struct agenda *agenda;
     TAILQ_FOREACH(agenda, &coordinator->agendas, link)
-        if (coordinator->broken.code && agenda->joined && agenda->round.phase != ROUND_OVER)
+        if (coordinator->broken.code && agenda->call && agenda->round.phase != ROUND_OVER)
             return true;
     return false;
 }

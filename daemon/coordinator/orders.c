@@ -107,7 +107,7 @@ static uint64_t bytes_saved(const struct agenda *agenda) {
 void agenda_send_success(struct agenda *agenda) {
     struct coordinator *coordinator = agenda->coordinator;
     struct keeping_message kept;
-    bool saves_root = agenda->call && !agenda->round.is_load;
+    bool saves_root = agenda->call && !agenda->call->reading && !agenda->round.is_load;
     struct buffer warnings = {0};
     uint64_t bytes = bytes_saved(agenda);
     if (saves_root) {
@@ -125,7 +125,8 @@ void agenda_send_success(struct agenda *agenda) {
             order.skipped = agenda->call->act != PB__ROOT_CALL__ACT__SAVE && !agenda->held;
         }
         if (coordinator->members.at[i].position == 0) {
-            order.differing = to_binary(buffer_span(&agenda->differing));
+            if (agenda->plan)
+                order.differing = to_binary(buffer_span(&agenda->plan->differing_names));
             order.warnings = to_binary(buffer_span(&warnings));
         }
         coordinator_send(coordinator, &coordinator->members.at[i], &order);

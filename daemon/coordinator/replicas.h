@@ -1,8 +1,24 @@
-/* Noticing small leaves that differ between the ranks which hold them. */
+/* Leaves that several ranks hold with different contents. The lowest rank's content stays at the
+ * leaf's path, and the others' go under the notes, as docs/format.md describes. */
 #pragma once
 
-#include "daemon/coordinator/job_plan.h"
+#include "common/state/layout.h"
+#include "proto/job.pb-c.h"
 
-/* `ready` has each member's report. Appends dotted names, each with a NUL. This is only a warning,
- * so it is left out if memory runs out. */
-void replicas_compare(const struct job_plan *plan, Pb__Report *const *ready, struct buffer *names);
+struct replica_comparison {
+    struct first_digest *firsts; /* by the job's leaves */
+    size_t leaf_count;
+};
+
+/* These two return false if memory runs out. The second appends the leaves that differ, in
+ * ascending order, and frees the comparison. */
+bool replicas_begin(struct replica_comparison *comparison, size_t leaf_count);
+bool replicas_end(struct replica_comparison *comparison, vec_u32 *differing);
+
+/* `job_leaves` has, for each leaf of the member's layout, its number in the job's. */
+void replicas_compare(struct replica_comparison *comparison, const Pb__Report *joined,
+                      const vec_u32 *job_leaves);
+
+/* Gives each rank but the lowest a leaf of its own for each of these. The shards keep their order.
+ */
+int replicas_separate(struct layout *layout, const vec_u32 *differing, struct error *err);

@@ -4,7 +4,6 @@
 #include "common/repo/open.h"
 #include "daemon/coordinator/internal.h"
 #include "daemon/coordinator/offers.h"
-#include "daemon/coordinator/replicas.h"
 
 static struct agenda *agenda_of(struct work *work) {
     return CONTAINER_OF(work, struct agenda, work);
@@ -47,7 +46,7 @@ static void identify(struct work *work) {
 
 static void build(struct work *work) {
     struct agenda *agenda = agenda_of(work);
-    agenda->work_result = job_plan_build(agenda->plan, &agenda->work_error);
+    agenda->work_result = job_plan_build(agenda->plan, agenda->joined, &agenda->work_error);
 }
 
 static void planned(struct work *work) {
@@ -79,7 +78,7 @@ static int prepare_save(struct agenda *agenda, struct error *err) {
         if (!coordinator->members.at[i].layout)
             return error_set(err, -EBADMSG, "node %s has sent no layout",
                              coordinator->members.at[i].node);
-    bool cached = plan_still_holds(coordinator);
+    bool cached = plan_still_holds(coordinator) && job_plan_fits(coordinator->plan, agenda->joined);
     agenda->id = coordinator->first_id;
     agenda->id.save += agenda->sequence + 1;
     agenda->plan =
@@ -212,8 +211,6 @@ static void commit(struct work *work) {
         pack_for_memory(agenda, parts);
     blobs_free(&values);
     file_list_free(&list);
-    if (r == 0)
-        replicas_compare(plan, agenda->ready, &agenda->differing);
     if (r == 0 && agenda->destination.export)
         r = export_committed(agenda, err);
     close_destination(&agenda->destination);
@@ -233,7 +230,7 @@ static void committed(struct work *work) {
 
 void agenda_commit(struct agenda *agenda) {
     const struct coordinator *coordinator = agenda->coordinator;
-    agenda->held = agenda->call && coordinator->ledger.options.memory;
+    agenda->held = agenda->call && !agenda->call->reading && coordinator->ledger.options.memory;
     agenda->work_result = agenda->held ? ledger_check_room(agenda, &agenda->work_error) : 0;
     for (size_t i = 0; i < coordinator->members.count; i++)
         agenda->held &= (bool)agenda->ready[i]->held;

@@ -69,6 +69,7 @@ struct part {
     bool advancing, again;
 
     struct node_plan *plan; /* of a save */
+    vec_u64 digests;        /* as in the JOINED report */
     struct publication publication;
     struct export *export; /* to follow it, until the coordinator takes that */
     uint64_t total_bytes;  /* that all ranks have saved */

@@ -7,7 +7,8 @@
 #include "daemon/member/streams.h"
 #include "daemon/snapshot/memory_store.h"
 
-static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
+static int report_layout(struct part *part, Pb__Report *report, struct buffer *scratch,
+                         struct error *err) {
     struct job *job = part->job;
     size_t count = part->calls.count;
     struct rank_layout *ranks = new_array(count, sizeof *ranks);
@@ -31,6 +32,40 @@ static int join(struct part *part, Pb__Report *report, struct buffer *scratch, s
     job->layout = layout;
     report->layout = to_binary(buffer_span(scratch));
     return 0;
+}
+
+/* For each leaf its first digest, and one other if there is one. */
+static bool merge_digests(const struct part *part, vec_u64 *merged) {
+    const struct node_layout *layout = part->job->layout;
+    struct first {
+        uint32_t digest, count;
+    } *firsts = new_array(layout->merged.leaves.count, sizeof *firsts);
+    bool ok = firsts;
+    for (size_t i = 0, begin = 0; ok && i < layout->rank_count; i++) {
+        const Pb__Call *call = part->calls.at[i]->message->call;
+        size_t count = layout->ranks[i]->layout.shards.count;
+        for (size_t d = 0; ok && d < call->n_digests && call->digests[d] >> 32 < count; d++) {
+            uint32_t leaf = layout->merged.shards.at[begin + (call->digests[d] >> 32)].leaf;
+            uint32_t digest = (uint32_t)call->digests[d];
+            if (firsts[leaf].count == 0 ||
+                (firsts[leaf].count == 1 && firsts[leaf].digest != digest)) {
+                firsts[leaf] = (struct first){digest, firsts[leaf].count + 1};
+                ok = vec_push(merged, (uint64_t)leaf << 32 | digest);
+            }
+        }
+        begin += count;
+    }
+    free(firsts);
+    return ok;
+}
+
+static int join(struct part *part, Pb__Report *report, struct buffer *scratch, struct error *err) {
+    int r = report_layout(part, report, scratch, err);
+    if (r == 0 && !merge_digests(part, &part->digests))
+        r = error_memory(err);
+    report->digests = part->digests.at;
+    report->n_digests = part->digests.count;
+    return r;
 }
 
 static int prepare(struct part *part, struct error *err) {
@@ -60,10 +95,14 @@ static uint64_t image_bytes(const struct part *part) {
     return size;
 }
 
+static bool takes_snapshots(const struct part *part) {
+    return rooted_claims(part) && part->job->vault->root.options.memory;
+}
+
 /* The newest snapshot stays whole until the next one is. */
 static int check_budget(const struct part *part, struct error *err) {
     uint64_t needed = 2 * image_bytes(part), limit = part->job->daemon->images.budget;
-    if (!rooted_in_memory(part) || needed <= limit)
+    if (!rooted_in_memory(part) || !takes_snapshots(part) || needed <= limit)
         return 0;
     return error_set(err, -ENOMEM,
                      "snapshots need %s of memory on this node, for two of them, and dcpd may use "
@@ -112,11 +151,10 @@ static void start(struct part *part, const Pb__Order *order) {
         part_fail(part, &err);
         return;
     }
-    if (part->root) {
+    if (rooted_claims(part))
         memory_stores_withdraw(part->job->vault);
-        part->skipped = part->root->act == PB__ROOT_CALL__ACT__REHEARSE;
-        part->holds = part->job->vault->root.options.memory && !part->skipped;
-    }
+    part->skipped = part->root && part->root->act == PB__ROOT_CALL__ACT__REHEARSE;
+    part->holds = takes_snapshots(part) && !part->skipped;
     if (part->skipped)
         images_measure(&part->job->daemon->images, part->job);
     else
@@ -127,35 +165,9 @@ static void start(struct part *part, const Pb__Order *order) {
         note_waiting(part);
 }
 
-/* For each leaf its first digest, and one other if there is one. */
-static bool merge_digests(const struct part *part, vec_u64 *merged) {
-    const struct node_layout *layout = part->job->layout;
-    struct first {
-        uint32_t digest, count;
-    } *firsts = new_array(layout->merged.leaves.count, sizeof *firsts);
-    bool ok = firsts;
-    for (size_t i = 0, begin = 0; ok && i < layout->rank_count; i++) {
-        const Pb__Call *call = part->calls.at[i]->message->call;
-        size_t count = layout->ranks[i]->layout.shards.count;
-        for (size_t d = 0; ok && d < call->n_digests && call->digests[d] >> 32 < count; d++) {
-            uint32_t leaf = layout->merged.shards.at[begin + (call->digests[d] >> 32)].leaf;
-            uint32_t digest = (uint32_t)call->digests[d];
-            if (firsts[leaf].count == 0 ||
-                (firsts[leaf].count == 1 && firsts[leaf].digest != digest)) {
-                firsts[leaf] = (struct first){digest, firsts[leaf].count + 1};
-                ok = vec_push(merged, (uint64_t)leaf << 32 | digest);
-            }
-        }
-        begin += count;
-    }
-    free(firsts);
-    return ok;
-}
-
 static bool report_values(struct part *part) {
     struct blobs values = {0};
-    vec_u64 digests = {0};
-    bool ok = merge_digests(part, &digests);
+    bool ok = true;
     for (size_t i = 0; i < part->calls.count; i++) {
         const vec_u32 *chosen = &part->plan->ranks[i].values;
         for (size_t v = 0; ok && v < chosen->count; v++)
@@ -165,15 +177,12 @@ static bool report_values(struct part *part) {
     Pb__Report report = PB__REPORT__INIT;
     report.kind = PB__REPORT__KIND__READY;
     report.values = &message;
-    report.digests = digests.at;
-    report.n_digests = digests.count;
     report.size = image_bytes(part);
     report.memory_limit = memory_for_snapshots(part);
     report.held = part->holds;
     if (ok)
         part_report(part, &report);
     blobs_free(&values);
-    vec_free(&digests);
     return ok;
 }
 
@@ -246,6 +255,7 @@ static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
 
 static void release(struct part *part) {
     node_plan_unref(part->plan);
+    vec_free(&part->digests);
     publication_free(&part->publication);
 }
 

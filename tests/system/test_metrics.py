@@ -199,15 +199,15 @@ def test_messages_go_through_logging(daemon, tmp_path, caplog):
     @on_ranks(2)
     def records(rank):
         caplog.set_level(logging.INFO, "dcpd")
+        dcpd.save({"meta": {"w": numbered(1), "unused": 1}}, tmp_path / "step-1")
         with (
-            pytest.warns(UserWarning, match="different contents")
+            pytest.warns(UserWarning, match="no rank has loaded")
             if rank == 0
-            else caplog.at_level(logging.INFO)
+            else caplog.at_level(logging.INFO),
+            dcpd.Checkpointer(tmp_path, {"meta": {"w": numbered(1)}}) as saver,
         ):
-            dcpd.save({"differs": rank}, tmp_path / "step-1")
-        with dcpd.Checkpointer(tmp_path, {"differs": 0}) as saver:
             saver.resume()
         return [(r.levelname, r.getMessage()) for r in caplog.records if r.name == "dcpd"]
 
-    assert [level for level, _ in records[0]] == ["WARNING", "INFO", "INFO"] and not records[1]
-    assert re.fullmatch(rf"saved 0.0 MB to {tmp_path}/step-1 in .*stall of .* s", records[0][1][1])
+    assert [level for level, _ in records[0]] == ["INFO", "WARNING", "INFO"] and not records[1]
+    assert re.fullmatch(rf"saved 0.0 MB to {tmp_path}/step-1 in .*stall of .* s", records[0][0][1])

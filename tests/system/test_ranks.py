@@ -1,14 +1,17 @@
 """State that differs by rank, on purpose or not."""
 
+import logging
 import random
-import warnings
 
 import dcpd
 import numpy
 import pytest
 import torch
-from harness import assert_same, numbered, on_ranks, raises
+import torch.distributed as dist
+from driver import connect, views
+from harness import assert_same, dcpctl, die, numbered, on_ranks, raises, sharded
 from safetensors.torch import load_file
+from simulator import simulated_gpu
 
 
 class Loader:
@@ -92,28 +95,158 @@ def test_random_numbers_go_on_as_they_would_have(daemon, tmp_path):
     assert drawn[0] != drawn[1]
 
 
-@pytest.mark.parametrize("apart", [False, True], ids=["one node", "three nodes"])
-def test_unmarked_differences_get_one_warning(nodes, tmp_path, apart):
-    @on_ranks(3, lambda rank: {"DCPD_ADDRESS": nodes[rank * apart].address})
-    def told(rank):
-        state = {
-            "value": min(rank, 1),
-            "tensor": numbered(128, 128, start=rank // 2),
-            "same": numbered(3, 2) if rank else numbered(3, 2).T.contiguous().T,
-            "alone": {rank: rank},
-            **({"late": rank} if rank else {}),
-        }
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            dcpd.async_save(state, tmp_path).result()
-            dcpd.save(state, tmp_path)
-        found = dcpd.read(tmp_path, ["value", "tensor", "late"])
-        assert_same(found, {"value": 0, "tensor": numbered(128, 128), "late": 1})
-        return [str(warning.message) for warning in caught]
+def unmarked(rank, large_differ=True):
+    """The large tensors differ everywhere, in their last element, and in one row."""
+    large = {key: numbered(300, 300, start=1) for key in "abcd"}
+    if large_differ:
+        large["a"] += rank
+        large["b"] = (large["b"] + rank).T.contiguous().T
+        large["c"][-1, -1] += rank
+        large["d"][100:103] += rank // 2
+    return large | {
+        "value": min(rank, 1),
+        "small": numbered(3, start=rank // 2),
+        "array": numpy.arange(3) + rank,
+        "history": [{"loss": rank}] * (1 + rank),
+        "same": numbered(301, 200) if rank else numbered(301, 200).T.contiguous().T,
+        **({"late": rank} if rank else {}),
+    }
 
-    assert [len(messages) for messages in told] == [1, 0, 0]
-    assert sorted(told[0][0].split("'")[1:6:2]) == ["late", "tensor", "value"]
-    assert "same" not in told[0][0] and "RankLocal" in told[0][0]
+
+def zeroed(state):
+    return {key: [] if key == "history" else item * 0 for key, item in state.items()}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("apart", [False, True], ids=["one node", "three nodes"])
+def test_what_differs_unmarked_is_kept_for_each_rank(nodes, tmp_path, apart):
+    @on_ranks(3, lambda rank: {"DCPD_ADDRESS": nodes[rank * apart].address})
+    def _(rank):
+        # The layout stays the same, while what differs changes.
+        for large_differ in (False, True, True, False, True):
+            saved = unmarked(rank, large_differ)
+            size = dcpd.save(saved, tmp_path).bytes
+            assert size // 360_000 == (12 if large_differ else 4)
+            state = zeroed(saved)
+            assert dcpd.load(state, tmp_path) == dcpd.LoadResult([], [])
+            assert (state.pop("array") == saved.pop("array")).all()
+            assert_same(state, saved)
+
+        found = dcpd.read(tmp_path, ["value", "late", "a", "same"])
+        by_rank = {n: unmarked(n)["a"] for n in range(3)}
+        assert_same(found, {"a": by_rank, "value": 0, "same": numbered(301, 200), "late": 1})
+        with raises("'a' differed between the 3 ranks.*laid out otherwise"):
+            dcpd.load({"a": sharded(numbered(300, 300))}, tmp_path)
+
+    dcpctl("verify", tmp_path)
+
+    @on_ranks(2)
+    def _(rank):
+        dcpd.load(state := {"value": None, "late": None, "same": numbered(301, 200) * 0}, tmp_path)
+        assert_same(state, {"value": 0, "late": 1, "same": numbered(301, 200)})
+        for key in ("a", "small", "array"):
+            with raises(f"'{key}' differed between the 3 ranks.* now 2; .*RankLocal.*on_resize"):
+                dcpd.load({key: zeroed(unmarked(0))[key]}, tmp_path, strict=False)
+        own = numbered(300, 300) * 0
+        state = {"a": dcpd.RankLocal(own, sum), "small": dcpd.RankLocal(numbered(3), "keep")}
+        assert dcpd.load(state, tmp_path).kept_keys == ["small"]
+        assert_same(own, 3 * numbered(300, 300, start=2))
+
+
+@pytest.mark.parametrize("form", ["module", "state_dict"])
+def test_the_buffers_of_modules_come_from_the_lowest_rank_after_a_resize(daemon, tmp_path, form):
+    def build(seen):
+        model = torch.nn.BatchNorm1d(2)
+        model.running_mean += seen
+        return model, {"model": model if form == "module" else model.state_dict()}
+
+    @on_ranks(2)
+    def _(rank):
+        model, state = build(1 + rank)
+        with dcpd.Checkpointer(tmp_path, state, every=1, lazy=True) as checkpointer:
+            checkpointer.step(1)
+        dcpd.async_save(state, tmp_path / "lazy", lazy=True).result()
+        model, state = build(0)
+        dcpd.load(state, tmp_path / "step-1")
+        assert model.running_mean.tolist() == [1 + rank] * 2
+
+    @on_ranks(3)
+    def _(rank):
+        for folder in ("step-1", "lazy"):
+            assert dcpd.read(tmp_path / folder)["model"]["running_mean"].tolist() == [1, 1]
+            model, state = build(0)
+            dcpd.load(state, tmp_path / folder)
+            assert model.running_mean.tolist() == [1, 1]
+
+
+def test_a_snapshot_keeps_what_differs(daemon, tmp_path):
+    def run(rank, state):
+        with dcpd.Checkpointer(tmp_path, state, memory_every=1) as checkpointer:
+            if not checkpointer.resume():
+                checkpointer.step(1)
+                dist.barrier()
+                die()
+        assert_same(state, {"w": numbered(300, 300, start=rank), "n": rank})
+
+    on_ranks(2)(lambda rank: run(rank, {"w": numbered(300, 300, start=rank), "n": rank}))
+    on_ranks(2)(lambda rank: run(rank, {"w": numbered(300, 300), "n": None}))
+
+
+def test_tensors_on_the_simulated_gpu_are_compared(simulator, daemon, tmp_path):
+    """Rank 0 has some of them on the host, and rank 1's differences are still queued."""
+
+    def tensors(block):
+        return (
+            views(block) | {f"step{n}": block[1050, n] for n in range(70)} | {"wide": block.T[:9]}
+        )
+
+    def block_of(rank):
+        block = numbered(2100, 2000)
+        block[899, -1] += rank
+        block[1050, 3] += rank
+        block[-1, 8] += rank
+        return block
+
+    @on_ranks(2)
+    def names(rank):
+        gpu, block = simulated_gpu(), block_of(0)
+        address = gpu.put(block)
+        gpu.put_later(address, block_of(rank), 200_000)
+        on_gpu = tensors(block)
+        on_host = {key: on_gpu.pop(key) for key in ("columns", "scalar", "wide") if rank == 0}
+        request = connect("attempt", rank, 2).save(
+            gpu.state(address, on_gpu, on_host), bytes(tmp_path)
+        )
+        request.wait(dcpd._native.DONE)
+        state = {key: torch.zeros_like(view) for key, view in tensors(block).items()}
+        dcpd.load(state, tmp_path)
+        assert_same(state, tensors(block_of(rank)))
+        return request.names()
+
+    assert sorted(names[0]) == ["dense", "step3", "wide"]
+
+
+def test_a_function_makes_a_ranks_state_of_all_ranks(daemon, tmp_path, capfd):
+    @on_ranks(3)
+    def _(rank):
+        dcpd.save(own(rank), tmp_path)
+
+    @on_ranks(2)
+    def _(rank):
+        def share(states):
+            return {"order": torch.cat([state["order"] for state in states])[rank::2]}
+
+        logging.getLogger("dcpd").propagate = False
+        state = fresh(on_resize=lambda saved: saved[-1 - rank])
+        state["loader"].on_resize, state["nested"]["count"].on_resize = share, "keep"
+        tensor = state["tensor"].value
+        result = dcpd.load(state, tmp_path)
+        assert (result.unused_keys, result.kept_keys) == ([], ["nested.count"])
+        order = torch.cat([numbered(3), numbered(4), numbered(5)])[rank::2]
+        assert_same(contents(state), [{"order": order}, numbered(2, start=2 - rank), None])
+        assert state["tensor"].value is tensor
+
+    assert capfd.readouterr().err.count("has left 'nested.count' as it was") == 1
 
 
 @pytest.mark.filterwarnings("error")

@@ -24,6 +24,10 @@ struct gpu_trust {
 int gpu_shards_prepare(const dcp_state *state, struct gpu_trust *trust, bool for_load,
                        struct gpu_shards **out, struct error *err);
 
+/* Fills an empty buffer with these shards' samples (sample.h), end to end. */
+int gpu_shards_sample(const struct gpu_shards *gpu, const vec_u32 *shards, struct buffer *samples,
+                      struct error *err);
+
 /* What the daemon is to copy, or NULL if that is nothing. */
 Pb__GpuShards *gpu_shards_message(struct gpu_shards *gpu);
 

@@ -17,6 +17,7 @@ from ._notes import TENSORS, pack_tensor_notes
 from ._paths import NOTES, dotted, is_rank, listed
 from ._pending import PendingSave, Started
 from ._report import SaveReport
+from ._shards import is_dtensor
 from ._stock import destination_of
 from ._values import encode
 
@@ -51,7 +52,13 @@ def _bind(job: Job, flattener: Flattener, guarded: set[int] | None) -> Bound:
     leaves.append((TENSORS, encode(None, TENSORS, False)))
     bound = job.saves.bind(leaves, guarded)
     if not job.tensor_note or job.tensor_note[0] is not bound.form:
-        buffers = job.buffers.among([*leaves, *flattener.copied]) if job.world_size > 1 else []
+        # A sharded state often has no other plain tensors than these, and so needs no search.
+        shared = (
+            (path, leaf)
+            for path, leaf in (*leaves, *flattener.copied)
+            if not is_dtensor(leaf) and path[-1] != "step" and not any(map(is_rank, path))
+        )
+        buffers = job.buffers.among(shared) if job.world_size > 1 else []
         job.tensor_note = bound.form, encode(pack_tensor_notes(leaves, buffers), TENSORS, False)
     bound.state.set_value(len(leaves) - 1, job.tensor_note[1])
     return bound
