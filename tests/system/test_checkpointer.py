@@ -93,8 +93,6 @@ def test_misuse_and_failure_are_named(daemon, tmp_path):
         with raises("'optim' is an optimizer's state_dict"):
             dcpd.Checkpointer(tmp_path, {"optim": build(0)["optim"].state_dict()})
         saver = dcpd.Checkpointer(tmp_path, {"w": numbered(3)}, every=5)
-        with raises("counting steps already"):
-            dcpd.Checkpointer(tmp_path, {})
         daemon.stall()
         saver.step(6)
         with raises("must count upwards"):

@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import logging
 import math
 import multiprocessing.util
@@ -10,17 +9,19 @@ import time
 from types import TracebackType
 from typing import Any
 
-from . import _native
+from . import _claims, _native
 from ._errors import CheckpointError
 from ._fence import Fence
-from ._job import find_job
-from ._load import load
+from ._initial import Initial, load_initial
+from ._load import LoadResult, load_with
 from ._messages import tell, warn
+from ._paths import listed
 from ._pending import PendingSave, Started, finish_saves
 from ._report import SaveReport
-from ._resume import load_initial, restore
+from ._resume import restore
 from ._save import start_save
 from ._steps import step_folder
+from ._stock import source_of
 from ._tree import check_top, is_stateful
 
 _MOST = 2**31 - 1
@@ -105,6 +106,8 @@ class Checkpointer:
         """Set on every rank at the step that `dcpctl save --stop` has saved."""
         self.resumed_from: str | None = None
         """After `resume()`: "memory", "storage", "initial", or None if it has loaded nothing."""
+        self.missing_keys: list[str] = []
+        """What the last `resume()` has left as it was, since it was not `strict`."""
         self.skipped = 0
         """How many snapshots were not taken, for lack of memory or since a daemon went away."""
         encoded = _native.encode_folder(root)
@@ -129,19 +132,20 @@ class Checkpointer:
             reader=(every, memory_every, keep) == (None, None, None),
         )
         self._allow_pickle = allow_pickle
-        self._load = functools.partial(
-            load, process_group=process_group, no_dist=no_dist, allow_pickle=allow_pickle
+        self._claim = _claims.claim(
+            self._root, not options.reader, self._give_way, process_group, no_dist
         )
-        self._job = find_job(process_group, no_dist)
+        self._job = self._claim.job
         # One rank's clock decides, and asks for the save as dcpctl would.
         if self._job.rank != 0:
             self._seconds = math.inf
         self._pending: list[PendingSave] = []
-        self._closed = False
-        self._start_counting(0)
+        self._closed = self._replaced = False
         try:
+            self._start_counting(0)
             self._job.client.open_root(self._root, options)
         except CheckpointError:
+            _claims.release(self._claim)
             self._job.client.end_steps()
             raise
         self._fence = Fence(self._job.await_staging) if lazy else None
@@ -154,50 +158,81 @@ class Checkpointer:
         self._job.client.begin_steps()
         self._reached = self._saved = step
         self._due_at = time.monotonic() + self._seconds
-        self._rehearsal_due = self._memory_steps > 0
+        self._rehearsal_due = True
 
     def _check_open(self) -> None:
         if self._closed:
-            raise CheckpointError("the Checkpointer is closed")
+            cause = ", since a later one of this process writes to its root" * self._replaced
+            raise CheckpointError(f"the Checkpointer is closed{cause}")
 
-    def resume(self, step: int | None = None, *, initial: _native.Folder | None = None) -> int:
+    def _give_way(self) -> None:
+        self._replaced = True
+        self.close()
+
+    def resume(
+        self, step: int | None = None, *, initial: Initial | None = None, strict: bool = True
+    ) -> int:
         """Loads the newest step that is complete, in memory or on storage, and returns it.
 
-        If the root has none, it returns 0, after loading the model from `initial` if that is given.
+        If the root has none, it returns 0, after loading the state's modules from `initial` if
+        that is given: a folder, or a dict from keys of the state to folders. Unless it is `strict`,
+        what the checkpoint lacks stays as it is, and `missing_keys` lists it.
+
         With `step` it rolls back: later snapshots are dropped, and later checkpoints set aside.
         A reader leaves that to its first save.
         """
         self._check_open()
         finish_saves(self._pending)
         asked = None if step is None else _step_number(step)
-        offer = restore(self._job, self._state, asked, self._load)
+        self.missing_keys = []
+
+        def load(state: Any, folder: _native.Folder) -> None:
+            self.missing_keys += self._load(state, folder, strict).missing_keys
+
+        offer = restore(self._job, self._state, asked, load)
         root = os.fsdecode(self._root)
         self.resumed_from = None
         if offer:
             self.resumed_from = "memory" if offer.in_memory else "storage"
             self._tell(f"resumed step {offer.step} of {root} from {self.resumed_from}")
         elif initial is not None:
-            load_initial(self._job, self._state, initial, self._load)
+            done = load_initial(self._job, self._state, initial, load)
             self.resumed_from = "initial"
-            self._tell(f"{root} has no step yet; loaded the model from {os.fsdecode(initial)}")
+            self._tell(f"{root} has no step yet; {done}")
+        if self.missing_keys:
+            self._tell(
+                f"the checkpoint has no {listed(self.missing_keys)}, which stay as they were"
+            )
         self._job.client.end_steps()
         self._start_counting(offer.step if offer else 0)
-        if self._rehearsal_due and self.resumed_from != "memory":
+        # Asking a restored loader now would make its iterator before the loop has set the epoch.
+        if self._memory_steps and not offer:
             self._rehearse()
         return self._reached
+
+    def _load(self, state: Any, folder: _native.Folder, strict: bool) -> LoadResult:
+        def source() -> _native.Source:
+            found = source_of(folder, None, None, strict, True, None)
+            return found._replace(allow_pickle=self._allow_pickle)
+
+        return load_with(self._job, state, source)
 
     def _tell(self, message: str) -> None:
         if self._job.rank == 0:
             tell(message)
 
     def _rehearse(self) -> None:
-        """Finds out now, and not at the first snapshot, whether the daemons have the memory."""
+        """Finds out now, and not at the first save, whether the state can be saved, and whether
+        the daemons have the memory for snapshots."""
         started = self._start(_native.RootStep(self._reached, _native.REHEARSE), lazy=False)
         started.request.wait(_native.DONE)
         started.when_durable()
 
     def step(self, step: int) -> None:
-        """Marks a safe point after `step`, and saves it if that is due or has been asked for."""
+        """Marks a safe point after `step`, and saves it if that is due or has been asked for.
+
+        The first call fails if the state cannot be saved, even if no save is due.
+        """
         self._check_open()
         asked = self._job.client.step(step)
         before, self._reached = self._reached, step
@@ -228,6 +263,7 @@ class Checkpointer:
         step = _step_number(step)
         if pin is not None and not isinstance(pin, str):
             raise CheckpointError(f"pin is {pin!r}, but must be a name such as 'best'")
+        _claims.start_writing(self._claim)
         pending = self._follow(self._start(_native.RootStep(step, pin=pin)))
         self._saved = step
         self._due_at = time.monotonic() + self._seconds
@@ -276,6 +312,7 @@ class Checkpointer:
         if self._closed:
             return
         self._closed = True
+        _claims.release(self._claim)
         self._at_exit.cancel()
         if self._fence:
             self._job.await_staging()

@@ -84,33 +84,35 @@ class Job:
 
 
 class _Group:
-    def __init__(self, group: Any, line: str) -> None:
-        self.group, self.line = weakref.ref(group), line
-        self.meeting = Meeting(line)
+    def __init__(self, group: Any, line: str, number: int) -> None:
+        self.group, self.line = weakref.ref(group), (line, number)
+        self.meeting = Meeting(line, number)
         self.job: Job | None = None
 
 
 _lock = threading.Lock()
-_alone: Job | None = None
+_alone: dict[int, Job] = {}
 _groups: list[_Group] = []
 
 
 def _forget_parent() -> None:
-    global _lock, _alone
-    _lock, _alone = threading.Lock(), None
+    global _lock
+    _lock = threading.Lock()
+    _alone.clear()
     _groups.clear()
 
 
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-def find_job(process_group: Any, no_dist: bool, line: str = "calls") -> Job:
-    """A group has a job for each `line`, so that threads need not agree on an order of calls."""
-    global _alone
+def find_job(process_group: Any, no_dist: bool, line: str = "calls", number: int = 1) -> Job:
+    """A group has a job for each `line`, so that threads need not agree on an order of calls.
+    Those of a higher `number` are for further Checkpointers."""
     with _lock:
         if no_dist or not (dist.is_available() and dist.is_initialized()):
-            _alone = _alone or Job(_native.Client(job_name(), None, 0, 1), 0, 1)
-            return _alone
+            if number not in _alone:
+                _alone[number] = Job(_native.Client(job_name(number), None, 0, 1), 0, 1)
+            return _alone[number]
         group = dist.group.WORLD if process_group is None else process_group
         rank = dist.get_rank(group)
         if rank < 0:
@@ -119,9 +121,9 @@ def find_job(process_group: Any, no_dist: bool, line: str = "calls") -> Job:
             _groups.remove(gone)
             if gone.job:
                 gone.job.client.close()
-        known = next((g for g in _groups if g.group() is group and g.line == line), None)
+        known = next((g for g in _groups if g.group() is group and g.line == (line, number)), None)
         if not known:
-            _groups.append(known := _Group(group, line))
+            _groups.append(known := _Group(group, line, number))
         if not known.job:
             size = dist.get_world_size(group)
             known.job = Job(known.meeting.connect(group, rank, size), rank, size, group)

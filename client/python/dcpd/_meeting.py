@@ -18,9 +18,11 @@ from . import _native
 from ._errors import CheckpointError
 
 
-def job_name() -> str:
+def job_name(number: int = 1) -> str:
+    """A process's further jobs have their number after the name."""
     script = os.path.basename(sys.argv[0]) if sys.argv else ""
-    return os.environ.get("DCPD_JOB") or (script if script.strip("-c") else "python")
+    name = os.environ.get("DCPD_JOB") or (script if script.strip("-c") else "python")
+    return name if number == 1 else f"{name}-{number}"
 
 
 def _is_one_node() -> bool:
@@ -41,14 +43,14 @@ class Meeting:
     notice. One that a dead attempt has left shows by its count of restarts on one node, and on
     several, whose counts differ, by the lack of an answer."""
 
-    def __init__(self, line: str) -> None:
-        self._line = line
+    def __init__(self, line: str, number: int) -> None:
+        self._line, self._number = line if number == 1 else f"{line}-{number}", number
         self._failures = 0  # of rank 0's, after each of which all ranks start anew
         self._notice: dict[str, Any] | None = None
 
     def connect(self, group: Any, rank: int, world_size: int) -> _native.Client:
         if world_size == 1:
-            return _native.Client(job_name(), None, 0, 1)
+            return _native.Client(job_name(self._number), None, 0, 1)
         store = dist.distributed_c10d._get_process_group_store(group)
         key = f"dcpd/{self._line}/{self._failures}"
         if rank == 0:
@@ -61,7 +63,7 @@ class Meeting:
         return _native.Client(notice["job"], notice["attempt"], rank, world_size, notice["ticket"])
 
     def _host(self, store: Any, key: str, world_size: int) -> _native.Client:
-        notice: dict[str, Any] = {"job": job_name(), "attempt": secrets.token_hex(16)}
+        notice: dict[str, Any] = {"job": job_name(self._number), "attempt": secrets.token_hex(16)}
         notice["restarts"] = _restarts()
         try:
             client = _native.Client(
