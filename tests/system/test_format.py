@@ -1,9 +1,11 @@
 """A checkpoint of each format version, which every later release must open whole."""
 
+import argparse
 import collections
 import shutil
 
 import dcpd
+import numpy
 import torch
 from harness import ROOT, assert_same, dcpctl, numbered, on_ranks
 from runs import folders_in
@@ -26,6 +28,44 @@ def test_version_1(daemon):
     @on_ranks(1)
     def _(rank):
         assert_same(dcpd.read(folder), VERSION_1)
+
+
+def objects_of_release_0_3(n):
+    """Saved with n = 1 and allow_pickle. That release pickled the first two, stored the array as a
+    value, and noted the classes of mappings in another way."""
+    model = torch.nn.Linear(1, 1)
+    model.load_state_dict({"weight": torch.full((1, 1), n), "bias": torch.full((1,), n)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1 + n, 9])
+    for _ in range(n):
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        scheduler.step()
+    return {
+        "options": argparse.Namespace(rate=n, weight=torch.full((2,), n)),
+        "generator": torch.Generator().manual_seed(n),
+        "counts": numpy.arange(3) * n,
+        "ordered": collections.OrderedDict(b=n, a=n) if n else None,
+        "model": model,
+        "optim": optimizer,
+        "lr": scheduler,
+    }
+
+
+def test_the_objects_of_release_0_3_are_restored_in_place(daemon):
+    @on_ranks(1)
+    def _(rank):
+        own, saved = objects_of_release_0_3(0), objects_of_release_0_3(1)
+        weight, state = own["options"].weight, dict(own)
+        result = dcpd.load(state, ROOT / "tests" / "formats" / "1-objects", allow_pickle=True)
+        assert result == dcpd.LoadResult([], [])
+        assert_same(
+            [vars(own["options"]), state["ordered"]], [vars(saved["options"]), saved["ordered"]]
+        )
+        assert own["options"].weight is weight and own["counts"].tolist() == [0, 1, 2]
+        assert own["generator"].initial_seed() == 1
+        for key in ("model", "optim", "lr"):
+            assert_same(own[key].state_dict(), saved[key].state_dict())
 
 
 def root_state(step):

@@ -66,9 +66,10 @@ def test_a_loop_goes_on_with_its_own_objects(tmp_path):
         losses, counter, progress = [], numpy.zeros(2, int), Progress()
         draws = torch.Generator(), random.Random(0), numpy.random.default_rng(0)
         recent, seen, options = collections.deque(maxlen=2), set(), argparse.Namespace(n=0)
-        inner = []
+        inner, history = [], [numbered(1)]
         state = {"losses": losses, "counter": counter, "progress": progress, "draws": draws}
         state |= {"recent": recent, "seen": seen, "options": options, "log": Holder(inner=inner)}
+        state |= {"history": history}
         with dcpd.Checkpointer(root, state, every=1) as checkpointer:
             for step in range(checkpointer.resume() + 1, last + 1):
                 losses.append(torch.rand((), generator=draws[0]).item() + draws[1].random())
@@ -78,11 +79,12 @@ def test_a_loop_goes_on_with_its_own_objects(tmp_path):
                 recent.append(numbered(2, start=step))
                 seen.add(step)
                 inner.append(step)
+                history.append(history[-1] + step)
                 options.n += 1
                 checkpointer.step(step)
         saved = dcpd.read(root / f"step-{last}")
         assert (saved["losses"], saved["log"]) == (losses, {"inner": inner})
-        return repr([losses, counter, progress, recent, seen, options, inner])
+        return repr([losses, counter, progress, recent, seen, options, inner, history])
 
     @on_ranks(1)
     def _(rank):
@@ -176,7 +178,8 @@ def test_a_resume_with_a_loader_and_dropout_is_exact(tmp_path):
         sampler = StatefulDistributedSampler(data, 1, 0) if by_epoch else None
         loader = StatefulDataLoader(data, 2, not by_epoch, sampler, num_workers=workers)
         state = {"a_rng": dcpd.RNG(), "model": model, "data": dcpd.RankLocal(loader)}
-        with dcpd.Checkpointer(root, state | {"at": position, "losses": losses}) as checkpointer:
+        state |= {"at": position, "losses": losses}
+        with dcpd.Checkpointer(root, state, memory_every=1000) as checkpointer:
             step = checkpointer.resume()
             for epoch in itertools.count(position["epoch"]):
                 position["epoch"] = epoch

@@ -219,6 +219,11 @@ def test_settings_follow_their_parameters_or_the_load_fails(tmp_path):
 
         with raises("'optim' has '1.bias' and '1.weight' in one .* differ in weight_decay"):
             dcpd.load(grouped("e", "bw", schedule=schedule), tmp_path)
+        for names, complaint in ((("e", "bw"), "differ in weight_decay"), (("b", "ew"), "'lr'")):
+            state = grouped(*names, schedule=schedule)
+            with raises(complaint):
+                moments = get_state_dict(state["model"], state["optim"])[1]
+                dcpd.load({"optim": moments, "lr": state["lr"]}, tmp_path)
         dcpd.save(grouped("ew", "b", schedule=Own), tmp_path)
         with raises("cannot tell what 'lr.floors' should then have"):
             dcpd.load(grouped("b", "ew", schedule=Own), tmp_path)

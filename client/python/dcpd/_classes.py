@@ -19,7 +19,7 @@ SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 SEQUENCES = (list, tuple, collections.deque)
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _BASES = (collections.OrderedDict, dict, *SEQUENCES, set, frozenset)
-_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
+_FACTORIES: dict[Any, str] = {kind: kind.__name__ for kind in (int, float, str, list, set, dict)}
 _PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__")
 
 
@@ -93,9 +93,8 @@ def _detail_of(node: Any) -> dict[str, Any]:
         detail["maxlen"] = node.maxlen
     elif isinstance(node, tuple) and hasattr(node, "_fields"):
         detail["fields"] = tuple(node._fields)
-    elif isinstance(node, collections.defaultdict):
-        if node.default_factory and node.default_factory in _FACTORIES.values():
-            detail["factory"] = node.default_factory.__name__
+    elif isinstance(node, collections.defaultdict) and node.default_factory in _FACTORIES:
+        detail["factory"] = _FACTORIES[node.default_factory]
     attributes = getattr(node, "__dict__", None)
     if attributes is node:
         detail["keys are attributes"] = True
@@ -153,7 +152,7 @@ def _build(kind: Any, parts: Instance, content: Any) -> Any:
         made = base.__new__(kind)
         base.__init__(made, content, *([detail["maxlen"]] if "maxlen" in detail else ()))
     if "factory" in detail:
-        made.default_factory = _FACTORIES[detail["factory"]]
+        made.default_factory = {name: kind for kind, name in _FACTORIES.items()}[detail["factory"]]
     if "keys are attributes" in detail:
         object.__setattr__(made, "__dict__", made)
     return set_attributes(made, detail.get("attributes", {}))

@@ -66,12 +66,41 @@ def find_origins(
     return origins
 
 
+def regrouping_of(
+    origins: list[Origin], saved_count: int, path: Path, optimizer: Any = None
+) -> "Regrouping | None":
+    same = [origin.numbers for origin in origins] == [[n] for n in range(saved_count)]
+    return None if same else Regrouping(origins, saved_count, path, optimizer)
+
+
+def _are_named_groups(node: Any) -> bool:
+    return isinstance(node, list) and all(
+        isinstance(group, dict)
+        and isinstance(group.get("params"), list)
+        and all(isinstance(name, str) for name in group["params"])
+        for group in node
+    )
+
+
+def check_state_dict(ours: Any, saved: Any, path: Path) -> "Regrouping | None":
+    """For the "param_groups" of get_state_dict(). set_state_dict() gives a group the settings of
+    whichever saved group has one of its parameters."""
+    if not _are_named_groups(ours) or not _are_named_groups(saved):
+        return None
+    origins = find_origins([g["params"] for g in ours], saved, (), lambda key: key, path[:-1])
+    # Otherwise the saved groups are those of another stage of a pipeline.
+    found = all(origin.group for origin in origins)
+    return regrouping_of(origins, len(saved), path[:-1]) if found else None
+
+
 class Regrouping(NamedTuple):
     """Of an optimizer whose groups are not the saved ones in their order."""
 
     origins: list[Origin]
     saved_count: int
     path: Path
+    optimizer: Any = None
+    """None if the state has only its state dict."""
 
     def refusal(self, path: Path) -> CheckpointError:
         return CheckpointError(

@@ -10,10 +10,10 @@ import torch
 
 from ._binding import Leaf
 from ._errors import CheckpointError
-from ._groups import PER_GROUP
+from ._groups import PER_GROUP, Regrouping, check_state_dict
 from ._job import Job
 from ._optimizer import NamedOptimizer, SavedOptimizer
-from ._paths import RANK, Path, Position, dotted, is_rank, is_under, unwrapped
+from ._paths import LIST, RANK, Path, Position, dotted, is_rank, is_under, unwrapped
 from ._rank_local import RankLocal
 from ._refill import EXACT, Mode, Refill, content_of, has_no_leaves
 from ._saved import GAP, Entry, Saved, Subtree
@@ -21,6 +21,10 @@ from ._stock_subclass import StockSubclasses
 from ._subclass import is_wrapper
 from ._targets import Targets, shape_of
 from ._template import Slot, Template
+
+
+def _is_groups(path: Path) -> bool:
+    return path[-1:] == ("param_groups",)
 
 
 class Matching:
@@ -34,6 +38,7 @@ class Matching:
         self.kept: list[Path] = []
         """The rank-local parts that another world size has saved, and that stay as they are."""
         self._unmarked: list[Path] = []  # the RankLocals whose content was saved without one
+        self._regroupings: list[Regrouping] = []
 
         for path, node in list(template.rank_locals.items()):
             if path in template.rank_locals:
@@ -147,7 +152,8 @@ class Matching:
         template, resized = self._template, set()
         for path, slot in list(template.openable.items()):
             entry = path in template.openable and self._saved.find(self._as_saved(path))
-            if entry and isinstance(entry.content, bytes):
+            pickled = entry and isinstance(entry.content, bytes)
+            if pickled or (path in template.openable and self._has_grown(path, slot.old)):
                 template.drop(path)
                 self._classes.learn(slot.old)
                 template.slots[path] = slot
@@ -163,6 +169,14 @@ class Matching:
         if resized:
             template.tensors = [pair for pair in template.tensors if pair[0] not in resized]
 
+    def _has_grown(self, path: Path, old: Any) -> bool:
+        """Whether it is a list of tensors that was longer at the save, as a history is."""
+        if not isinstance(old, list) or not all(isinstance(item, torch.Tensor) for item in old):
+            return False
+        saved, path = self._saved, self._as_saved(path)
+        length = saved.note(path, "length", self._classes, saved.rank)
+        return (*path, Position(LIST, len(old))) in saved.leaves and length != len(old)
+
     def _match_slots(self) -> None:
         template = self._template
         slots = {path: slot for path, slot in template.slots.items() if not slot.commit}
@@ -172,11 +186,12 @@ class Matching:
         }
         found = self._saved.subtrees(wanted, wanted | dict(template.tensors) if wanted else {})
         # Optimizers come first, since schedulers follow their groups.
-        for path, slot in sorted(slots.items(), key=lambda pair: not pair[1].optimizer):
+        for path in sorted(slots, key=lambda p: not (slots[p].optimizer or _is_groups(p))):
+            slot = slots[path]
             subtree = found.get(self._as_saved(path))
             if subtree:
                 self._match_slot(path, slot, subtree)
-            elif self.refill.forgetful and has_no_leaves(slot.old):
+            elif (self.refill.forgetful or not path) and has_no_leaves(slot.old):
                 slot.commit = self.refill.plan(slot.old, GAP, path, slot.mode)
             else:
                 self.missing.append(path)
@@ -193,9 +208,13 @@ class Matching:
             dtypes = saved.note(subtree.above, "dtypes", classes, saved.rank)
             given = SavedOptimizer(tree, saved.groups(subtree, classes), dtypes, saved.renames)
             slot.commit = slot.optimizer.plan(given, self.refill, path)
+            regrouping = slot.optimizer.regrouping
         else:
+            regrouping = check_state_dict(slot.old, tree, path) if _is_groups(path) else None
             tree = self._regrouped(tree, subtree, slot, path)
             slot.commit = self.refill.plan(slot.old, tree, path, slot.mode)
+        if regrouping:
+            self._regroupings.append(regrouping)
 
     def _with_subclasses(self, tree: Any, slot: Slot, path: Path) -> Any:
         """PyTorch's metadata does not tell a subclass from a plain tensor. Looking costs a read, so
@@ -221,22 +240,17 @@ class Matching:
         entries = tree.get("state", {}).items()
         return tree | {"state": {key: read(e, view.parameter_for(key)) for key, e in entries}}
 
-    @functools.cached_property
-    def _regrouped_optimizers(self) -> list[NamedOptimizer]:
-        views = (slot.optimizer for slot in self._template.slots.values())
-        return [view for view in views if isinstance(view, NamedOptimizer) and view.regrouping]
-
     def _regrouped(self, tree: Any, subtree: Subtree, slot: Slot, path: Path) -> Any:
         """A scheduler's state, for the groups that its optimizer has now."""
-        for view in self._regrouped_optimizers:
-            assert view.regrouping
+        for regrouping in self._regroupings:
             owners = [asked.node for key, asked in self._template.objects.items() if key[0] == path]
             optimizer = getattr(owners[-1], "optimizer", None) if owners else None
-            if optimizer is view.optimizer:
-                return view.regrouping.follow(owners[-1], slot.old, tree, path)
+            if optimizer is not None and optimizer is regrouping.optimizer:
+                return regrouping.follow(owners[-1], slot.old, tree, path)
             keys = {*path[-1:], *(key for below, _ in subtree.leaves for key in below)}
-            if optimizer is None and keys & PER_GROUP:
-                raise view.regrouping.refusal(path)
+            # It is unknown whether the two belong together.
+            if (optimizer is None or regrouping.optimizer is None) and keys & PER_GROUP:
+                raise regrouping.refusal(path)
         return tree
 
     def _resolve_ties(self) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from ._classes import SCALARS, fields_of
 from ._errors import CheckpointError
-from ._groups import MEMBERS, Group, Regrouping, find_origins
+from ._groups import MEMBERS, Group, Regrouping, find_origins, regrouping_of
 from ._paths import Key, Path, dotted, unwrapped
 from ._rank_local import RankLocal
 from ._refill import EXACT, Commit, Mode, Refill, content_of
@@ -207,8 +207,7 @@ class NamedOptimizer(OptimizerState):
         groups = self._numbered["param_groups"]
         members = [[self._names[number] for number in group["params"]] for group in groups]
         origins = find_origins(members, saved_groups, saved.groups, key_for, path)
-        if [origin.numbers for origin in origins] != [[n] for n in range(len(saved_groups))]:
-            self.regrouping = Regrouping(origins, len(saved_groups), path)
+        self.regrouping = regrouping_of(origins, len(saved_groups), path, self.optimizer)
 
         listed = [key for group in (*saved_groups, *saved.groups) for key in group["params"]]
         by_name: dict[Any, Any] = {key_for(key): {} for key in listed}

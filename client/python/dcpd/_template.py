@@ -4,6 +4,8 @@ saved at their place."""
 import collections
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -65,7 +67,7 @@ class Template:
         self.resizable: dict[Path, Slot] = {}
         """Tensors that become slots if they were saved with another shape."""
         self.openable: dict[Path, Slot] = {}
-        """Containers that become slots if they were saved as one value, as by pickle."""
+        """Containers that become slots if they were saved as one value, or with more items."""
         self._queue = ObjectQueue()
         self._mode = Mode()
         self._scopes: Scopes = (((), state),)
@@ -84,7 +86,8 @@ class Template:
                 self.allocated[path] = _allocate(tensor)
                 self.tensors[number] = (path, self.allocated[path])
         # The walk does not stop at an extra state that holds tensors.
-        extra = set(filter(_is_extra_state, {key for path, _ in self.tensors for key in path}))
+        keys = set(itertools.chain.from_iterable(map(operator.itemgetter(0), self.tensors)))
+        extra = set(filter(_is_extra_state, keys))
         for path, tensor in self.tensors if extra else ():
             if not extra.isdisjoint(path):
                 self.resizable[path] = Slot(tensor, EXACT)
