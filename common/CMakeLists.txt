@@ -15,4 +15,4 @@ target_link_libraries(dcpd_store PUBLIC dcpd_proto)
 # libdcp takes only the listing of a root from this, which parses no JSON.
 file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c source/*.c repo/*.c export/*.c)
 add_library(dcpd_checkpoints STATIC ${checkpoints})
-target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dcpd_store dep::jansson)
+target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dcpd_store dep::jansson dep::zlib)

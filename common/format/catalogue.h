@@ -46,17 +46,20 @@ enum source_kind {
     /* Foreign ones. Whether their shards cover a tensor is checked only when that is wanted. */
     SOURCE_SAFETENSORS,
     SOURCE_STOCK,
+    SOURCE_TORCH_SAVE,
 };
 
 static inline const char *source_name(enum source_kind kind) {
     return kind == SOURCE_NATIVE        ? "dcpd"
            : kind == SOURCE_SAFETENSORS ? "safetensors"
+           : kind == SOURCE_TORCH_SAVE  ? "torch.save"
                                         : "torch.distributed.checkpoint";
 }
 
 /* In a stock checkpoint, a shard's place is that of the torch.save() archive that holds it. */
 struct archive {
-    uint64_t size;
+    uint64_t
+        size; /* 0 if the place is that of the shard's elements, which are in row-major order */
     uint32_t object; /* the tensor's number in the archive's pickle, or 0 for the top one */
 };
 

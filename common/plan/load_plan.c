@@ -127,6 +127,31 @@ static bool add_cut(struct planner *planner, struct cut *cut, struct box wanted,
     return add_pieces(planner, cut, 0, place.offset + skipped * cut->element_size);
 }
 
+/* A scaled view needs the elements of its tensor, and of the scales, in row-major order. */
+static int locate_whole(const struct planner *planner, uint32_t leaf, uint64_t *offset,
+                        struct error *err) {
+    const struct catalogue *catalogue = planner->catalogue;
+    uint32_t shard = catalogue->index.shards[catalogue->index.starts[leaf]];
+    struct box box = layout_box(&catalogue->layout, shard);
+    uint64_t strides[MAX_DIMS], dense[MAX_DIMS];
+    strides_of(box.extent, box.dims, dense);
+    int r = catalogue->locate(catalogue, planner->store, shard, offset, strides, err);
+    for (unsigned d = 0; r == 0 && d < box.dims; d++)
+        if (box.extent[d] > 1 && strides[d] != dense[d])
+            r = error_set(err, -ENOTSUP,
+                          "'%s' is quantized and not contiguous; `dcpctl export` without a dtype "
+                          "makes it so, and that result can be scaled",
+                          show_name(&catalogue->layout, leaf).text);
+    return r;
+}
+
+static int locate_view(const struct planner *planner, struct match *match, struct error *err) {
+    if (!planner->catalogue->locate || match->scale == NO_INDEX || !match->view.count)
+        return 0;
+    int r = locate_whole(planner, match->leaf, &match->view.offset, err);
+    return r < 0 ? r : locate_whole(planner, match->scale, &match->view.scale_offset, err);
+}
+
 static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t shard,
                       const struct match *match, struct error *err) {
     static const uint64_t origin[MAX_DIMS];
@@ -189,8 +214,9 @@ static int plan_rank(struct planner *planner, struct rank_load *rank, struct err
     for (uint32_t leaf = 0; r == 0 && leaf < wanted->leaves.count; leaf++) {
         struct match *match = &matches[leaf];
         if ((r = match_leaf(planner->catalogue, wanted, leaf, &rank->options, match, err)) == 0 &&
-            (r = use_leaf(planner, match->leaf, err)) == 0)
-            r = use_leaf(planner, match->scale, err);
+            (r = use_leaf(planner, match->leaf, err)) == 0 &&
+            (r = use_leaf(planner, match->scale, err)) == 0)
+            r = locate_view(planner, match, err);
         if (r == 0 && match->leaf == NO_INDEX && !vec_push(&rank->missing, leaf))
             r = error_memory(err);
     }

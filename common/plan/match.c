@@ -1,6 +1,7 @@
 #include "common/plan/match.h"
 
 #include "common/plan/quantized.h"
+#include "common/source/torch_value.h"
 
 static uint32_t find(const struct catalogue *catalogue, struct span path, bool scaled) {
     uint32_t leaf = catalogue_find(catalogue, path);
@@ -9,23 +10,36 @@ static uint32_t find(const struct catalogue *catalogue, struct span path, bool s
     struct buffer name = {0}, unwrapped = {0};
     path_dotted(path, &name);
     name_unwrapped(buffer_span(&name), &unwrapped);
-    leaf = quantized_find(catalogue, buffer_span(&unwrapped));
+    leaf = scheme_find_packed(catalogue, buffer_span(&unwrapped));
     buffer_free(&name);
     buffer_free(&unwrapped);
     return leaf;
 }
 
-/* The scale's path is the tensor's with the end of its last key changed. */
-static bool wants_scale(const struct layout *wanted, uint32_t leaf, const struct scheme *scheme) {
+/* The scale's path is the tensor's, with the end of its last key changed as the stored names
+ * differ. */
+static bool wants_scale(const struct catalogue *catalogue, const struct layout *wanted,
+                        uint32_t leaf, uint32_t stored, uint32_t scale) {
+    if (scale == NO_INDEX)
+        return false;
+    if (intern_find(&wanted->paths, layout_path(&catalogue->layout, scale)) != NO_INDEX)
+        return true;
+    struct span old = blobs_get(&catalogue->names, stored);
+    struct span new = blobs_get(&catalogue->names, scale);
+    while (old.size && new.size &&*old.data == *new.data) {
+        old = span_from(old, 1);
+        new = span_from(new, 1);
+    }
     struct span path = layout_path(wanted, leaf), rest = path, above = path;
     struct key key = {0};
     for (size_t left = rest.size; path_next(&rest, &key); left = rest.size)
         above.size = path.size - left;
-    if (key.kind != KEY_NAME || !span_ends_with(key.name, scheme->data))
+    if (key.kind != KEY_NAME || key.name.size < old.size ||
+        !span_equal(span_from(key.name, key.name.size - old.size), old))
         return false;
     struct buffer name = {0}, other = {0};
-    buffer_add(&name, key.name.data, key.name.size - strlen(scheme->data));
-    buffer_print(&name, "%s", scheme->scale);
+    buffer_add(&name, key.name.data, key.name.size - old.size);
+    buffer_add(&name, new.data, new.size);
     buffer_add(&other, above.data, above.size);
     path_append(&other, &(struct key){KEY_NAME, buffer_span(&name), 0});
     bool wanted_too = intern_find(&wanted->paths, buffer_span(&other)) != NO_INDEX;
@@ -40,7 +54,7 @@ static const struct scheme *scheme_for(const struct catalogue *catalogue, uint32
     if (!dtype_is_float(dtype) ||
         (dtype == catalogue->layout.leaves.at[leaf].type && dtype_get(dtype)->size == 1))
         return NULL;
-    return quantized_scheme(catalogue, leaf, scale);
+    return scheme_of(catalogue, leaf, scale);
 }
 
 static int match_tensor(const struct catalogue *catalogue, const struct layout *wanted,
@@ -53,7 +67,7 @@ static int match_tensor(const struct catalogue *catalogue, const struct layout *
     uint32_t scale;
     const struct scheme *scheme =
         options->as_stored ? NULL : scheme_for(catalogue, match->leaf, to, &scale);
-    if (scheme && !wants_scale(wanted, leaf, scheme)) {
+    if (scheme && !wants_scale(catalogue, wanted, leaf, match->leaf, scale)) {
         uint64_t shape[MAX_DIMS];
         unsigned dims = quantized_shape(catalogue, scheme, match->leaf, shape);
         match->scale = scale;
@@ -87,12 +101,14 @@ int match_leaf(const struct catalogue *catalogue, const struct layout *wanted, u
     *match = (struct match){.leaf = find(catalogue, path, scaled), .scale = NO_INDEX};
     if (match->leaf == NO_INDEX && !options->allow_missing)
         return error_set(err, -ENOKEY,
-                         "the checkpoint has no '%s'; `dcpctl inspect` lists its keys, and a "
-                         "load that is not strict skips missing ones",
+                         "the checkpoint has no '%s'; `dcpctl inspect` lists its keys",
                          show_path(path).text);
-    if (match->leaf == NO_INDEX ||
-        (layout_is_value(wanted, leaf) && layout_is_value(&catalogue->layout, match->leaf)))
+    if (match->leaf == NO_INDEX)
         return 0;
+    int r = torch_check_leaf(catalogue, match->leaf, !layout_is_value(wanted, leaf), err);
+    if (r < 0 ||
+        (layout_is_value(wanted, leaf) && layout_is_value(&catalogue->layout, match->leaf)))
+        return r;
     return match_tensor(catalogue, wanted, leaf, options, match, err);
 }
 
@@ -107,7 +123,7 @@ static bool choose(const struct catalogue *catalogue, const struct blobs *keys, 
     for (uint32_t leaf = 0; ok && !keys && leaf < catalogue->layout.leaves.count; leaf++)
         ok = vec_push(leaves, leaf);
     for (size_t i = 0; ok && keys && i < blobs_count(keys); i++) {
-        uint32_t packed = scaled ? quantized_find(catalogue, blobs_get(keys, i)) : NO_INDEX;
+        uint32_t packed = scaled ? scheme_find_packed(catalogue, blobs_get(keys, i)) : NO_INDEX;
         ok = catalogue_select(catalogue, blobs_get(keys, i), leaves) &&
              (packed == NO_INDEX || vec_push(leaves, packed));
     }
@@ -124,8 +140,12 @@ static int offer_scaled(const struct catalogue *catalogue, const struct scheme *
     struct buffer name = {0}, path = {0};
     buffer_add(&name, stored.data, stored.size - strlen(scheme->data));
     buffer_print(&name, "%s", scheme->scaled);
-    bool taken = catalogue_find_name(catalogue, buffer_span(&name)) != NO_INDEX;
-    path_append(&path, &(struct key){KEY_NAME, taken ? stored : buffer_span(&name), 0});
+    struct span own = layout_path(&catalogue->layout, leaf);
+    if (span_equal(buffer_span(&name), stored) ||
+        catalogue_find_name(catalogue, buffer_span(&name)) != NO_INDEX)
+        buffer_add(&path, own.data, own.size);
+    else
+        path_append(&path, &(struct key){KEY_NAME, buffer_span(&name), 0});
     uint32_t added;
     int r = name.failed || path.failed
                 ? error_memory(err)
@@ -152,7 +172,7 @@ int match_offer(const struct catalogue *catalogue, const struct blobs *keys, uns
     int r = roles && choose(catalogue, keys, dtype, &chosen) ? 0 : error_memory(err);
     uint32_t scale, added;
     for (size_t i = 0; r == 0 && dtype && i < chosen.count; i++)
-        if (quantized_scheme(catalogue, chosen.at[i], &scale) && scale != NO_INDEX)
+        if (scheme_of(catalogue, chosen.at[i], &scale) && scale != NO_INDEX)
             roles[scale] = scheme_for(catalogue, chosen.at[i], dtype, &scale) ? ROLE_SCALE_APPLIED
                                                                               : ROLE_SCALE_KEPT;
 

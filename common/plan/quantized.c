@@ -2,64 +2,15 @@
 
 #include <inttypes.h>
 
+#define AS_STORED "load the stored numbers with dequantize=False"
+
 enum {
     DEFAULT_BLOCK = 128,
     GROUP_BYTES = 16, /* under one exponent, where the shape does not say */
 };
 
-enum {
-    BLOCKS,
-    GROUPED,
-    PACKED
-};
-
-static const struct scheme schemes[] = {
-    [BLOCKS] = {VIEW_SCALED, "", "_scale_inv", ""},
-    [GROUPED] = {VIEW_MXFP4, "_blocks", "_scales", ""},
-    [PACKED] = {VIEW_MXFP4, "weight_packed", "weight_scale", "weight"},
-};
-
-static uint32_t find_renamed(const struct catalogue *catalogue, struct span name, const char *old,
-                             const char *new) {
-    if (catalogue->kind != SOURCE_SAFETENSORS || !span_ends_with(name, old))
-        return NO_INDEX;
-    struct buffer other = {0};
-    buffer_add(&other, name.data, name.size - strlen(old));
-    buffer_print(&other, "%s", new);
-    uint32_t leaf = other.failed ? NO_INDEX : catalogue_find_name(catalogue, buffer_span(&other));
-    buffer_free(&other);
-    return leaf;
-}
-
-const struct scheme *quantized_scheme(const struct catalogue *catalogue, uint32_t leaf,
-                                      uint32_t *scale) {
-    const struct leaf *stored = &catalogue->layout.leaves.at[leaf];
-    struct span name = blobs_get(&catalogue->names, leaf);
-    for (size_t i = 0; catalogue->kind == SOURCE_SAFETENSORS && i < COUNT_OF(schemes); i++) {
-        const struct scheme *scheme = &schemes[i];
-        bool fits = i == BLOCKS ? dtype_is_float(stored->type)
-                                : stored->type == DTYPE_UINT8 && stored->dims >= 2;
-        if (!fits || !span_ends_with(name, scheme->data))
-            continue;
-        *scale = find_renamed(catalogue, name, scheme->data, scheme->scale);
-        /* Other formats use this name too, with scales of another dtype. */
-        if (i == PACKED && *scale != NO_INDEX &&
-            catalogue->layout.leaves.at[*scale].type != DTYPE_UINT8)
-            return NULL;
-        /* Without a scale, a float tensor is quantized only if it is an FP8 weight. */
-        bool weight = dtype_get(stored->type)->size == 1 && span_ends_with(name, ".weight");
-        return i != BLOCKS || *scale != NO_INDEX || weight ? scheme : NULL;
-    }
-    return NULL;
-}
-
-uint32_t quantized_find(const struct catalogue *catalogue, struct span name) {
-    for (size_t i = GROUPED; i < COUNT_OF(schemes); i++) {
-        uint32_t leaf = find_renamed(catalogue, name, schemes[i].scaled, schemes[i].data), scale;
-        if (leaf != NO_INDEX && quantized_scheme(catalogue, leaf, &scale))
-            return leaf;
-    }
-    return NO_INDEX;
+static bool is_mxfp4(const struct scheme *scheme) {
+    return scheme->kind == SCHEME_GROUPED || scheme->kind == SCHEME_PACKED;
 }
 
 unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme *scheme,
@@ -68,11 +19,11 @@ unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme 
     memcpy(shape, layout_shape(&catalogue->layout, leaf), dims * sizeof *shape);
     if (dims < 2)
         return dims;
-    if (scheme == &schemes[GROUPED]) {
+    if (scheme->kind == SCHEME_GROUPED) {
         dims--;
         shape[dims - 1] *= shape[dims];
     }
-    if (scheme->kind == VIEW_MXFP4)
+    if (is_mxfp4(scheme))
         shape[dims - 1] *= 2;
     return dims;
 }
@@ -80,18 +31,21 @@ unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme 
 /* NULL unless the tensor is stored in one piece. */
 static const struct place *place_of(const struct catalogue *catalogue, uint32_t leaf) {
     const uint32_t *start = &catalogue->index.starts[leaf];
-    uint32_t shard = catalogue->index.shards[*start];
-    bool whole = start[1] - start[0] == 1 && layout_shard_bytes(&catalogue->layout, shard) ==
-                                                 layout_leaf_bytes(&catalogue->layout, leaf);
-    return whole ? &catalogue->places.at[shard] : NULL;
+    bool whole = start[1] - start[0] == 1 &&
+                 layout_shard_bytes(&catalogue->layout, catalogue->index.shards[*start]) ==
+                     layout_leaf_bytes(&catalogue->layout, leaf);
+    return whole ? &catalogue->places.at[catalogue->index.shards[*start]] : NULL;
 }
 
 static struct shown file_of(const struct catalogue *catalogue, uint32_t leaf) {
-    uint32_t shard = catalogue->index.shards[catalogue->index.starts[leaf]];
-    return show_text(span_of(catalogue->files.at[catalogue->places.at[shard].file].name));
+    const uint32_t *start = &catalogue->index.starts[leaf];
+    if (start[0] == start[1])
+        return show_text(span_of("the checkpoint"));
+    uint32_t file = catalogue->places.at[catalogue->index.shards[*start]].file;
+    return show_text(span_of(catalogue->files.at[file].name));
 }
 
-/* Sets the view's blocks, and gives the shape that the scales must have. */
+/* Sets the view's blocks, and gives the shape that a scale for each block has. */
 static unsigned lay_blocks(const struct catalogue *catalogue, const struct scheme *scheme,
                            const struct load_options *options, struct match *match,
                            uint64_t *grid) {
@@ -100,11 +54,11 @@ static unsigned lay_blocks(const struct catalogue *catalogue, const struct schem
     view->count = volume_of(grid, dims);
     view->rows = dims > 1 ? grid[dims - 2] : 1;
     view->columns = dims ? grid[dims - 1] : 1;
-    if (scheme->kind == VIEW_MXFP4) {
+    if (is_mxfp4(scheme)) {
         view->block_rows = 1;
-        view->block_columns =
-            2 * (scheme == &schemes[GROUPED] ? layout_shape(&catalogue->layout, match->leaf)[dims]
-                                             : GROUP_BYTES);
+        view->block_columns = 2 * (scheme->kind == SCHEME_GROUPED
+                                       ? layout_shape(&catalogue->layout, match->leaf)[dims]
+                                       : GROUP_BYTES);
     } else {
         const uint64_t *own = catalogue->scale_block;
         view->block_rows = options->scale_block ? options->scale_block
@@ -121,30 +75,86 @@ static unsigned lay_blocks(const struct catalogue *catalogue, const struct schem
     return dims;
 }
 
+/* Along one dimension there may also be a single scale, or one for each element. */
+static bool fit_dimension(uint64_t size, uint64_t scales, uint64_t *block) {
+    if (scales == 1 || scales == size)
+        *block = scales == 1 ? size : 1;
+    return divide_up(size, *block) == scales;
+}
+
+static bool fit_last_dimensions(const struct layout *layout, struct match *match) {
+    const uint64_t *shape = layout_shape(layout, match->leaf);
+    const uint64_t *scales = layout_shape(layout, match->scale);
+    unsigned dims = layout->leaves.at[match->leaf].dims;
+    struct view view = match->view;
+    bool fits = dims > 1 && layout->leaves.at[match->scale].dims == dims &&
+                memcmp(shape, scales, (dims - 2) * sizeof *shape) == 0 &&
+                fit_dimension(view.rows, scales[dims - 2], &view.block_rows) &&
+                fit_dimension(view.columns, scales[dims - 1], &view.block_columns);
+    if (fits)
+        match->view = view;
+    return fits;
+}
+
+/* One scale for each index of the first dimensions: for all, for each expert, or for each row. */
+static bool fit_first_dimensions(const struct catalogue *catalogue, struct match *match) {
+    const struct layout *layout = &catalogue->layout;
+    const uint64_t *shape = layout_shape(layout, match->leaf);
+    const uint64_t *scales = layout_shape(layout, match->scale);
+    unsigned dims = layout->leaves.at[match->leaf].dims;
+    unsigned scale_dims = layout->leaves.at[match->scale].dims, first = scale_dims;
+    while (first && scales[first - 1] == 1)
+        first--;
+    if (first > dims || (first && memcmp(shape, scales, first * sizeof *shape) != 0))
+        return false;
+    /* The scales could as well be the columns', except that a layer's weight has them by rows. */
+    if (first && first == scale_dims && first < dims && scales[first - 1] == shape[dims - 1] &&
+        (dims > 2 || !span_ends_with(blobs_get(&catalogue->names, match->leaf), "weight")))
+        return false;
+    struct view *view = &match->view;
+    view->rows = view->block_rows = 1;
+    view->columns = view->block_columns = view->count / volume_of(scales, scale_dims);
+    return true;
+}
+
+static int refuse(const struct catalogue *catalogue, const struct scheme *scheme,
+                  const struct match *match, struct error *err) {
+    const struct layout *layout = &catalogue->layout;
+    struct span name = blobs_get(&catalogue->names, match->leaf);
+    name.size -= strlen(scheme->data);
+    if (match->scale == NO_INDEX)
+        return error_set(err, -ENODATA,
+                         "'%s' in %s is quantized, but its scale '%s%s' is missing, or has a name "
+                         "that dcpd does not know; restore that, or " AS_STORED,
+                         show_name(layout, match->leaf).text, file_of(catalogue, match->leaf).text,
+                         show_text(name).text, scheme->scale);
+    return error_set(err, -ENOTSUP,
+                     "'%s' in %s is quantized, and dcpd does not know how '%s' applies to it; "
+                     "load it into its own dtype, or " AS_STORED,
+                     show_name(layout, match->leaf).text, file_of(catalogue, match->leaf).text,
+                     show_name(layout, match->scale).text);
+}
+
 int quantized_view(const struct catalogue *catalogue, const struct scheme *scheme,
                    const struct load_options *options, struct match *match, struct error *err) {
     const struct layout *layout = &catalogue->layout;
-    struct span name = blobs_get(&catalogue->names, match->leaf);
-    if (match->scale == NO_INDEX) {
-        name.size -= strlen(scheme->data);
-        return error_set(err, -ENOKEY,
-                         "'%s' in %s is quantized, but its scale '%s%s' is missing; restore that, "
-                         "or load the stored numbers with dequantize=False",
-                         show_name(layout, match->leaf).text, file_of(catalogue, match->leaf).text,
-                         show_text(name).text, scheme->scale);
-    }
+    if (match->scale == NO_INDEX || scheme->kind == SCHEME_UNKNOWN)
+        return refuse(catalogue, scheme, match, err);
+    if (!layout_leaf_bytes(layout, match->leaf))
+        return 0;
     const struct place *data = place_of(catalogue, match->leaf);
     const struct place *scales = place_of(catalogue, match->scale);
     if (!data || !scales)
         return error_set(err, -ENOTSUP,
-                         "'%s' is quantized and stored in shards; `dcpctl export` joins them",
+                         "'%s' is quantized and stored in shards; `dcpctl export` without a dtype "
+                         "joins them, and that result can be scaled",
                          show_name(layout, match->leaf).text);
 
     struct view *view = &match->view;
     const struct leaf *scale = &layout->leaves.at[match->scale];
     uint64_t grid[MAX_DIMS];
     unsigned dims = lay_blocks(catalogue, scheme, options, match, grid);
-    view->kind = scheme->kind;
+    view->kind = is_mxfp4(scheme) ? VIEW_MXFP4 : VIEW_SCALED;
     view->file = data->file;
     view->offset = data->offset;
     view->scale_type = scale->type;
@@ -154,27 +164,18 @@ int quantized_view(const struct catalogue *catalogue, const struct scheme *schem
 
     bool fits = scale->dims == dims &&
                 memcmp(layout_shape(layout, match->scale), grid, dims * sizeof *grid) == 0;
-    if (scheme->kind == VIEW_MXFP4) {
-        fits &= scale->type == DTYPE_UINT8 &&
-                (!view->count || view->columns % view->block_columns == 0);
-    } else if (scale->dims < 2 &&
-               layout_leaf_bytes(layout, match->scale) ==
-                   layout_element_size(layout, match->scale) &&
-               !fits) {
-        /* One scale for all of it. */
-        view->rows = view->block_rows = 1;
-        view->columns = view->block_columns = view->count;
-        fits = dtype_is_float(scale->type);
-    } else {
-        fits &= dtype_is_float(scale->type);
-    }
+    if (is_mxfp4(scheme))
+        fits &= scale->type == DTYPE_UINT8 && view->columns % view->block_columns == 0;
+    else
+        fits = dtype_is_float(scale->type) && (fits || fit_last_dimensions(layout, match) ||
+                                               fit_first_dimensions(catalogue, match));
     if (fits)
         return 0;
     return error_set(err, -EINVAL,
                      "the scale '%s' in %s is %s, but blocks of %" PRIu64 " by %" PRIu64
-                     " call for %s of shape %s%s",
+                     " call for %s of shape %s; %s" AS_STORED,
                      show_name(layout, match->scale).text, file_of(catalogue, match->scale).text,
                      show_leaf(layout, match->scale).text, view->block_rows, view->block_columns,
-                     scheme->kind == VIEW_MXFP4 ? "uint8" : "floats", show_numbers(grid, dims).text,
-                     scheme->kind == VIEW_MXFP4 ? "" : "; give the right block_size");
+                     is_mxfp4(scheme) ? "uint8" : "floats", show_numbers(grid, dims).text,
+                     is_mxfp4(scheme) ? "" : "give the right block_size, or ");
 }

@@ -3,8 +3,8 @@
 #include "common/base/hash.h"
 #include "common/source/hub_files.h"
 #include "common/source/safetensors.h"
-
-#define CONFIG "config.json"
+#include "common/source/torch_file.h"
+#include "common/source/torch_value.h"
 
 /* A tensor's shape is known only when every file has been read. */
 struct found_tensor {
@@ -27,7 +27,6 @@ struct gathering {
     vec_u64 shapes;
     struct intern boxes; /* of each shard: its tensor, offset and extent */
     VEC(struct found_shard) shards;
-    bool scaled;
 };
 
 static int add_to_stamp(struct store *store, const char *name, struct buffer *identity,
@@ -54,7 +53,7 @@ int hub_stamp(struct store *store, const char *file, struct checkpoint_stamp *st
         r = add_to_stamp(store, hub_file_name(&files, i), &identity, &stamp->changed, err);
     if (r == 0 && files.index_name)
         r = add_to_stamp(store, files.index_name, &identity, &stamp->changed, err);
-    add_to_stamp(store, CONFIG, &identity, &stamp->changed, &no_config);
+    add_to_stamp(store, HUB_CONFIG, &identity, &stamp->changed, &no_config);
     stamp->id = checkpoint_id_from(buffer_span(&identity));
     if (r == 0 && identity.failed)
         r = error_memory(err);
@@ -94,7 +93,6 @@ static int note(void *context, const struct safetensor *tensor, struct error *er
     if (listed && !tensor->sharded &&
         strcmp(listed, hub_file_name(&gathering->files, gathering->file)) != 0)
         return 0;
-    gathering->scaled |= span_ends_with(tensor->name, "_scale_inv");
 
     uint32_t number;
     int r = note_tensor(gathering, tensor, &number, err);
@@ -155,7 +153,7 @@ static int fill(const struct gathering *gathering, struct catalogue *catalogue, 
 
 static int read_scale_block(struct store *store, uint64_t *block, struct error *err) {
     json_t *config;
-    int r = json_read_file(store, CONFIG, &config, err);
+    int r = json_read_file(store, HUB_CONFIG, &config, err);
     if (r < 0)
         return r == -ENOENT ? 0 : r;
     const json_t *settings = json_object_get(config, "quantization_config");
@@ -168,31 +166,67 @@ static int read_scale_block(struct store *store, uint64_t *block, struct error *
         block[i] = size >= 1 && size <= UINT32_MAX ? (uint64_t)size : 0;
         if (!block[i] || (double)block[i] != size) {
             error_format(err, -EBADMSG, 0, "its weight_block_size must be two positive integers");
-            r = source_blame(store, CONFIG, err);
+            r = source_blame(store, HUB_CONFIG, err);
         }
     }
     json_decref(config);
     return r;
 }
 
-int hub_read(struct store *store, const char *file, struct catalogue *catalogue,
-             struct error *err) {
-    struct gathering gathering = {0};
-    int r = hub_files_choose(&gathering.files, store, file, err);
-    for (; r == 0 && gathering.file < hub_file_count(&gathering.files); gathering.file++) {
-        const char *name = hub_file_name(&gathering.files, gathering.file);
+static int read_safetensors(struct gathering *gathering, struct store *store,
+                            struct catalogue *catalogue, struct error *err) {
+    int r = 0;
+    for (; r == 0 && gathering->file < hub_file_count(&gathering->files); gathering->file++) {
+        const char *name = hub_file_name(&gathering->files, gathering->file);
         uint64_t size;
-        r = safetensors_read(store, name, &size, note, &gathering, err);
+        r = safetensors_read(store, name, &size, note, gathering, err);
         if (r == 0)
             r = catalogue_add_file(catalogue, span_of(name), size, err);
     }
     if (r == 0)
-        r = check_index(&gathering, store, err);
-    if (r == 0 && (r = fill(&gathering, catalogue, err)) < 0)
+        r = check_index(gathering, store, err);
+    if (r == 0 && (r = fill(gathering, catalogue, err)) < 0)
         error_prefix(err, "%s", store->path);
-    if (r == 0 && gathering.scaled)
+    return r;
+}
+
+static int read_torch_files(const struct hub_files *files, struct store *store,
+                            struct catalogue *catalogue, struct error *err) {
+    catalogue->kind = SOURCE_TORCH_SAVE;
+    catalogue->locate = torch_locate;
+    int r = 0;
+    for (size_t i = 0; r == 0 && i < hub_file_count(files); i++)
+        r = torch_add_file(catalogue, store, hub_file_name(files, i), err);
+    return r;
+}
+
+static bool may_have_scales(const struct catalogue *catalogue) {
+    const struct layout *layout = &catalogue->layout;
+    for (uint32_t leaf = 0; leaf < layout->leaves.count; leaf++) {
+        struct span path = layout_path(layout, leaf);
+        if (memmem(path.data, path.size, "_scale_inv", strlen("_scale_inv")) ||
+            dtype_is_fp8(layout->leaves.at[leaf].type))
+            return true;
+    }
+    return false;
+}
+
+int hub_read(struct store *store, const char *file, struct catalogue *catalogue,
+             struct error *err) {
+    struct gathering gathering = {0};
+    struct buffer start = {0};
+    int r = hub_files_choose(&gathering.files, store, file, err);
+    if (r == 0 && hub_file_count(&gathering.files))
+        r = source_read(store, hub_file_name(&gathering.files, 0), TORCH_FILE_START, &start, NULL,
+                        err);
+    if (r == 0)
+        r = torch_file_begins(buffer_span(&start))
+                ? read_torch_files(&gathering.files, store, catalogue, err)
+                : read_safetensors(&gathering, store, catalogue, err);
+    if (r == 0 && may_have_scales(catalogue))
         r = read_scale_block(store, catalogue->scale_block, err);
 
+    buffer_free(&start);
     hub_files_free(&gathering.files);
     intern_free(&gathering.names);
     intern_free(&gathering.boxes);

@@ -112,7 +112,7 @@ static int check_series(struct store *store, const struct listing *listing, cons
 }
 
 static int explain_absence(struct store *store, const struct listing *listing, struct error *err) {
-    const char *why = ", no " STOCK_METADATA " and no safetensors file";
+    const char *why = ", no " STOCK_METADATA ", no safetensors file and no pytorch_model.bin";
     for (size_t i = 0; i < listing->names.count; i++) {
         const char *name = listing->names.at[i];
         if (is_a(name, ".distcp") || native_owns(store, name)) {
@@ -122,6 +122,18 @@ static int explain_absence(struct store *store, const struct listing *listing, s
     }
     return error_set(err, -ENOENT, "there is no checkpoint in %s: it has no " MANIFEST_NAME "%s",
                      store->path, why);
+}
+
+/* The names that transformers and diffusers look for where there are no safetensors. */
+static int take_pickles(struct hub_files *files, struct store *store, const struct listing *listing,
+                        struct error *err) {
+    static const char *const names[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
+                                        DIFFUSERS_STEM ".bin.index.json", DIFFUSERS_STEM ".bin"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (has(listing, names[i]))
+            return is_a(names[i], ".json") ? follow_index(files, store, listing, names[i], err)
+                                           : add(files, names[i], err);
+    return explain_absence(store, listing, err);
 }
 
 static int take_all(struct hub_files *files, struct store *store, const struct listing *listing,
@@ -136,7 +148,7 @@ static int take_all(struct hub_files *files, struct store *store, const struct l
         if ((r = check_series(store, listing, name, err)) == 0)
             r = add(files, name, err);
     }
-    return r == 0 && !hub_file_count(files) ? explain_absence(store, listing, err) : r;
+    return r == 0 && !hub_file_count(files) ? take_pickles(files, store, listing, err) : r;
 }
 
 static int ambiguous(struct store *store, const char *one, const char *other, struct error *err) {
@@ -155,6 +167,9 @@ static int choose_in_folder(struct hub_files *files, struct store *store,
             return ambiguous(store, index, listing->names.at[i], err);
         index = listing->names.at[i];
     }
+    /* Variants in other dtypes may lie beside it. */
+    if (!index && !single && has(listing, DIFFUSERS_STEM ".safetensors"))
+        return add(files, DIFFUSERS_STEM ".safetensors", err);
     if (!index)
         return take_all(files, store, listing, err);
 

@@ -1,4 +1,4 @@
-/* Which of a folder's safetensors files make up its checkpoint. */
+/* Which of a folder's files make up its checkpoint. */
 #pragma once
 
 #include "common/base/intern.h"

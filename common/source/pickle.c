@@ -2,57 +2,7 @@
 
 #include <endian.h>
 
-/* As Python's pickletools names them. */
-enum opcode {
-    OP_MARK = '(',
-    OP_EMPTY_TUPLE = ')',
-    OP_STOP = '.',
-    OP_POP = '0',
-    OP_POP_MARK = '1',
-    OP_BINBYTES = 'B',
-    OP_SHORT_BINBYTES = 'C',
-    OP_BINFLOAT = 'G',
-    OP_BININT = 'J',
-    OP_BININT1 = 'K',
-    OP_BININT2 = 'M',
-    OP_NONE = 'N',
-    OP_BINPERSID = 'Q',
-    OP_REDUCE = 'R',
-    OP_BINUNICODE = 'X',
-    OP_EMPTY_LIST = ']',
-    OP_APPEND = 'a',
-    OP_BUILD = 'b',
-    OP_GLOBAL = 'c',
-    OP_APPENDS = 'e',
-    OP_BINGET = 'h',
-    OP_LONG_BINGET = 'j',
-    OP_BINPUT = 'q',
-    OP_LONG_BINPUT = 'r',
-    OP_SETITEM = 's',
-    OP_TUPLE = 't',
-    OP_SETITEMS = 'u',
-    OP_EMPTY_DICT = '}',
-    OP_PROTO = 0x80,
-    OP_NEWOBJ,
-    OP_TUPLE1 = 0x85,
-    OP_TUPLE2,
-    OP_TUPLE3,
-    OP_NEWTRUE,
-    OP_NEWFALSE,
-    OP_LONG1,
-    OP_LONG4,
-    OP_SHORT_BINUNICODE,
-    OP_BINUNICODE8,
-    OP_BINBYTES8,
-    OP_EMPTY_SET,
-    OP_ADDITEMS,
-    OP_FROZENSET,
-    OP_NEWOBJ_EX,
-    OP_STACK_GLOBAL,
-    OP_MEMOIZE,
-    OP_FRAME,
-    OP_BYTEARRAY8,
-};
+#include "common/source/pickle_opcodes.h"
 
 /* The bytes of the number that follows an opcode. */
 static const uint8_t operand_sizes[256] = {
@@ -94,27 +44,31 @@ static bool push(struct machine *machine, struct pickle_object object) {
                                    vec_push(&machine->stack, (uint32_t)number));
 }
 
-static bool push_bytes(struct machine *machine, enum object_kind kind, uint64_t size) {
+static bool push_bytes(struct machine *machine, enum object_kind kind, uint8_t maker,
+                       uint64_t size) {
     struct span bytes;
     return size <= UINT32_MAX && take(machine, size, &bytes) &&
-           push(machine, (struct pickle_object){kind, (uint32_t)size, .bytes = bytes.data});
+           push(machine,
+                (struct pickle_object){kind, maker, .count = (uint32_t)size, .bytes = bytes.data});
 }
 
 static bool push_line(struct machine *machine) {
     const uint8_t *end = memchr(machine->rest.data, '\n', machine->rest.size);
     struct span newline;
-    return end && push_bytes(machine, OBJECT_TEXT, (uint64_t)(end - machine->rest.data)) &&
+    return end &&
+           push_bytes(machine, OBJECT_TEXT, OP_BINUNICODE, (uint64_t)(end - machine->rest.data)) &&
            take(machine, 1, &newline);
 }
 
 static bool push_long(struct machine *machine, uint64_t size) {
     struct span bytes;
+    if (size > sizeof(int64_t))
+        return push_bytes(machine, OBJECT_OTHER, OP_LONG4, size);
     if (!take(machine, size, &bytes))
         return false;
     int64_t number = size && bytes.data[size - 1] & 0x80 ? -1 : 0;
-    memcpy(&number, bytes.data, MIN(size, sizeof number));
-    return push(machine, (struct pickle_object){size > sizeof number ? OBJECT_OTHER : OBJECT_INT,
-                                                .integer = number});
+    memcpy(&number, bytes.data, size);
+    return push(machine, (struct pickle_object){OBJECT_INT, .integer = number});
 }
 
 /* Moves the top `count` objects of the stack into `object`. */
@@ -142,8 +96,8 @@ static size_t since_mark(struct machine *machine) {
     return machine->stack.count - machine->marks.at[--machine->marks.count];
 }
 
-static bool wrap(struct machine *machine, enum object_kind kind, size_t count) {
-    struct pickle_object object = {.kind = kind};
+static bool wrap(struct machine *machine, enum object_kind kind, uint8_t maker, size_t count) {
+    struct pickle_object object = {.kind = kind, .maker = maker};
     return move_into(machine, &object, count) && push(machine, object);
 }
 
@@ -152,7 +106,12 @@ static bool extend(struct machine *machine, enum object_kind kind, size_t count)
         return false;
     struct pickle_object *object =
         &machine->pickle->objects.at[machine->stack.at[machine->stack.count - count - 1]];
-    return (object->kind == kind || object->kind == OBJECT_CALL) &&
+    object->filler = kind == OBJECT_LIST   ? OP_APPENDS
+                     : kind == OBJECT_DICT ? OP_SETITEMS
+                                           : OP_ADDITEMS;
+    bool is_set = object->maker == OP_EMPTY_SET;
+    return (object->kind == OBJECT_CALL ||
+            (kind == OBJECT_OTHER ? is_set : object->kind == kind)) &&
            move_into(machine, object, count);
 }
 
@@ -203,7 +162,7 @@ static bool step(struct machine *machine, uint8_t opcode, uint64_t operand) {
                had_memory(machine, vec_push(&machine->stack, machine->memo.at[operand]));
 
     case OP_NONE:
-        return wrap(machine, OBJECT_NONE, 0);
+        return wrap(machine, OBJECT_NONE, opcode, 0);
     case OP_NEWTRUE:
     case OP_NEWFALSE:
         return push(machine, (struct pickle_object){OBJECT_BOOL, .integer = opcode == OP_NEWTRUE});
@@ -220,33 +179,35 @@ static bool step(struct machine *machine, uint8_t opcode, uint64_t operand) {
     case OP_SHORT_BINUNICODE:
     case OP_BINUNICODE:
     case OP_BINUNICODE8:
-        return push_bytes(machine, OBJECT_TEXT, operand);
+        return push_bytes(machine, OBJECT_TEXT, OP_BINUNICODE, operand);
     case OP_SHORT_BINBYTES:
     case OP_BINBYTES:
     case OP_BINBYTES8:
+        return push_bytes(machine, OBJECT_BYTES, OP_BINBYTES, operand);
     case OP_BYTEARRAY8:
-        return push_bytes(machine, opcode == OP_BYTEARRAY8 ? OBJECT_OTHER : OBJECT_BYTES, operand);
+        return push_bytes(machine, OBJECT_OTHER, opcode, operand);
 
     case OP_EMPTY_TUPLE:
     case OP_TUPLE:
-        return wrap(machine, OBJECT_TUPLE, opcode == OP_TUPLE ? since_mark(machine) : 0);
+        return wrap(machine, OBJECT_TUPLE, OP_TUPLE, opcode == OP_TUPLE ? since_mark(machine) : 0);
     case OP_TUPLE1:
     case OP_TUPLE2:
     case OP_TUPLE3:
-        return wrap(machine, OBJECT_TUPLE, opcode - OP_TUPLE1 + 1u);
+        return wrap(machine, OBJECT_TUPLE, OP_TUPLE, opcode - OP_TUPLE1 + 1u);
     case OP_EMPTY_LIST:
-        return wrap(machine, OBJECT_LIST, 0);
+        return wrap(machine, OBJECT_LIST, opcode, 0);
     case OP_APPEND:
     case OP_APPENDS:
         return extend(machine, OBJECT_LIST, opcode == OP_APPEND ? 1 : since_mark(machine));
     case OP_EMPTY_DICT:
-        return wrap(machine, OBJECT_DICT, 0);
+        return wrap(machine, OBJECT_DICT, opcode, 0);
     case OP_SETITEM:
     case OP_SETITEMS:
         return extend(machine, OBJECT_DICT, opcode == OP_SETITEM ? 2 : since_mark(machine));
     case OP_EMPTY_SET:
     case OP_FROZENSET:
-        return wrap(machine, OBJECT_OTHER, opcode == OP_FROZENSET ? since_mark(machine) : 0);
+        return wrap(machine, OBJECT_OTHER, opcode,
+                    opcode == OP_FROZENSET ? since_mark(machine) : 0);
     case OP_ADDITEMS:
         return extend(machine, OBJECT_OTHER, since_mark(machine));
 
@@ -254,17 +215,17 @@ static bool step(struct machine *machine, uint8_t opcode, uint64_t operand) {
         for (int line = 0; line < 2; line++)
             if (!push_line(machine))
                 return false;
-        return wrap(machine, OBJECT_GLOBAL, 2);
+        return wrap(machine, OBJECT_GLOBAL, opcode, 2);
     case OP_STACK_GLOBAL:
-        return wrap(machine, OBJECT_GLOBAL, 2);
+        return wrap(machine, OBJECT_GLOBAL, opcode, 2);
     case OP_REDUCE:
     case OP_NEWOBJ:
     case OP_NEWOBJ_EX:
-        return wrap(machine, OBJECT_CALL, opcode == OP_NEWOBJ_EX ? 3 : 2);
+        return wrap(machine, OBJECT_CALL, opcode, opcode == OP_NEWOBJ_EX ? 3 : 2);
     case OP_BUILD:
         return build(machine);
     case OP_BINPERSID:
-        return wrap(machine, OBJECT_PERSISTENT, 1);
+        return wrap(machine, OBJECT_PERSISTENT, opcode, 1);
     default:
         return false;
     }
@@ -290,6 +251,7 @@ int pickle_parse(struct pickle *pickle, struct span bytes, struct error *err) {
                                        vec_push(&pickle->cells, (struct cell){0})) &&
               run(&machine);
     pickle->top = top_of(&machine);
+    pickle->size = bytes.size - machine.rest.size;
     vec_free(&machine.stack);
     vec_free(&machine.marks);
     vec_free(&machine.memo);

@@ -23,9 +23,10 @@ enum object_kind {
 };
 
 struct pickle_object {
-    enum object_kind kind;
-    uint32_t count;       /* of its items or bytes */
-    uint32_t first, last; /* cells */
+    enum object_kind kind : 8;
+    uint8_t maker, filler; /* the opcodes with which pickle_write() makes it and adds its items */
+    uint32_t count;        /* of its items or bytes */
+    uint32_t first, last;  /* cells */
     union {
         int64_t integer;
         double real;
@@ -43,11 +44,17 @@ struct pickle {
     VEC(struct pickle_object) objects;
     VEC(struct cell) cells;
     uint32_t top;
+    size_t size; /* of the bytes that have been parsed */
 };
 
 /* Borrows the bytes. The zeroed pickle needs pickle_free() even on failure. */
 int pickle_parse(struct pickle *pickle, struct span bytes, struct error *err);
 void pickle_free(struct pickle *pickle);
+
+/* Appends a pickle of one object, and lists the persistent objects in it. False if it is nested too
+ * deeply or malformed. */
+bool pickle_write(const struct pickle *pickle, uint32_t object, struct buffer *out,
+                  vec_u32 *persistent);
 
 static inline const struct pickle_object *pickle_get(const struct pickle *pickle, uint32_t object) {
     return &pickle->objects.at[object];
@@ -67,6 +74,9 @@ uint32_t pickle_state(const struct pickle *pickle, uint32_t call);
 uint32_t pickle_argument(const struct pickle *pickle, uint32_t call, uint32_t position);
 struct span pickle_text(const struct pickle *pickle, uint32_t object);
 bool pickle_natural(const struct pickle *pickle, uint32_t object, uint64_t *number);
+
+/* The first cell of the keys and values of a dict or an OrderedDict. */
+uint32_t pickle_entries(const struct pickle *pickle, uint32_t dict);
 
 /* A global's name without its module. */
 struct span pickle_name(const struct pickle *pickle, uint32_t global);

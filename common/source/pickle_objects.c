@@ -77,3 +77,12 @@ bool pickle_sizes(const struct pickle *pickle, uint32_t object, uint64_t *sizes,
             return false;
     return true;
 }
+
+uint32_t pickle_entries(const struct pickle *pickle, uint32_t dict) {
+    uint32_t cell = pickle_get(pickle, dict)->first;
+    if (!pickle_calls(pickle, dict, "OrderedDict"))
+        return is(pickle, dict, OBJECT_DICT) ? cell : 0;
+    pickle_next(pickle, &cell);
+    pickle_next(pickle, &cell);
+    return cell;
+}

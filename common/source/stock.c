@@ -1,7 +1,7 @@
 #include "common/source/stock.h"
 
-#include "common/source/stock_value.h"
 #include "common/source/torch_file.h"
+#include "common/source/torch_value.h"
 
 #define METADATA_MAX (4 * GIB)
 #define ARCHIVE_END_MAX ((uint64_t)1 << 62)
@@ -50,7 +50,7 @@ static bool is_allowed(const struct pickle *pickle, uint32_t global) {
     static const char *const allowed[][2] = {
         {"torch.distributed.checkpoint.", NULL},
         {"torch.distributed._shard.", NULL},
-        {"torch", "Size"},
+        {"torch", NULL},
         {"torch.serialization", "_get_layout"},
         {"collections", "OrderedDict"},
         {"collections", "ChainMap"},
@@ -65,7 +65,7 @@ static bool is_allowed(const struct pickle *pickle, uint32_t global) {
             (!allowed[i][1] || span_equal(pickle_name(pickle, global), span_of(allowed[i][1]))))
             return true;
     }
-    return span_equal(module, span_of("torch")) && torch_dtype(pickle, global);
+    return false;
 }
 
 static int check_globals(const struct pickle *pickle, struct error *err) {
@@ -77,17 +77,6 @@ static int check_globals(const struct pickle *pickle, struct error *err) {
                              show_text(pickle_text(pickle, pickle_item(pickle, object, 0))).text,
                              show_text(pickle_name(pickle, object)).text);
     return 0;
-}
-
-/* The first cell of a dict's keys and values. */
-static uint32_t entries_of(const struct pickle *pickle, uint32_t dict) {
-    const struct pickle_object *object = pickle_get(pickle, dict);
-    uint32_t cell = object->first;
-    if (!pickle_calls(pickle, dict, "OrderedDict"))
-        return object->kind == OBJECT_DICT ? cell : 0;
-    pickle_next(pickle, &cell);
-    pickle_next(pickle, &cell);
-    return cell;
 }
 
 static struct span key_of(struct importer *importer, struct span name, const uint64_t *offset,
@@ -112,7 +101,8 @@ static uint32_t table_find(const struct table *table, struct span key) {
 static bool build_tables(struct importer *importer) {
     const struct pickle *pickle = &importer->pickle;
     bool ok = true;
-    for (uint32_t cell = entries_of(pickle, pickle_attribute(pickle, pickle->top, "storage_data"));
+    for (uint32_t cell =
+             pickle_entries(pickle, pickle_attribute(pickle, pickle->top, "storage_data"));
          ok && cell;) {
         uint32_t index = pickle_next(pickle, &cell);
         uint64_t offset[MAX_DIMS];
@@ -123,7 +113,8 @@ static bool build_tables(struct importer *importer) {
         ok = table_add(&importer->stored, key_of(importer, name, offset, dims),
                        pickle_next(pickle, &cell));
     }
-    for (uint32_t cell = entries_of(pickle, pickle_attribute(pickle, pickle->top, "planner_data"));
+    for (uint32_t cell =
+             pickle_entries(pickle, pickle_attribute(pickle, pickle->top, "planner_data"));
          ok && cell;) {
         struct span name = pickle_text(pickle, pickle_next(pickle, &cell));
         ok = table_add(&importer->paths, name, pickle_next(pickle, &cell));
@@ -159,15 +150,12 @@ static int find_archive(struct importer *importer, struct span name, const uint6
         return malformed(importer, name, err);
     uint32_t transform =
         pickle_item(pickle, pickle_attribute(pickle, info, "transform_descriptors"), 0);
-    if (transform || !*size) {
-        error_format(err, -ENOTSUP, 0,
-                     "'%s' was written with %s, which dcpd cannot read; load it with PyTorch and "
-                     "save it with dcpd",
-                     show_text(name).text,
-                     transform ? show_text(pickle_text(pickle, transform)).text
-                               : "another serialization_format");
-        return source_blame(importer->store, STOCK_METADATA, err);
-    }
+    if (transform || !*size)
+        return error_set(err, -ENOTSUP,
+                         "it was written with %s, which dcpd cannot read; load it with PyTorch and "
+                         "save it with dcpd",
+                         transform ? show_text(pickle_text(pickle, transform)).text
+                                   : "another serialization_format");
     int r = intern_add(&importer->files, file, &place->file);
     if (r != 0 &&
         (r = r < 0 ? error_memory(err) : catalogue_add_file(importer->catalogue, file, 0, err)) < 0)
@@ -177,12 +165,13 @@ static int find_archive(struct importer *importer, struct span name, const uint6
     return 0;
 }
 
-static int add_chunk(struct importer *importer, struct span name, uint32_t leaf, uint32_t chunk,
-                     struct error *err) {
+/* With NO_INDEX for the leaf, it only checks that the chunk can be read. */
+static int add_chunk(struct importer *importer, struct span name, uint32_t leaf, unsigned dims,
+                     uint32_t chunk, struct error *err) {
     const struct pickle *pickle = &importer->pickle;
     struct catalogue *catalogue = importer->catalogue;
     uint64_t offset[MAX_DIMS], extent[MAX_DIMS];
-    unsigned dims = catalogue->layout.leaves.at[leaf].dims, offsets, extents;
+    unsigned offsets, extents;
     if (!pickle_sizes(pickle, pickle_attribute(pickle, chunk, "offsets"), offset, &offsets) ||
         !pickle_sizes(pickle, pickle_attribute(pickle, chunk, "sizes"), extent, &extents) ||
         offsets != dims || extents != dims)
@@ -192,37 +181,58 @@ static int add_chunk(struct importer *importer, struct span name, uint32_t leaf,
     struct place place = {0};
     struct archive archive = {0};
     int r = find_archive(importer, name, offset, dims, &place, &archive.size, err);
-    if (r == 0 && (r = catalogue_add_shard(catalogue, leaf, (struct box){dims, offset, extent},
-                                           place, err)) < 0)
+    if (r < 0 || leaf == NO_INDEX)
+        return r;
+    if ((r = catalogue_add_shard(catalogue, leaf, (struct box){dims, offset, extent}, place, err)) <
+        0)
         source_blame(importer->store, STOCK_METADATA, err);
     return r == 0 && !vec_push(&catalogue->archives, archive) ? error_memory(err) : r;
+}
+
+static int add_chunks(struct importer *importer, struct span name, uint32_t leaf, unsigned dims,
+                      uint32_t entry, struct error *err) {
+    const struct pickle *pickle = &importer->pickle;
+    int r = 0;
+    for (uint32_t cell = pickle_get(pickle, pickle_attribute(pickle, entry, "chunks"))->first;
+         r == 0 && cell;)
+        r = add_chunk(importer, name, leaf, dims, pickle_next(pickle, &cell), err);
+    return r;
 }
 
 static int add_tensor(struct importer *importer, struct span name, uint32_t entry,
                       struct error *err) {
     const struct pickle *pickle = &importer->pickle;
     uint32_t properties = pickle_state(pickle, pickle_attribute(pickle, entry, "properties"));
-    unsigned dtype = torch_dtype(pickle, pickle_item(pickle, properties, 0)), dims;
+    uint32_t type = pickle_item(pickle, properties, 0);
+    uint32_t size = pickle_attribute(pickle, entry, "size");
+    unsigned dtype = torch_dtype(pickle, type), dims;
     uint64_t shape[MAX_DIMS];
-    if (!dtype || !pickle_sizes(pickle, pickle_attribute(pickle, entry, "size"), shape, &dims))
+    if (!dtype && pickle_name(pickle, type).size)
+        return error_set(err, -ENOTSUP,
+                         "it is a tensor of %s, which dcpd cannot read; load it with PyTorch",
+                         show_text(pickle_name(pickle, type)).text);
+    if (pickle_get(pickle, pickle_argument(pickle, size, 0))->count > MAX_DIMS)
+        return error_set(err, -ENOTSUP, "it has more than %d dimensions; load it with PyTorch",
+                         MAX_DIMS);
+    if (!dtype || !pickle_sizes(pickle, size, shape, &dims))
         return malformed(importer, name, err);
     uint32_t leaf;
-    int r = layout_add_leaf(&importer->catalogue->layout, buffer_span(&importer->path), dtype, dims,
-                            shape, &leaf, err);
+    int r = add_chunks(importer, name, NO_INDEX, dims, entry, err);
+    if (r < 0)
+        return r;
+    r = layout_add_leaf(&importer->catalogue->layout, buffer_span(&importer->path), dtype, dims,
+                        shape, &leaf, err);
     if (r <= 0)
         return r < 0 ? source_blame(importer->store, STOCK_METADATA, err)
                      : malformed(importer, name, err);
-    uint32_t cell = pickle_get(pickle, pickle_attribute(pickle, entry, "chunks"))->first;
-    for (r = 0; r == 0 && cell;)
-        r = add_chunk(importer, name, leaf, pickle_next(pickle, &cell), err);
-    return r;
+    return add_chunks(importer, name, leaf, dims, entry, err);
 }
 
 static int add_value(struct importer *importer, struct span name, struct error *err) {
     struct place place = {0};
     uint64_t size = 0;
     int r = find_archive(importer, name, NULL, 0, &place, &size, err);
-    if (r == 0 && (r = stock_add_value(importer->catalogue, importer->store, &importer->path, place,
+    if (r == 0 && (r = torch_add_value(importer->catalogue, importer->store, &importer->path, place,
                                        size, err)) < 0) {
         error_prefix(err, "'%s'", show_text(name).text);
         source_blame(importer->store, importer->catalogue->files.at[place.file].name, err);
@@ -237,7 +247,7 @@ static int add_entries(struct importer *importer, struct error *err) {
     if (!entries)
         return malformed(importer, span_of("state_dict_metadata"), err);
     int r = build_tables(importer) ? 0 : error_memory(err);
-    for (uint32_t cell = entries_of(pickle, entries); r == 0 && cell;) {
+    for (uint32_t cell = pickle_entries(pickle, entries); r == 0 && cell;) {
         struct span name = pickle_text(pickle, pickle_next(pickle, &cell));
         uint32_t entry = pickle_next(pickle, &cell);
         build_path(importer, name);
@@ -245,47 +255,16 @@ static int add_entries(struct importer *importer, struct error *err) {
             : pickle_calls(pickle, entry, "BytesStorageMetadata")
                 ? add_value(importer, name, err)
                 : add_tensor(importer, name, entry, err);
+        if (r == -ENOTSUP)
+            r = torch_add_unreadable(importer->catalogue, &importer->path, err->message, err);
     }
     return r;
-}
-
-/* The metadata does not say where in its archive a shard's bytes are, or in what order. Looking
- * only when it is wanted spares each node a read of every other node's shards. */
-static int locate(const struct catalogue *catalogue, struct store *store, uint32_t shard,
-                  uint64_t *offset, uint64_t *strides, struct error *err) {
-    const struct place *place = &catalogue->places.at[shard];
-    const struct archive *archive = &catalogue->archives.at[shard];
-    const char *name = catalogue->files.at[place->file].name;
-    uint32_t leaf = catalogue->layout.shards.at[shard].leaf;
-    struct box box = layout_box(&catalogue->layout, shard);
-
-    struct torch_file file;
-    struct torch_tensor tensor = {0};
-    int r = torch_file_open(&file, store, name, place->offset, archive->size, err);
-    uint32_t object = archive->object ? archive->object : file.pickle.top;
-    if (r == 0)
-        r = torch_file_tensor(&file, object < file.pickle.objects.count ? object : 0, &tensor, err);
-    torch_file_close(&file);
-    if (r == 0 &&
-        (tensor.dtype != catalogue->layout.leaves.at[leaf].type || tensor.dims != box.dims ||
-         memcmp(tensor.shape, box.extent, box.dims * sizeof *box.extent) != 0))
-        r = error_set(err, -EBADMSG,
-                      "it is not the shard that " STOCK_METADATA
-                      " describes; use another checkpoint");
-    if (r < 0) {
-        error_prefix(err, "%s: '%s'", show_text(span_of(name)).text,
-                     show_name(&catalogue->layout, leaf).text);
-        return r;
-    }
-    *offset = tensor.offset;
-    memcpy(strides, tensor.strides, box.dims * sizeof *strides);
-    return 0;
 }
 
 int stock_read(struct store *store, struct catalogue *catalogue, struct error *err) {
     struct importer importer = {.store = store, .catalogue = catalogue};
     struct buffer bytes = {0};
-    catalogue->locate = locate;
+    catalogue->locate = torch_locate;
     int r = source_read_whole(store, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
     if (r == 0 && (pickle_parse(&importer.pickle, buffer_span(&bytes), err) < 0 ||
                    check_globals(&importer.pickle, err) < 0))

@@ -41,6 +41,11 @@ static inline bool dtype_suits_stock(unsigned number) {
     return number <= DTYPE_E5M2 && dtype_get(number)->safetensors;
 }
 
+/* Whether it is an 8-bit type for weights, as opposed to one for scales. */
+static inline bool dtype_is_fp8(unsigned number) {
+    return number >= DTYPE_E4M3 && number <= DTYPE_E5M2_FNUZ;
+}
+
 /* Whether it is one of the floating-point types that are converted into each other. */
 static inline bool dtype_is_float(unsigned number) {
     return (number >= DTYPE_FLOAT16 && number <= DTYPE_FLOAT64) ||

@@ -148,3 +148,89 @@ def test_a_missing_scale_is_an_error(daemon, tmp_path):
             dcpd.load({"up_blocks": torch.zeros(1, 1, 32)}, tmp_path)
         found = dcpd.read(tmp_path, dtype=torch.float32, dequantize=False)
         assert_same(found["x.weight"], stored["x.weight"].float())
+
+
+def spread(scale, shape):
+    """Each scale over its block."""
+    for dim, size in enumerate(shape):
+        scale = scale.repeat_interleave(-(-size // scale.shape[dim]), dim).narrow(dim, 0, size)
+    return scale
+
+
+SCALES = [
+    # The weight's name and shape, the scale's, and the scale's shape with all dimensions.
+    ("experts.gate_up_proj", (3, 4, 6), "experts.gate_up_proj_scale", (3, 1, 6), None),
+    ("experts.down_proj", (3, 4, 6), "experts.down_proj_scale", (3, 4, 1), None),
+    ("experts.w1", (3, 4, 6), "experts.w1_scale", (3,), (3, 1, 1)),
+    ("experts.w10", (3, 4, 6), "experts.w10_scale_inv", (3, 1, 1), None),
+    ("rows.weight", (5, 5), "rows.weight_scale", (5, 1), None),
+    ("flat.weight", (5, 5), "flat.weight_scale", (5,), (5, 1)),
+    ("one.weight", (5, 3), "one.weight_scale", (), (1, 1)),
+    ("groups.weight", (3, 256), "groups.weight_scale", (3, 2), None),
+    ("blocks.weight", (256, 256), "blocks.scale", (2, 2), None),
+    ("conv.weight", (4, 2, 3, 3), "conv.scale_weight", (4, 1, 1, 1), None),
+    ("wq.weight", (2, 3), "wq.qscale_weight", (1,), (1, 1)),
+]
+
+
+def write_as(kind, tensors, place):
+    if kind == "safetensors":
+        write_hub(place, tensors)
+    elif kind == "torch.save":
+        torch.save(tensors, place)
+    else:
+        (dcpd.save if kind == "dcpd" else dcp.save)(tensors, checkpoint_id=place, no_dist=True)
+
+
+KINDS = ("safetensors", "torch.save", "dcpd", "stock")
+
+
+def test_fp8_is_scaled_whatever_its_scale_is_called_and_shaped(daemon, tmp_path):
+    torch.manual_seed(0)
+    stored, expected = {}, {}
+    for name, shape, scale_name, scale_shape, full in SCALES:
+        stored |= {name: torch.randn(shape).to(FP8), scale_name: torch.rand(scale_shape) / 1000}
+        scale = stored[scale_name].reshape(full or scale_shape)
+        expected[name] = stored[name].float() * spread(scale, shape)
+
+    @on_ranks(2)
+    def _(rank):
+        for kind in KINDS:
+            if rank == 0:
+                write_as(kind, stored, tmp_path / kind)
+            torch.distributed.barrier()
+            state = {name: sharded(torch.zeros_like(t), 1) for name, t in expected.items()}
+            assert dcpd.load(state, tmp_path / kind) == dcpd.LoadResult([], [])
+            assert_same(state, {name: sharded(t, 1) for name, t in expected.items()})
+            dcpd.export(tmp_path / kind, tmp_path / f"out{rank}", dtype=torch.float32)
+            found = dcpd.read(tmp_path / f"out{rank}")
+            assert_same(dict(sorted(found.items())), dict(sorted(expected.items())))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fp8_that_cannot_be_scaled_is_refused(daemon, tmp_path, kind):
+    cases = [
+        ({"a.w_scaling_factor": torch.ones(1)}, "does not know how 'a.w_scaling_factor' applies"),
+        ({"a.w_scale": torch.ones(1), "a.w_zero_point": torch.ones(1)}, "how 'a.w_zero_point'"),
+        ({"a.w_scale": torch.ones(1), "a.w_scale_inv": torch.ones(1)}, "does not know how"),
+        ({"a.w_scale": torch.ones(4)}, "the scale 'a.w_scale'"),  # of the rows, or the columns?
+        ({"a.w_scale": torch.ones(2, 2)}, "give the right block_size"),
+        ({"a.w_scale": torch.ones(4, 1).byte()}, "call for floats"),
+    ]
+    if kind in ("safetensors", "torch.save"):
+        cases.append(({"a.alpha": torch.ones(1)}, "has a name that dcpd does not know"))
+    weight = torch.randn(4, 4).to(FP8)
+
+    @on_ranks(1)
+    def _(rank):
+        for number, (others, cause) in enumerate(cases):
+            write_as(kind, {"a.w": weight} | others, place := tmp_path / str(number))
+            state = {"a.w": torch.zeros(4, 4)}
+            with raises(f"{cause}.*dequantize=False"):
+                dcpd.load(state, place)
+            with raises(cause):
+                dcpd.read(place, dtype=torch.float32)
+            with raises(cause):
+                dcpd.export(place, tmp_path / "out", dtype=torch.bfloat16)
+            dcpd.load(state, place, dequantize=False)
+            assert_same(state["a.w"], weight.float())

@@ -133,6 +133,44 @@ def test_no_code_from_a_stock_checkpoint_runs(daemon, tmp_path):
         assert not sign.exists()
 
 
+def test_an_entry_that_cannot_be_read_does_not_block_the_others(daemon, tmp_path):
+    @on_ranks(1)
+    def _(rank):
+        expanded = numbered(3).expand(2, 3)
+        state = {"w": numbered(3), "deep": torch.ones([1] * 65), "pair": (expanded, 1)}
+        odd = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
+        dcp.save(state | {"odd": odd}, checkpoint_id=tmp_path / "in")
+        target = {"w": numbered(3) * 0, "pair": None}
+        assert dcpd.load(target, tmp_path / "in").unused_keys == ["deep", "odd"]
+        assert_same(target, {"w": numbered(3), "pair": (expanded, 1)})
+        for key, cause in (("odd", "tensor of qint8"), ("deep", "dimensions")):
+            with raises(f"cannot load '{key}': .*{cause}"):
+                dcpd.read(tmp_path / "in", key)
+            with raises(f"cannot load '{key}': .*{cause}"):
+                dcpd.load({key: torch.ones(2)}, tmp_path / "in", strict=False)
+        with raises("cannot load 'deep'"):
+            dcpd.export(tmp_path / "in", tmp_path / "out")
+        dcpd.export(tmp_path / "in", tmp_path / "out", key="w")
+
+        dcp.save({"deep": state["deep"]}, checkpoint_id=tmp_path / "alone")
+        assert len(inspect(tmp_path / "alone")["values"]) == 1
+
+
+def test_float8_training_weights_load_as_plain_tensors(daemon, tmp_path):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16, bias=False))
+    expected = {"0.weight": model[0].weight.detach().clone()}
+    config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    convert_to_float8_training(model, config=config)
+    assert type(model.state_dict()["0.weight"]) is not torch.Tensor
+
+    @on_ranks(1)
+    def _(rank):
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+        assert_same(dcpd.read(tmp_path), expected)
+
+
 def test_a_damaged_stock_checkpoint_is_named(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):
@@ -153,6 +191,7 @@ def test_a_damaged_stock_checkpoint_is_named(daemon, tmp_path):
 
         dcpd.save({"w": numbered(1)}, tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": numbered(1)})
+        dcp.save({"w": numbered(99)}, checkpoint_id=tmp_path)
         os.utime(tmp_path / "manifest.dcpd", (1, 1))
         with raises("a later one of PyTorch's"):
             dcpd.read(tmp_path)

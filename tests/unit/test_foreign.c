@@ -78,5 +78,40 @@ START_TEST(a_pickle_is_read_as_data_whatever_its_damage) {
 }
 END_TEST
 
+static bool rewrite(struct span bytes, struct buffer *out) {
+    struct pickle pickle = {0};
+    vec_u32 persistent = {0};
+    bool ok = pickle_parse(&pickle, bytes, &err) == 0 &&
+              pickle_write(&pickle, pickle.top, out, &persistent);
+    pickle_free(&pickle);
+    vec_free(&persistent);
+    return ok;
+}
+
+START_TEST(a_pickle_that_is_written_again_means_the_same) {
+    seed(_i);
+    struct span good = {(const uint8_t *)pickled, sizeof pickled - 1};
+    struct buffer once = {0}, twice = {0};
+    struct pickle pickle = {0};
+    ck_assert(rewrite(good, &once) && rewrite(buffer_span(&once), &twice));
+    ck_assert(span_equal(buffer_span(&once), buffer_span(&twice)));
+    MUST(pickle_parse(&pickle, buffer_span(&once), &err));
+    uint32_t size = pickle_attribute(&pickle, pickle.top, "a");
+    ck_assert(pickle_calls(&pickle, size, "Size"));
+    ck_assert_uint_eq(pickle_attribute(&pickle, pickle.top, "c"), size);
+    pickle_free(&pickle);
+
+    for (int round = 0; round < 2000; round++) {
+        struct span bytes = damage(good);
+        buffer_truncate(&once, 0);
+        rewrite(bytes, &once);
+        free((void *)bytes.data);
+    }
+    buffer_free(&once);
+    buffer_free(&twice);
+}
+END_TEST
+
 SUITE("foreign", {&a_damaged_header_names_no_byte_outside_its_file, 3},
-      {&a_pickle_is_read_as_data_whatever_its_damage, 3})
+      {&a_pickle_is_read_as_data_whatever_its_damage, 3},
+      {&a_pickle_that_is_written_again_means_the_same, 3})

@@ -211,6 +211,8 @@ class _Decoder:
             return _arrays.rebuild(name, plain)
         if name == "torch.save":
             return unpickle_archive(plain, self.classes)
+        if name == "unreadable":
+            raise ValueError(plain.decode(errors="replace"))
         if name != "pickle":
             raise ValueError(f"it has the unknown type {name!r}; upgrade dcpd")
         if not self.classes.allow_pickle:
