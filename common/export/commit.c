@@ -10,24 +10,43 @@
 #include "common/source/hub.h"
 #include "common/source/json.h"
 
-static enum file_role role_of(const char *name, struct checkpoint_id *tag) {
+#define STEM "model"
+#define DIFFUSERS_INDEX DIFFUSERS_STEM ".safetensors.index.json"
+
+static enum file_role role_under(const char *stem, const char *name, struct checkpoint_id *tag) {
     *tag = (struct checkpoint_id){0};
-    if (text_matches(name, "model-#-of-#.%%.safetensors")) {
+    if (strncmp(name, stem, strlen(stem)) != 0)
+        return FILE_FOREIGN;
+    const char *rest = name + strlen(stem);
+    if (text_matches(rest, "-#-of-#.%%.safetensors")) {
         *tag = tag_before_ending(name, strlen(".safetensors"));
         return FILE_UNIQUE;
     }
     /* dcpd 0.3 gave half a tag. */
-    if (text_matches(name, "model-#-of-#.%.safetensors"))
+    if (text_matches(rest, "-#-of-#.%.safetensors"))
         return FILE_UNIQUE;
-    return text_matches(name, "model-#-of-#.safetensors") || strcmp(name, HUB_SINGLE) == 0
+    return text_matches(rest, "-#-of-#.safetensors") || strcmp(rest, ".safetensors") == 0
                ? FILE_REUSED
                : FILE_FOREIGN;
 }
 
-static int read_names(struct store *store, struct intern *names, struct error *err) {
+static enum file_role role_of(const char *name, struct checkpoint_id *tag) {
+    return role_under(STEM, name, tag);
+}
+
+/* An earlier export under the other names goes too, since dcpd itself would prefer it. */
+static enum file_role role_for_diffusers(const char *name, struct checkpoint_id *tag) {
+    enum file_role role = role_under(DIFFUSERS_STEM, name, tag);
+    return role != FILE_FOREIGN           ? role
+           : strcmp(name, HUB_INDEX) == 0 ? FILE_REUSED
+                                          : role_of(name, tag);
+}
+
+static int read_index(struct store *store, const char *name, struct intern *names,
+                      struct error *err) {
     json_t *index = NULL, *file;
     const char *tensor;
-    int r = json_read_file(store, HUB_INDEX, &index, err);
+    int r = json_read_file(store, name, &index, err);
     json_object_foreach(json_object_get(index, "weight_map"), tensor, file) {
         if (json_is_string(file) && intern_add(names, span_of(json_string_value(file)), NULL) < 0)
             r = error_memory(err);
@@ -36,13 +55,26 @@ static int read_names(struct store *store, struct intern *names, struct error *e
     return r;
 }
 
-static const struct folder_format export_format = {HUB_INDEX, role_of, NULL, read_names};
+static int read_names(struct store *store, struct intern *names, struct error *err) {
+    return read_index(store, HUB_INDEX, names, err);
+}
+
+static int read_names_for_diffusers(struct store *store, struct intern *names, struct error *err) {
+    return read_index(store, DIFFUSERS_INDEX, names, err);
+}
+
+static const struct folder_format *format_of(const struct output *output) {
+    static const struct folder_format usual = {HUB_INDEX, role_of, NULL, read_names};
+    static const struct folder_format for_diffusers = {DIFFUSERS_INDEX, role_for_diffusers, NULL,
+                                                       read_names_for_diffusers};
+    return output->for_diffusers ? &for_diffusers : &usual;
+}
 
 static struct file_name name_of(const struct output *output, uint32_t index, bool tagged) {
     struct file_name name;
-    snprintf(name.text, sizeof name.text, "model-%05u-of-%05u%s%s.safetensors", index,
-             vec_last(&output->files)->index, tagged ? "." : "",
-             tagged ? tag_text(output->tag).text : "");
+    snprintf(name.text, sizeof name.text, "%s-%05u-of-%05u%s%s.safetensors",
+             output->for_diffusers ? DIFFUSERS_STEM : STEM, index, vec_last(&output->files)->index,
+             tagged ? "." : "", tagged ? tag_text(output->tag).text : "");
     return name;
 }
 
@@ -55,8 +87,8 @@ static int failed(const struct output *output, int code, struct error *err) {
 }
 
 int output_begin(struct output *output, struct error *err) {
-    int r =
-        commit_begin(output->export->out, &export_format, output->tag, NULL, &output->commit, err);
+    int r = commit_begin(output->export->out, format_of(output), output->tag, NULL, &output->commit,
+                         err);
     /* No file of the old model may be written over while the index names it. */
     struct intern found = {0};
     for (size_t i = 0; r == 0 && i < blobs_count(&output->commit->found); i++)
@@ -114,9 +146,9 @@ static int note_untagged(struct output *output, size_t file, int result) {
 }
 
 static void cancel(const struct output *output, struct checkpoint_id tag) {
-    commit_cancel(output->export->out, &export_format, tag, NULL);
+    commit_cancel(output->export->out, format_of(output), tag, NULL);
     if (blobs_count(&output->untagged.keys))
-        commit_cancel(output->export->out, &export_format, tag, &output->untagged);
+        commit_cancel(output->export->out, format_of(output), tag, &output->untagged);
 }
 
 /* A second commit gives the model its usual names. Where a store cannot copy, the tags stay. */
@@ -124,7 +156,7 @@ static int drop_tags(struct output *output, struct error *err) {
     struct store *store = output->export->out;
     struct checkpoint_id tag = {output->tag.daemon, random_u64()};
     struct commit *commit = NULL;
-    int r = commit_begin(store, &export_format, tag, NULL, &commit, err), copied = 0;
+    int r = commit_begin(store, format_of(output), tag, NULL, &commit, err), copied = 0;
     for (size_t i = 0; r == 0 && copied == 0 && i < output->files.count; i++)
         copied = note_untagged(output, i,
                                store->ops->copy(store, file_name_of(output, i, true).text,
@@ -134,6 +166,21 @@ static int drop_tags(struct output *output, struct error *err) {
     commit_free(commit);
     if (r < 0 || copied < 0)
         cancel(output, tag);
+    return r;
+}
+
+/* Removing the old files is best effort, but transformers prefers this one to any index. */
+static int check_replaced(const struct output *output, struct error *err) {
+    struct store *store = output->export->out;
+    struct blobs names = {0};
+    bool had = listing_has(&output->commit->found, HUB_SINGLE);
+    int r = had ? list_folder(store, &names, err) : 0;
+    if (r == 0 && listing_has(&names, HUB_SINGLE))
+        r = error_set(err, -EEXIST,
+                      "the export is in %s, but the old " HUB_SINGLE " could not be removed, and "
+                      "transformers would open that; remove it",
+                      store->path);
+    blobs_free(&names);
     return r;
 }
 
@@ -157,7 +204,7 @@ int output_commit(struct output *output, struct error *err) {
     /* Readers that ignore the index must not meet the old files again after a power loss. */
     if (r == 0 && (r = store->ops->sync(store, 0)) < 0)
         r = failed(output, r, err);
-    return r;
+    return r < 0 ? r : check_replaced(output, err);
 }
 
 void output_release(struct output *output) {

@@ -65,7 +65,7 @@ static void discard(struct store *source, const struct catalogue *catalogue, str
 
 static int write_and_commit(struct output *output, struct error *err) {
     int r = output_begin(output, err);
-    if (r == 0 && output->export->copy_from)
+    if (r == 0)
         r = output_copy_extras(output, err);
     if (r == 0)
         r = output_write(output, err);
@@ -89,8 +89,12 @@ int export_run(struct export *export, struct store *source, const struct catalog
     int r = check_out(export->out, source, err);
     if (r == 0)
         r = commit_check_store(export->out, err);
-    if (r == 0 && (r = output_plan(&output, err)) < 0)
+    if (r == 0 &&
+        ((r = output_plan(&output, err)) < 0 || (r = output_check_ranks_agree(&output, err)) < 0))
         error_prefix(err, "%s", source->path);
+    /* PyTorch's HuggingFaceStorageWriter, for which wrappers are kept, writes tensors alone. */
+    if (r == 0 && !export->options->keep_wrappers)
+        r = output_fit_model(&output, err);
     if (r == 0)
         r = write_and_commit(&output, err);
     if (r == 0 && export->options->discard_source && catalogue->kind == SOURCE_NATIVE)

@@ -29,7 +29,10 @@ struct output {
     struct intern names;
     VEC(struct output_tensor) tensors; /* ordered by file and offset */
     VEC(struct output_file) files;
-    VEC(struct upload *) extras; /* of the files that are copied */
+    VEC(struct upload *) extras; /* of the config and the files that are copied */
+
+    struct buffer config; /* the config.json to write, if there is one */
+    bool for_diffusers;   /* that library looks for other names of files */
 
     struct commit *commit;
     bool tagged;            /* the usual names of its files are taken at first */
@@ -38,6 +41,8 @@ struct output {
 
 /* In this order. Until the commit, files have temporary names. */
 int output_plan(struct output *output, struct error *err);
+int output_check_ranks_agree(const struct output *output, struct error *err);
+int output_fit_model(struct output *output, struct error *err);
 int output_begin(struct output *output, struct error *err);
 int output_copy_extras(struct output *output, struct error *err);
 int output_write(const struct output *output, struct error *err);

@@ -2,10 +2,13 @@
 #include "common/export/output.h"
 #include "common/format/header.h"
 #include "common/plan/match.h"
+#include "common/source/torch_value.h"
 #include "proto/message.h"
 
 #define DEFAULT_FILE_SIZE ((uint64_t)5000000000)
 #define MAX_INDEX 99999
+#define WRAPPER_LEVEL "module"
+#define AVERAGED_COUNT "n_averaged"
 
 /* Names that the caller has given, by number. */
 struct given {
@@ -18,8 +21,9 @@ struct namer {
     struct output *output;
     struct span key;
     struct given renames, mapped;
-    bool *renamed; /* for each of the renames' names */
-    size_t prefix; /* the length of the level that all names lose */
+    bool *renamed;           /* for each of the renames' names */
+    size_t prefix;           /* the length of the levels that all names lose */
+    uint32_t averaged_count; /* the leaf in which an AveragedModel counts, or NO_INDEX */
     struct buffer dotted, unwrapped, name;
 };
 
@@ -73,19 +77,48 @@ static struct span own_name(struct namer *namer, uint32_t leaf) {
     return own;
 }
 
-/* DistributedDataParallel's level is an ordinary word, so it is a wrapper only if all have it. */
-static size_t parallel_prefix(struct namer *namer) {
+/* Whether all names go on with the level that DistributedDataParallel and AveragedModel add. The
+ * second has a counter beside it, whose leaf this gives. */
+static bool all_are_wrapped(struct namer *namer, uint32_t *counter) {
     const struct layout *offer = &namer->output->offer;
-    struct span level = span_of("module.");
+    bool any = false;
     for (uint32_t leaf = 0; leaf < offer->leaves.count; leaf++) {
-        if (!is_exported(offer, leaf))
+        if (!is_exported(offer, leaf) || leaf == *counter)
             continue;
         own_name(namer, leaf);
         struct span name = buffer_span(&namer->unwrapped);
-        if (name.size <= level.size || !span_equal((struct span){name.data, level.size}, level))
-            return 0;
+        name = span_from(name, MIN(namer->prefix, name.size));
+        if (*counter == NO_INDEX && span_equal(name, span_of(AVERAGED_COUNT)))
+            *counter = leaf;
+        else if (name.size > strlen(WRAPPER_LEVEL ".") &&
+                 span_starts_with(name, span_of(WRAPPER_LEVEL ".")))
+            any = true;
+        else
+            return false;
     }
-    return level.size;
+    return any;
+}
+
+static bool renames_wrapper(const struct namer *namer) {
+    for (size_t i = 0; i < namer->renames.numbers.count; i++) {
+        struct span old = blobs_get(&namer->renames.names.keys, i);
+        if (span_equal(old, span_of(WRAPPER_LEVEL)) || span_equal(old, span_of(AVERAGED_COUNT)) ||
+            span_starts_with(old, span_of(WRAPPER_LEVEL ".")))
+            return true;
+    }
+    return false;
+}
+
+/* That level is an ordinary word, so it is a wrapper's only if all names have it, and the caller
+ * does not rename it. */
+static void find_wrappers(struct namer *namer) {
+    namer->averaged_count = NO_INDEX;
+    if (namer->output->export->options->keep_wrappers || renames_wrapper(namer))
+        return;
+    for (uint32_t counter = NO_INDEX; all_are_wrapped(namer, &counter);) {
+        namer->prefix += strlen(WRAPPER_LEVEL ".");
+        namer->averaged_count = counter;
+    }
 }
 
 static int add_tensor(struct namer *namer, uint32_t leaf, struct error *err) {
@@ -136,14 +169,14 @@ static int check_mapping(const struct namer *namer, const Pb__Export *options, s
 static int name_tensors(struct output *output, struct error *err) {
     const Pb__Export *options = output->export->options;
     struct namer namer = {.output = output, .key = from_binary(options->key)};
-    namer.prefix = parallel_prefix(&namer);
     int r = read_given(&namer.renames, options->renames, 2, err);
     if (r == 0 && (r = read_given(&namer.mapped, options->mapped, 1, err)) == 0)
         r = check_mapping(&namer, options, err);
+    find_wrappers(&namer);
     if (r == 0 && !(namer.renamed = new_array(namer.renames.numbers.count, sizeof(bool))))
         r = error_memory(err);
     for (uint32_t leaf = 0; r == 0 && leaf < output->offer.leaves.count; leaf++)
-        if (is_exported(&output->offer, leaf))
+        if (is_exported(&output->offer, leaf) && leaf != namer.averaged_count)
             r = add_tensor(&namer, leaf, err);
     if (r == 0 && !output->tensors.count)
         r = error_set(
@@ -230,6 +263,8 @@ int output_plan(struct output *output, struct error *err) {
                 ? match_offer(output->catalogue, options->key.len ? &keys : NULL, options->dtype,
                               &output->offer, &stored, err)
                 : error_memory(err);
+    for (size_t i = 0; r == 0 && i < stored.count; i++)
+        r = torch_check_leaf(output->catalogue, stored.at[i], true, err);
     blobs_free(&keys);
     vec_free(&stored);
     if (r < 0 || (r = name_tensors(output, err)) < 0)
@@ -251,5 +286,6 @@ void output_free(struct output *output) {
         buffer_free(&output->files.at[i].header);
     vec_free(&output->files);
     vec_free(&output->extras);
+    buffer_free(&output->config);
     intern_free(&output->untagged);
 }

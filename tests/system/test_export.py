@@ -18,6 +18,7 @@ from harness import (
     numbered,
     on_ranks,
     raises,
+    respellings,
     sharded,
     wait_until,
     write_hub,
@@ -73,6 +74,33 @@ def test_ddp_s_level_goes_only_if_all_names_have_it(daemon, tmp_path):
             dcpd.save({"model": state}, tmp_path / "in", export=export)
             assert_same(exported(tmp_path / "out"), dict(sorted(expected.items())))
             torch.distributed.barrier()
+
+
+def test_a_tensor_that_differed_by_rank_is_exported_only_if_it_is_a_buffer(daemon, tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        model = torch.nn.BatchNorm1d(2)
+        model.running_mean += 1 + rank
+        dcpd.save({"model": model, "own": torch.full((2,), rank)}, tmp_path / "in")
+        if rank == 0:
+            with raises("'own' differed between the ranks"):
+                dcpd.export(tmp_path / "in", tmp_path / "out")
+            dcpd.export(tmp_path / "in", tmp_path / "out", key="model")
+            assert_same(exported(tmp_path / "out")["running_mean"], torch.ones(2))
+
+
+def test_a_config_changes_only_where_it_would_belie_the_weights(daemon, tmp_path):
+    quantization = {"quant_method": "fp8", "dtype": "float16", "skip": ["a}", {"b": '",'}]}
+    kept = {"n": 1, "x": 1.0, "limit": float("inf"), "é": [{}], "big": 2**70, "empty": {}}
+    config = {"quantization_config": quantization, "dtype": "bfloat16"} | kept
+    config |= {"text_config": {"torch_dtype": "float16"}, "transformers_weights": "a.safetensors"}
+    expected = {"dtype": "float32"} | kept | {"text_config": {"torch_dtype": "float32"}}
+    write_hub(tmp_path / "in", {"w": torch.ones(2, 2)})
+    (tmp_path / "base").mkdir()
+    for spelling in respellings(json.dumps(config)):
+        (tmp_path / "base" / "config.json").write_bytes(spelling)
+        dcpctl("export", tmp_path / "in", tmp_path / "out", "--copy-from", tmp_path / "base")
+        assert repr(json.loads((tmp_path / "out" / "config.json").read_text())) == repr(expected)
 
 
 def test_shards_become_whole_tensors(daemon, tmp_path):
