@@ -17,10 +17,7 @@ TOKENS = torch.arange(100, 116)[None]
 @pytest.fixture
 def hub_folder():
     name, patterns = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.txt", "*.safetensors"]
-    try:
-        return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except OSError as error:
-        pytest.skip(f"{name} cannot be fetched: {error}")
+    return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 
 def logits_of(folder):
@@ -62,3 +59,16 @@ def test_load_train_save_export(daemon, tmp_path, hub_folder):
         )
         assert torch.equal(after, logits_of(out)) and not torch.equal(after, before)
         assert transformers.AutoTokenizer.from_pretrained(out)("a").input_ids
+
+
+@pytest.mark.long
+def test_gpt2_from_the_hub(daemon, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).symlink_to(huggingface_hub.hf_hub_download("openai-community/gpt2", name))
+    kind = transformers.GPT2LMHeadModel
+
+    @on_ranks(1)
+    def _(rank):
+        model = kind(kind.config_class.from_pretrained(tmp_path)).eval()
+        assert dcpd.load(model, tmp_path) == dcpd.LoadResult([], [])
+        assert torch.equal(model(TOKENS).logits, logits_of(tmp_path))

@@ -12,6 +12,7 @@ from ._errors import CheckpointError
 from ._job import Job
 from ._order import sort_key
 from ._paths import dotted, listed, unwrapped
+from ._pretrained import recognizes, weights_for
 
 Load = Callable[[Any, _native.Folder], object]
 Initial = _native.Folder | Mapping[Any, _native.Folder]
@@ -39,13 +40,15 @@ def _load_models(job: Job, models: dict[Any, Any], folder: _native.Folder, load:
     """The weights are under the state's keys in a checkpoint, and bare in a model's own folder.
     Returns the keys of the models that the folder has nothing of."""
     with job.calling(), job.preparing():
-        described = job.client.describe(_native.encode_folder(folder), None)
+        path = weights_for(models.values(), _native.encode_folder(folder))
+        described = job.client.describe(path, None)
         saved = {unwrapped(dotted(key)) for key, _ in described.leaves()}
     bare, absent = [], []
     for key, model in models.items():
         names = _names_of(model)
         keyed = sum(f"{key}.{name}" in saved for name in names)
-        if sum(name in saved for name in names) > keyed:
+        plain = sum(name in saved for name in names)
+        if plain > keyed or (not keyed and recognizes(model, path, saved)):
             bare.append(key)
         elif not keyed and not any(name.startswith(f"{key}.") for name in saved):
             absent.append(key)

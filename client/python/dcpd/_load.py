@@ -17,6 +17,7 @@ from ._messages import tell, warn
 from ._missing import missing_keys_error
 from ._optimizer import OptimizerState
 from ._paths import NOTES, dotted, listed, unwrapped
+from ._pretrained import Pretrained
 from ._read import plan_read
 from ._rename import Renames
 from ._saved import Saved
@@ -86,7 +87,7 @@ def load(
     planner: Any = None,
 ) -> LoadResult:
     """Loads a checkpoint into a state, in place, whatever its sharding was at the save. The
-    checkpoint is dcpd's or PyTorch's, or a safetensors file or folder.
+    checkpoint is dcpd's or PyTorch's, a file of safetensors or torch.save, or a model's folder.
 
     Every rank of `process_group` (by default, all) must call, unless `no_dist` is set. A wrong
     shape, a missing file and, if `strict`, a missing key all fail before anything has changed.
@@ -111,6 +112,8 @@ def load_with(
             source, renames = get_source(), Renames(rename)
             job.await_exports(source.folder)
             template = Template(state, job.rank, Classes(source.allow_pickle))
+            pretrained = Pretrained(job, template, source, renames)
+            source, renames = pretrained.source, pretrained.renames
             saved = Saved(job, source.folder, template.names_to_describe(), renames)
             matching = Matching(job, template, saved)
             leaves = matching.leaves()
@@ -129,6 +132,7 @@ def load_with(
     for path in missing:
         template.allocated.pop(path, None)
     matching.targets.copy_what_is_in_memory()
+    pretrained.finish()
     write_back(template, matching.refill)
 
     kept = [dotted(path) for path in matching.kept]
@@ -144,7 +148,7 @@ def load_with(
         # What a rename has put something else in the place of was not asked for.
         asked = [n for n in unused if renames.old_names(renames.new_name(n))[0] == n]
         _warn_of_unused(state, [*map(renames.new_name, asked)], source.folder)
-    return LoadResult([dotted(path) for path in missing], unused, kept)
+    return LoadResult([*map(dotted, missing), *pretrained.left], unused, kept)
 
 
 def load_sharded_optimizer_state_dict(

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import sys
 
 import torch
 
@@ -10,7 +11,7 @@ from . import _native
 from ._errors import CheckpointError
 from ._job import Job
 from ._matching import Matching
-from ._paths import NOTES, dotted, unwrapped
+from ._paths import NOTES, dotted, listed, unwrapped
 from ._rename import Renames
 
 _MOST_LISTED = 100
@@ -59,6 +60,17 @@ def missing_keys_error(
             other = max(alike, key=lambda pair: pair[0])[1]
             cure = f". It has '{other}' of the shape of '{name}': if names differ, pass rename="
             return no_such_keys(folder, names, cure)
+    tops = {name.partition(".")[0] for name in absent}
+    unused = [
+        name
+        for name, shape in spare
+        if shape is not None and (name.partition(".")[0] in tops or len(absent) == len(wanted))
+    ]
+    if absent and unused:
+        cure = f". Nothing loads its {listed(unused)}: if names differ, pass rename="
+        if "transformers" in sys.modules:
+            cure += ", or load into a model of transformers itself and not its state_dict()"
+        return no_such_keys(folder, names, cure)
     return no_such_keys(folder, names, ", and strict=False skips missing ones")
 
 
