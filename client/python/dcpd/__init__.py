@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _passthrough
 from ._checkpointer import Checkpointer
+from ._deprecated import load_state_dict, save_state_dict
 from ._errors import CheckpointError
 from ._export import Export, export
 from ._load import LoadResult, load, load_sharded_optimizer_state_dict, read
@@ -35,27 +37,16 @@ __all__ = [
     "latest",
     "load",
     "load_sharded_optimizer_state_dict",
+    "load_state_dict",
     "read",
     "save",
+    "save_state_dict",
     "steps",
 ]
 
-# PyTorch's own classes, so that `import dcpd as dcp` is the only change that a script needs.
-_STOCK = (
-    "DefaultLoadPlanner",
-    "DefaultSavePlanner",
-    "FileSystemReader",
-    "FileSystemWriter",
-    "HuggingFaceStorageReader",
-    "HuggingFaceStorageWriter",
-    "QuantizedHuggingFaceStorageReader",
-)
-
 
 def __getattr__(name: str) -> Any:
-    """torch.distributed.checkpoint is slow to import, so that waits until it is needed."""
+    """With PyTorch's other names, `import dcpd as dcp` is the only change that a script needs."""
     if name in ("StorageReader", "StorageWriter"):
         return getattr(importlib.import_module("._storage", __name__), name)
-    if name in _STOCK:
-        return getattr(importlib.import_module("torch.distributed.checkpoint"), name)
-    raise AttributeError(f"module 'dcpd' has no attribute {name!r}")
+    return _passthrough.fetch("", name)

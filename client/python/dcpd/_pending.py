@@ -1,5 +1,6 @@
 """Saves that go on in the background, and making sure that no failure of theirs goes unseen."""
 
+import functools
 import logging
 import multiprocessing.util
 import os
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _native
 from ._errors import CheckpointError
@@ -86,6 +87,23 @@ class PendingSave(Future[None]):
         except CheckpointError as error:
             return CheckpointError(f"the save to {self._folder} failed: {error}", error.errno)
         return None
+
+
+@functools.cache
+def _response_class() -> type[PendingSave]:
+    from torch.distributed.checkpoint.state_dict_saver import AsyncSaveResponse
+
+    # The dataclass would compare, and so hash, by its fields.
+    own = {name: getattr(PendingSave, name) for name in ("__eq__", "__hash__", "__repr__")}
+    return type("PendingSave", (PendingSave, AsyncSaveResponse), own | {"__module__": "dcpd"})
+
+
+def pending_class(stager: Any) -> type[PendingSave]:
+    """Where PyTorch would stage in the background, it returns an AsyncSaveResponse."""
+    options = getattr(stager, "_config", None)
+    in_background = getattr(options, "use_async_staging", stager is not None)
+    blocks = any(kind.__name__ == "BlockingAsyncStager" for kind in type(stager).__mro__)
+    return _response_class() if in_background and not blocks else PendingSave
 
 
 # The saves that are neither durable nor known by the caller to have failed, oldest first.

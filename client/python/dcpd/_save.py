@@ -15,7 +15,7 @@ from ._job import Job, find_job
 from ._messages import log, warn
 from ._notes import TENSORS, pack_tensor_notes
 from ._paths import NOTES, dotted, is_rank, listed
-from ._pending import PendingSave, Started
+from ._pending import PendingSave, Started, pending_class
 from ._report import SaveReport
 from ._shards import is_dtensor
 from ._stock import destination_of
@@ -82,7 +82,7 @@ def start_save(
     with job.calling():
         with job.preparing():
             folder, options = destination_of(checkpoint_id, writer, planner, export)
-            allow_pickle = allow_pickle or getattr(writer, "allow_pickle", False)
+            allow_pickle = allow_pickle or getattr(writer or checkpoint_id, "allow_pickle", False)
             flattener = Flattener(job.rank, job.world_size, allow_pickle, lazy and not fence)
             flattener.add(state)
             if options and options.flags & _native.DISCARD_SOURCE:
@@ -168,7 +168,7 @@ def async_save(
     last three arguments are PyTorch's, and change nothing.
     """
     job = find_job(process_group, no_dist)
-    return PendingSave(
+    return pending_class(async_stager)(
         start_save(
             job, state_dict, checkpoint_id, storage_writer, planner, export, allow_pickle, lazy
         )

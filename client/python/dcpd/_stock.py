@@ -14,6 +14,9 @@ __all__ = ["Destination", "Source", "destination_of", "source_of"]
 # Where the shards wait while a plain HuggingFaceStorageWriter's files are made of them.
 STAGING = b".dcpd-staging"
 
+_WRITERS = ("FileSystemWriter", "FsspecWriter", "HuggingFaceStorageWriter", "StorageWriter")
+_READERS = ("FileSystemReader", "FsspecReader", "BroadcastingTorchSaveReader", "StorageReader")
+
 
 class Destination(NamedTuple):
     folder: bytes
@@ -41,16 +44,25 @@ def _kind_of(given: Any, argument: str, *known: str) -> str | None:
     if not ours or kind.__name__ not in known:
         raise CheckpointError(
             f"{argument} is a {kind.__module__}.{kind.__qualname__}, and dcpd takes only "
-            f"{', '.join(known)}; to keep your own class, call PyTorch's function",
+            f"{', '.join(known)}; to keep your own class, call PyTorch's function, with "
+            "dcpd.StorageWriter or dcpd.StorageReader if the class is a planner",
             errno.ENOTSUP,
         )
     return kind.__name__
 
 
 def _folder_of(checkpoint_id: _native.Folder | None, storage: Any, argument: str) -> bytes:
-    if checkpoint_id is None and storage is None:
+    path = checkpoint_id
+    if path is None:
+        path = getattr(storage, "path", None) or getattr(storage, "checkpoint_id", None)
+    if path is None:
         raise CheckpointError(f"give a checkpoint_id or a {argument}")
-    folder = _native.encode_folder(storage.path if checkpoint_id is None else checkpoint_id)
+    folder = _native.encode_folder(path)
+    # fsspec has taken the scheme off the path.
+    protocols = getattr(getattr(getattr(storage, "fs", None), "fs", None), "protocol", "file")
+    if checkpoint_id is None and "file" not in protocols:
+        scheme = protocols if isinstance(protocols, str) else protocols[0]
+        return folder if b"://" in folder else scheme.encode() + b"://" + folder.lstrip(b"/")
     # pathlib has made "s3:/bucket" of a URL.
     scheme, separator, rest = folder.partition(b":/")
     if checkpoint_id is None and separator and scheme.isalnum() and not rest.startswith(b"/"):
@@ -62,9 +74,9 @@ def destination_of(
     checkpoint_id: _native.Folder | None, writer: Any, planner: Any, export: Any
 ) -> Destination:
     _kind_of(planner, "planner", "DefaultSavePlanner")
-    kind = _kind_of(
-        writer, "storage_writer", "FileSystemWriter", "HuggingFaceStorageWriter", "StorageWriter"
-    )
+    if writer is None and hasattr(checkpoint_id, "write_data"):
+        checkpoint_id, writer = None, checkpoint_id
+    kind = _kind_of(writer, "storage_writer", *_WRITERS)
     folder = _folder_of(checkpoint_id, writer, "storage_writer")
     if extensions := getattr(getattr(writer, "transforms", None), "extensions", None):
         raise CheckpointError(f"dcpd does not apply the extension {type(extensions[0]).__name__}")
@@ -98,10 +110,12 @@ def source_of(
     dequantize: bool,
     block_size: int | None,
 ) -> Source:
-    if _kind_of(planner, "planner", "DefaultLoadPlanner"):
+    if reader is None and hasattr(checkpoint_id, "read_metadata"):
+        checkpoint_id, reader = None, checkpoint_id
+    if _kind_of(planner, "planner", "DefaultLoadPlanner", "DynamicMetaLoadPlanner"):
         strict = strict and not planner.allow_partial_load
     quantized, plain = "QuantizedHuggingFaceStorageReader", "HuggingFaceStorageReader"
-    kind = _kind_of(reader, "storage_reader", "FileSystemReader", plain, quantized, "StorageReader")
+    kind = _kind_of(reader, "storage_reader", *_READERS, plain, quantized)
     through = 0
     if kind == quantized:
         through = _native.float_dtype(reader.target_dtype)
