@@ -6,6 +6,10 @@
 #include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
 #include <stdatomic.h>
+/* Later releases than Debian's 1.51 have moved part of grpc_security.h here. */
+#if __has_include(<grpc/credentials.h>)
+#include <grpc/credentials.h>
+#endif
 
 #include "common/base/machine.h"
 #include "proto/message.h"
