@@ -60,6 +60,13 @@ if(DCPD_STATIC)
   add_link_options(-static-libgcc)
 endif()
 
+if(DCPD_BUNDLE)
+  # dcpctl takes the archive, so as to need only libc. That is not fit for the daemon's library.
+  find_library(jansson_SHARED libjansson.so REQUIRED)
+  set_target_properties(dep::jansson PROPERTIES INTERFACE_LINK_LIBRARIES
+    $<IF:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,MODULE_LIBRARY>,${jansson_SHARED},${jansson_LIBRARY}>)
+endif()
+
 find_program(PROTOC_C protoc-c)
 if(NOT PROTOC_C)
   dcpd_missing(protoc-c protobuf-c-compiler)

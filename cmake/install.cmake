@@ -1,19 +1,35 @@
 # What goes into the wheel, into a prefix, and into the Debian package.
 
+# A notice that is missing fails the installation.
+function(dcpd_install_notices destination)
+  if(NOT DCPD_NOTICES)
+    return()
+  endif()
+  set(packages libprotobuf-c-dev libxxhash-dev)
+  if(DCPD_STATIC)
+    list(APPEND packages libabsl-dev libc-ares-dev libevent-dev libgrpc-dev libinih-dev libjansson-dev
+         libre2-dev libssl-dev libuv1-dev zlib1g-dev)
+  endif()
+  foreach(package IN LISTS packages)
+    get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
+    install(FILES ${notice} DESTINATION ${destination} RENAME ${package}.txt)
+  endforeach()
+endfunction()
+
 if(SKBUILD)
   # The package carries its own daemon, so that it finds the matching one without PATH.
   install(FILES $<TARGET_FILE:dcp> DESTINATION dcpd/lib RENAME libdcp.so)
   install(TARGETS walk DESTINATION dcpd/lib)
   install(TARGETS dcpd DESTINATION dcpd/bin)
-  install(TARGETS dcpd dcpctl DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS dcpctl DESTINATION ${SKBUILD_SCRIPTS_DIR})
   install(FILES client/include/dcp.h DESTINATION dcpd/include)
-  if(DCPD_STATIC)
-    foreach(package libabsl-dev libc-ares-dev libevent-dev libgrpc-dev libinih-dev libjansson-dev
-            libprotobuf-c-dev libre2-dev libssl-dev libuv1-dev libxxhash-dev zlib1g-dev)
-      get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
-      install(FILES ${notice} DESTINATION dcpd/licenses RENAME ${package}.txt OPTIONAL)
-    endforeach()
+  if(DCPD_BUNDLE)
+    install(TARGETS daemon DESTINATION dcpd/lib)
+    install(PROGRAMS deploy/wheel/command.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME dcpd)
+  else()
+    install(TARGETS dcpd DESTINATION ${SKBUILD_SCRIPTS_DIR})
   endif()
+  dcpd_install_notices(dcpd/licenses)
   return()
 endif()
 
@@ -46,6 +62,7 @@ foreach(page dcpctl.1 dcpd.conf.5 dcpd.8)
   install(FILES deploy/man/${page} DESTINATION ${CMAKE_INSTALL_MANDIR}/man${section})
 endforeach()
 install(DIRECTORY docs/ deploy/examples DESTINATION ${CMAKE_INSTALL_DOCDIR} USE_SOURCE_PERMISSIONS)
+dcpd_install_notices(${CMAKE_INSTALL_DOCDIR}/licenses)
 
 # The units start /usr/bin/dcpd.
 if(NOT CMAKE_INSTALL_PREFIX STREQUAL "/usr")

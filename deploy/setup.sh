@@ -76,6 +76,32 @@ need_python() {
     need_environment 'torch>=2.11' 'cryptography>=40' numpy "$@"
 }
 
+# Sets `toolchain` to a folder with the compiler, sysroot and libraries of the wheel.
+need_toolchain() {
+    local pins cache=${XDG_CACHE_HOME:-$HOME/.cache}/dcpd
+    mapfile -t pins < <(sed "/^#/d; /^$/d; s/linux-64/linux-$(uname -m | sed s/x86_//)/" \
+        "$root/deploy/wheel/toolchain.txt")
+    toolchain=$cache/toolchain-$(sha256sum <<<"${pins[*]}" | cut -c -12)
+    [[ ! -e $toolchain/complete ]] || return 0
+    if ! command -v micromamba >/dev/null; then
+        say "The wheel's compiler and libraries come from conda-forge, through micromamba. Install" \
+            "micromamba and put it on PATH. For this machine alone, 'pip install .' needs neither."
+        return 1
+    fi
+    say "Installing the wheel's toolchain in $toolchain"
+    mkdir -p "$cache"
+    (
+        flock 9
+        [[ ! -e $toolchain/complete ]] || exit 0
+        rm -rf "$toolchain" "$toolchain.packages"
+        # The notices are only in the unpacked packages, so these stay where nothing cleans them up.
+        # OpenSSL reads settings and modules from its prefix, which only root may be able to create.
+        CONDA_PKGS_DIRS=$toolchain.packages micromamba create -q -y -p "$toolchain" \
+            --relocate-prefix /usr/lib/dcpd --override-channels -c conda-forge "${pins[@]}"
+        touch "$toolchain/complete"
+    ) 9>"$toolchain.lock"
+}
+
 # Runs `pip install` or `pip wheel` on this checkout. Only what has changed is compiled.
 pip_build() {
     local static=OFF

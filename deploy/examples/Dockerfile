@@ -1,8 +1,11 @@
 # One image for the daemon and the trainer. From the top of the checkout:
 #   docker build -f deploy/examples/Dockerfile -t dcpd-train .
+FROM mambaorg/micromamba:2 AS micromamba
+
 FROM debian:12 AS build
 COPY . /source
-RUN /source/deploy/install-dependencies && /source/deploy/build-wheel /wheels
+RUN --mount=from=micromamba,source=/bin/micromamba,target=/usr/local/bin/micromamba \
+    /source/deploy/install-dependencies && /source/deploy/build-wheel /wheels
 
 FROM python:3.12-slim-bookworm
 RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl numpy

@@ -2,18 +2,24 @@
 
 import json
 import os
+import pathlib
+import platform
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 
 import dcpd
 import pytest
 import torch.distributed as dist
+from cluster import spread_over
 from driver import connect
 from harness import BUILD, ROOT, built_once, dcpctl, on_ranks, started_in, wait_until
-from runs import assert_stored, state_at, train
+from runs import assert_stored, await_root, state_at, train
+from runs import run as run_ranks
 from simulator import simulated_gpu
 from test_gpu import round_trip
 
@@ -22,7 +28,13 @@ import sys, torch, dcpd
 assert dcpd.__file__.startswith(sys.argv[1])
 dcpd.save({"w": torch.arange(5)}, "checkpoint")
 assert dcpd.read("checkpoint")["w"].tolist() == [0, 1, 2, 3, 4]
+loaded = {"w": torch.zeros(5, dtype=torch.int64)}
+dcpd.load(loaded, "checkpoint")
+assert loaded["w"].tolist() == [0, 1, 2, 3, 4]
+own = {line.split()[-1] for line in open("/proc/self/maps") if sys.argv[1] in line}
+assert {path.rpartition("/")[2] for path in own} == {"libdcp.so", "libwalk.so"}, own
 """
+GLIBC = {"libc", "libm", "libdl", "librt", "libpthread", "ld"}
 
 
 def run(*command, **options):
@@ -93,27 +105,182 @@ exec "$@"
 
 @pytest.fixture
 def wheel(tmp_path_factory, monkeypatch):
-    if not shutil.which("dpkg"):
-        pytest.skip("needs Debian or Ubuntu")
+    if not shutil.which("dpkg") or not shutil.which("micromamba"):
+        pytest.skip("needs Debian or Ubuntu, and micromamba on PATH")
     monkeypatch.delenv("DCPD_LIBRARY", raising=False)
     return built_once(tmp_path_factory, "build-wheel")
 
 
+@pytest.fixture
+def toolchain(wheel):
+    script = 'source deploy/setup.sh && need_toolchain && echo "$toolchain"'
+    return pathlib.Path(run("bash", "-c", script, cwd=ROOT).strip())
+
+
+def can_mount():
+    return subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode == 0
+
+
+def mapped_by(pid):
+    lines = pathlib.Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {pathlib.Path(line.split()[-1]) for line in lines if ".so" in line}
+
+
 def test_the_wheel_needs_only_libc(wheel, runtime, tmp_path):
-    assert re.fullmatch(r"dcpd-[\d.]+-py3-none-manylinux_\w+\.whl", wheel.name)
+    tag = f"py3-none-manylinux_2_28_{platform.machine()}"
+    assert wheel.name == f"dcpd-{dcpd.__version__}-{tag}.whl"
     target = tmp_path / "target"
     pip_install(wheel, target)
-    for program in ("bin/dcpd", "bin/dcpctl", "dcpd/bin/dcpd", "dcpd/lib/libdcp.so"):
-        assert needed_by(target / program) <= {"libc", "libm", "ld"}
-    assert (target / "dcpd/licenses/libgrpc-dev.txt").stat().st_size
+    assert f"Tag: {tag}\n" in next(target.glob("*.dist-info/WHEEL")).read_text()
+    for program in ("bin/dcpctl", "dcpd/bin/dcpd", "dcpd/lib/libdcp.so", "dcpd/lib/libwalk.so"):
+        assert needed_by(target / program) <= GLIBC
+        assert "PATH)" not in run("readelf", "-d", target / program)
+    versions = run("readelf", "-V", *target.rglob("*.so*"), target / "dcpd/bin/dcpd")
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", versions))) <= 28
+    (crypto,) = target.rglob("libcrypto*")
+    assert b'OPENSSLDIR: "/usr/lib/dcpd/ssl"' in crypto.read_bytes()
 
     hidden = ()
-    if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode == 0:
+    if can_mount():
         libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
         hidden = ("unshare", "-m", "bash", "-c", HIDE, "-", libraries)
     environment = os.environ | {"PYTHONPATH": str(target)}
     run(*hidden, sys.executable, "-c", SCRIPT, target, cwd=tmp_path, env=environment)
     assert "is sound" in run(*hidden, target / "bin/dcpctl", "verify", tmp_path / "checkpoint")
+    assert run(*hidden, target / "bin/dcpd", "--version") == f"dcpd {dcpd.__version__}\n"
+
+
+def test_the_commands_work_in_a_virtual_environment(wheel, runtime, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    pip = (sys.executable, "-m", "pip", "--python", tmp_path / "bin/python")
+    run(*pip, "install", "--no-deps", wheel)
+    command = tmp_path / "bin/dcpctl"
+    assert json.loads(run(command, "run", "--", command, "status", "--json", cwd=tmp_path))["pid"]
+
+    shutil.rmtree(next(tmp_path.glob("lib/*/site-packages/dcpd/lib/bundled")))
+    broken = subprocess.run([tmp_path / "bin/dcpd", "--version"], capture_output=True, text=True)
+    assert broken.returncode == 1 and "install the wheel again" in broken.stderr
+
+
+@pytest.fixture
+def on_old_glibc(wheel, toolchain, tmp_path):
+    """An installed wheel and a C trainer, whose programs use the loader and libc of the sysroot."""
+    target = tmp_path / "old"
+    pip_install(wheel, target)
+    (glibc,) = toolchain.glob("*/sysroot/lib64")
+    (compiler,) = toolchain.glob("bin/*-conda-linux-gnu-gcc")
+    library = target / "dcpd/lib"
+    (library / "libdcp.so.0").symlink_to("libdcp.so")
+    flags = ("-I", target / "dcpd/include", "-L", library, "-ldcp")
+    run(compiler, ROOT / "client/examples/trainer.c", *flags, "-o", target / "bin/trainer")
+    patchelf = toolchain / "bin/patchelf"
+    for program in ("dcpd/bin/dcpd", "bin/dcpctl", "bin/trainer"):
+        run(patchelf, "--set-interpreter", glibc / "ld-2.28.so", target / program)
+        run(patchelf, "--force-rpath", "--set-rpath", f"{glibc}:{library}", target / program)
+    return target
+
+
+def test_the_wheel_saves_and_loads_on_the_oldest_glibc(on_old_glibc, toolchain, runtime, tmp_path):
+    trainer = (on_old_glibc / "bin/trainer", tmp_path / "run")
+    assert "resumed at step 0" in run(*trainer, "10")
+    assert "resumed at step 10" in run(*trainer, "20")
+    assert "is sound" in run(on_old_glibc / "bin/dcpctl", "verify", tmp_path / "run")
+    for program in ("dcpd/bin/dcpd", "bin/dcpctl", "bin/trainer"):
+        traced = run(on_old_glibc / program, env={"LD_TRACE_LOADED_OBJECTS": "1"})
+        assert f"libc.so.6 => {toolchain}/" in traced
+
+
+def test_the_wheel_saves_over_tls_beside_the_distributions_grpc(
+    wheel, on_old_glibc, toolchain, network, authority, start_daemon, tmp_path
+):
+    target = tmp_path / "target"
+    pip_install(wheel, target)
+    # What a job's variables bring must not stand in for the bundled libraries.
+    libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
+    foreign = {"LD_PRELOAD": "libstdc++.so.6 libssl.so.3", "LD_LIBRARY_PATH": libraries}
+    kinds = (
+        {"program": on_old_glibc / "dcpd/bin/dcpd", "LD_PRELOAD": ""},
+        {"program": target / "dcpd/bin/dcpd", **foreign},
+        {},
+    )
+    daemons = [
+        start_daemon(
+            *("--node", f"node{node}", "--peer-listen", f"{host}:7420"),
+            prefix=network.inside(node),
+            **authority.issue(f"node{node}", host),
+            **kinds[node],
+        )
+        for node, host in enumerate(network.hosts)
+    ]
+
+    def replicated(rank):
+        await_root(daemons[rank], replicated=2)
+
+    root, options = tmp_path / "root", {"memory_every": 1, "replicas": 1}
+    run_ranks(3, root, 2, spread_over(daemons), before_end=replicated, **options)
+    # Now the distribution's gRPC serves, and the wheel's calls.
+    assert run_ranks(3, root, 3, spread_over(daemons[::-1]), dim=1, **options)[0] == 2
+    assert_stored(root, [2, 3])
+    assert all(daemon.status()["bytes_written"] for daemon in daemons)
+
+    mapped = mapped_by(daemons[0].pid)
+    assert {"libc-2.28.so", "libdcpd.so"} <= {path.name for path in mapped}
+    places = (on_old_glibc, *toolchain.glob("*/sysroot"))
+    assert all(any(path.is_relative_to(place) for place in places) for path in mapped), mapped
+
+
+def test_the_wheel_has_the_notices_of_all_that_is_in_it(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        folder = zipfile.Path(archive, "dcpd/licenses/")
+        index = (folder / "packages.txt").read_text().splitlines()
+        versions = dict(line.split()[:2] for line in index)
+        for package in versions:
+            assert any("opyright" in notice.read_text() for notice in (folder / package).iterdir())
+    pins = (ROOT / "deploy/wheel/toolchain.txt").read_text().partition("\n\n")[2]
+    assert dict(pin.split("==") for pin in pins.split()).items() <= versions.items()
+    assert {"libinih-dev", "libjansson-dev", "libprotobuf-c-dev"} <= versions.keys()
+
+
+def test_a_missing_notice_fails_the_build(toolchain, tmp_path):
+    if not can_mount():
+        pytest.skip("needs the right to make a mount namespace")
+    record = json.loads(next(toolchain.glob("conda-meta/c-ares-*.json")).read_text())
+    hide = 'mount -t tmpfs tmpfs "$1" && mount --bind /dev/null "$2" && exec "$3" "$4"'
+    notices = (
+        f"{record['extracted_package_dir']}/info/licenses",
+        "/usr/share/doc/libinih-dev/copyright",
+    )
+    build = (ROOT / "deploy/build-wheel", tmp_path)
+    done = subprocess.run(
+        ["unshare", "-m", "sh", "-c", hide, "-", *notices, *build], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and not list(tmp_path.iterdir())
+    missing = re.findall(r"(\S+) goes into the wheel, but its notice is missing", done.stderr)
+    assert missing == ["c-ares", "libinih-dev"], done.stderr
+
+
+def test_a_program_for_a_newer_glibc_fails_the_tag(tmp_path):
+    check = runpy.run_path(ROOT / "deploy/wheel/bundle.py")["check_tag"]
+    shutil.copy(BUILD / "bin/dcpctl", tmp_path)
+    check("manylinux_2_99_x86_64", tmp_path)
+    with pytest.raises(SystemExit, match=r"dcpctl needs GLIBC_2\.\d+, which is more than"):
+        check("manylinux_2_17_x86_64", tmp_path)
+
+
+def test_a_missing_micromamba_is_named(tmp_path):
+    for tool in ("bash", "cut", "dirname", "realpath", "sed", "sha256sum", "uname"):
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    bare = {"PATH": str(tmp_path), "HOME": str(tmp_path)}
+    done = subprocess.run([ROOT / "deploy/build-wheel"], env=bare, capture_output=True, text=True)
+    assert done.returncode == 1 and "Install micromamba and put it on PATH" in done.stderr
+
+
+def test_the_debian_package_has_the_notices_of_what_is_linked_in(tmp_path_factory):
+    if not shutil.which("dpkg"):
+        pytest.skip("needs Debian or Ubuntu")
+    files = run("dpkg", "--contents", built_once(tmp_path_factory, "build-deb"))
+    for package in ("libprotobuf-c-dev", "libxxhash-dev"):
+        assert f"/usr/share/doc/dcpd/licenses/{package}.txt\n" in files
 
 
 def test_an_upgrade_harms_no_running_embedded_daemon(wheel, simulator, runtime, tmp_path):
