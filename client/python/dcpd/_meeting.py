@@ -4,6 +4,7 @@ collective could not be interrupted."""
 import contextlib
 import errno
 import json
+import multiprocessing.util
 import os
 import secrets
 import sys
@@ -16,6 +17,8 @@ import torch.distributed as dist
 
 from . import _native
 from ._errors import CheckpointError
+
+_SECONDS_AT_EXIT = 10
 
 
 def job_name(number: int = 1) -> str:
@@ -113,7 +116,10 @@ def _post(store: Any, key: str, world_size: int, notice: dict[str, Any], ticket:
     store.set(key, json.dumps(notice | {"answers": answers}))
     if answers:
         arguments = (store.clone(), f"dcpd/{notice['attempt']}", world_size - 1, ticket, _timeout())
-        threading.Thread(target=_answer, args=arguments, name="dcpd-meeting", daemon=True).start()
+        thread = threading.Thread(target=_answer, args=arguments, name="dcpd-meeting", daemon=True)
+        thread.start()
+        # If rank 0's first call fails and it exits, the others need the ticket to hear why.
+        multiprocessing.util.Finalize(None, thread.join, (_SECONDS_AT_EXIT,), exitpriority=0)
 
 
 class _Request:
@@ -159,8 +165,9 @@ def _read(store: Any, key: str, world_size: int) -> dict[str, Any]:
             "keep others from the port of the process group's store",
             errno.EACCES,
         )
+    cause = "has exited, or did not call" if request else "did not call"
     raise CheckpointError(
-        f"rank 0 did not call within {_timeout():g} s; every rank must call each save and load, or "
+        f"rank 0 {cause} within {_timeout():g} s; every rank must call each save and load, or "
         "raise DCPD_TIMEOUT",
         errno.ETIMEDOUT,
     )

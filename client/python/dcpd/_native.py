@@ -141,7 +141,7 @@ class RootOptions(NamedTuple):
     replica_rate: int
     keep: int
     keep_every: int
-    reader: bool
+    reader: bool = False
 
 
 class RootStep(NamedTuple):
