@@ -29,7 +29,7 @@ need_packages() {
 need_build_packages() {
     need_packages build-essential cmake ninja-build pkg-config libuv1-dev libprotobuf-c-dev \
         protobuf-c-compiler libxxhash-dev libjansson-dev libgrpc-dev libssl-dev \
-        libsystemd-dev libinih-dev libevent-dev python3-venv
+        libsystemd-dev libinih-dev libevent-dev zlib1g-dev python3-venv
 }
 
 # Activates an environment outside the checkout, with what a build needs and the given requirements.
