@@ -34,7 +34,7 @@ static void add_other_daemons(vec_daemons *daemons) {
     if (glob(pattern, 0, NULL, &found) != 0)
         return;
     for (size_t i = 0; i < found.gl_pathc; i++)
-        if (!daemons->count || strcmp(found.gl_pathv[i], daemons->at->line.address.sun_path) != 0)
+        if (!daemons->at || strcmp(found.gl_pathv[i], daemons->at->line.address.sun_path) != 0)
             add_daemon(daemons, found.gl_pathv[i], &ignored);
     globfree(&found);
 }

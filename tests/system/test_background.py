@@ -177,7 +177,12 @@ def test_waits_release_the_gil_and_yield_to_ctrl_c(daemon, tmp_path):
         if rank == 0:
             # A shell starts a background job with this signal ignored.
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+            def interrupt_the_wait():
+                wait_until(lambda: any(job["in_flight"] for job in daemon.status()["jobs"]))
+                os.kill(os.getpid(), signal.SIGINT)
+
+            threading.Thread(target=interrupt_the_wait).start()
             with pytest.raises(KeyboardInterrupt):
                 dcpd.save({"w": numbered(4)}, tmp_path)
             interrupted.set()

@@ -104,6 +104,7 @@ def test_partial_is_refused_by_name(daemon, tmp_path):
     @on_ranks(2)
     def _(rank):
         partial = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Partial()])
+        dcpd.save({"w": torch.ones(2)}, tmp_path)
         for call in (dcpd.save, dcpd.load):
             with raises("'w' has a Partial placement"):
                 call({"w": partial}, tmp_path)

@@ -10,6 +10,7 @@ import time
 
 import dcpd
 import pytest
+import torch
 import torch.distributed as dist
 from cluster import Authority, free_port, spread_over
 from dcpd import _native
@@ -161,6 +162,10 @@ def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
     daemons[victim].process.send_signal(signal.SIGCONT)
     for daemon in daemons:
         daemon.mend()
+    if (fate, victim, phase) == ("paused", 0, "writing"):
+        # It may wake to find all nodes' files in place, before it finds that the others have left.
+        wait_until(lambda: not any(job["in_flight"] for job in daemons[0].status()["jobs"]))
+        committed = torch.equal(dcpd.read(tmp_path)["w"], whole + 1)
 
     @on_ranks(3, spread_over(daemons))
     def _(rank):

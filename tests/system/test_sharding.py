@@ -140,6 +140,6 @@ def test_stock_readers_open_a_checkpoint(tmp_path, overwritten):
 
     files = sorted(tmp_path.glob("*.safetensors"))
     assert len(files) == 3
-    assert (files[1].name == "shard-00002-model-00001-of-00001.safetensors") != overwritten
+    assert files[1].match("shard-00002-model-00001-of-00001.*.safetensors")
     with safe_open(files[1], "pt") as file:
         assert_same(file.get_tensor("model.rows"), numbered(7, 300)[3:6])

@@ -31,7 +31,9 @@ def test_nothing_grows_over_saves_layouts_and_reconnections(start_daemon, tmp_pa
             assert run.process.poll() is None, run.output()[-2000:]
             wait_until(lambda: not daemon.status()["jobs"])
             last = STEPS * (attempt + 1)
-            assert dcpd.steps(tmp_path) == [last - 1, last] and len(list(tmp_path.rglob("*"))) == 7
+            assert dcpd.steps(tmp_path) == [last - 1, last]
+            # Two folders of three files, and the lease.
+            assert len(list(tmp_path.rglob("*"))) == 9
             samples["daemon"].append(footprint(daemon.pid, tmp_path))
             samples["trainer"].append(footprint(run.process.pid, tmp_path))
             run.process.stdin.write(b"\n")

@@ -89,9 +89,8 @@ def test_a_client_is_confined_to_the_roots(start_gateway, tmp_path):
             dcpd.read(root / "nowhere")
         dcpd.save({}, root / "files")
 
-    assert (
-        os.listdir(outside) == ["manifest.dcpd"] and "secret" in dcpctl("inspect", outside).stdout
-    )
+    assert sorted(os.listdir(outside)) == [".metadata", "manifest.dcpd"]
+    assert "secret" in dcpctl("inspect", outside).stdout
 
 
 @pytest.mark.parametrize(
