@@ -67,7 +67,7 @@ void daemon_tick(struct daemon *daemon) {
     queries_tick(daemon);
     jobs_tick(daemon);
     vaults_tick(daemon);
-    gpu_link_tick(daemon);
+    gpu_link_tick(daemon, jobs_may_need_gpu_worker(daemon));
     images_expire(&daemon->images, now);
     folders_expire(&daemon->folders, now);
     tally_tick(&daemon->tally, now);

@@ -31,9 +31,12 @@ static void print_transports(const Pb__Status__Job *job) {
         if (job->transport_bytes[t])
             buffer_print(&text, "%s%s by %s", text.count ? ", " : "",
                          show_size(job->transport_bytes[t]).text, transport_name(t));
-    if (text.count)
-        printf("\nGPU shards of %s: %s\n", show_text(from_binary(job->name)).text,
-               buffer_text(&text));
+    if (job->transport.len) {
+        printf("\nGPU shards of %s: %s\n  the transport is %s",
+               show_text(from_binary(job->name)).text, text.count ? buffer_text(&text) : "none yet",
+               show_text(from_binary(job->transport)).text);
+        print_escaped(", since ", from_binary(job->transport_reason));
+    }
     buffer_free(&text);
 }
 
@@ -95,17 +98,18 @@ static json_t *job_json(const Pb__Status__Job *job) {
                             ? json_pack("{sI sf}", "bytes", (json_int_t)career.saved_bytes,
                                         "seconds", (double)career.saved_us / 1e6)
                             : json_null();
-    return json_pack("{so si si si sI sI sI sI so so so so sI so s{so so so} sI so}", "name",
-                     text_or_null(job->name), "world_size", job->world_size, "connected",
-                     job->connected, "in_flight", job->in_flight, "saves", (json_int_t)job->saves,
-                     "loads", (json_int_t)job->loads, "failures", (json_int_t)job->failures,
-                     "plans", (json_int_t)job->plans, "last_durable",
-                     text_or_null(job->last_durable), "last_error", text_or_null(job->last_error),
-                     "coordinator", text_or_null(job->coordinator), "gpu_bytes",
-                     transports_json(job), "waits", (json_int_t)job->waits, "members",
-                     members_json(job), "steps", "staged", step_json(career.staged), "replicated",
-                     step_json(career.replicated), "durable", step_json(career.durable),
-                     "durable_age_ms", (json_int_t)career.durable_age_ms, "last_save", last_save);
+    return json_pack(
+        "{so si si si sI sI sI sI so so so so so so sI so s{so so so} sI so}", "name",
+        text_or_null(job->name), "world_size", job->world_size, "connected", job->connected,
+        "in_flight", job->in_flight, "saves", (json_int_t)job->saves, "loads",
+        (json_int_t)job->loads, "failures", (json_int_t)job->failures, "plans",
+        (json_int_t)job->plans, "last_durable", text_or_null(job->last_durable), "last_error",
+        text_or_null(job->last_error), "coordinator", text_or_null(job->coordinator), "gpu_bytes",
+        transports_json(job), "gpu_transport", text_or_null(job->transport), "gpu_transport_reason",
+        text_or_null(job->transport_reason), "waits", (json_int_t)job->waits, "members",
+        members_json(job), "steps", "staged", step_json(career.staged), "replicated",
+        step_json(career.replicated), "durable", step_json(career.durable), "durable_age_ms",
+        (json_int_t)career.durable_age_ms, "last_save", last_save);
 }
 
 static json_t *status_json(const Pb__Status *status) {

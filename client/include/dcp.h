@@ -292,7 +292,13 @@ int dcp_tree_set_state(dcp_tree *tree, const dcp_state *state);
  * fewer than 256 requests are in flight. The state cannot be changed (-EBUSY) while its data is
  * borrowed. */
 
-/* Creates the folder and its parents, and replaces a checkpoint that is there. `flags` is 0. */
+/* For a trainer that goes on during the copy. It gets DCP_COPIED as soon as its own copy is done,
+ * and the save fails with -ETXTBSY if a sample of a shard shows that it changed before then. */
+#define DCP_LAZY 4u
+/* The same, and from DCP_COPIED on the save waits for dcp_request_confirm(). */
+#define DCP_CONFIRM 8u
+
+/* Creates the folder and its parents, and replaces a checkpoint that is there. */
 int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
              dcp_request **out);
 
@@ -354,7 +360,8 @@ int dcp_save_and_export(dcp_client *client, dcp_state *state, const char *folder
 
 enum dcp_milestone {
     DCP_STAGED, /* the daemons hold all ranks' bytes: the data may change, the trainer may die */
-    DCP_DONE    /* a save is durable; a load or a description is in place */
+    DCP_DONE,   /* a save is durable; a load or a description is in place */
+    DCP_COPIED  /* this rank's data may change. Only a lazy save gets here before it is staged */
 };
 
 #define DCP_PENDING 1
@@ -363,6 +370,10 @@ enum dcp_milestone {
 /* Returns 0 at the milestone, DCP_PENDING if `timeout_ms` pass first, or the request's failure.
  * Even DCP_FOREVER ends: the request fails when its own deadlines pass. */
 int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout_ms);
+
+/* After DCP_COPIED: lets the save go on, or fails it with the name of a tensor that the caller
+ * knows to have `changed`. */
+void dcp_request_confirm(dcp_request *request, const char *changed);
 
 /* How far dcp_export() is, in bytes. Both are 0 at first. */
 void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total);
@@ -435,6 +446,8 @@ int dcp_root_steps(const char *root, const char *pin, int64_t *steps, size_t roo
 /* Copy nothing, but fail if the ranks' states do not fit together, or with -ENOMEM if the root's
  * snapshots would not fit. */
 #define DCP_REHEARSE 2u
+/* With DCP_REHEARSE: also get the memory for saves of this state ready, in the background. */
+#define DCP_PREPARE 16u
 
 /* As dcp_save(), to root/step-N. With a `pin`, the step stays until a later one gets that pin. */
 int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned flags,

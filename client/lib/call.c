@@ -148,10 +148,13 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
     int r = state_pack(state, err);
     if (r == 0 && !load && !state_collect_values(state, &values))
         r = error_memory(err);
+    struct watch *watch = request->lazy ? &request->client->watch : NULL;
+    if (r == 0 && watch)
+        r = watch_start(watch, state, err);
+    request->client->gpu_choice.remote = request->client->line.over_tcp;
     if (r == 0 && state->gpu_shards)
-        r = gpu_shards_prepare(state,
-                               request->client->line.over_tcp ? NULL : &request->client->gpu_trust,
-                               load, &request->gpu, err);
+        r = gpu_shards_prepare(state, &request->client->gpu_choice, load, watch, &request->gpu,
+                               err);
     if (r == 0 && !load && request->client->world_size > 1)
         r = digests_collect(state, request->gpu, &digests, err);
     if (r == 0) {
@@ -178,6 +181,9 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
             call.checkpoint_id = to_binary(checkpoint_id_span(&order->described->id));
         call.transport_bytes = request->gpu ? gpu_shards_bytes(request->gpu) : NULL;
         call.n_transport_bytes = request->gpu ? TRANSPORTS : 0;
+        if (request->gpu)
+            call.transport_reason = to_binary(span_of(gpu_shards_reason(request->gpu)));
+        call.lazy = request->lazy;
         struct enclosures all = *enclosures;
         int socket = all.descriptors[all.count] = gpu_shards_take_socket(request->gpu);
         all.count += socket >= 0;
@@ -234,8 +240,9 @@ static int check_order(const dcp_client *client, const struct order *order, stru
         return error_set(err, -EINVAL, "no root is open; call dcp_root_open() first");
     unsigned known = order->kind == REQUEST_LOAD
                          ? DCP_ALLOW_MISSING | DCP_ALLOW_RESIZE | DCP_AS_STORED
-                     : order->closes_root ? DCP_KEEP_SNAPSHOTS
-                                          : 0;
+                     : order->kind == REQUEST_SAVE ? DCP_LAZY | DCP_CONFIRM
+                     : order->closes_root          ? DCP_KEEP_SNAPSHOTS
+                                                   : 0;
     if (order->flags & ~known)
         return error_set(err, -EINVAL, "libdcp " DCPD_VERSION " does not know the flags %#x",
                          order->flags);
@@ -268,6 +275,9 @@ static int prepare_and_send(dcp_request *request, const struct order *order, str
     if (r < 0)
         return r;
     request->state = order->state;
+    request->caller_confirms = order->kind == REQUEST_SAVE && order->flags & DCP_CONFIRM;
+    request->lazy =
+        request->caller_confirms || (order->kind == REQUEST_SAVE && order->flags & DCP_LAZY);
     if ((r = check_order(request->client, order, err)) < 0)
         return r;
     const struct client_root *root = &request->client->root;

@@ -12,6 +12,7 @@
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
 #include "common/copy/mover.h"
+#include "common/cuda/pins.h"
 
 enum {
     TIMEOUT_MS = 600000
@@ -61,6 +62,42 @@ static void start_transfer(dcp_client *client, dcp_request *request, const Pb__T
         client_give_up(client, request->id, err);
 }
 
+/* The rank's shards would be left out of a transfer that followed a failure here. */
+static void take_gpu_decision(dcp_request *request, const Pb__Failure *refusal) {
+    struct gpu_choice *choice = &request->client->gpu_choice;
+    struct error err;
+    if (gpu_shards_settle(request->gpu, refusal, &err) < 0) {
+        request->cancelled = true;
+        client_give_up(request->client, request->id, &err);
+    } else if (refusal && !transport_was_declined(refusal->code) && !choice->warned) {
+        choice->warned = true;
+        error_format(
+            &err, 0, 0,
+            "this process copies its GPU shards itself, since the daemon cannot reach them: "
+            "%s. DCPD_GPU_TRANSPORT=copy says so from the start.",
+            choice->fault.message);
+        request_warn(request, err.message);
+    }
+}
+
+static void prepare_image(dcp_client *client, const Pb__Image *image, struct mapping *mapping) {
+    const struct gpu_choice *choice = &client->gpu_choice;
+    if (image->preparation == PB__IMAGE__PREPARATION__PIN && choice->context)
+        pin_in_background(mapping, mapping->size, choice->context, choice->device, client->pool);
+    else
+        mapping_populate_in_background(mapping, client->pool);
+}
+
+static struct mapping *map_image(dcp_client *client, uint64_t image, uint64_t size,
+                                 bool has_descriptor, struct error *err) {
+    struct mapping *mapping = NULL;
+    forks_hold();
+    int descriptor = has_descriptor ? frame_take_descriptor(&client->line.reader) : -1;
+    mappings_get(&client->mappings, image, size, descriptor, &mapping, err);
+    forks_allow();
+    return mapping;
+}
+
 /* After a failure, an image may be dropped before its request has been answered. */
 static void forget(dcp_client *client, uint64_t image) {
     dcp_request *request;
@@ -72,13 +109,12 @@ static void forget(dcp_client *client, uint64_t image) {
 static int handle(dcp_client *client, const Pb__FromDaemon *message, struct error *err) {
     /* Mapped whatever has become of the request: the daemon sends each image only once. */
     struct mapping *mapping = NULL;
-    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
-        forks_hold();
-        int descriptor =
-            message->transfer->has_descriptor ? frame_take_descriptor(&client->line.reader) : -1;
-        mappings_get(&client->mappings, message->transfer, descriptor, &mapping, err);
-        forks_allow();
-    }
+    if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER)
+        mapping = map_image(client, message->transfer->image, message->transfer->image_size,
+                            message->transfer->has_descriptor, err);
+    if (message->body_case == PB__FROM_DAEMON__BODY_IMAGE)
+        mapping = map_image(client, message->image->id, message->image->size,
+                            message->image->has_descriptor, err);
     if (message->body_case == PB__FROM_DAEMON__BODY_OUTCOME && message->request == 0)
         return error_from_message(message->outcome->failure, err);
 
@@ -97,6 +133,17 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
         request->repeat.awaited = true;
     } else if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
         start_transfer(client, request, message->transfer, mapping, err);
+    } else if (mapping && message->body_case == PB__FROM_DAEMON__BODY_IMAGE) {
+        prepare_image(client, message->image, mapping);
+    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_GPU_DECISION) {
+        take_gpu_decision(request, message->gpu_decision->refusal);
+    } else if (request && !request->cancelled &&
+               message->body_case == PB__FROM_DAEMON__BODY_COPIED) {
+        request_release(request);
+        request->copied = true;
+        if (!request->caller_confirms)
+            request_confirm(request, NULL);
+        pthread_cond_broadcast(&client->changed);
     } else if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
         forget(client, message->forget->image);
     } else if (request && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
@@ -274,6 +321,7 @@ int dcp_disconnect(dcp_client *client) {
 
     pthread_join(client->listener, NULL);
     pool_free(client->pool);
+    watch_free(&client->watch);
     forks_hold();
     forks_remove(client);
     line_close(&client->line);

@@ -36,7 +36,8 @@ struct dcp_request {
     struct gpu_shards *gpu;
     struct transfer *transfer;
     struct repeat repeat;
-    bool staged, done, cancelled;
+    bool lazy, caller_confirms; /* DCP_LAZY and DCP_CONFIRM */
+    bool copied, staged, done, cancelled;
     bool interrupted; /* it has failed because a daemon went away */
     bool expendable;  /* and then counts as skipped */
     bool skipped;
@@ -72,10 +73,11 @@ struct dcp_client {
     pthread_cond_t changed;
     TAILQ_HEAD(, dcp_request) requests; /* those without an outcome */
     uint64_t next_id, next_sequence;
-    struct hash sent_layouts[2]; /* that the daemon has, of the last save and the last load */
-    struct gpu_trust gpu_trust;  /* also a call's, since no other is unstaged by then */
-    struct error broken;         /* while there is no connection */
-    uint64_t lost_ms;            /* when that began, until a daemon has welcomed it again */
+    struct hash sent_layouts[2];  /* that the daemon has, of the last save and the last load */
+    struct gpu_choice gpu_choice; /* also a call's, since no other is unstaged by then */
+    struct watch watch;           /* likewise */
+    struct error broken;          /* while there is no connection */
+    uint64_t lost_ms;             /* when that began, until a daemon has welcomed it again */
     bool closing;
     atomic_bool keeps_notices;
     struct client_root root;
@@ -104,6 +106,9 @@ static inline bool request_is_call(const dcp_request *request) {
 /* In request.c; the client's mutex is held. */
 
 void request_warn(dcp_request *request, const char *warning);
+
+/* Lets a lazy save go on, or with the name of a tensor that has `changed` fails it. */
+void request_confirm(dcp_request *request, const char *changed);
 
 /* Stops the copy, and gives the state back. The daemon has let go of the GPU shards. */
 void request_release(dcp_request *request);

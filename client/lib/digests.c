@@ -7,24 +7,17 @@ static bool add_digest(vec_u64 *digests, size_t shard, struct span content) {
     return vec_push(digests, shard << 32 | (uint32_t)hash_short(content));
 }
 
-static int gather(void *sample, const struct rows *rows) {
-    for (uint64_t i = 0; i < rows->count; i++)
-        memcpy((uint8_t *)sample + rows->stream + i * rows->stream_pitch,
-               (const void *)(uintptr_t)(rows->address + i * (uint64_t)rows->address_pitch),
-               rows->width);
-    return 0;
-}
-
 static bool add_host_shard(vec_u64 *digests, size_t shard, const struct shard_memory *memory,
                            struct buffer *scratch) {
-    struct span sample = {(const uint8_t *)(uintptr_t)memory->address, sample_size(memory)};
-    if (!sample_is_in_place(memory)) {
+    struct sample sample = sample_to_compare(memory);
+    struct span bytes = {(const uint8_t *)(uintptr_t)memory->address, sample_size(sample)};
+    if (!sample_is_in_place(sample)) {
         buffer_truncate(scratch, 0);
-        if (!(sample.data = buffer_extend(scratch, sample.size)))
+        if (!(bytes.data = buffer_extend(scratch, bytes.size)))
             return false;
-        sample_walk(memory, gather, scratch->at);
+        sample_gather(sample, scratch->at);
     }
-    return add_digest(digests, shard, sample);
+    return add_digest(digests, shard, bytes);
 }
 
 static int add_gpu_shards(const dcp_state *state, const struct gpu_shards *gpu,
@@ -34,7 +27,7 @@ static int add_gpu_shards(const dcp_state *state, const struct gpu_shards *gpu,
     for (size_t i = 0, at = 0; r == 0 && i < shards->count; i++) {
         struct shard_memory memory;
         state_shard_memory(state, shards->at[i], &memory);
-        struct span sample = {samples.at + at, sample_size(&memory)};
+        struct span sample = {samples.at + at, sample_size(sample_to_compare(&memory))};
         r = add_digest(digests, shards->at[i], sample) ? 0 : error_memory(err);
         at += sample.size;
     }

@@ -54,7 +54,7 @@ static int start_transfer(struct remote *remote, Pb__FromDaemon *message, struct
         transfer->ring_size = MIN(transfer->ring_size, SAVE_CHUNKS * transfer->chunk_size);
     struct mapping *mapping;
     int r =
-        mappings_get(&remote->mappings, transfer,
+        mappings_get(&remote->mappings, transfer->image, transfer->image_size,
                      descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 0), &mapping, err);
     if (r == 0)
         r = bridge_mirror(&remote->bridge, message->request, transfer, mapping->data,

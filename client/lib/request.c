@@ -17,6 +17,27 @@ void request_warn(dcp_request *request, const char *warning) {
         buffer_add(&request->notices, warning, strlen(warning) + 1);
 }
 
+void request_confirm(dcp_request *request, const char *changed) {
+    Pb__Confirmation confirmation = PB__CONFIRMATION__INIT;
+    struct error err;
+    if (changed && watch_fail(changed, &err))
+        client_give_up(request->client, request->id, &err);
+    else
+        client_tell(request->client,
+                    TO_DAEMON(request->id, CONFIRMATION, confirmation, &confirmation), -1);
+}
+
+void dcp_request_confirm(dcp_request *request, const char *changed) {
+    if (request->client->forked)
+        return;
+    pthread_mutex_lock(&request->client->mutex);
+    if (request->caller_confirms && request->copied && !request->done) {
+        request->caller_confirms = false;
+        request_confirm(request, changed);
+    }
+    pthread_mutex_unlock(&request->client->mutex);
+}
+
 void request_release(dcp_request *request) {
     repeat_drop(&request->repeat);
     transfer_stop(request);
@@ -89,7 +110,8 @@ void request_finish(dcp_request *request, const Pb__Outcome *outcome, const stru
 }
 
 static bool has_reached(const dcp_request *request, enum dcp_milestone milestone) {
-    return request->done || (milestone == DCP_STAGED && request->staged);
+    return request->done || (milestone != DCP_DONE && request->staged) ||
+           (milestone == DCP_COPIED && request->copied);
 }
 
 int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout_ms) {

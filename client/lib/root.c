@@ -82,6 +82,9 @@ static int check_save(const dcp_client *client, int64_t step, unsigned flags, co
 int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned flags,
                   const char *pin, dcp_request **out) {
     Pb__RootCall call = PB__ROOT_CALL__INIT;
+    unsigned laziness = flags & DCP_REHEARSE ? 0 : flags & (DCP_LAZY | DCP_CONFIRM);
+    call.prepare = flags & DCP_REHEARSE && flags & DCP_PREPARE;
+    flags &= ~(DCP_LAZY | DCP_CONFIRM | DCP_PREPARE);
     call.act = flags & DCP_REHEARSE    ? PB__ROOT_CALL__ACT__REHEARSE
                : flags & DCP_TO_MEMORY ? PB__ROOT_CALL__ACT__SNAPSHOT
                                        : PB__ROOT_CALL__ACT__SAVE;
@@ -103,8 +106,8 @@ int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned f
     if (folder.failed)
         r = error_memory(&refusal);
     r = call_start(client,
-                   &(struct order){REQUEST_SAVE, state, (const char *)folder.at, .root = &call,
-                                   .refusal = r < 0 ? &refusal : NULL},
+                   &(struct order){REQUEST_SAVE, state, (const char *)folder.at, laziness,
+                                   .root = &call, .refusal = r < 0 ? &refusal : NULL},
                    out);
     buffer_free(&folder);
     return r;

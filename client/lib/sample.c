@@ -2,22 +2,44 @@
 
 #include "common/state/layout.h"
 
+#define BYTES_PER_WATCHED_RUN (256 * KIB)
+
 enum {
-    RUNS = 128,
-    RUN_BYTES = 64, /* a cache line, and a multiple of every element size */
+    COMPARED_RUNS = 128,
+    LEAST_WATCHED_RUNS = 4,
+    MOST_WATCHED_RUNS = 16,
+    WATCHED_WHOLE = 1024, /* bytes */
+    RUN_BYTES = 64,       /* a cache line, and a multiple of every element size */
 };
 
 static uint64_t element_count(const struct shard_memory *memory) {
     return volume_of(memory->extent, memory->dims);
 }
 
-static bool is_small(const struct shard_memory *memory) {
-    return element_count(memory) * memory->element_size <= SMALL_TENSOR;
+struct sample sample_to_compare(const struct shard_memory *memory) {
+    uint64_t count = element_count(memory), length = RUN_BYTES / memory->element_size;
+    if (count * memory->element_size <= SMALL_TENSOR)
+        return (struct sample){memory, 1, count, 0, 0};
+    return (struct sample){memory, COMPARED_RUNS, length, (count - length) / (COMPARED_RUNS - 1),
+                           count - length};
 }
 
-size_t sample_size(const struct shard_memory *memory) {
-    return is_small(memory) ? element_count(memory) * memory->element_size
-                            : (size_t)RUNS * RUN_BYTES;
+/* Its runs are a little longer than they need be, so that all are in step: one copy for a GPU. */
+struct sample sample_to_watch(const struct shard_memory *memory) {
+    uint64_t count = element_count(memory), bytes = count * memory->element_size;
+    if (bytes <= WATCHED_WHOLE)
+        return (struct sample){memory, 1, count, 0, 0};
+    uint64_t runs = MAX(LEAST_WATCHED_RUNS, MIN(bytes / BYTES_PER_WATCHED_RUN, MOST_WATCHED_RUNS));
+    uint64_t step = (count - RUN_BYTES / memory->element_size) / (runs - 1);
+    return (struct sample){memory, runs, count - (runs - 1) * step, step, (runs - 1) * step};
+}
+
+size_t sample_size(struct sample sample) {
+    return sample.runs * sample.run_length * sample.memory->element_size;
+}
+
+uint64_t sample_run_start(struct sample sample, uint64_t run) {
+    return run + 1 == sample.runs ? sample.last_start : run * sample.step;
 }
 
 /* How many elements in turn lie end to end. */
@@ -29,8 +51,8 @@ static uint64_t dense_length(const struct shard_memory *memory) {
     return length;
 }
 
-bool sample_is_in_place(const struct shard_memory *memory) {
-    return is_small(memory) && dense_length(memory) == element_count(memory);
+bool sample_is_in_place(struct sample sample) {
+    return sample.runs == 1 && dense_length(sample.memory) == element_count(sample.memory);
 }
 
 static uint64_t address_of(const struct shard_memory *memory, uint64_t element) {
@@ -62,24 +84,35 @@ static int visit_run(struct sampler *sampler, uint64_t first, uint64_t count) {
     return r;
 }
 
-int sample_walk(const struct shard_memory *memory, int (*visit)(void *, const struct rows *),
-                void *context) {
+int sample_walk(struct sample sample, int (*visit)(void *, const struct rows *), void *context) {
+    const struct shard_memory *memory = sample.memory;
     struct sampler sampler = {memory, visit, context, dense_length(memory), 0};
-    uint64_t count = element_count(memory);
-    if (is_small(memory))
-        return visit_run(&sampler, 0, count);
-    uint64_t run = RUN_BYTES / memory->element_size, step = (count - run) / (RUNS - 1);
+    uint64_t run = 0, width = sample.run_length * memory->element_size;
     int r = 0;
-    if (sampler.dense == count) {
+    if (sampler.dense == element_count(memory)) {
         /* For a GPU, this is one copy. */
-        r = visit(context, &(struct rows){.address = memory->address,
-                                          .width = RUN_BYTES,
-                                          .count = RUNS - 1,
-                                          .address_pitch = (int64_t)(step * memory->element_size),
-                                          .stream_pitch = RUN_BYTES});
-        sampler.stream = (uint64_t)(RUNS - 1) * RUN_BYTES;
+        run = sample.runs - (sample.last_start != (sample.runs - 1) * sample.step);
+        r = visit(context,
+                  &(struct rows){.address = memory->address,
+                                 .width = width,
+                                 .count = run,
+                                 .address_pitch = (int64_t)(sample.step * memory->element_size),
+                                 .stream_pitch = width});
+        sampler.stream = run * width;
     }
-    for (uint64_t i = 0; r >= 0 && sampler.dense != count && i < RUNS - 1; i++)
-        r = visit_run(&sampler, i * step, run);
-    return r < 0 ? r : visit_run(&sampler, count - run, run);
+    for (; r >= 0 && run < sample.runs; run++)
+        r = visit_run(&sampler, sample_run_start(sample, run), sample.run_length);
+    return r;
+}
+
+static int gather(void *out, const struct rows *rows) {
+    for (uint64_t i = 0; i < rows->count; i++)
+        memcpy((uint8_t *)out + rows->stream + i * rows->stream_pitch,
+               (const void *)(uintptr_t)(rows->address + i * (uint64_t)rows->address_pitch),
+               rows->width);
+    return 0;
+}
+
+void sample_gather(struct sample sample, uint8_t *out) {
+    sample_walk(sample, gather, out);
 }

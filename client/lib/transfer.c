@@ -5,6 +5,7 @@
 #include "client/lib/sums.h"
 #include "common/base/machine.h"
 #include "common/copy/mover.h"
+#include "common/cuda/pins.h"
 
 /* More threads than this for one rank only contend for the memory bus. */
 enum {
@@ -16,6 +17,9 @@ struct transfer {
     uint64_t request, image, stream_size, ring_size;
     uint64_t populated; /* of the image, by earlier transfers */
     bool to_image;
+    struct mapping *mapping;
+    struct watch *watch; /* NULL unless it is a lazy save */
+    bool failed;         /* under sums.telling */
     const dcp_state *state;
     const struct gpu_shards *gpu;
     const struct copy_kernel *kernel;
@@ -54,8 +58,9 @@ static int copy_rows(void *context, const struct rows *rows) {
 
 static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
                       struct error *err) {
+    (void)err;
     const struct transfer *transfer = context;
-    /* A read maps the pages around it by itself, and pinning has mapped them all. */
+    /* A read maps the pages around it by itself, and pinning puts them near the GPU. */
     if (transfer->to_image && begin < transfer->ring_size && end > transfer->populated &&
         !transfer->gpu)
         image_populate(image, end - begin);
@@ -63,29 +68,37 @@ static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *imag
     regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
     copy_fence();
     sums_complete(&transfer->sums, begin, end, image);
-    if (!transfer->device.list.count)
-        return 0;
-    return gpu_copy(gpu_shards_lanes(transfer->gpu), &transfer->device, begin, end, image,
-                    transfer->to_image, err);
+    return 0;
 }
 
-static void progress(void *context, uint64_t done) {
-    struct transfer *transfer = context;
+/* sums.telling is held. */
+static int tell_progress(struct transfer *transfer, uint64_t done, struct error *err) {
+    if (transfer->watch &&
+        watch_check(transfer->watch, done, transfer->mapping->data, transfer->ring_size, err) < 0)
+        return error_code(err);
     vec_u64 found = {0};
-    pthread_mutex_lock(&transfer->sums.telling);
-    bool collected = sums_collect(&transfer->sums, done, &found);
+    int r = sums_collect(&transfer->sums, done, &found) ? 0 : error_memory(err);
     Pb__Progress message = PB__PROGRESS__INIT;
     message.done = done;
     message.checksums = found.at;
     message.n_checksums = found.count;
-    struct error err;
-    if (collected)
+    struct error unpinned;
+    if (transfer->device.list.count && pin_failure(transfer->mapping, &unpinned) < 0)
+        message.pin_failure = to_binary(span_of(unpinned.message));
+    if (r == 0)
         client_tell(transfer->client, TO_DAEMON(transfer->request, PROGRESS, progress, &message),
                     -1);
-    else if (error_memory(&err))
+    vec_free(&found);
+    return r;
+}
+
+static void progress(void *context, uint64_t done) {
+    struct transfer *transfer = context;
+    struct error err;
+    pthread_mutex_lock(&transfer->sums.telling);
+    if (!transfer->failed && (transfer->failed = tell_progress(transfer, done, &err) < 0))
         client_give_up(transfer->client, transfer->request, &err);
     pthread_mutex_unlock(&transfer->sums.telling);
-    vec_free(&found);
 }
 
 static void finished(void *context, const struct error *err) {
@@ -104,23 +117,33 @@ static unsigned thread_count(const dcp_client *client, uint32_t node_ranks) {
     return MIN(MIN(share, machine_cpus()), USEFUL_THREADS);
 }
 
-static void warn_of_refusal(dcp_request *request, const Pb__Failure *refusal) {
-    struct error cause, warning;
-    error_from_message(refusal, &cause);
-    error_format(&warning, 0, 0,
-                 "this process copies its GPU shards itself, since the daemon cannot reach them: "
-                 "%s. DCPD_GPU_TRANSPORT=copy says so from the start.",
-                 cause.message);
-    if (!request->client->gpu_trust.warned)
-        request_warn(request, warning.message);
-    request->client->gpu_trust.warned = true;
+/* One for the host, and one for each GPU that this process copies from. Returns their number. */
+static size_t make_tracks(struct transfer *transfer, const Pb__Transfer *message,
+                          struct mover_track *tracks) {
+    size_t count = 0, lane_count = 0;
+    unsigned threads = thread_count(transfer->client, message->node_ranks);
+    tracks[count++] = (struct mover_track){
+        copy_chunk, transfer,
+        .threads = transfer->gpu
+                       ? MIN(threads, divide_up(regions_size(&transfer->host), message->chunk_size))
+                       : threads};
+    struct gpu_lane *lanes =
+        transfer->device.list.count ? gpu_shards_lanes(transfer->gpu, &lane_count) : NULL;
+    struct gpu_copy work = {&transfer->device, transfer->mapping, transfer->to_image};
+    for (uint32_t lane = 0; lane < lane_count; lane++)
+        if (lanes[lane].stream)
+            tracks[count++] = gpu_lane_track(&lanes[lane], lane, work);
+    if (lanes && !message->lent)
+        pin_in_background(transfer->mapping, message->ring_size, lanes->context, lanes->device,
+                          transfer->client->pool);
+    return count;
 }
 
 int transfer_start(dcp_request *request, const Pb__Transfer *message, struct mapping *mapping,
                    struct error *err) {
-    static const struct mover_calls calls = {copy_chunk, progress, finished};
-    if (message->to_image != (request->kind == REQUEST_SAVE))
-        return error_set(err, -EBADMSG, "dcpd asked for a copy in the wrong direction");
+    static const struct mover_calls calls = {progress, finished};
+    if (message->to_image != (request->kind == REQUEST_SAVE) || !message->chunk_size)
+        return error_set(err, -EBADMSG, "dcpd asked for a copy that does not fit the call");
     struct transfer *transfer = request->transfer = malloc(sizeof *transfer);
     if (!transfer)
         return error_memory(err);
@@ -131,6 +154,8 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                                   .ring_size = message->ring_size,
                                   .populated = mapping->populated,
                                   .to_image = message->to_image,
+                                  .mapping = mapping_ref(mapping),
+                                  .watch = request->lazy ? &request->client->watch : NULL,
                                   .state = request->state,
                                   .gpu = request->gpu,
                                   .kernel = copy_kernel_best()};
@@ -139,23 +164,20 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
     struct span pieces = from_binary(message->pieces);
     int r =
         regions_build(&transfer->host, pieces, message->stream_size, locate_host, transfer, err);
-    if (r == 0 && request->gpu &&
-        (r = gpu_shards_settle(request->gpu, message->gpu_refused, err)) == 0)
+    if (r == 0 && request->gpu)
         r = regions_build(&transfer->device, pieces, message->stream_size, locate_device, transfer,
                           err);
+    if (r == 0 && transfer->watch)
+        r = watch_locate(transfer->watch, pieces, err);
     if (r < 0)
         return r;
-    if (message->gpu_refused)
-        warn_of_refusal(request, message->gpu_refused);
-    if (!transfer->host.list.count && !transfer->device.list.count) {
+    if (!transfer->host.list.count && !transfer->device.list.count && !transfer->watch) {
         finished(transfer, NULL);
         return 0;
     }
-    struct error unpinned;
-    if (transfer->device.list.count)
-        gpu_pin(mapping, gpu_shards_lanes(request->gpu), &unpinned);
-    r = mover_new(&transfer->mover, message, mapping->data, request->client->pool,
-                  thread_count(request->client, message->node_ranks), &calls, transfer, err);
+    struct mover_track tracks[1 + MAX_LANES];
+    r = mover_new(&transfer->mover, message, mapping->data, request->client->pool, tracks,
+                  make_tracks(transfer, message, tracks), &calls, transfer, err);
     if (r < 0)
         return r;
     if (message->to_image)
@@ -178,6 +200,7 @@ void transfer_stop(dcp_request *request) {
     if (!transfer)
         return;
     mover_free(transfer->mover);
+    mapping_unref(transfer->mapping);
     regions_free(&transfer->host);
     regions_free(&transfer->device);
     sums_free(&transfer->sums);

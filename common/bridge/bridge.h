@@ -5,6 +5,7 @@
 
 #include "common/bridge/tls.h"
 #include "common/copy/mapping.h"
+#include "proto/client.pb-c.h"
 #include "proto/frame.h"
 
 /* A request's stream, and this end's image of it. */

@@ -11,6 +11,8 @@
 #endif
 
 #define HUGE_PAGE (2 * MIB)
+/* The trainer's own mmap() calls wait for each such step. */
+#define POPULATE_STEP (4 * MIB)
 
 void *image_map(int descriptor, size_t size) {
     size_t room = round_up(size, HUGE_PAGE) + HUGE_PAGE;
@@ -56,51 +58,106 @@ void image_populate(uint8_t *data, size_t size) {
     madvise(data, size, MADV_POPULATE_WRITE);
 }
 
-struct mapping *mappings_find(const struct mappings *mappings, uint64_t image) {
-    for (size_t i = 0; i < mappings->list.count; i++)
-        if (mappings->list.at[i].image == image)
-            return &mappings->list.at[i];
-    return NULL;
+static void populate_whole(struct task *task) {
+    struct mapping *mapping = CONTAINER_OF(task, struct mapping, populating);
+    for (uint64_t at; !mapping->dropped && (at = mapping->populated) < mapping->size;) {
+        uint64_t size = MIN(POPULATE_STEP, mapping->size - at);
+        image_populate(mapping->data + at, size);
+        /* A copy that has begun meanwhile populates the rest as it goes. */
+        atomic_compare_exchange_strong(&mapping->populated, &at, at + size);
+    }
+    mapping_unref(mapping);
 }
 
-static int add(struct mappings *mappings, const Pb__Transfer *transfer, int descriptor,
-               struct error *err) {
-    size_t size = transfer->image_size;
-    if (!vec_reserve(&mappings->list, 1))
-        return error_memory(err);
-    void *data = image_map(descriptor, size);
-    if (data == MAP_FAILED)
-        return error_system(err, -errno, "mapping an image of %s", show_size(size).text);
-    mappings->list.at[mappings->list.count++] =
-        (struct mapping){.image = transfer->image, .size = size, .data = data};
-    return 0;
+void mapping_populate_in_background(struct mapping *mapping, struct pool *pool) {
+    if (atomic_exchange(&mapping->populating_started, true))
+        return;
+    mapping->populating.run = populate_whole;
+    pool_submit(pool, &mapping_ref(mapping)->populating);
 }
 
-int mappings_get(struct mappings *mappings, const Pb__Transfer *transfer, int descriptor,
-                 struct mapping **out, struct error *err) {
-    int r = mappings_find(mappings, transfer->image) ? 0 : add(mappings, transfer, descriptor, err);
-    if (descriptor >= 0)
-        close(descriptor);
-    if (r < 0)
-        return r;
-    *out = mappings_find(mappings, transfer->image);
-    if (!*out || (*out)->size != transfer->image_size)
-        return error_set(err, -EBADMSG, "an image has changed its size");
-    return 0;
+struct mapping *mapping_new_private(uint64_t size) {
+    struct mapping *mapping = malloc(sizeof *mapping);
+    void *data = mapping
+                     ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                     : MAP_FAILED;
+    if (data == MAP_FAILED) {
+        free(mapping);
+        return NULL;
+    }
+    madvise(data, size, MADV_DONTFORK);
+    *mapping = (struct mapping){.size = size, .data = data, .references = 1};
+    return mapping;
 }
 
-void mappings_drop(struct mappings *mappings, uint64_t image) {
-    struct mapping *mapping = mappings_find(mappings, image);
-    if (!mapping)
+struct mapping *mapping_ref(struct mapping *mapping) {
+    atomic_fetch_add(&mapping->references, 1);
+    return mapping;
+}
+
+void mapping_unref(struct mapping *mapping) {
+    if (!mapping || atomic_fetch_sub(&mapping->references, 1) > 1)
         return;
     if (mapping->unpin)
         mapping->unpin(mapping);
     munmap(mapping->data, mapping->size);
-    *mapping = mappings->list.at[--mappings->list.count];
+    free(mapping);
+}
+
+static struct mapping **find(const struct mappings *mappings, uint64_t image) {
+    for (size_t i = 0; i < mappings->list.count; i++)
+        if (mappings->list.at[i]->image == image)
+            return &mappings->list.at[i];
+    return NULL;
+}
+
+struct mapping *mappings_find(const struct mappings *mappings, uint64_t image) {
+    struct mapping **found = find(mappings, image);
+    return found ? *found : NULL;
+}
+
+static int add(struct mappings *mappings, uint64_t image, uint64_t size, int descriptor,
+               struct error *err) {
+    struct mapping *mapping = vec_reserve(&mappings->list, 1) ? malloc(sizeof *mapping) : NULL;
+    if (!mapping)
+        return error_memory(err);
+    void *data = image_map(descriptor, size);
+    if (data == MAP_FAILED) {
+        int r = error_system(err, -errno, "mapping an image of %s", show_size(size).text);
+        free(mapping);
+        return r;
+    }
+    *mapping = (struct mapping){.image = image, .size = size, .data = data, .references = 1};
+    mappings->list.at[mappings->list.count++] = mapping;
+    return 0;
+}
+
+int mappings_get(struct mappings *mappings, uint64_t image, uint64_t size, int descriptor,
+                 struct mapping **out, struct error *err) {
+    int r = find(mappings, image) ? 0 : add(mappings, image, size, descriptor, err);
+    if (descriptor >= 0)
+        close(descriptor);
+    if (r < 0)
+        return r;
+    struct mapping *mapping = mappings_find(mappings, image);
+    if (!mapping || mapping->size != size)
+        return error_set(err, -EBADMSG, "an image has changed its size");
+    *out = mapping;
+    return 0;
+}
+
+void mappings_drop(struct mappings *mappings, uint64_t image) {
+    struct mapping **found = find(mappings, image);
+    if (!found)
+        return;
+    struct mapping *mapping = *found;
+    *found = mappings->list.at[--mappings->list.count];
+    mapping->dropped = true;
+    mapping_unref(mapping);
 }
 
 void mappings_free(struct mappings *mappings) {
     while (mappings->list.count)
-        mappings_drop(mappings, mappings->list.at[0].image);
+        mappings_drop(mappings, mappings->list.at[0]->image);
     vec_free(&mappings->list);
 }

@@ -2,22 +2,27 @@
  * since filling the page tables anew would cost more than the copy. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "common/base/error.h"
+#include "common/base/pool.h"
 #include "common/base/vec.h"
-#include "proto/client.pb-c.h"
 
 struct mapping {
     uint64_t image, size;
     uint8_t *data;
-    uint64_t populated;
-    bool pin_tried;
-    void *pinned_in; /* a CUDA context */
+    _Atomic uint64_t populated; /* this much of it has its pages */
+    atomic_bool dropped;        /* so background work on it should stop */
+    atomic_uint references;
+    struct task populating;
+    atomic_bool populating_started;
+    struct pins *pins; /* common/cuda/pins.c owns these two */
     void (*unpin)(struct mapping *mapping);
 };
 
-/* A zeroed one is empty. */
+/* A zeroed one is empty. One thread uses it. */
 struct mappings {
-    VEC(struct mapping) list;
+    VEC(struct mapping *) list;
 };
 
 /* Maps an image so that it can have huge pages, and so that no child or core dump has it. Fails as
@@ -27,9 +32,19 @@ void *image_map(int descriptor, size_t size);
 /* Gives a stretch of an image its pages, which is far cheaper than a fault for each. */
 void image_populate(uint8_t *data, size_t size);
 
-/* The transfer's image, mapped from `descriptor` if it is new. Takes the descriptor, which may be
- * -1. *out is valid until the next change of the mappings. */
-int mappings_get(struct mappings *mappings, const Pb__Transfer *transfer, int descriptor,
+/* Populates the whole mapping on one of the pool's threads, unless that has been started before. */
+void mapping_populate_in_background(struct mapping *mapping, struct pool *pool);
+
+/* Memory of this process alone, which can be pinned like an image. NULL if there is none. */
+struct mapping *mapping_new_private(uint64_t size);
+
+/* A reference keeps it mapped after it has been dropped. Callable from any thread. */
+struct mapping *mapping_ref(struct mapping *mapping);
+void mapping_unref(struct mapping *mapping);
+
+/* The image's mapping, made from `descriptor` if it is new. Takes the descriptor, which may be -1.
+ * *out is valid until the image is dropped. */
+int mappings_get(struct mappings *mappings, uint64_t image, uint64_t size, int descriptor,
                  struct mapping **out, struct error *err);
 struct mapping *mappings_find(const struct mappings *mappings, uint64_t image);
 void mappings_drop(struct mappings *mappings, uint64_t image);

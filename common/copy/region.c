@@ -215,6 +215,18 @@ int regions_walk(const struct regions *regions, uint64_t begin, uint64_t end,
     return r;
 }
 
+uint64_t regions_size(const struct regions *regions) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < regions->list.count; i++) {
+        const struct region *region = &regions->list.at[i];
+        uint64_t size = region->width;
+        for (uint32_t d = 0; d < region->dims; d++)
+            size *= regions->axes.at[region->axes + d].extent;
+        total += size;
+    }
+    return total;
+}
+
 void regions_free(struct regions *regions) {
     vec_free(&regions->list);
     vec_free(&regions->axes);

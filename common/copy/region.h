@@ -61,4 +61,7 @@ int regions_build(struct regions *regions, struct span pieces, uint64_t stream_s
 int regions_walk(const struct regions *regions, uint64_t begin, uint64_t end,
                  int (*visit)(void *context, const struct rows *rows), void *context);
 
+/* How many bytes they hold. */
+uint64_t regions_size(const struct regions *regions);
+
 void regions_free(struct regions *regions);

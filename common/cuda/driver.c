@@ -18,6 +18,9 @@ static void load(void) {
     }
     struct cuda_driver table;
     const char *missing = symbols_find(library, SYMBOL_NAMES(CUDA_FUNCTIONS), &table);
+    if (!missing)
+        missing = symbols_find(library, (const char *const[]){"cuEventElapsedTime", NULL},
+                               &table.elapsed_time);
     if (missing) {
         error_format(&load_error, -ENODEV, 0, "libcuda.so.1 lacks %s; upgrade the NVIDIA driver",
                      missing);
@@ -44,25 +47,70 @@ int cuda_check(CUresult result, const char *call, struct error *err) {
     return error_set(err, -EIO, "%s failed with %s (%d)", call, name, (int)result);
 }
 
-int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err) {
-    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-    static CUcontext contexts[256];
-    if (device < 0 || (size_t)device >= COUNT_OF(contexts))
-        return error_set(err, -ENODEV, "there is no CUDA device %d", device);
-    pthread_mutex_lock(&mutex);
-    int r =
-        contexts[device] ? 0 : CUDA_CALL(err, cuDevicePrimaryCtxRetain, &contexts[device], device);
-    *context = contexts[device];
-    pthread_mutex_unlock(&mutex);
-    return r;
+static pthread_mutex_t primary_mutex = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    CUcontext context;
+    uint64_t references;
+} primaries[256];
+
+static bool is_device(CUdevice device) {
+    return device >= 0 && (size_t)device < COUNT_OF(primaries);
 }
 
+int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err) {
+    if (!is_device(device))
+        return error_set(err, -ENODEV, "there is no CUDA device %d", device);
+    pthread_mutex_lock(&primary_mutex);
+    bool held = primaries[device].references > 0;
+    primaries[device].references += held;
+    *context = primaries[device].context;
+    pthread_mutex_unlock(&primary_mutex);
+    if (held)
+        return 0;
+    /* Making one takes long, and the other GPUs should not wait for that. */
+    int r = CUDA_CALL(err, cuDevicePrimaryCtxRetain, context, device);
+    if (r < 0)
+        return r;
+    pthread_mutex_lock(&primary_mutex);
+    held = primaries[device].references++ > 0;
+    primaries[device].context = *context;
+    pthread_mutex_unlock(&primary_mutex);
+    if (held)
+        cuda.cuDevicePrimaryCtxRelease(device);
+    return 0;
+}
+
+void cuda_release_context(CUdevice device) {
+    pthread_mutex_lock(&primary_mutex);
+    bool last = --primaries[device].references == 0;
+    pthread_mutex_unlock(&primary_mutex);
+    if (last)
+        cuda.cuDevicePrimaryCtxRelease(device);
+}
+
+bool cuda_has_context(CUdevice device) {
+    pthread_mutex_lock(&primary_mutex);
+    bool held = is_device(device) && primaries[device].references > 0;
+    pthread_mutex_unlock(&primary_mutex);
+    return held;
+}
+
+static _Thread_local unsigned entered;
+static _Thread_local CUstreamCaptureMode outer_mode;
+
 int cuda_enter(CUcontext context, struct error *err) {
-    return CUDA_CALL(err, cuCtxPushCurrent, context);
+    int r = CUDA_CALL(err, cuCtxPushCurrent, context);
+    if (r == 0 && entered++ == 0) {
+        outer_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        cuda.cuThreadExchangeStreamCaptureMode(&outer_mode);
+    }
+    return r;
 }
 
 void cuda_leave(void) {
     CUcontext left;
+    if (--entered == 0)
+        cuda.cuThreadExchangeStreamCaptureMode(&outer_mode);
     cuda.cuCtxPopCurrent(&left);
 }
 

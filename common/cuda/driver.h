@@ -18,6 +18,9 @@
     X(cuDeviceGetUuid_v2) \
     X(cuDeviceGetAttribute) \
     X(cuDevicePrimaryCtxRetain) \
+    X(cuDevicePrimaryCtxRelease) \
+    X(cuThreadExchangeStreamCaptureMode) \
+    X(cuMemGetInfo) \
     X(cuCtxPushCurrent) \
     X(cuCtxPopCurrent) \
     X(cuPointerGetAttributes) \
@@ -29,6 +32,7 @@
     X(cuIpcOpenEventHandle) \
     X(cuEventCreate) \
     X(cuEventRecord) \
+    X(cuEventSynchronize) \
     X(cuEventDestroy) \
     X(cuStreamCreate) \
     X(cuStreamWaitEvent) \
@@ -58,6 +62,8 @@
 
 struct cuda_driver {
     CUDA_FUNCTIONS(SYMBOL_FIELD)
+    /* cuEventElapsedTime. cuda.h makes that name one that drivers before 570 lack. */
+    CUresult (*elapsed_time)(float *ms, CUevent start, CUevent end);
 };
 
 /* Complete once cuda_load() has succeeded. */
@@ -71,12 +77,18 @@ int cuda_check(CUresult result, const char *call, struct error *err);
 
 #define CUDA_CALL(err, name, ...) cuda_check(cuda.name(__VA_ARGS__), #name, err)
 
-/* The device's primary context, retained for the life of the process. */
+/* Retains the device's primary context, which makes it if this process has none there. */
 int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err);
+
+/* Undoes one such call. After the last, the context's GPU memory is free again. */
+void cuda_release_context(CUdevice device);
+
+bool cuda_has_context(CUdevice device);
 
 /* By UUID, since ordinals differ between processes. */
 int cuda_find_device(struct span uuid, CUdevice *device, struct error *err);
 
-/* Makes a context current on this thread until cuda_leave(). */
+/* Makes a context current on this thread until cuda_leave(). For that long the thread is in the
+ * relaxed capture mode, so that its calls do not break a graph that the trainer is capturing. */
 int cuda_enter(CUcontext context, struct error *err);
 void cuda_leave(void);

@@ -1,8 +1,6 @@
 #include "common/cuda/lane.h"
 
-#include <linux/mempolicy.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "common/cuda/pins.h"
 
 int gpu_lane_open(struct gpu_lane *lane, CUevent after, struct error *err) {
     CUstream stream;
@@ -10,76 +8,36 @@ int gpu_lane_open(struct gpu_lane *lane, CUevent after, struct error *err) {
     if (r < 0)
         return r;
     lane->stream = stream;
-    return CUDA_CALL(err, cuStreamWaitEvent, stream, after, 0);
+    /* Any other wait than for such an event spins. */
+    for (size_t i = 0; r == 0 && i < LANE_QUEUED_CHUNKS; i++)
+        r = CUDA_CALL(err, cuEventCreate, &lane->events[i],
+                      CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+    return r < 0 ? r : CUDA_CALL(err, cuStreamWaitEvent, stream, after, 0);
+}
+
+int gpu_lane_wait(struct gpu_lane *lane, struct error *err) {
+    memset(lane->awaited, 0, sizeof lane->awaited);
+    int r = CUDA_CALL(err, cuEventRecord, lane->events[0], lane->stream);
+    if (r == 0)
+        r = CUDA_CALL(err, cuEventSynchronize, lane->events[0]);
+    /* Nothing may be under way after a failure either. */
+    if (r < 0)
+        cuda.cuStreamSynchronize(lane->stream);
+    return r;
 }
 
 bool gpu_lane_close(struct gpu_lane *lane) {
     if (!lane->stream)
         return true;
+    struct error ignored;
+    if (lane->events[0])
+        gpu_lane_wait(lane, &ignored);
     bool healthy = cuda.cuStreamSynchronize(lane->stream) == CUDA_SUCCESS;
     healthy &= cuda.cuStreamDestroy(lane->stream) == CUDA_SUCCESS;
-    lane->stream = NULL;
+    for (size_t i = 0; i < LANE_QUEUED_CHUNKS; i++)
+        healthy &= !lane->events[i] || cuda.cuEventDestroy(lane->events[i]) == CUDA_SUCCESS;
+    *lane = (struct gpu_lane){.context = lane->context, .device = lane->device};
     return healthy;
-}
-
-static void unpin(struct mapping *mapping) {
-    struct error err;
-    if (cuda_enter(mapping->pinned_in, &err) == 0) {
-        cuda.cuMemHostUnregister(mapping->data);
-        cuda_leave();
-    }
-}
-
-/* The policy belongs to the memfd, so it holds whichever process touches a page. */
-static void place_near(const struct mapping *mapping, CUdevice device) {
-    enum {
-        BITS = 64,
-        NODES = 1024
-    };
-    uint64_t nodes[NODES / BITS] = {0};
-    int node;
-    if (cuda.cuDeviceGetAttribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, device) || node < 0 ||
-        node >= NODES)
-        return;
-    nodes[node / BITS] = (uint64_t)1 << node % BITS;
-    syscall(SYS_mbind, mapping->data, mapping->size, MPOL_PREFERRED, nodes, NODES + 1,
-            MPOL_MF_MOVE);
-}
-
-int gpu_pin(struct mapping *mapping, const struct gpu_lane *lane, struct error *err) {
-    int r = mapping->pin_tried ? 1 : cuda_enter(lane->context, err);
-    if (r != 0)
-        return MIN(r, 0);
-    mapping->pin_tried = true;
-    place_near(mapping, lane->device);
-    image_populate(mapping->data, mapping->size);
-    r = CUDA_CALL(err, cuMemHostRegister, mapping->data, mapping->size,
-                  CU_MEMHOSTREGISTER_PORTABLE);
-    if (r == 0) {
-        mapping->pinned_in = lane->context;
-        mapping->unpin = unpin;
-    }
-    cuda_leave();
-    return r;
-}
-
-struct batch {
-    const struct gpu_lane *lanes;
-    const struct gpu_lane *current; /* entered, and perhaps with copies in flight */
-    uint64_t begin;
-    uint8_t *image;
-    bool to_image;
-    struct error *err;
-    struct rows held; /* not yet queued, in case the next run goes on from it */
-};
-
-static int finish_lane(struct batch *batch, struct error *err) {
-    if (!batch->current)
-        return 0;
-    int r = CUDA_CALL(err, cuStreamSynchronize, batch->current->stream);
-    cuda_leave();
-    batch->current = NULL;
-    return r;
 }
 
 static int queue_pitched(const struct rows *rows, uint8_t *host, bool to_host, CUstream stream,
@@ -118,42 +76,72 @@ int gpu_queue_rows(const struct rows *rows, uint8_t *host, bool to_host, CUstrea
     return r;
 }
 
-static int queue_rows(struct batch *batch, const struct rows *rows) {
-    if (!rows->count)
+struct chunk {
+    const struct gpu_lane *lane;
+    uint64_t begin;
+    uint8_t *image;
+    struct error *err;
+    struct rows held; /* not yet queued, in case the next run goes on from it */
+};
+
+static int queue_held(const struct chunk *chunk) {
+    const struct gpu_copy *copy = &chunk->lane->copy;
+    if (!chunk->held.count)
         return 0;
-    const struct gpu_lane *lane = &batch->lanes[rows->lane % MAX_LANES];
-    int r = 0;
-    if (batch->current != lane) {
-        if ((r = finish_lane(batch, batch->err)) < 0 ||
-            (r = cuda_enter(lane->context, batch->err)) < 0)
-            return r;
-        batch->current = lane;
-    }
-    return gpu_queue_rows(rows, batch->image + (rows->stream - batch->begin), batch->to_image,
-                          lane->stream, batch->err);
+    pin_await(copy->mapping, (uint64_t)(chunk->image - copy->mapping->data));
+    return gpu_queue_rows(&chunk->held, chunk->image + (chunk->held.stream - chunk->begin),
+                          copy->to_image, chunk->lane->stream, chunk->err);
 }
 
 static int merge_rows(void *context, const struct rows *rows) {
-    struct batch *batch = context;
-    struct rows *held = &batch->held;
+    struct chunk *chunk = context;
+    struct rows *held = &chunk->held;
+    if (rows->lane % MAX_LANES != chunk->lane->number)
+        return 0;
     if (held->count == 1 && rows->count == 1 && rows->lane == held->lane &&
         rows->address == held->address + held->width &&
         rows->stream == held->stream + held->width) {
         held->width += rows->width;
         return 0;
     }
-    int r = queue_rows(batch, held);
+    int r = queue_held(chunk);
     *held = *rows;
     return r;
 }
 
-int gpu_copy(const struct gpu_lane *lanes, const struct regions *regions, uint64_t begin,
-             uint64_t end, uint8_t *image, bool to_image, struct error *err) {
-    struct batch batch = {lanes, NULL, begin, image, to_image, err, {0}};
-    struct error later;
-    int r = regions_walk(regions, begin, end, merge_rows, &batch);
-    if (r == 0)
-        r = queue_rows(&batch, &batch.held);
-    int finished = finish_lane(&batch, r < 0 ? &later : err);
-    return r < 0 ? r : finished;
+/* Queues the chunk, and waits for the oldest one if the queue is full. */
+static int queue_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
+                       struct error *err) {
+    struct gpu_lane *lane = context;
+    struct chunk chunk = {lane, begin, image, err, {0}};
+    int r = cuda_enter(lane->context, err);
+    if (r < 0)
+        return r;
+    if ((r = regions_walk(lane->copy.regions, begin, end, merge_rows, &chunk)) == 0)
+        r = queue_held(&chunk);
+    lane->awaited[lane->turn] = chunk.held.count > 0;
+    if (r == 0 && chunk.held.count)
+        r = CUDA_CALL(err, cuEventRecord, lane->events[lane->turn], lane->stream);
+    lane->turn = (lane->turn + 1) % LANE_QUEUED_CHUNKS;
+    if (r == 0 && lane->awaited[lane->turn])
+        r = CUDA_CALL(err, cuEventSynchronize, lane->events[lane->turn]);
+    cuda_leave();
+    return r;
+}
+
+static int drain(void *context, struct error *err) {
+    struct gpu_lane *lane = context;
+    /* Giving up here would leave copies under way, so it is worth a second try. */
+    int r = cuda_enter(lane->context, err);
+    if (r < 0 && (r = cuda_enter(lane->context, err)) < 0)
+        return r;
+    r = gpu_lane_wait(lane, err);
+    cuda_leave();
+    return r;
+}
+
+struct mover_track gpu_lane_track(struct gpu_lane *lane, uint32_t number, struct gpu_copy copy) {
+    lane->number = number;
+    lane->copy = copy;
+    return (struct mover_track){queue_chunk, lane, 1, LANE_QUEUED_CHUNKS - 1, drain};
 }

@@ -1,8 +1,7 @@
 /* The ways in which the bytes of a GPU shard reach an image. */
 #pragma once
 
-#include <errno.h>
-
+#include "common/base/error.h"
 #include "common/base/hash.h"
 
 /* The numbers are positions in transport_bytes. */
@@ -20,6 +19,21 @@ static inline const char *transport_name(enum transport transport) {
 /* How the worker says which of them it could not use; with any other code, it could use none. */
 static inline int transport_code(enum transport transport) {
     return transport == TRANSPORT_IPC ? -EXDEV : -EMEDIUMTYPE;
+}
+
+/* The worker could take the shards, but the trainer's own copy is the better choice. */
+enum {
+    DECLINED_AS_SLOWER = -ETIME,
+    DECLINED_WITHOUT_CONTEXT = -ENOLINK,
+};
+
+static inline bool transport_was_declined(int code) {
+    return code == DECLINED_AS_SLOWER || code == DECLINED_WITHOUT_CONTEXT;
+}
+
+static inline int decline_without_context(struct error *err) {
+    return error_set(err, DECLINED_WITHOUT_CONTEXT,
+                     "a load is not worth a new context for dcpd's CUDA worker");
 }
 
 /* What a trainer puts into memory of its own, for the worker to find there. */

@@ -5,7 +5,7 @@
 struct need {
     uint32_t file;
     uint64_t begin, end;
-    vec_u64 *pieces; /* NULL for a loan */
+    struct rank_load *rank; /* NULL for a loan */
     size_t piece;
 };
 
@@ -52,7 +52,7 @@ static bool add_piece(struct planner *planner, const struct cut *cut, uint64_t o
     struct loan *loan = home.image == NO_INDEX ? NULL : loan_of(rank, home.image);
     vec_u64 *words = loan ? &loan->pieces : &rank->pieces;
     unsigned dims = cut->whole ? 0 : cut->dims;
-    struct need need = {cut->file, offset, offset + reach_from(cut, 0), loan ? NULL : words,
+    struct need need = {cut->file, offset, offset + reach_from(cut, 0), loan ? NULL : rank,
                         words->count};
     vec_needs *needs = loan ? &planner->lent : &planner->needs;
     if (!vec_push(needs, need) ||
@@ -261,11 +261,42 @@ static bool lay_out_stream(const struct planner *planner, vec_needs *needs, vec_
         }
         last->size = MAX(last->size, end - last->file_offset);
         *stream_size = last->stream_offset + round_up(last->size, block);
-        if (need->pieces)
-            need->pieces->at[need->piece + PIECE_OFFSET] =
+        if (need->rank)
+            need->rank->pieces.at[need->piece + PIECE_OFFSET] =
                 last->stream_offset + need->begin - last->file_offset;
     }
     return true;
+}
+
+static int compare_ranks(const void *left, const void *right) {
+    return COMPARE(((const struct need *)left)->rank, ((const struct need *)right)->rank);
+}
+
+/* The one stream has been laid out. */
+static bool lay_out_for_each_rank(struct planner *planner) {
+    enum {
+        MORE_PERCENT = 1
+    };
+    vec_needs *all = &planner->needs;
+    struct load_plan *plan = planner->plan;
+    uint64_t total = 0;
+    if (all->count)
+        qsort(all->at, all->count, sizeof(struct need), compare_ranks);
+    for (size_t first = 0, end = 0; first < all->count; first = end) {
+        struct rank_load *rank = all->at[first].rank;
+        while (end < all->count && all->at[end].rank == rank)
+            end++;
+        vec_needs own = {.at = all->at + first, .count = end - first};
+        if (!lay_out_stream(planner, &own, &rank->segments, &rank->stream_size))
+            return false;
+        total += rank->stream_size;
+    }
+    plan->stream_for_each_rank =
+        total - plan->stream_size <= plan->stream_size / 100 * MORE_PERCENT;
+    if (plan->stream_for_each_rank)
+        return true;
+    plan->segments.count = plan->stream_size = 0;
+    return lay_out_stream(planner, all, &plan->segments, &plan->stream_size);
 }
 
 int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, struct store *store,
@@ -279,7 +310,8 @@ int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, s
     for (size_t i = 0; r == 0 && i < rank_count; i++)
         r = plan_rank(&planner, &ranks[i], err);
     if (r == 0 && (!lay_out_stream(&planner, &planner.needs, &plan->segments, &plan->stream_size) ||
-                   !lay_out_stream(&planner, &planner.lent, &plan->lent, &(uint64_t){0})))
+                   !lay_out_stream(&planner, &planner.lent, &plan->lent, &(uint64_t){0}) ||
+                   (plan->stream_for_each_rank && !lay_out_for_each_rank(&planner))))
         r = error_memory(err);
     vec_free(&planner.needs);
     vec_free(&planner.lent);
@@ -297,6 +329,7 @@ void load_plan_free(struct load_plan *plan) {
 
 void rank_load_free(struct rank_load *rank) {
     vec_free(&rank->pieces);
+    vec_free(&rank->segments);
     for (size_t i = 0; i < rank->loans.count; i++)
         vec_free(&rank->loans.at[i].pieces);
     vec_free(&rank->loans);

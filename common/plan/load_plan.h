@@ -22,12 +22,18 @@ struct rank_load {
     const struct residence *residences; /* for each file; NULL to take everything from the stream */
 
     vec_u64 pieces;
+    vec_segments segments; /* of its own stream, if the plan has one for each rank */
+    uint64_t stream_size;
     VEC(struct loan) loans;
     struct blobs values; /* one for each shard of a value; empty if it is missing */
     vec_u32 missing;     /* leaves */
 };
 
 struct load_plan {
+    /* In one stream the ranks' files follow one another, and each rank waits for its turn. The
+     * caller sets this to allow a stream for each rank, and it stays set unless that would read
+     * noticeably more. */
+    bool stream_for_each_rank;
     vec_segments segments; /* each needed block once, ordered by file and offset */
     uint64_t stream_size;
     vec_segments lent;  /* likewise, the blocks of the loans */
@@ -35,8 +41,8 @@ struct load_plan {
     struct buffer used; /* a bit for each of the catalogue's leaves that some rank loads */
 };
 
-/* Fills a zeroed plan and the ranks, all of which need freeing even on failure. Fails on the first
- * leaf that is missing or differs from the checkpoint's. May block on the folder. */
+/* Fills an otherwise zeroed plan and the ranks, all of which need freeing even on failure. Fails on
+ * the first leaf that is missing or differs from the checkpoint's. May block on the folder. */
 int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, struct store *store,
                     struct rank_load *ranks, size_t rank_count, struct error *err);
 void load_plan_free(struct load_plan *plan);

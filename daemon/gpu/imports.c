@@ -16,7 +16,7 @@ static int malformed(struct error *err) {
 }
 
 static int open_device(struct imports *imports, const Pb__GpuShards__Device *message,
-                       struct error *err) {
+                       bool needs_existing_context, struct error *err) {
     CUipcEventHandle handle;
     if (message->event.len != sizeof handle)
         return malformed(err);
@@ -24,11 +24,16 @@ static int open_device(struct imports *imports, const Pb__GpuShards__Device *mes
     CUdevice device = 0;
     CUcontext context;
     int r = cuda_find_device(from_binary(message->uuid), &device, err);
-    if (r < 0 || (r = cuda_primary_context(device, &context, err)) < 0)
+    if (r < 0)
         return r;
-    if (!vec_push(&imports->events, NULL) ||
-        !vec_push(&imports->lanes, (struct gpu_lane){context, device, NULL}))
+    if (needs_existing_context && !cuda_has_context(device))
+        return decline_without_context(err);
+    if (!vec_push(&imports->events, NULL) || !vec_reserve(&imports->lanes, 1))
         return error_memory(err);
+    if ((r = cuda_primary_context(device, &context, err)) < 0)
+        return r;
+    imports->lanes.at[imports->lanes.count++] =
+        (struct gpu_lane){.context = context, .device = device};
     if ((r = cuda_enter(context, err)) < 0)
         return r;
     CUevent event;
@@ -84,17 +89,37 @@ static int open_chunks(struct imported_allocation *opened, const Pb__GpuShards__
     return r < 0 ? r : vmm_grant(&opened->chunks, device, err);
 }
 
-static int check_probe(const struct imported_allocation *opened, uint64_t seed, CUstream stream,
-                       struct error *err) {
+static int blame_transport(const Pb__GpuShards__Allocation *message, struct error *err) {
+    enum transport transport = message->n_chunks ? TRANSPORT_VMM : TRANSPORT_IPC;
+    error_prefix(err, "through %s", transport_name(transport));
+    return err->code = transport_code(transport);
+}
+
+static int check_probe(const struct imported_allocation *opened, uint64_t seed,
+                       struct gpu_lane *lane, struct error *err) {
     struct probe_pattern expected, found = {0};
     probe_pattern_fill(&expected, seed);
-    int r = opened->size < sizeof found
-                ? malformed(err)
-                : CUDA_CALL(err, cuMemcpyDtoHAsync, &found, opened->base, sizeof found, stream);
-    if (r == 0 && (r = CUDA_CALL(err, cuStreamSynchronize, stream)) == 0 &&
-        memcmp(&found, &expected, sizeof found) != 0)
+    int r = opened->size < sizeof found ? malformed(err) : cuda_enter(lane->context, err);
+    if (r < 0)
+        return r;
+    if ((r = gpu_lane_wait(lane, err)) == 0 &&
+        (r = CUDA_CALL(err, cuMemcpyDtoHAsync, &found, opened->base, sizeof found, lane->stream)) ==
+            0)
+        r = gpu_lane_wait(lane, err);
+    cuda_leave();
+    if (r == 0 && memcmp(&found, &expected, sizeof found) != 0)
         r = error_set(err, -EIO, "a known pattern arrived changed");
     return r;
+}
+
+int imports_check_probes(struct imports *imports, const Pb__GpuShards *message, struct error *err) {
+    for (size_t i = 0; i < imports->allocations.count; i++) {
+        const struct imported_allocation *opened = &imports->allocations.at[i];
+        uint64_t seed = message->allocations[i]->probe;
+        if (seed && check_probe(opened, seed, &imports->lanes.at[opened->lane], err) < 0)
+            return blame_transport(message->allocations[i], err);
+    }
+    return 0;
 }
 
 static int open_allocation(struct imports *imports, const Pb__GpuShards__Allocation *message,
@@ -110,25 +135,11 @@ static int open_allocation(struct imports *imports, const Pb__GpuShards__Allocat
         return r;
     r = message->n_chunks ? open_chunks(opened, message, lane->device, socket, err)
                           : open_handle(opened, from_binary(message->handle), err);
-    if (r == 0 && message->probe)
-        r = check_probe(opened, message->probe, lane->stream, err);
     cuda_leave();
-    if (r == 0)
-        return 0;
-    enum transport transport = message->n_chunks ? TRANSPORT_VMM : TRANSPORT_IPC;
-    error_prefix(err, "through %s", transport_name(transport));
-    return err->code = transport_code(transport);
+    return r < 0 ? blame_transport(message, err) : 0;
 }
 
-struct gpu_shard {
-    uint64_t number;
-    struct shard_memory memory;
-};
-
-typedef VEC(struct gpu_shard) vec_gpu_shards;
-
-static int read_shards(const struct imports *imports, const Pb__GpuShards *message,
-                       vec_gpu_shards *shards, struct error *err) {
+static int read_shards(struct imports *imports, const Pb__GpuShards *message, struct error *err) {
     const uint64_t *words = message->shards;
     for (size_t left = message->n_shards; left;) {
         if (left < GPU_SHARD_WORDS)
@@ -137,11 +148,12 @@ static int read_shards(const struct imports *imports, const Pb__GpuShards *messa
         uint64_t offset = words[GPU_SHARD_OFFSET], used = GPU_SHARD_WORDS + 2 * dims;
         if (dims > MAX_DIMS || used > left || size == 0 || size > UINT8_MAX ||
             words[GPU_SHARD_ALLOCATION] >= imports->allocations.count ||
-            (shards->count && words[GPU_SHARD_NUMBER] <= vec_last(shards)->number))
+            (imports->shards.count &&
+             words[GPU_SHARD_NUMBER] <= vec_last(&imports->shards)->number))
             return malformed(err);
         const struct imported_allocation *allocation =
             &imports->allocations.at[words[GPU_SHARD_ALLOCATION]];
-        struct gpu_shard shard = {
+        struct imported_shard shard = {
             words[GPU_SHARD_NUMBER],
             {allocation->base + offset,
              gpu_route(allocation->lane, (uint32_t)words[GPU_SHARD_ALLOCATION]), (unsigned)size,
@@ -149,7 +161,7 @@ static int read_shards(const struct imports *imports, const Pb__GpuShards *messa
              (const int64_t *)words + GPU_SHARD_WORDS + dims}};
         if (!shard_memory_within(&shard.memory, allocation->base, allocation->size))
             return error_set(err, -EINVAL, "a GPU shard reaches outside its allocation");
-        if (!vec_push(shards, shard))
+        if (!vec_push(&imports->shards, shard))
             return error_memory(err);
         words += used;
         left -= used;
@@ -157,41 +169,63 @@ static int read_shards(const struct imports *imports, const Pb__GpuShards *messa
     return 0;
 }
 
+int imports_open_devices(struct imports *imports, const Pb__GpuShards *message, struct error *err) {
+    if (!message || !message->n_devices || message->n_devices > MAX_LANES ||
+        !message->n_allocations || message->n_allocations >= NO_INDEX / MAX_LANES)
+        return malformed(err);
+    int r = cuda_load(err);
+    for (size_t i = 0; r == 0 && i < message->n_devices; i++)
+        r = open_device(imports, message->devices[i], message->needs_existing_context, err);
+    return r;
+}
+
+int imports_open_memory(struct imports *imports, const Pb__GpuShards *message, int socket,
+                        struct error *err) {
+    int r = 0;
+    for (size_t i = 0; r == 0 && i < message->n_allocations; i++)
+        r = open_allocation(imports, message->allocations[i], socket, err);
+    return r < 0 ? r : read_shards(imports, message, err);
+}
+
 static int compare_numbers(const void *left, const void *right) {
-    return COMPARE(*(const uint64_t *)left, ((const struct gpu_shard *)right)->number);
+    return COMPARE(*(const uint64_t *)left, ((const struct imported_shard *)right)->number);
 }
 
 static int locate(void *context, uint64_t number, struct shard_memory *memory) {
-    const vec_gpu_shards *shards = context;
-    const struct gpu_shard *shard =
-        shards->count ? bsearch(&number, shards->at, shards->count, sizeof *shard, compare_numbers)
-                      : NULL;
+    const struct imports *imports = context;
+    size_t count = imports->shards.count;
+    const struct imported_shard *shard =
+        count ? bsearch(&number, imports->shards.at, count, sizeof *shard, compare_numbers) : NULL;
     if (shard)
         *memory = shard->memory;
     return shard != NULL;
 }
 
-int imports_open(struct imports *imports, const Pb__Transfer *transfer, int socket,
-                 struct error *err) {
-    const Pb__GpuShards *message = transfer->gpu;
-    if (!message || !message->n_devices || message->n_devices > MAX_LANES ||
-        message->n_allocations >= NO_INDEX / MAX_LANES)
-        return malformed(err);
-    int r = cuda_load(err);
-    for (size_t i = 0; r == 0 && i < message->n_devices; i++)
-        r = open_device(imports, message->devices[i], err);
-    for (size_t i = 0; r == 0 && i < message->n_allocations; i++)
-        r = open_allocation(imports, message->allocations[i], socket, err);
-    if (r < 0)
-        return r;
+int imports_find_regions(const struct imports *imports, const Pb__Transfer *transfer,
+                         struct regions *regions, struct error *err) {
+    return regions_build(regions, from_binary(transfer->pieces), transfer->stream_size, locate,
+                         (void *)imports, err);
+}
 
-    vec_gpu_shards shards = {0};
-    r = read_shards(imports, message, &shards, err);
-    if (r == 0)
-        r = regions_build(&imports->regions, from_binary(transfer->pieces), transfer->stream_size,
-                          locate, &shards, err);
-    vec_free(&shards);
-    return r;
+bool imports_close_memory(struct imports *imports) {
+    bool healthy = true;
+    struct error ignored;
+    for (size_t i = 0; i < imports->allocations.count; i++) {
+        struct imported_allocation *opened = &imports->allocations.at[i];
+        if (!opened->base)
+            continue;
+        if (cuda_enter(imports->lanes.at[opened->lane].context, &ignored) < 0) {
+            healthy = false;
+            continue;
+        }
+        healthy &= opened->chunks.base ? vmm_free(&opened->chunks)
+                                       : cuda.cuIpcCloseMemHandle(opened->base) == CUDA_SUCCESS;
+        cuda_leave();
+    }
+    vec_free(&imports->allocations);
+    vec_free(&imports->shards);
+    imports->leaked |= !healthy;
+    return !imports->leaked;
 }
 
 bool imports_close(struct imports *imports) {
@@ -205,18 +239,13 @@ bool imports_close(struct imports *imports) {
         healthy &= gpu_lane_close(&imports->lanes.at[lane]);
         if (imports->events.at[lane])
             healthy &= cuda.cuEventDestroy(imports->events.at[lane]) == CUDA_SUCCESS;
-        for (size_t i = 0; i < imports->allocations.count; i++) {
-            struct imported_allocation *opened = &imports->allocations.at[i];
-            if (opened->lane == lane && opened->base)
-                healthy &= opened->chunks.base
-                               ? vmm_free(&opened->chunks)
-                               : cuda.cuIpcCloseMemHandle(opened->base) == CUDA_SUCCESS;
-        }
         cuda_leave();
     }
+    if (!healthy || !imports_close_memory(imports))
+        return false;
+    for (uint32_t lane = 0; !imports->keeps_contexts && lane < imports->lanes.count; lane++)
+        cuda_release_context(imports->lanes.at[lane].device);
     vec_free(&imports->lanes);
     vec_free(&imports->events);
-    vec_free(&imports->allocations);
-    regions_free(&imports->regions);
-    return healthy;
+    return true;
 }

@@ -12,18 +12,36 @@ struct imported_allocation {
     struct vmm_range chunks; /* zeroed for a legacy handle */
 };
 
+struct imported_shard {
+    uint64_t number;
+    struct shard_memory memory;
+};
+
 struct imports {
     VEC(struct gpu_lane) lanes; /* one for each device, waiting for the trainer's event */
     VEC(CUevent) events;
     VEC(struct imported_allocation) allocations;
-    struct regions regions;
+    VEC(struct imported_shard) shards;
+    bool leaked;         /* a handle did not close */
+    bool keeps_contexts; /* or else they are given back at the end, unless another copy has them */
 };
 
-/* Fills a zeroed `imports`, which needs imports_close() even on failure. Every shard is checked
- * against the size of its allocation, and every probe for its pattern. `socket` gives the
- * descriptors of chunks. */
-int imports_open(struct imports *imports, const Pb__Transfer *transfer, int socket,
-                 struct error *err);
+/* These two fill a zeroed `imports`, which needs imports_close() even on failure. Every shard is
+ * checked against the size of its allocation. `socket` gives the descriptors of chunks. The message
+ * is borrowed until the end. */
+int imports_open_devices(struct imports *imports, const Pb__GpuShards *message, struct error *err);
+int imports_open_memory(struct imports *imports, const Pb__GpuShards *message, int socket,
+                        struct error *err);
 
-/* Afterwards the trainer may free its memory and events. False if a context is no longer usable. */
+/* Looks for each probe's pattern, which waits for the trainer's queued work. */
+int imports_check_probes(struct imports *imports, const Pb__GpuShards *message, struct error *err);
+
+/* Fills zeroed regions with the transfer's pieces of the open shards. */
+int imports_find_regions(const struct imports *imports, const Pb__Transfer *transfer,
+                         struct regions *regions, struct error *err);
+
+/* Undoes imports_open_memory(). No copy is under way. False if a context is no longer usable. */
+bool imports_close_memory(struct imports *imports);
+
+/* Afterwards the trainer may free its memory and events. False likewise. */
 bool imports_close(struct imports *imports);

@@ -95,8 +95,17 @@ static int spawn(struct daemon *daemon, struct error *err) {
     return 0;
 }
 
+int gpu_link_start(struct daemon *daemon, struct error *err) {
+    return daemon->gpu ? 0 : spawn(daemon, err);
+}
+
+void gpu_link_send_image(struct daemon *daemon, const struct image *image, Pb__Image message) {
+    if (daemon->gpu)
+        copier_send_image(&daemon->gpu->copier, image, message);
+}
+
 static int enclose(struct daemon *daemon, int socket, bool for_relay, struct error *err) {
-    int r = daemon->gpu ? 0 : spawn(daemon, err);
+    int r = gpu_link_start(daemon, err);
     if (r < 0)
         return r;
     Pb__Enclosure enclosure = PB__ENCLOSURE__INIT;
@@ -134,14 +143,23 @@ void gpu_link_forget(struct daemon *daemon, uint64_t image) {
         copier_forget(&daemon->gpu->copier, image);
 }
 
-void gpu_link_tick(struct daemon *daemon) {
+/* A trainer's next attempt restores sooner from a snapshot that is still pinned. */
+static bool has_a_snapshot(const struct gpu_link *link) {
+    const struct image *image;
+    TAILQ_FOREACH(image, &link->daemon->images.all, link)
+        if (image->kept && copier_has_mapped(&link->copier, image->id))
+            return true;
+    return false;
+}
+
+void gpu_link_tick(struct daemon *daemon, bool needed) {
     struct gpu_link *link = daemon->gpu;
     if (!link)
         return;
     uint64_t now = now_ms();
-    if (!TAILQ_EMPTY(&daemon->sessions) || !TAILQ_EMPTY(&link->copier.ports))
+    if (needed || !TAILQ_EMPTY(&link->copier.ports))
         link->needed_ms = now;
-    bool unwanted = now - link->needed_ms > UNUSED_MS;
+    bool unwanted = now - link->needed_ms > (has_a_snapshot(link) ? IDLE_IMAGES_MS : UNUSED_MS);
     const struct port *port;
     TAILQ_FOREACH(port, &link->copier.ports, link)
         unwanted |= port->cancelled_ms && now - port->cancelled_ms > CANCEL_MS;

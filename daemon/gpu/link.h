@@ -5,6 +5,12 @@
 #include "daemon/daemon.h"
 #include "daemon/io/copier.h"
 
+/* Starts the worker if there is none. */
+int gpu_link_start(struct daemon *daemon, struct error *err);
+
+/* As copier_send_image(), if there is a worker. */
+void gpu_link_send_image(struct daemon *daemon, const struct image *image, Pb__Image message);
+
 /* Borrows the socket of the shards' chunks, which may be -1. */
 int gpu_link_open(struct daemon *daemon, struct port *port, const struct lease *lease,
                   Pb__Transfer *transfer, int socket, struct error *err);
@@ -19,7 +25,7 @@ void gpu_link_cancel(struct daemon *daemon, struct port *port);
 void gpu_link_forget(struct daemon *daemon, uint64_t image);
 
 /* Also ends a worker that no trainer needs, since its contexts take GPU memory. */
-void gpu_link_tick(struct daemon *daemon);
+void gpu_link_tick(struct daemon *daemon, bool needed);
 
 /* daemon->gpu is NULL once the worker has gone. */
 void gpu_link_stop(struct daemon *daemon);

@@ -8,14 +8,13 @@
 
 #include "common/copy/mapping.h"
 #include "common/copy/mover.h"
-#include "daemon/gpu/imports.h"
+#include "common/cuda/pins.h"
+#include "daemon/gpu/trial.h"
 #include "daemon/relay/service.h"
 #include "daemon/service/log.h"
 #include "proto/frame.h"
 
 enum {
-    /* While one thread waits for its chunk, the other's is already queued behind it. */
-    THREADS_PER_COPY = 2,
     MAX_THREADS = 256,
 };
 
@@ -24,8 +23,10 @@ struct copy {
     struct task opening;
     Pb__FromDaemon *message;
     int socket;
-    uint8_t *image;
+    struct mapping *image;       /* NULL if the transfer has none */
+    VEC(struct mapping *) loans; /* the image of each */
     struct imports imports;
+    struct regions regions;
 
     /* Under the worker's mutex. */
     struct mover *mover; /* once it is open */
@@ -39,8 +40,8 @@ struct worker {
     struct frame_reader reader;
     int enclosed; /* the socket for the next transfer, or -1 */
     TAILQ_HEAD(, copy) copies;
-    pthread_mutex_t mutex, send_mutex, mappings_mutex;
-    struct mappings mappings;
+    pthread_mutex_t mutex, send_mutex;
+    struct mappings mappings; /* the main thread's */
 };
 
 static void tell(const struct copy *copy, uint64_t done, const struct error *err) {
@@ -48,7 +49,9 @@ static void tell(const struct copy *copy, uint64_t done, const struct error *err
     Pb__Failure failure = err ? error_to_message(err) : (Pb__Failure){0};
     uint64_t request = copy->message->request;
     progress.done = done;
-    struct error lost;
+    struct error lost, unpinned;
+    if (copy->image && pin_failure(copy->image, &unpinned) < 0)
+        progress.pin_failure = to_binary(span_of(unpinned.message));
     pthread_mutex_lock(&copy->worker->send_mutex);
     if (frame_send(WORKER_SOCKET,
                    err ? TO_DAEMON(request, FAILURE, failure, &failure)
@@ -75,25 +78,8 @@ static void conclude(void *context, const struct error *err) {
     pthread_mutex_unlock(&worker->mutex);
 }
 
-static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
-                      struct error *err) {
-    const struct copy *copy = context;
-    return gpu_copy(copy->imports.lanes.at, &copy->imports.regions, begin, end, image,
-                    copy->message->transfer->to_image, err);
-}
-
 static void progress(void *copy, uint64_t done) {
     tell(copy, done, NULL);
-}
-
-static void pin(const struct copy *copy) {
-    struct worker *worker = copy->worker;
-    struct error err;
-    pthread_mutex_lock(&worker->mappings_mutex);
-    struct mapping *mapping = mappings_find(&worker->mappings, copy->message->transfer->image);
-    if (mapping && gpu_pin(mapping, copy->imports.lanes.at, &err) < 0)
-        log_line(LOG_WARNING, "CUDA worker: copying without pinned memory, since %s", err.message);
-    pthread_mutex_unlock(&worker->mappings_mutex);
 }
 
 static bool is_recalled(const struct copy *copy) {
@@ -107,29 +93,121 @@ static int cancelled(const struct copy *copy, struct error *err) {
     return error_set(err, -ECANCELED, "the GPU copy was cancelled");
 }
 
-/* On a thread of its own, so that all of a node's GPUs get their contexts and imports at once. */
-static void open_and_start(struct task *task) {
-    static const struct mover_calls calls = {copy_chunk, progress, conclude};
-    struct copy *copy = CONTAINER_OF(task, struct copy, opening);
+static int check_cancelled(struct copy *copy, struct error *err) {
+    pthread_mutex_lock(&copy->worker->mutex);
+    int r = copy->cancelled ? cancelled(copy, err) : 0;
+    pthread_mutex_unlock(&copy->worker->mutex);
+    return r;
+}
+
+static int open_shards(struct copy *copy, struct error *err) {
+    const Pb__Transfer *transfer = copy->message->transfer;
+    struct imports *imports = &copy->imports;
+    int r = imports_open_devices(imports, transfer->gpu, err);
+    if (r == 0 && transfer->gpu->on_trial)
+        r = trial_run(imports, transfer, copy->socket, err);
+    if (r == 0 && (r = imports_open_memory(imports, transfer->gpu, copy->socket, err)) == 0 &&
+        (r = imports_check_probes(imports, transfer->gpu, err)) == 0)
+        r = imports_find_regions(imports, transfer, &copy->regions, err);
+    return r < 0 ? r : check_cancelled(copy, err);
+}
+
+/* Fills one track for each lane. */
+static void make_tracks(struct copy *copy, struct gpu_copy work, struct mover_track *tracks) {
+    for (uint32_t lane = 0; lane < copy->imports.lanes.count; lane++)
+        tracks[lane] = gpu_lane_track(&copy->imports.lanes.at[lane], lane, work);
+}
+
+/* All of a snapshot's image is there from the start, so this needs no mover. */
+static int copy_loan(struct copy *copy, const Pb__Transfer *loan, struct mapping *image,
+                     struct error *err) {
+    struct regions regions = {0};
+    struct mover_track tracks[MAX_LANES];
+    size_t count = copy->imports.lanes.count;
+    int r = loan->chunk_size && loan->stream_size <= image->size
+                ? imports_find_regions(&copy->imports, loan, &regions, err)
+                : error_set(err, -EBADMSG, "a loan does not fit its image");
+    make_tracks(copy, (struct gpu_copy){&regions, image, false}, tracks);
+    for (uint64_t at = 0; r == 0 && at < loan->stream_size; at += loan->chunk_size) {
+        uint64_t end = MIN(at + loan->chunk_size, loan->stream_size);
+        r = check_cancelled(copy, err);
+        for (size_t i = 0; r == 0 && i < count; i++)
+            r = tracks[i].copy(tracks[i].context, at, end, image->data + at, err);
+    }
+    for (size_t i = 0; r == 0 && i < count; i++)
+        r = tracks[i].drain(tracks[i].context, err);
+    regions_free(&regions);
+    return r;
+}
+
+static int start_stream(struct copy *copy, struct error *err) {
+    static const struct mover_calls calls = {progress, conclude};
     struct worker *worker = copy->worker;
     const Pb__Transfer *transfer = copy->message->transfer;
-    struct error err;
-    int r = imports_open(&copy->imports, transfer, copy->socket, &err);
-    if (r == 0)
-        pin(copy);
-
+    const struct gpu_lane *first = copy->imports.lanes.at;
+    struct mover_track tracks[MAX_LANES];
+    pin_in_background(copy->image, transfer->ring_size, first->context, first->device,
+                      worker->pool);
+    make_tracks(copy, (struct gpu_copy){&copy->regions, copy->image, transfer->to_image}, tracks);
     pthread_mutex_lock(&worker->mutex);
+    int r = copy->cancelled ? cancelled(copy, err)
+                            : mover_new(&copy->mover, transfer, copy->image->data, worker->pool,
+                                        tracks, copy->imports.lanes.count, &calls, copy, err);
     if (r == 0)
-        r = copy->cancelled ? cancelled(copy, &err)
-                            : mover_new(&copy->mover, transfer, copy->image, worker->pool,
-                                        THREADS_PER_COPY, &calls, copy, &err);
-    if (r == 0) {
-        tell(copy, 0, NULL);
         mover_allow(copy->mover, copy->limit);
-    }
     pthread_mutex_unlock(&worker->mutex);
-    if (r < 0)
-        conclude(copy, &err);
+    return r;
+}
+
+/* On a thread of its own, so that all of a node's GPUs get their contexts and imports at once. */
+static void open_and_start(struct task *task) {
+    struct copy *copy = CONTAINER_OF(task, struct copy, opening);
+    const Pb__Transfer *transfer = copy->message->transfer;
+    struct error err;
+    int r = open_shards(copy, &err);
+    if (r == 0) {
+        copy->imports.keeps_contexts = true;
+        tell(copy, 0, NULL);
+    }
+    for (size_t i = 0; r == 0 && i < transfer->n_loans; i++)
+        r = copy_loan(copy, transfer->loans[i], copy->loans.at[i], &err);
+    if (r < 0 || !copy->image || (r = start_stream(copy, &err)) < 0)
+        conclude(copy, r < 0 ? &err : NULL);
+}
+
+static int map_images(struct worker *worker, struct copy *copy, struct error *err) {
+    const Pb__Transfer *transfer = copy->message->transfer;
+    struct mapping *mapping;
+    int descriptor = transfer->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
+    if (transfer->image) {
+        if (mappings_get(&worker->mappings, transfer->image, transfer->image_size, descriptor,
+                         &mapping, err) < 0)
+            return error_code(err);
+        copy->image = mapping_ref(mapping);
+    }
+    if (!vec_reserve(&copy->loans, transfer->n_loans))
+        return error_memory(err);
+    for (size_t i = 0; i < transfer->n_loans; i++) {
+        if (!(mapping = mappings_find(&worker->mappings, transfer->loans[i]->image)))
+            return error_set(err, -ENOMEM, "the CUDA worker could not map a snapshot");
+        copy->loans.at[copy->loans.count++] = mapping_ref(mapping);
+    }
+    return 0;
+}
+
+/* Whatever fails here is tried again, and reported, by the transfer that needs it. */
+static void take_image(struct worker *worker, const Pb__Image *image) {
+    struct error ignored;
+    struct mapping *mapping;
+    CUdevice device = 0;
+    CUcontext context;
+    int descriptor = image->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
+    if (mappings_get(&worker->mappings, image->id, image->size, descriptor, &mapping, &ignored) ==
+            0 &&
+        image->preparation == PB__IMAGE__PREPARATION__PIN && cuda_load(&ignored) == 0 &&
+        cuda_find_device(from_binary(image->gpu), &device, &ignored) == 0 &&
+        cuda_has_context(device) && cuda_primary_context(device, &context, &ignored) == 0)
+        pin_in_background(mapping, mapping->size, context, device, worker->pool);
 }
 
 /* Takes the message. */
@@ -146,16 +224,10 @@ static void start(struct worker *worker, Pb__FromDaemon *message) {
     TAILQ_INSERT_TAIL(&worker->copies, copy, link);
 
     struct error err;
-    struct mapping *mapping;
-    int descriptor =
-        message->transfer->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
-    pthread_mutex_lock(&worker->mappings_mutex);
-    if (mappings_get(&worker->mappings, message->transfer, descriptor, &mapping, &err) == 0)
-        copy->image = mapping->data;
-    pthread_mutex_unlock(&worker->mappings_mutex);
+    int r = map_images(worker, copy, &err);
     if ((copy->recalled = is_recalled(copy)))
-        (void)cancelled(copy, &err);
-    if (copy->image && !copy->recalled)
+        r = cancelled(copy, &err);
+    if (r == 0)
         pool_submit(worker->pool, &copy->opening);
     else
         conclude(copy, &err);
@@ -190,6 +262,11 @@ static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemo
     TAILQ_REMOVE(&worker->copies, copy, link);
     if (copy->socket >= 0)
         close(copy->socket);
+    mapping_unref(copy->image);
+    for (size_t i = 0; i < copy->loans.count; i++)
+        mapping_unref(copy->loans.at[i]);
+    vec_free(&copy->loans);
+    regions_free(&copy->regions);
     message_free(copy->message);
     free(copy);
 }
@@ -204,9 +281,9 @@ static void handle(struct worker *worker, Pb__FromDaemon *message) {
         return;
     }
     if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
-        pthread_mutex_lock(&worker->mappings_mutex);
         mappings_drop(&worker->mappings, message->forget->image);
-        pthread_mutex_unlock(&worker->mappings_mutex);
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_IMAGE) {
+        take_image(worker, message->image);
     } else if (message->body_case == PB__FROM_DAEMON__BODY_ENCLOSURE) {
         int socket = frame_take_descriptor(&worker->reader);
         if (message->enclosure->for_relay)
@@ -244,8 +321,7 @@ int gpu_worker_main(void) {
     unsetenv("NCCL_COMM_BLOCKING");
     static struct worker worker = {.enclosed = -1,
                                    .mutex = PTHREAD_MUTEX_INITIALIZER,
-                                   .send_mutex = PTHREAD_MUTEX_INITIALIZER,
-                                   .mappings_mutex = PTHREAD_MUTEX_INITIALIZER};
+                                   .send_mutex = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&worker.copies);
     worker.pool = pool_new(MAX_THREADS);
     for (int r = worker.pool ? 0 : -ENOMEM; r >= 0 || r == -EAGAIN;) {

@@ -12,18 +12,40 @@ static uint64_t *find_mapped(const struct copier *copier, uint64_t image) {
     return NULL;
 }
 
-void copier_open(struct copier *copier, struct port *port, uint64_t request,
-                 const struct lease *lease, Pb__Transfer *transfer) {
-    const struct image *image = lease->image;
-    transfer->image = image->id;
-    transfer->image_size = image->size;
+bool copier_has_mapped(const struct copier *copier, uint64_t image) {
+    return find_mapped(copier, image);
+}
+
+/* Without memory to note it, the descriptor is merely sent again next time. */
+static bool needs_descriptor(struct copier *copier, const struct image *image) {
+    if (find_mapped(copier, image->id))
+        return false;
+    (void)vec_push(&copier->mapped, image->id);
+    return true;
+}
+
+void transfer_set_image(Pb__Transfer *transfer, const struct lease *lease) {
+    transfer->image = lease->image->id;
+    transfer->image_size = lease->image->size;
     transfer->ring_size = lease->ring_size;
     transfer->chunk_size = lease->chunk_size;
-    transfer->has_descriptor = !find_mapped(copier, image->id);
-    /* Without memory to note it, the descriptor is merely sent again next time. */
-    if (transfer->has_descriptor)
-        (void)vec_push(&copier->mapped, image->id);
+}
 
+void copier_send_image(struct copier *copier, const struct image *image, Pb__Image message) {
+    message.id = image->id;
+    message.size = image->size;
+    message.has_descriptor = needs_descriptor(copier, image);
+    channel_send(copier->channel, FROM_DAEMON(0, IMAGE, image, &message),
+                 message.has_descriptor ? image->descriptor : -1);
+}
+
+void copier_open(struct copier *copier, struct port *port, uint64_t request,
+                 const struct lease *lease, Pb__Transfer *transfer) {
+    int descriptor =
+        lease && needs_descriptor(copier, lease->image) ? lease->image->descriptor : -1;
+    if (lease)
+        transfer_set_image(transfer, lease);
+    transfer->has_descriptor = descriptor >= 0;
     port->state = PORT_OPEN;
     port->done = 0;
     port->limit = transfer->limit;
@@ -31,8 +53,7 @@ void copier_open(struct copier *copier, struct port *port, uint64_t request,
     port->copier = copier;
     port->request = request;
     TAILQ_INSERT_TAIL(&copier->ports, port, link);
-    channel_send(copier->channel, FROM_DAEMON(request, TRANSFER, transfer, transfer),
-                 transfer->has_descriptor ? image->descriptor : -1);
+    channel_send(copier->channel, FROM_DAEMON(request, TRANSFER, transfer, transfer), descriptor);
 }
 
 static void close_port(struct port *port, enum port_state state) {

@@ -36,13 +36,20 @@ struct copier {
 
 void copier_init(struct copier *copier, struct channel *channel);
 
-/* Sends the transfer, after filling in what the lease says. */
+/* Fills in what the lease says. */
+void transfer_set_image(Pb__Transfer *transfer, const struct lease *lease);
+
+/* Has the process map an image ahead of its use. `message` says what else to do. */
+void copier_send_image(struct copier *copier, const struct image *image, Pb__Image message);
+
+/* Sends the transfer. `lease` is NULL for one without an image. */
 void copier_open(struct copier *copier, struct port *port, uint64_t request,
                  const struct lease *lease, Pb__Transfer *transfer);
 
 /* Handles a Progress or Failure. False if no open port has that request. */
 bool copier_receive(struct copier *copier, const Pb__ToDaemon *message);
 
+bool copier_has_mapped(const struct copier *copier, uint64_t image);
 void copier_forget(struct copier *copier, uint64_t image);
 
 /* Fails the open ports and frees the copier's memory, but not its channel. */

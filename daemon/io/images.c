@@ -291,6 +291,35 @@ void images_measure(struct images *store, const void *owner) {
     store->limit = MIN(MAX(possible, store->busy + STREAMING_MIN), store->budget);
 }
 
+/* A snapshot that a resume has loaded is still the earlier attempt's, or nobody's. */
+static bool will_serve(const struct image *image, const void *owner, const struct lease *lease) {
+    return image->rank == lease->rank && image->size >= lease->wanted &&
+           image->size - lease->wanted <= lease->wanted &&
+           (image->owner == owner || (!image->owner && may_pass_to(image, owner)));
+}
+
+void images_provide(struct images *store, const void *owner, const struct lease *lease,
+                    unsigned count, void (*visit)(void *context, struct image *image),
+                    void *context) {
+    struct image *image;
+    TAILQ_FOREACH(image, &store->all, link) {
+        if (count && will_serve(image, owner, lease)) {
+            image->owner = owner;
+            visit(context, image);
+            count--;
+        }
+    }
+    struct error ignored;
+    for (; count && store->held + lease->wanted + reserve_of(store) <= store->limit &&
+           create(store, lease->wanted, false, &image, &ignored) == 0;
+         count--) {
+        image->owner = owner;
+        image->rank = lease->rank;
+        image->touched = true;
+        visit(context, image);
+    }
+}
+
 static bool fits_idle_images(const struct images *store, const struct image_request *request) {
     bool fits = true;
     for (size_t i = 0; fits && i < request->count; i++) {

@@ -92,6 +92,12 @@ void images_measure(struct images *store, const void *owner);
 void images_request(struct images *store, struct image_request *request);
 void images_cancel(struct images *store, struct image_request *request);
 
+/* Sees to it that the lease's rank has `count` images that hold all that it wants, busy ones
+ * included, as far as memory is free. Calls `visit` for each. */
+void images_provide(struct images *store, const void *owner, const struct lease *lease,
+                    unsigned count, void (*visit)(void *context, struct image *image),
+                    void *context);
+
 /* While that trainer lives, the image goes to no job that it is not a rank of. */
 void image_lend(struct image *image, pid_t pid);
 

@@ -56,14 +56,32 @@ Pb__Phases account_phases(const struct part *part, size_t call) {
     return phases;
 }
 
+static void note_transport(struct job *job, const struct call *call, const uint64_t *bytes) {
+    buffer_free(&job->transport);
+    buffer_free(&job->transport_reason);
+    for (enum transport t = 0; t < TRANSPORTS; t++)
+        if (bytes[t])
+            buffer_print(&job->transport, "%s%s", job->transport.count ? "+" : "",
+                         transport_name(t));
+    struct span reason = call->gpu_refusal ? span_of(call->gpu_refusal->message)
+                                           : from_binary(call->message->call->transport_reason);
+    buffer_add(&job->transport_reason, reason.data, MIN(reason.size, sizeof(struct error)));
+}
+
 static void count_transports(const struct part *part) {
     for (size_t i = 0; i < part->calls.count; i++) {
-        const Pb__Call *call = part->calls.at[i]->message->call;
-        for (size_t t = 0; t < MIN(call->n_transport_bytes, TRANSPORTS); t++) {
-            size_t used = part->calls.at[i]->gpu_refusal ? TRANSPORT_COPY : t;
-            part->job->transport_bytes[used] += call->transport_bytes[t];
-            part->job->daemon->tally.gpu_bytes[used] += call->transport_bytes[t];
+        const struct call *call = part->calls.at[i];
+        const Pb__Call *message = call->message->call;
+        uint64_t bytes[TRANSPORTS] = {0};
+        for (size_t t = 0; t < MIN(message->n_transport_bytes, TRANSPORTS); t++)
+            bytes[call->gpu_refusal ? TRANSPORT_COPY : t] += message->transport_bytes[t];
+        for (size_t t = 0; !part->skipped && t < TRANSPORTS; t++) {
+            part->job->transport_bytes[t] += bytes[t];
+            part->job->daemon->tally.gpu_bytes[t] += bytes[t];
         }
+        /* Without the worker's answer, nothing has been chosen. */
+        if (message->n_transport_bytes && (!message->gpu || call->gpu_decided))
+            note_transport(part->job, call, bytes);
     }
 }
 

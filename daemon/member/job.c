@@ -42,6 +42,8 @@ static void job_free(struct job *job) {
     buffer_free(&job->warnings);
     free(job->name);
     free(job->last_durable);
+    buffer_free(&job->transport);
+    buffer_free(&job->transport_reason);
     free(job);
 }
 
@@ -248,6 +250,13 @@ void job_cancel(struct trainer *trainer, uint64_t request, const struct error *c
         part_cancel_call(part, trainer, request, cause);
 }
 
+void job_confirm(struct trainer *trainer, uint64_t request) {
+    struct part *part;
+    TAILQ_FOREACH(part, &trainer->job->parts, link)
+        if (part_confirm_call(part, trainer, request))
+            return;
+}
+
 static void job_break(struct job *job, uint64_t from, const struct error *cause) {
     if (from >= job->broken_from)
         return;
@@ -346,6 +355,16 @@ unsigned job_in_flight(const struct job *job) {
     TAILQ_FOREACH(part, &job->parts, link)
         count += !part->retired;
     return count;
+}
+
+bool jobs_may_need_gpu_worker(const struct daemon *daemon) {
+    const struct job *job;
+    const struct trainer *trainer;
+    TAILQ_FOREACH(job, &daemon->jobs, link)
+        TAILQ_FOREACH(trainer, &job->trainers, link)
+            if (!trainer->needs_no_gpu_worker)
+                return true;
+    return false;
 }
 
 bool jobs_in_flight(const struct daemon *daemon) {

@@ -8,6 +8,13 @@
 #include "daemon/io/copier.h"
 #include "proto/job.pb-c.h"
 
+/* Who moves a rank's bytes. */
+enum copier_kind {
+    COPIED_ON_HOST,
+    COPIED_BY_GPU_WORKER,
+    COPIED_FROM_GPU_BY_TRAINER,
+};
+
 /* A connected rank. Its session owns it. */
 struct trainer {
     struct copier copier;
@@ -17,10 +24,13 @@ struct trainer {
     struct job *job; /* NULL unless it is seated */
     uint32_t rank;
     uint64_t next_sequence;
-    struct beacon *beacon;   /* while it counts steps */
-    uint64_t generation;     /* how many beacons it has had */
-    struct root *root;       /* that it has open */
-    struct error root_error; /* or why it could not */
+    struct beacon *beacon;    /* while it counts steps */
+    uint64_t generation;      /* how many beacons it has had */
+    struct root *root;        /* that it has open */
+    struct error root_error;  /* or why it could not */
+    bool needs_no_gpu_worker; /* it has copied its GPU shards itself at its last save */
+    uint64_t prepared_size;   /* of the images that have been made ready for it */
+    enum copier_kind prepared_for;
     TAILQ_ENTRY(trainer) link;
 };
 
@@ -81,6 +91,7 @@ struct job {
 
     uint64_t saves, loads, failures, plans, waits;
     uint64_t transport_bytes[TRANSPORTS];
+    struct buffer transport, transport_reason; /* of its last call with GPU shards */
     char *last_durable;
     struct error last_error;
     TAILQ_ENTRY(job) link;
@@ -110,6 +121,9 @@ void job_attach(struct trainer *trainer, struct attachments attachments);
 /* The trainer gives up a request. */
 void job_cancel(struct trainer *trainer, uint64_t request, const struct error *cause);
 
+/* It has found a lazy save's bytes in order. */
+void job_confirm(struct trainer *trainer, uint64_t request);
+
 void job_obey(struct job *job, const Pb__Order *order);
 
 /* The coordinator is out of reach for good: fails every round, open or to come. With `rejoin`,
@@ -131,6 +145,7 @@ enum job_warning {
     WARNED_OF_WAITING = 1,
     WARNED_OF_RETENTION = 2,
     WARNED_OF_MEMORY = 4,
+    WARNED_OF_PINNING = 8,
 };
 
 /* Passes a warning of each kind on to a trainer, once. */
@@ -139,6 +154,7 @@ void job_warn(struct job *job, enum job_warning kind, const char *format, ...)
 
 unsigned job_in_flight(const struct job *job);
 bool jobs_in_flight(const struct daemon *daemon);
+bool jobs_may_need_gpu_worker(const struct daemon *daemon);
 
 /* Enforces deadlines, and frees the jobs that are over. */
 void jobs_tick(struct daemon *daemon);

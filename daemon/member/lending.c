@@ -1,5 +1,6 @@
 #include "daemon/member/lending.h"
 
+#include "daemon/gpu/link.h"
 #include "daemon/member/streams.h"
 #include "daemon/snapshot/memory_store.h"
 
@@ -88,21 +89,59 @@ int lending_check(const struct lending *lending, struct store *store,
     return inspection.error.code ? error_copy(err, &inspection.error) : 0;
 }
 
+static Pb__Transfer transfer_of(const struct lending *lending, const struct loan *loan,
+                                struct lease *lease) {
+    const struct piece *piece = lending->pieces.at[loan->image];
+    Pb__Transfer transfer = PB__TRANSFER__INIT;
+    *lease = lease_of(piece->image, piece->size);
+    transfer_set_image(&transfer, lease);
+    transfer.stream_size = transfer.limit = piece->size;
+    transfer.pieces = to_binary(pieces_span(&loan->pieces));
+    transfer.lent = true;
+    return transfer;
+}
+
+/* The worker opens a call's handles once, so it gets all the loans with the stream. */
+static bool offer_to_gpu_worker(const struct lending *lending, struct call *call,
+                                const struct rank_load *rank) {
+    const Pb__GpuShards *gpu = call->message->call->gpu;
+    struct daemon *daemon = call->part->job->daemon;
+    size_t count = gpu && !call->gpu_asked ? rank->loans.count : 0;
+    Pb__Transfer transfer = streams_transfer_of(call), *loans = new_array(count, sizeof *loans);
+    transfer.loans = new_array(count, sizeof *transfer.loans);
+    struct error ignored;
+    if (count && !gpu->needs_existing_context)
+        gpu_link_start(daemon, &ignored);
+    bool decided = false;
+    if (loans && transfer.loans) {
+        for (size_t i = 0; i < count; i++) {
+            struct lease lease;
+            loans[i] = transfer_of(lending, &rank->loans.at[i], &lease);
+            transfer.loans[transfer.n_loans++] = &loans[i];
+            gpu_link_send_image(daemon, lease.image, (Pb__Image)PB__IMAGE__INIT);
+        }
+        decided =
+            streams_offer_to_gpu_worker(call, call->stream ? call->stream->lease : NULL, transfer);
+    } else {
+        part_fail_for_memory(call->part);
+    }
+    free(loans);
+    free(transfer.loans);
+    return decided;
+}
+
 void lending_advance(const struct lending *lending, struct call *call,
                      const struct rank_load *rank) {
-    if (!call->borrowing || call->host.state == PORT_OPEN || !call->trainer)
+    if (!call->borrowing || call->host.state == PORT_OPEN || !call->trainer ||
+        !offer_to_gpu_worker(lending, call, rank))
         return;
     if (call->loans == rank->loans.count) {
         call->borrowing = false;
         part_advance(call->part);
         return;
     }
-    const struct loan *loan = &rank->loans.at[call->loans++];
-    const struct piece *piece = lending->pieces.at[loan->image];
-    struct lease lease = lease_of(piece->image, piece->size);
-    Pb__Transfer transfer = PB__TRANSFER__INIT;
-    transfer.stream_size = transfer.limit = piece->size;
-    transfer.pieces = to_binary(pieces_span(&loan->pieces));
+    struct lease lease;
+    Pb__Transfer transfer = transfer_of(lending, &rank->loans.at[call->loans++], &lease);
     streams_open_host(call, &lease, &transfer);
 }
 

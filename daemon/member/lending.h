@@ -1,5 +1,5 @@
-/* A load from a snapshot lends this node's images to its ranks, which copy straight out of them
- * before they turn to the stream. A zeroed lending has none. */
+/* A load from a snapshot lends this node's images to its ranks and the CUDA worker, which copy
+ * straight out of them before they turn to the stream. A zeroed lending has none. */
 #pragma once
 
 #include "daemon/member/part.h"

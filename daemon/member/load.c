@@ -44,15 +44,13 @@ static int check_identity(const struct part *part, const struct catalogue *catal
                      part->turn.store->path);
 }
 
-/* The CUDA worker takes one transfer a call, and over TCP a whole image would travel. */
+/* Over TCP a whole image would travel. */
 static int offer_loans(struct load *load, struct error *err) {
     const struct part *part = load->part;
     int r = lending_locate(&load->lending, part->turn.store, load->catalogue, err);
-    for (size_t i = 0; r == 0 && i < load->rank_count; i++) {
-        const Pb__Call *call = part->calls.at[i]->message->call;
-        if (!call->n_transport_bytes && !call->gpu && !call->folder->confined)
+    for (size_t i = 0; r == 0 && i < load->rank_count; i++)
+        if (!part->calls.at[i]->message->call->folder->confined)
             load->ranks[i].residences = load->lending.residences;
-    }
     return r;
 }
 
@@ -79,25 +77,42 @@ static bool checks_its_blocks(const struct call *call) {
     return call->trainer && !message->n_transport_bytes && !message->gpu && !call->part->may_relay;
 }
 
+/* The stream with this number: a rank's own, or the only one. */
+static bool prepare_stream(struct part *part, size_t number) {
+    const struct load *load = part->load;
+    struct stream *stream = &part->streams[number];
+    if (!stream_files_init_read(&stream->files, part->turn.store, load->catalogue, &load->plan))
+        return false;
+    if (load->plan.stream_for_each_rank) {
+        stream->files.segments = &load->ranks[number].segments;
+        stream->files.stream_size = load->ranks[number].stream_size;
+    }
+    uint64_t threads = divide_up(part->job->daemon->io_threads, part->stream_count);
+    uint64_t ranks = load->rank_count / part->stream_count;
+    stream->lease->rank = NO_INDEX;
+    stream->lease->wanted = MIN(stream->files.stream_size,
+                                RING_BYTES_PER_THREAD * threads + RING_BYTES_PER_RANK * ranks);
+    return true;
+}
+
 static int prepare(struct part *part, struct error *err) {
     const struct load *load = part->load;
-    if (!streams_allocate(part, 1) ||
-        !stream_files_init_read(&part->streams->files, part->turn.store, load->catalogue,
-                                &load->plan))
+    bool separate = load->plan.stream_for_each_rank;
+    if (!streams_allocate(part, separate ? load->rank_count : 1))
         return error_memory(err);
-    if (!turn_is_for_snapshot(&part->turn))
+    for (size_t i = 0; i < part->stream_count; i++)
+        if (!prepare_stream(part, i))
+            return error_memory(err);
+    if (!turn_is_for_snapshot(&part->turn) && !separate)
         relaying_offer(&part->load->relaying, part, &load->plan);
-    part->streams->lease->rank = NO_INDEX;
-    part->streams->lease->wanted =
-        MIN(load->plan.stream_size, RING_BYTES_PER_THREAD * part->job->daemon->io_threads +
-                                        RING_BYTES_PER_RANK * load->rank_count);
     for (size_t i = 0; i < part->calls.count; i++) {
         struct call *call = part->calls.at[i];
+        struct stream *stream = &part->streams[separate ? i : 0];
         call->pieces = pieces_span(&load->ranks[i].pieces);
-        call->stream = call->pieces.size ? part->streams : NULL;
+        call->stream = call->pieces.size ? stream : NULL;
         call->borrowing = load->ranks[i].loans.count;
         if (checks_its_blocks(call) &&
-            !delegation_make(&call->delegation, &part->streams->files, load->ranks[i].wanted,
+            !delegation_make(&call->delegation, &stream->files, load->ranks[i].wanted,
                              &load->ranks[i].pieces))
             return error_memory(err);
     }
@@ -126,6 +141,18 @@ static struct load_options options_of(const struct part *part, const Pb__Call *c
     return options;
 }
 
+/* A relay needs the one stream. */
+static bool feeds_several_gpus(const struct part *part) {
+    size_t count = 0;
+    for (size_t i = 0; i < part->calls.count; i++) {
+        const Pb__Call *call = part->calls.at[i]->message->call;
+        if (call->gpu && call->gpu->relay != PB__GPU_SHARDS__RELAY__OFF)
+            return false;
+        count += call->n_transport_bytes > 0;
+    }
+    return count > 1;
+}
+
 static void start(struct part *part, const Pb__Order *order) {
     (void)order;
     struct load *load = calloc(1, sizeof *load + part->calls.count * sizeof *load->ranks);
@@ -136,6 +163,7 @@ static void start(struct part *part, const Pb__Order *order) {
     load->work = (struct work){.run = plan, .done = planned};
     load->part = part;
     load->rank_count = part->calls.count;
+    load->plan.stream_for_each_rank = feeds_several_gpus(part);
     for (size_t i = 0; i < load->rank_count; i++) {
         load->ranks[i].wanted = &part->calls.at[i]->layout->layout;
         load->ranks[i].options = options_of(part, part->calls.at[i]->message->call);
@@ -145,10 +173,17 @@ static void start(struct part *part, const Pb__Order *order) {
     work_submit(part->job->daemon->workers, &load->work);
 }
 
+/* Once it is past opening, a pump has found every file, with the right size. */
+static bool has_opened_all_files(const struct part *part) {
+    for (size_t i = 0; i < part->stream_count; i++)
+        if (part->streams[i].pump.phase <= PUMP_OPENING)
+            return false;
+    return true;
+}
+
 static void report(struct part *part) {
     Pb__Report report = PB__REPORT__INIT;
-    /* Once it is past opening, the pump has found every file, with the right size. */
-    if (!part->ready && part->streams->pump.phase > PUMP_OPENING && !part->memory.waiting) {
+    if (!part->ready && has_opened_all_files(part) && !part->memory.waiting) {
         part->ready = true;
         report.kind = PB__REPORT__KIND__READY;
         report.used = to_binary(buffer_span(&part->load->plan.used));

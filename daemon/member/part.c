@@ -217,6 +217,15 @@ void part_cancel_call(struct part *part, const struct trainer *trainer, uint64_t
         part_fail_for_rank(part, call->rank, cause);
 }
 
+bool part_confirm_call(struct part *part, const struct trainer *trainer, uint64_t request) {
+    struct call *call = call_of(part, trainer);
+    if (!call || call->message->request != request)
+        return false;
+    call->confirmed = call->told_copied;
+    part_advance(part);
+    return true;
+}
+
 void part_drop_trainer(struct part *part, const struct trainer *trainer,
                        const struct error *cause) {
     struct call *call = call_of(part, trainer);

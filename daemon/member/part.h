@@ -26,12 +26,14 @@ struct call {
     int gpu_socket;            /* or -1 */
     struct error *gpu_refusal; /* why the CUDA worker could not take the GPU shards */
     bool gpu_asked, copy_started;
-    bool borrowing; /* it has loans to copy, before its stream */
-    size_t loans;   /* that have been started */
+    bool gpu_decided;            /* the rank has been told who copies its GPU shards */
+    bool told_copied, confirmed; /* of a lazy save */
+    bool borrowing;              /* it has loans to copy, before its stream */
+    size_t loans;                /* that have been started */
 };
 
-/* An image between storage and the calls that use it: one a rank in a save, one in all in a load.
- */
+/* An image between storage and the calls that use it: one a rank in a save, and in a load one in
+ * all or one a rank. */
 struct stream {
     struct stream_files files;
     struct pump pump;
@@ -133,6 +135,8 @@ void part_add_call(struct part *part, struct trainer *trainer, Pb__ToDaemon *mes
 void part_attach(struct part *part, const struct trainer *trainer, struct attachments attachments);
 void part_cancel_call(struct part *part, const struct trainer *trainer, uint64_t request,
                       const struct error *cause);
+/* False if the call is not one of this part's. */
+bool part_confirm_call(struct part *part, const struct trainer *trainer, uint64_t request);
 void part_drop_trainer(struct part *part, const struct trainer *trainer, const struct error *cause);
 void part_obey(struct part *part, const Pb__Order *order);
 void part_advance(struct part *part);

@@ -3,6 +3,7 @@
 #include "common/state/layout_wire.h"
 #include "daemon/member/account.h"
 #include "daemon/member/node_plan.h"
+#include "daemon/member/preparation.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
 #include "daemon/snapshot/memory_store.h"
@@ -96,7 +97,7 @@ static uint64_t image_bytes(const struct part *part) {
 }
 
 static bool takes_snapshots(const struct part *part) {
-    return rooted_claims(part) && part->job->vault->root.options.memory;
+    return rooted_claims(part) && part->job->vault && part->job->vault->root.options.memory;
 }
 
 /* The newest snapshot stays whole until the next one is. */
@@ -220,14 +221,29 @@ static bool report_files(struct part *part) {
     return ok;
 }
 
+static bool rehearses_to_prepare(const struct part *part) {
+    return part->root && part->root->act == PB__ROOT_CALL__ACT__REHEARSE && part->root->prepare;
+}
+
+/* The newest snapshot stays whole while the next one is copied. */
+static unsigned images_to_prepare(const struct part *part) {
+    if (!part->holds && !rehearses_to_prepare(part))
+        return 0;
+    return takes_snapshots(part) ? 2 : 1;
+}
+
 static void report(struct part *part) {
+    if (rehearses_to_prepare(part))
+        preparation_try_transports(part);
     if (!rooted_in_memory(part))
         publication_advance(part);
     if (part->failed)
         return;
     bool ok = true;
-    if (!part->ready && !part->memory.waiting && streams_copied(part))
+    if (!part->ready && !part->memory.waiting && streams_copied(part)) {
+        preparation_start(part, images_to_prepare(part));
         ok = part->ready = report_values(part);
+    }
     if (part->ready && !part->times.written && streams_done(part))
         part->times.written = now_us();
     if (part->times.written && !part->finished && part->turn.held)

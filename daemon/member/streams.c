@@ -43,6 +43,8 @@ static bool fall_back(struct call *call, const struct error *cause) {
         return false;
     *call->gpu_refusal = *cause;
     call->gpu.state = PORT_UNUSED;
+    if (transport_was_declined(cause->code))
+        return true;
     call->part->job->daemon->tally.fallbacks[FALLBACK_GPU_COPY]++;
     log_about(LOG_WARNING, account_subject(call->part, call->rank),
               "rank %u copies its GPU shards itself: %s", call->rank, cause->message);
@@ -118,9 +120,20 @@ void streams_start(struct part *part, uint64_t block_size) {
     images_request(&daemon->images, &part->memory);
 }
 
+static int note_pinning(struct port *port, const Pb__Progress *progress, struct error *err) {
+    (void)err;
+    struct job *job = ((struct call *)port->context)->part->job;
+    if (progress->pin_failure.len)
+        job_warn(
+            job, WARNED_OF_PINNING,
+            "copies of GPU shards are slower on node %s, since its memory could not be pinned: "
+            "%s; see to the driver's log (dmesg)",
+            job->daemon->node, show_text(from_binary(progress->pin_failure)).text);
+    return 0;
+}
+
 /* Blocks before the last `done` may be with a worker already. */
 static int take_checksums(struct port *port, const Pb__Progress *progress, struct error *err) {
-    (void)err;
     const struct stream_files *files = &((struct call *)port->context)->stream->files;
     for (size_t i = 0; i < progress->n_checksums; i++) {
         uint64_t block = progress->checksums[i] >> 32, begin = block * BLOCK_SIZE_DEFAULT;
@@ -129,7 +142,7 @@ static int take_checksums(struct port *port, const Pb__Progress *progress, struc
             files->given[block] = true;
         }
     }
-    return 0;
+    return note_pinning(port, progress, err);
 }
 
 /* Damage is the checkpoint's fault, and not the rank's. */
@@ -152,41 +165,63 @@ void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfe
     copier_open(&call->trainer->copier, &call->host, call->message->request, lease, transfer);
 }
 
-static void start_copy(struct call *call, uint64_t limit) {
-    const struct stream *stream = call->stream;
-    Pb__Transfer transfer = PB__TRANSFER__INIT;
-    transfer.to_image = stream->files.writing;
-    transfer.stream_size = stream->files.stream_size;
-    transfer.limit = limit;
-    transfer.pieces = to_binary(call->pieces);
-    transfer.node_ranks = (uint32_t)call->part->calls.count;
+static void tell_rank(const struct call *call, const Pb__FromDaemon *message) {
+    channel_send(call->trainer->copier.channel, message, -1);
+}
 
-    Pb__GpuShards *gpu = call->message->call->gpu;
-    if (gpu && !call->gpu_asked) {
-        Pb__Transfer for_worker = transfer;
+bool streams_offer_to_gpu_worker(struct call *call, const struct lease *lease,
+                                 Pb__Transfer transfer) {
+    struct daemon *daemon = call->part->job->daemon;
+    transfer.gpu = call->message->call->gpu;
+    if (!transfer.gpu || call->gpu_decided)
+        return true;
+    if (!call->gpu_asked) {
         struct error err;
-        for_worker.gpu = gpu;
         call->gpu_asked = true;
-        call->gpu = (struct port){.changed = on_port, .context = call};
-        if (gpu_link_open(call->part->job->daemon, &call->gpu, stream->lease, &for_worker,
-                          call->gpu_socket, &err) < 0 &&
-            !fall_back(call, &err))
+        call->gpu = (struct port){.changed = on_port, .context = call, .inspect = note_pinning};
+        int r = transfer.gpu->needs_existing_context && !daemon->gpu
+                    ? decline_without_context(&err)
+                    : gpu_link_open(daemon, &call->gpu, lease, &transfer, call->gpu_socket, &err);
+        if (r < 0 && !fall_back(call, &err))
             part_fail(call->part, &err);
     }
-    /* The rank must know whether its GPU shards are its own to copy. */
-    if (gpu && !call->gpu.answered && !call->gpu_refusal)
+    if (!call->trainer || (!call->gpu.answered && !call->gpu_refusal))
+        return false;
+    Pb__Failure refusal =
+        call->gpu_refusal ? error_to_message(call->gpu_refusal) : (Pb__Failure){0};
+    Pb__GpuDecision decision = PB__GPU_DECISION__INIT;
+    decision.refusal = call->gpu_refusal ? &refusal : NULL;
+    tell_rank(call, FROM_DAEMON(call->message->request, GPU_DECISION, gpu_decision, &decision));
+    return call->gpu_decided = true;
+}
+
+Pb__Transfer streams_transfer_of(const struct call *call) {
+    Pb__Transfer transfer = PB__TRANSFER__INIT;
+    transfer.to_image = call->part->kind == &part_save;
+    /* The worker needs some end to report. */
+    transfer.stream_size = call->stream ? call->stream->files.stream_size : 1;
+    transfer.pieces = to_binary(call->pieces);
+    return transfer;
+}
+
+/* A lazy save's rank checks the image as it goes, so it must stay behind the worker. */
+static uint64_t host_limit(const struct call *call, uint64_t limit) {
+    return call->message->call->lazy && call->gpu.state != PORT_UNUSED ? MIN(limit, call->gpu.done)
+                                                                       : limit;
+}
+
+static void start_copy(struct call *call, uint64_t limit) {
+    Pb__Transfer transfer = streams_transfer_of(call);
+    transfer.limit = limit;
+    if (!streams_offer_to_gpu_worker(call, call->stream->lease, transfer))
         return;
-    Pb__Failure refusal;
-    if (call->gpu_refusal) {
-        refusal = error_to_message(call->gpu_refusal);
-        transfer.gpu_refused = &refusal;
-    }
+    transfer.limit = host_limit(call, limit);
     transfer.blocks_to_check = call->delegation.blocks.at;
     transfer.n_blocks_to_check = call->delegation.blocks.count;
     if (transfer.to_image || transfer.n_blocks_to_check)
         transfer.block_size = (uint32_t)call->part->memory.unit;
     call->copy_started = true;
-    streams_open_host(call, stream->lease, &transfer);
+    streams_open_host(call, call->stream->lease, &transfer);
 }
 
 static uint64_t copied_by(const struct call *call) {
@@ -195,10 +230,25 @@ static uint64_t copied_by(const struct call *call) {
     return call->gpu.state == PORT_UNUSED ? call->host.done : MIN(call->host.done, call->gpu.done);
 }
 
+static bool has_moved_its_bytes(const struct call *call) {
+    return !call->borrowing && call->gpu.state != PORT_OPEN &&
+           (!call->stream || copied_by(call) == call->stream->files.stream_size);
+}
+
 bool call_is_copied(const struct call *call) {
-    return call->part->skipped ||
-           (!call->borrowing &&
-            (!call->stream || copied_by(call) == call->stream->files.stream_size));
+    if (call->part->skipped)
+        return call->gpu.state != PORT_OPEN;
+    return has_moved_its_bytes(call) && (call->confirmed || !call->message->call->lazy);
+}
+
+/* The rank's optimizer need not wait for the other ranks' copies. */
+static void tell_copied(struct call *call) {
+    if (!call->message->call->lazy || call->told_copied || !call->trainer ||
+        !has_moved_its_bytes(call))
+        return;
+    Pb__Copied copied = PB__COPIED__INIT;
+    tell_rank(call, FROM_DAEMON(call->message->request, COPIED, copied, &copied));
+    call->told_copied = true;
 }
 
 static void release(struct stream *stream, bool tainted) {
@@ -232,7 +282,7 @@ static void advance(struct part *part, struct stream *stream) {
             continue;
         if (!call->copy_started)
             start_copy(call, limit);
-        port_allow(&call->host, limit);
+        port_allow(&call->host, host_limit(call, limit));
         port_allow(&call->gpu, limit);
     }
     if (copied == stream->files.stream_size && pump_drained(&stream->pump) && !part->holds)
@@ -243,6 +293,8 @@ void streams_advance(struct part *part) {
     for (size_t i = 0; i < part->stream_count; i++)
         if (part->streams[i].lease->image && (!part->may_relay || part->all_ready))
             advance(part, &part->streams[i]);
+    for (size_t i = 0; !part->failed && i < part->calls.count; i++)
+        tell_copied(part->calls.at[i]);
 }
 
 bool streams_stop(struct part *part) {
@@ -283,9 +335,10 @@ bool streams_done(const struct part *part) {
 const char *streams_blame_rank(const struct part *part, struct shown *scratch) {
     for (size_t i = 0; i < part->calls.count; i++) {
         const struct call *call = part->calls.at[i];
-        bool host = call->host.state == PORT_OPEN && call->host.done < call->host.limit;
+        bool host = (call->host.state == PORT_OPEN && call->host.done < call->host.limit) ||
+                    (call->told_copied && !call->confirmed);
         if (host || (call->gpu.state == PORT_OPEN &&
-                     (!call->gpu.answered || call->gpu.done < call->gpu.limit))) {
+                     (!call->gpu.answered || !call->stream || call->gpu.done < call->gpu.limit))) {
             snprintf(scratch->text, sizeof scratch->text, "%srank %u to copy",
                      host ? "" : "the GPU of ", call->rank);
             return scratch->text;

@@ -24,6 +24,14 @@ bool streams_stop(struct part *part);
 /* Has the rank copy between its host shards and the lease's image. */
 void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfer *transfer);
 
+/* Offers the call's GPU shards to the CUDA worker, once, with this transfer. Returns whether the
+ * rank may start to copy: it has been told the answer, or has offered none. `lease` may be NULL. */
+bool streams_offer_to_gpu_worker(struct call *call, const struct lease *lease,
+                                 Pb__Transfer transfer);
+
+/* What the call's stream is copied by, for either of its copiers. */
+Pb__Transfer streams_transfer_of(const struct call *call);
+
 bool call_is_copied(const struct call *call);
 bool streams_copied(const struct part *part);
 bool streams_done(const struct part *part);

@@ -8,6 +8,7 @@
 #include "common/base/machine.h"
 #include "common/base/symbols.h"
 #include "common/cuda/lane.h"
+#include "common/cuda/pins.h"
 #include "daemon/relay/commands.h"
 #include "proto/frame.h"
 
@@ -88,14 +89,13 @@ static int enter_gpu(struct service *service, struct error *err) {
 
 static int join(struct service *service, struct error *err) {
     const struct relay_command *command = &service->command;
-    Pb__Transfer shape = PB__TRANSFER__INIT;
-    shape.image_size = command->slice * command->size;
+    uint64_t size = command->slice * command->size;
     struct mapping *parcel;
-    int r = mappings_get(&service->parcel, &shape, frame_take_descriptor(&service->reader), &parcel,
-                         err);
+    int r = mappings_get(&service->parcel, 0, size, frame_take_descriptor(&service->reader),
+                         &parcel, err);
     /* A copy to memory that is not pinned would wait for the stream, with no deadline. */
-    if (r < 0 || (r = gpu_pin(parcel, &service->lane, err)) < 0 ||
-        (r = CUDA_CALL(err, cuMemAlloc, &service->on_gpu, shape.image_size)) < 0)
+    if (r < 0 || (r = pin_now(parcel, service->lane.context, service->lane.device, err)) < 0 ||
+        (r = CUDA_CALL(err, cuMemAlloc, &service->on_gpu, size)) < 0)
         return r;
     ncclUniqueId id;
     memcpy(&id, command->invitation, sizeof id);
@@ -108,7 +108,7 @@ static int join(struct service *service, struct error *err) {
 
 /* Every node broadcasts its slice. */
 static int exchange(struct service *service, struct error *err) {
-    const struct mapping *parcel = service->parcel.list.at;
+    const struct mapping *parcel = service->parcel.list.at[0];
     CUstream stream = service->lane.stream;
     uint64_t slice = service->command.slice, own = slice * service->command.rank;
     int r =

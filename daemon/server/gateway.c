@@ -39,7 +39,8 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
         struct mapping *mapping;
         int descriptor =
             transfer->has_descriptor ? frame_take_descriptor(&bridge->local_reader) : -1;
-        int r = mappings_get(&connection->mappings, transfer, descriptor, &mapping, err);
+        int r = mappings_get(&connection->mappings, transfer->image, transfer->image_size,
+                             descriptor, &mapping, err);
         if (r == 0)
             r = bridge_mirror(bridge, message->request, transfer, mapping->data,
                               !transfer->to_image, err);

@@ -250,6 +250,9 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
     case PB__TO_DAEMON__BODY_PROGRESS:
         copier_receive(&trainer->copier, message);
         return 0;
+    case PB__TO_DAEMON__BODY_CONFIRMATION:
+        job_confirm(trainer, message->request);
+        return 0;
     case PB__TO_DAEMON__BODY_FAILURE:
         if (!copier_receive(&trainer->copier, message)) {
             error_from_message(message->failure, err);

@@ -63,6 +63,8 @@ static Pb__Status__Job *describe_job(const struct job *job) {
     out.waits = job->waits;
     out.transport_bytes = (uint64_t *)job->transport_bytes;
     out.n_transport_bytes = TRANSPORTS;
+    out.transport = to_binary(buffer_span(&job->transport));
+    out.transport_reason = to_binary(buffer_span(&job->transport_reason));
     if (!job->coordinator)
         out.coordinator = to_binary(span_of(uplink_address(job->uplink)));
     out.last_durable = to_binary(span_of(job->last_durable ? job->last_durable : ""));

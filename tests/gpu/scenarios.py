@@ -65,6 +65,20 @@ def numbered(*shape, start=0):
     return torch.arange(start, start + torch.Size(shape).numel(), dtype=torch.int32).view(shape)
 
 
+def run_ranks(function, count):
+    processes = [FORK.Process(target=function, args=(rank,)) for rank in range(count)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+        assert process.exitcode == 0
+
+
+def count_gpus():
+    """Without starting CUDA in this process, which is yet to fork."""
+    return 2 if SIMULATED else torch.cuda.device_count()
+
+
 def transports():
     """Every kind of memory, with work still queued at the call."""
     gpu, client, block, wrong = Gpu(DRIVER), connect(), numbered(1100, 2000, start=1), []
@@ -84,6 +98,8 @@ def transports():
         gpu.free(address)
 
     for kind, expected in KINDS.items():
+        # A state this small is not worth the worker's while.
+        os.environ["DCPD_GPU_TRANSPORT"] = "auto" if expected == "copy" else expected
         taken = used_by(lambda kind=kind: round_trip(kind))
         print(f"{kind} memory: {taken}")
         wrong += [kind] * (taken != expected)
@@ -97,12 +113,13 @@ def tensors():
         training.check_tensors(FOLDER)
 
     taken = {}
-    for setting in ("auto", "copy"):
+    default = os.environ["CHECK_ALLOCATOR"] == "default"
+    for setting in ("auto", "copy", "ipc") if default else ("auto", "copy"):
         os.environ["DCPD_GPU_TRANSPORT"] = setting
         taken[setting] = used_by(round_trip)
     print(f"by setting: {taken}")
     assert taken["copy"] == "copy"
-    assert taken["auto"] == "ipc" or os.environ["CHECK_ALLOCATOR"] != "default"
+    assert not default or taken["ipc"] == "ipc"
 
 
 def lazy_training():
@@ -185,19 +202,71 @@ def nccl():
         load(client, gpu.state(address, {"w": block}), FOLDER)
         assert torch.equal(gpu.get(address, block), block)
 
-    processes = [FORK.Process(target=trainer, args=(rank,)) for rank in range(2)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-        assert process.exitcode == 0
+    run_ranks(trainer, 2)
     read = sum(status(address)["bytes_read"] for address in addresses)
     print(f"read {read / block.nbytes:.2f} times from storage")
     assert read < 1.1 * block.nbytes, "the bytes are right, but did not go through NCCL"
 
 
+def several_ranks():
+    """Four ranks, which share GPUs if there are fewer."""
+    rows, gpus = 64 if SIMULATED else 16384, count_gpus()
+
+    def trainer(rank):
+        gpu, client = Gpu(DRIVER, rank % gpus), connect("several", rank, 4)
+        block = numbered(rows, 1024, start=rank * rows * 1024)
+        place = {"w": (4 * rows, 1024)}, {"w": (rank * rows, 0)}
+        save(client, gpu.state(gpu.put(block), {"w": block}, None, *place), FOLDER)
+        address = gpu.put(block * 0)
+        load(client, gpu.state(address, {"w": block}, None, *place), FOLDER)
+        assert torch.equal(gpu.get(address, block), block)
+
+    run_ranks(trainer, 4)
+    assert torch.equal(dcpd.read(FOLDER)["w"], numbered(4 * rows, 1024))
+
+
+def describe_transport():
+    job = status()["jobs"][0]
+    if not job["gpu_transport"]:
+        return "no GPU shards"
+    lines = (line for log in RUNTIME.rglob("*.log") for line in log.read_text().splitlines())
+    trials = [line for line in lines if "handles take" in line]
+    return "\n".join([f"{job['gpu_transport']}, since {job['gpu_transport_reason']}", *trials])
+
+
+def fsdp():
+    count = min(count_gpus(), 2)
+    del os.environ["DCPD_ADDRESS"]
+    os.environ["XDG_RUNTIME_DIR"] = str(RUNTIME)
+
+    def trainer(rank):
+        if not SIMULATED:
+            torch.cuda.set_device(rank)
+        torch.distributed.init_process_group(
+            "gloo" if SIMULATED else "nccl", f"file://{RUNTIME}/store", rank=rank, world_size=count
+        )
+        training.check_fsdp(FOLDER, DEVICE)
+        if rank == 0:
+            print(describe_transport())
+            (RUNTIME / "embedded").write_text(str(status()["pid"]))
+        torch.distributed.barrier()
+
+    run_ranks(trainer, count)
+    os.kill(int((RUNTIME / "embedded").read_text()), signal.SIGTERM)
+
+
 def speed():
-    benchmark.run(FOLDER, DEVICE)
+    benchmark.run(FOLDER, DEVICE, describe_transport)
+    # Before the daemon could flush, the check ends it.
+    os._exit(0)
+
+
+def speed_of_pytorch():
+    benchmark.run_pytorch(DEVICE)
+
+
+def targets():
+    benchmark.check_targets()
 
 
 if __name__ == "__main__":

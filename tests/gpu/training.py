@@ -52,7 +52,7 @@ class Trainer:
     def __init__(self, device, width, layers, batch):
         torch.manual_seed(0)
         with torch.device(device):
-            linear = (torch.nn.Linear(width, width) for _ in range(layers))
+            linear = (torch.nn.Linear(width, width, bias=False) for _ in range(layers))
             self.model = torch.nn.Sequential(torch.nn.BatchNorm1d(width), *linear)
             self.batch = torch.randn(batch, width)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
@@ -78,3 +78,28 @@ def check_lazy_saves(folder, device):
             checkpointer.step(step)
     for step, tensors in expected.items():
         assert_equal(dcpd.read(folder / f"step-{step}"), tensors, f"step {step}")
+
+
+def check_fsdp(folder, device):
+    """On each rank of a process group: lazy snapshots under FSDP2, and a resume from memory."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def local_tensors():
+        moments = (state["exp_avg"] for state in trainer.optimizer.state.values())
+        return [t.to_local().detach().clone() for t in (*trainer.model.parameters(), *moments)]
+
+    trainer = Trainer(device, 2048 if device == "cuda" else 64, 8, 4)
+    mesh = init_device_mesh(device, (torch.distributed.get_world_size(),))
+    for module in (*trainer.model[1:], trainer.model):
+        fully_shard(module, mesh=mesh)
+    trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), fused=device == "cuda")
+    state = {"model": trainer.model, "optim": trainer.optimizer}
+    with dcpd.Checkpointer(folder, state, memory_every=1, lazy=True) as checkpointer:
+        for step in range(1, 4):
+            trainer.step()
+            expected = local_tensors()
+            checkpointer.step(step)
+        trainer.step()
+        assert checkpointer.resume() == 3 and checkpointer.resumed_from == "memory"
+        assert all(map(torch.equal, local_tensors(), expected)), "the resume gave other bytes"

@@ -46,6 +46,55 @@ bool is_set(const char *prefix, const char *name) {
     return in_folder(path, prefix, name) && access(path, F_OK) == 0;
 }
 
+long number_in(const char *name, long otherwise) {
+    char path[PATH_MAX], text[24] = "";
+    int file = in_folder(path, "", name) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    if (file < 0)
+        return otherwise;
+    long number = read(file, text, sizeof text - 1) > 0 ? strtol(text, NULL, 10) : otherwise;
+    close(file);
+    return number;
+}
+
+long pay_for(const char *name, size_t bytes) {
+    long us = number_in(name, 0) * (long)bytes / (long)MIB;
+    if (us)
+        usleep((unsigned)us);
+    return us;
+}
+
+void await_other_gpus(const char *activity, int gpu, size_t bytes) {
+    enum {
+        PATIENCE_MS = 30000
+    };
+    long wanted = bytes < MIB ? 0 : number_in("together", 0);
+    if (wanted)
+        append((char[]){activity[0], '-', (char)('0' + gpu), 0}, activity);
+    for (int waited = 0; wanted; waited += 5, usleep(5000)) {
+        long found = 0;
+        for (size_t other = 0; other < COUNT_OF(contexts); other++)
+            found += is_set((char[]){activity[0], '-', 0}, (char[]){(char)('0' + other), 0});
+        if (found >= wanted)
+            return;
+        if (waited > PATIENCE_MS)
+            violation("one GPU's work waited for another's");
+    }
+}
+
+static _Thread_local CUstreamCaptureMode capture_mode;
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode earlier = capture_mode;
+    capture_mode = *mode;
+    *mode = earlier;
+    return CUDA_SUCCESS;
+}
+
+void check_capture_mode(void) {
+    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && is_set("", "capturing"))
+        violation("a call in the global mode broke the capture of a graph");
+}
+
 static bool counts_down_to_zero(void) {
     char path[PATH_MAX], text[16] = "";
     int file = in_folder(path, "", "countdown") ? open(path, O_RDWR | O_CLOEXEC) : -1;
@@ -144,8 +193,10 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     ADMIT(false);
-    if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) {
-        *value = 0;
+    if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID ||
+        attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED) {
+        *value = attribute == CU_DEVICE_ATTRIBUTE_MPS_ENABLED ? is_set("", "mps")
+                                                              : (int)number_in("numa-node", 0);
         return CUDA_SUCCESS;
     }
     if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_MODE || device >= device_count)
@@ -158,8 +209,27 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     ADMIT(false);
     char line[32];
     snprintf(line, sizeof line, "context-%d", contexts[device].gpu);
-    trace(line);
+    if (contexts[device].references++ == 0)
+        trace(line);
     *context = &contexts[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    char line[32];
+    snprintf(line, sizeof line, "released-%d", contexts[device].gpu);
+    int left = --contexts[device].references;
+    if (left < 0)
+        violation("released a context that was not retained");
+    if (left == 0)
+        trace(line);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t *unused, size_t *total) {
+    ADMIT(true);
+    *total = 80 * GIB;
+    *unused = (size_t)number_in("free-mib", 40000) * MIB;
     return CUDA_SUCCESS;
 }
 
@@ -167,6 +237,8 @@ CUresult cuCtxPushCurrent(CUcontext context) {
     ADMIT(false);
     if (depth == COUNT_OF(stack))
         violation("contexts are pushed and never popped");
+    if (!context->references)
+        violation("used a context that has been released");
     stack[depth++] = context;
     return CUDA_SUCCESS;
 }

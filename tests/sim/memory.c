@@ -1,4 +1,6 @@
 /* Device memory, its IPC handles, and pinned host memory. */
+#include <sched.h>
+#include <stdio.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -99,6 +101,7 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
 
 CUresult cuMemFree(CUdeviceptr address) {
     ADMIT(true);
+    check_capture_mode();
     struct range *range = range_find(address, 1, true);
     if (!range || range->address != address || range->opens || range->kind == RESERVED)
         return CUDA_ERROR_INVALID_VALUE;
@@ -164,6 +167,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle given, unsigned
         return CUDA_ERROR_INVALID_VALUE;
     if (handle.pid == getpid() || handle.gpu != current_context()->gpu)
         return CUDA_ERROR_INVALID_CONTEXT;
+    pay_for("open-us", MIB);
     struct range *range;
     pthread_mutex_lock(&mutex);
     TAILQ_FOREACH(range, &ranges, link)
@@ -199,19 +203,41 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     return CUDA_SUCCESS;
 }
 
+static bool is_an_image(void *data) {
+    char line[512];
+    FILE *maps = fopen("/proc/self/maps", "re");
+    bool found = false;
+    while (maps && !found && fgets(line, sizeof line, maps)) {
+        char *end;
+        uintptr_t low = strtoul(line, &end, 16), high = strtoul(end + 1, NULL, 16);
+        found = low <= (uintptr_t)data && (uintptr_t)data < high && strstr(line, "dcpd-image");
+    }
+    if (maps)
+        fclose(maps);
+    return found;
+}
+
 CUresult cuMemHostRegister(void *data, size_t size, unsigned flags) {
     ADMIT(true);
     if (range_find((uintptr_t)data, 1, false) || range_find((uintptr_t)data + size - 1, 1, false))
         return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     if (!(flags & CU_MEMHOSTREGISTER_PORTABLE))
         violation("an image serves every GPU, so it must be pinned as portable");
+    if (size > (size_t)number_in("pin-limit-mib", 2048) * MIB)
+        return CUDA_ERROR_INVALID_VALUE;
+    check_capture_mode();
+    await_other_gpus("pin", current_context()->gpu, size);
+    pay_for("pin-us-per-mib", size);
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus) == 0 && CPU_COUNT(&cpus) == 1)
+        trace("bound");
     struct range *range = range_new(size);
     range->address = (uintptr_t)data;
     range->bytes = data;
     pthread_mutex_lock(&mutex);
     TAILQ_INSERT_TAIL(&ranges, range, link);
     pthread_mutex_unlock(&mutex);
-    trace("pin");
+    trace(is_an_image(data) ? "pin" : "pin-other");
     return CUDA_SUCCESS;
 }
 
@@ -223,6 +249,5 @@ CUresult cuMemHostUnregister(void *data) {
     pthread_mutex_lock(&mutex);
     drop(range);
     pthread_mutex_unlock(&mutex);
-    trace("unpin");
     return CUDA_SUCCESS;
 }

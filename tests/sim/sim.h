@@ -8,6 +8,14 @@
  *                     A number in "countdown" fails that call, counting through all processes.
  *                     "exclusive" is the compute mode; "garble" opens handles to the wrong memory;
  *                     "no-waits" drops cuStreamWaitEvent, as if the caller had left it out.
+ *                     "mps" says that MPS is on; "capturing" that a graph is being captured.
+ *
+ * These files of that folder hold a number:
+ *   open-us, pin-us-per-mib, copy-us-per-mib   what those calls cost. Without the last, a copy is
+ *                                              timed as a minute, whatever the machine's load
+ *   free-mib, pin-limit-mib, numa-node         the GPU's free memory, the largest pin, and its node
+ *   together                                   large pins and copies wait until so many GPUs have
+ *                                              begun one, and it is a violation if they do not
  */
 #pragma once
 
@@ -20,6 +28,7 @@
 struct CUctx_st {
     int gpu; /* the same in every process */
     CUstream default_stream;
+    atomic_int references;
 };
 
 /* Device memory or pinned host memory, as this process sees it. */
@@ -50,6 +59,17 @@ struct handle {
 _Noreturn void violation(const char *what);
 void trace(const char *what);
 bool is_set(const char *prefix, const char *name);
+
+long number_in(const char *name, long otherwise);
+
+/* Sleeps for the cost that the file gives for each MiB, and returns that in microseconds. */
+long pay_for(const char *name, size_t bytes);
+
+/* As "together" says. */
+void await_other_gpus(const char *activity, int gpu, size_t bytes);
+
+/* For a call that would break a graph's capture in another thread. */
+void check_capture_mode(void);
 
 /* What a call returns before doing anything: not initialised, no context, or an injected error. */
 CUresult admit(const char *call, bool needs_context);

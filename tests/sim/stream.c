@@ -8,12 +8,14 @@
 /* Long enough that a caller which does not wait finds the work undone. It varies, so that streams
  * finish in any order. */
 enum {
-    START_DELAY_US = 300
+    START_DELAY_US = 300,
+    UNPRICED_COPY_US = 60000000,
 };
 
 /* In memory that importers share. */
 struct event_page {
     atomic_ulong recorded, completed;
+    atomic_long time_us; /* on its stream's clock */
     atomic_bool destroyed;
 };
 
@@ -47,6 +49,8 @@ struct CUstream_st {
     pthread_cond_t changed;
     TAILQ_HEAD(, operation) queue;
     bool ending;
+    long time_us; /* what its copies have cost */
+    size_t queued_bytes;
 };
 
 static void check_alive(const struct CUevent_st *event) {
@@ -54,9 +58,12 @@ static void check_alive(const struct CUevent_st *event) {
         violation("used an imported event that its exporter has destroyed");
 }
 
-static void perform(const struct operation *operation) {
+static void perform(CUstream stream, const struct operation *operation) {
     switch (operation->kind) {
     case COPY:
+        await_other_gpus("copy", stream->context->gpu, operation->width);
+        stream->time_us += pay_for("copy-us-per-mib", operation->width * operation->height);
+        stream->time_us += is_set("", "copy-us-per-mib") ? 0 : UNPRICED_COPY_US;
         for (size_t row = 0; row < operation->height; row++)
             memcpy(operation->to + row * operation->to_pitch,
                    operation->from + row * operation->from_pitch, operation->width);
@@ -65,6 +72,7 @@ static void perform(const struct operation *operation) {
             operation->host->pending--;
         break;
     case RECORD:
+        operation->event.page->time_us = stream->time_us;
         operation->event.page->completed = operation->number;
         break;
     case WAIT:
@@ -93,8 +101,9 @@ static void *serve(void *argument) {
         if (rested)
             usleep(START_DELAY_US + (unsigned)random() % (3 * START_DELAY_US));
         rested = false;
-        perform(operation);
+        perform(stream, operation);
         pthread_mutex_lock(&stream->mutex);
+        stream->queued_bytes -= operation->width * operation->height;
         TAILQ_REMOVE(&stream->queue, operation, link);
         free(operation);
         if (TAILQ_EMPTY(&stream->queue))
@@ -133,6 +142,8 @@ static CUresult enqueue(CUstream stream, const struct operation *operation) {
     stream = resolve(stream);
     pthread_mutex_lock(&stream->mutex);
     TAILQ_INSERT_TAIL(&stream->queue, queued, link);
+    if ((stream->queued_bytes += operation->width * operation->height) > 16 * MIB)
+        trace("long-queue");
     pthread_cond_broadcast(&stream->changed);
     pthread_mutex_unlock(&stream->mutex);
     return CUDA_SUCCESS;
@@ -158,8 +169,15 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 /* When it fails, the stream has stopped for good. */
 CUresult cuStreamSynchronize(CUstream stream) {
     CUresult admitted = admit(__func__, true);
-    if (admitted != CUDA_ERROR_INVALID_CONTEXT && admitted != CUDA_ERROR_NOT_INITIALIZED)
-        drain(stream);
+    if (admitted == CUDA_ERROR_INVALID_CONTEXT || admitted == CUDA_ERROR_NOT_INITIALIZED)
+        return admitted;
+    check_capture_mode();
+    stream = resolve(stream);
+    pthread_mutex_lock(&stream->mutex);
+    if (stream->queued_bytes)
+        trace("spin");
+    pthread_mutex_unlock(&stream->mutex);
+    drain(stream);
     return admitted;
 }
 
@@ -252,6 +270,30 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
                                .kind = WAIT, .event = *event, .number = event->page->recorded});
 }
 
+CUresult cuEventSynchronize(CUevent event) {
+    ADMIT(true);
+    check_capture_mode();
+    unsigned long number = event->page->recorded;
+    if (event->page->completed < number && !(event->flags & CU_EVENT_BLOCKING_SYNC))
+        trace("spin");
+    while (event->page->completed < number)
+        usleep(200);
+    return CUDA_SUCCESS;
+}
+
+/* Under the name that every driver has. */
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end);
+CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {
+    ADMIT(true);
+    if ((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING)
+        return CUDA_ERROR_INVALID_HANDLE;
+    if (end->page->completed < end->page->recorded)
+        return CUDA_ERROR_NOT_READY;
+    *ms = (float)(end->page->time_us - start->page->time_us) / 1000;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuEventDestroy(CUevent event) {
     ADMIT(true);
     check_alive(event);
@@ -278,6 +320,10 @@ static CUresult copy(struct side device, struct side host, size_t width, size_t 
         violation("copied to or from addresses without an accessible chunk");
     trace("copy");
     struct range *pinned = range_find(host.address, (height - 1) * host.pitch + width, false);
+    if (!pinned && range_find(host.address, 1, false))
+        violation("a copy reaches beyond the pin that it starts in");
+    if (!pinned && width >= MIB)
+        trace("unpinned-copy");
     uint8_t *on_device = range->bytes + (device.address - range->address);
     uint8_t *on_host = (uint8_t *)host.address;
     range->pending++;

@@ -17,8 +17,8 @@ class Simulator:
     def __init__(self, folder):
         self.folder = folder
 
-    def set(self, marker):
-        (self.folder / marker).touch()
+    def set(self, marker, number=""):
+        (self.folder / marker).write_text(str(number))
 
     def clear(self, marker):
         (self.folder / marker).unlink()

@@ -144,8 +144,8 @@ def test_neighbours_are_merged_and_chunks_take_no_descriptors(start_daemon, simu
         address = gpu.put(block, "vmm")
         save(client, gpu.state(address, small), tmp_path)
         assert_same(dcpd.read(tmp_path), small)
-        # The probe, and all the rest.
-        assert simulator.calls_of(daemon.status()["cuda_worker_pid"])["copy"] == 2
+        # The trial's five, the probe, and all the rest.
+        assert simulator.calls_of(daemon.status()["cuda_worker_pid"])["copy"] == 7
         save(client, gpu.state(address, {"w": block}), tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": block})
         assert transports(daemon) == {"vmm"}
@@ -202,9 +202,10 @@ def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulat
 
     worker = daemon.status()["cuda_worker_pid"]
     calls = simulator.calls_of(worker)
-    del calls["copy"]
-    # Two images for the saves and one for the load; each rank's four allocations and its probe.
-    assert calls == {"context-0": 1, "context-1": 1, "pin": 3, "open": 10, "close": 10}
+    del calls["copy"], calls["pin-other"]
+    # Two images for the saves and one for the load. Each rank has four allocations and a probe, and
+    # its trial opens two of those once more.
+    assert calls == {"context-0": 1, "context-1": 1, "pin": 3, "open": 14, "close": 14}
     if (policies := pathlib.Path(f"/proc/{worker}/numa_maps")).exists():
         images = [line for line in policies.read_text().splitlines() if "dcpd-image" in line]
         assert [line.split()[1] for line in images] == ["prefer:0"] * 3
@@ -367,7 +368,7 @@ def test_the_gpu_check_runs_from_its_bundle(tmp_path):
 
     done = subprocess.run([sys.executable, bundle / "check", "--simulated"], **options)
     report = (tmp_path / "dcpd-gpu-report.txt").read_text()
-    assert done.returncode == 0 and report.count("\npassed ") == 6, report + done.stderr
+    assert done.returncode == 0 and report.count("\npassed ") == 9, report + done.stderr
     assert report.startswith("SIMULATED DRIVER: this is not a GPU run")
 
     environment["CUDA_VISIBLE_DEVICES"] = ""

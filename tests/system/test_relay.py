@@ -85,7 +85,7 @@ def test_each_group_of_replicas_has_a_relay(start_nodes, tmp_path):
     assert 1 <= load_on(start_nodes(4), tmp_path, lambda rank: halves[rank % 2], each=1) < 1.07
 
 
-@pytest.mark.parametrize("setting", ["off", "auto"])
+@pytest.mark.parametrize("setting", ["", "off", "auto"])
 def test_a_small_load_and_a_setting_do_without(start_nodes, tmp_path, setting):
     nodes = start_nodes(2)
     assert load_on(nodes, tmp_path, DCPD_NCCL=setting) >= 2

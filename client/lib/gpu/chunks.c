@@ -59,7 +59,8 @@ static int export_chunk(const struct gpu_shards *gpu, const struct chunk *chunk)
 void *chunks_serve(void *argument) {
     const struct gpu_shards *gpu = argument;
     uint8_t byte;
-    for (size_t i = 0; i < gpu->chunks.count && read(gpu->sockets[0], &byte, 1) == 1; i++) {
+    /* After a trial, the worker opens them all again. */
+    for (size_t i = 0; read(gpu->sockets[0], &byte, 1) == 1; i = (i + 1) % gpu->chunks.count) {
         int descriptor = export_chunk(gpu, &gpu->chunks.at[i]);
         frame_send_some(gpu->sockets[0], (struct span){&byte, 1}, descriptor);
         if (descriptor >= 0)

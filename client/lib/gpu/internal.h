@@ -53,7 +53,10 @@ struct routed {
 
 struct gpu_shards {
     const dcp_state *state;
-    struct gpu_trust *trust;
+    struct gpu_choice *choice;
+    const char *why_copied; /* the first reason for which a shard is not shared */
+    uint64_t total_bytes, handles;
+    bool sampled;          /* copies to a watch's samples have been queued */
     enum transport forced; /* TRANSPORTS if none is */
     VEC(struct source) sources;
     VEC(struct gpu_lane) lanes; /* open if this process copies on it */
@@ -83,6 +86,10 @@ int share_vmm(struct gpu_shards *gpu, uint32_t source, CUdeviceptr low, CUdevice
 int share_probe(struct gpu_shards *gpu, uint32_t source, enum transport transport,
                 struct error *err);
 void free_probes(struct source *source);
+
+/* The source's context is current. Does not wait for them. */
+int queue_watched_samples(const struct gpu_shards *gpu, uint32_t source, struct watch *watch,
+                          struct error *err);
 
 /* Joins neighbouring chunks into allocations. */
 int chunks_finish(struct gpu_shards *gpu, struct error *err);

@@ -114,5 +114,13 @@ int message_build(struct gpu_shards *gpu, bool for_load, struct error *err) {
     gpu->message.has_socket = gpu->message.n_shards > 0;
     if (r == 0 && gpu->message.has_socket)
         r = leash_open(gpu, err);
-    return r == 0 && for_load ? add_relay(&gpu->message, err) : r;
+    if (r == 0 && for_load)
+        r = add_relay(&gpu->message, err);
+    gpu->handles = MAX(first_run + gpu->chunks.count, 1);
+    if (gpu->forced == TRANSPORTS && gpu->message.relay == PB__GPU_SHARDS__RELAY__OFF) {
+        gpu->message.on_trial = choice_needs_trial(gpu->choice, gpu->total_bytes, gpu->handles);
+        /* Before training has reached its peak, a GPU only seems to have memory to spare. */
+        gpu->message.needs_existing_context = for_load;
+    }
+    return r;
 }

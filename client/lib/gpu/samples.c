@@ -2,6 +2,7 @@
 #include "client/lib/gpu/internal.h"
 #include "client/lib/sample.h"
 #include "client/lib/state_wire.h"
+#include "common/cuda/pins.h"
 
 /* A copy into memory that is not pinned returns only when it is done. From this many shards on,
  * pinning costs less than those waits. */
@@ -42,8 +43,8 @@ static int sample_source(const struct gpu_shards *gpu, uint32_t source, const ve
         struct shard_memory memory;
         state_shard_memory(gpu->state, shards->at[i], &memory);
         if (source_of(gpu, shards->at[i]) == source)
-            r = sample_walk(&memory, queue, &sampling);
-        sampling.sample += sample_size(&memory);
+            r = sample_walk(sample_to_compare(&memory), queue, &sampling);
+        sampling.sample += sample_size(sample_to_compare(&memory));
     }
     /* Also after a failure, since what is queued still writes to the buffer. */
     struct error ignored;
@@ -53,13 +54,32 @@ static int sample_source(const struct gpu_shards *gpu, uint32_t source, const ve
     return r < 0 ? r : waited;
 }
 
+int queue_watched_samples(const struct gpu_shards *gpu, uint32_t source, struct watch *watch,
+                          struct error *err) {
+    const struct gpu_lane *lane = &gpu->lanes.at[source];
+    struct error unpinned;
+    /* Without the pin these copies wait for the stream, and are right all the same. */
+    pin_now(watch->samples, lane->context, lane->device, &unpinned);
+    int r = 0;
+    for (uint32_t shard = 0; r == 0 && shard < gpu->state->held.count; shard++) {
+        struct shard_memory memory;
+        if (gpu->shards[shard].range == NO_INDEX || source_of(gpu, shard) != source)
+            continue;
+        state_shard_memory(gpu->state, shard, &memory);
+        struct sampling sampling = {gpu->sources.at[source].stream,
+                                    watch->samples->data + watch->starts.at[shard], err};
+        r = sample_walk(sample_to_watch(&memory), queue, &sampling);
+    }
+    return r;
+}
+
 int gpu_shards_sample(const struct gpu_shards *gpu, const vec_u32 *shards, struct buffer *samples,
                       struct error *err) {
     size_t size = 0;
     for (size_t i = 0; i < shards->count; i++) {
         struct shard_memory memory;
         state_shard_memory(gpu->state, shards->at[i], &memory);
-        size += sample_size(&memory);
+        size += sample_size(sample_to_compare(&memory));
     }
     int r = buffer_extend(samples, size) ? 0 : error_memory(err);
     for (uint32_t source = 0; r == 0 && source < gpu->sources.count; source++) {

@@ -4,6 +4,8 @@
 #include "client/lib/state_wire.h"
 #include "proto/message.h"
 
+#define FORCED "DCPD_GPU_TRANSPORT says so"
+
 struct pointer {
     CUcontext context;
     int ordinal;
@@ -32,14 +34,30 @@ static int inspect(CUdeviceptr address, struct pointer *pointer, CUdevice *devic
     return r;
 }
 
-/* In exclusive-process mode the worker could not get a context. */
-static bool share_event(struct source *source, CUdevice device) {
+static void note_copied(struct gpu_shards *gpu, const char *reason) {
+    gpu->why_copied = gpu->why_copied ? gpu->why_copied : reason;
+}
+
+/* Gives the source an event that the worker can wait for, or returns why it cannot have one. */
+static const char *share_event(struct gpu_shards *gpu, struct source *source, CUdevice device) {
+    if (gpu->choice->remote)
+        return "the daemon is reached over TCP";
+    if (gpu->forced == TRANSPORT_COPY)
+        return FORCED;
     int mode;
-    if (cuda.cuDeviceGetAttribute(&mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device) ||
-        mode != CU_COMPUTEMODE_DEFAULT || cuda.cuDeviceGetUuid_v2(&source->uuid, device) ||
-        cuda.cuEventCreate(&source->event, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING))
-        return false;
-    return cuda.cuIpcGetEventHandle(&source->handle, source->event) == CUDA_SUCCESS;
+    if (!cuda.cuDeviceGetAttribute(&mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device) &&
+        mode != CU_COMPUTEMODE_DEFAULT)
+        return "the GPU's compute mode admits no second process";
+    const char *reason = gpu->forced == TRANSPORTS
+                             ? choice_rules_out_worker(gpu->choice, device, gpu->total_bytes)
+                             : NULL;
+    if (reason)
+        return reason;
+    if (cuda.cuDeviceGetUuid_v2(&source->uuid, device) ||
+        cuda.cuEventCreate(&source->event, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING) ||
+        cuda.cuIpcGetEventHandle(&source->handle, source->event))
+        return "the driver shares no events";
+    return NULL;
 }
 
 /* The context is current. Returns the source's number. */
@@ -51,21 +69,26 @@ static int find_source(struct gpu_shards *gpu, CUcontext context, CUdevice devic
     if (gpu->sources.count == MAX_LANES || device < 0 || device >= MAX_LANES)
         return error_set(err, -E2BIG, "a state may use at most %d GPUs and streams", MAX_LANES);
     if (!vec_reserve(&gpu->sources, 1) ||
-        !vec_push(&gpu->lanes, (struct gpu_lane){context, device, NULL}))
+        !vec_push(&gpu->lanes, ((struct gpu_lane){.context = context, .device = device})))
         return error_memory(err);
     struct source *source = &gpu->sources.at[gpu->sources.count++];
     *source = (struct source){.stream = stream, .number = NO_INDEX};
-    source->shareable = gpu->trust && gpu->forced != TRANSPORT_COPY && share_event(source, device);
+    const char *unshared = share_event(gpu, source, device);
+    source->shareable = !unshared;
+    note_copied(gpu, unshared);
     int r =
         source->event ? 0 : CUDA_CALL(err, cuEventCreate, &source->event, CU_EVENT_DISABLE_TIMING);
     return r < 0 ? r : (int)gpu->sources.count - 1;
 }
 
-static bool may_try(const struct gpu_shards *gpu, uint32_t source, enum transport transport) {
-    return gpu->sources.at[source].shareable &&
-           (gpu->forced == TRANSPORTS
-                ? gpu->trust->of[gpu->lanes.at[source].device][transport] != TRUST_FAILS
-                : gpu->forced == transport);
+static bool may_try(struct gpu_shards *gpu, uint32_t source, enum transport transport) {
+    if (!gpu->sources.at[source].shareable)
+        return false;
+    if (gpu->forced != TRANSPORTS)
+        return gpu->forced == transport;
+    bool fails = gpu->choice->trust[gpu->lanes.at[source].device][transport] == TRUST_FAILS;
+    note_copied(gpu, fails ? gpu->choice->fault.message : NULL);
+    return !fails;
 }
 
 /* The context is current. Returns the range's number. */
@@ -106,6 +129,7 @@ static int choose(struct gpu_shards *gpu, const struct range *range,
         return error_set(err, -ENOTSUP,
                          "its memory cannot be shared as DCPD_GPU_TRANSPORT=%s demands; unset that",
                          transport_name(gpu->forced));
+    note_copied(gpu, shared ? NULL : "the driver cannot share that kind of memory");
     return shared < 0 ? shared : shared ? (int)range->transport : TRANSPORT_COPY;
 }
 
@@ -131,17 +155,24 @@ static int add_shard(struct gpu_shards *gpu, size_t shard, const struct shard_me
 
 /* The probes go before the event, so that they test that too. One that there is no memory for is
  * left to a later call. */
-static int finish_source(struct gpu_shards *gpu, uint32_t number, struct error *err) {
+static int finish_source(struct gpu_shards *gpu, uint32_t number, struct watch *watch,
+                         struct error *err) {
     struct source *source = &gpu->sources.at[number];
     struct gpu_lane *lane = &gpu->lanes.at[number];
     int r = cuda_enter(lane->context, err);
     if (r < 0)
         return r;
     for (enum transport transport = 0; r >= 0 && transport < TRANSPORT_COPY; transport++)
-        if (source->uses[transport] && gpu->trust->of[lane->device][transport] != TRUST_WORKS)
+        if (source->uses[transport] && gpu->choice->trust[lane->device][transport] != TRUST_WORKS)
             source->uses[transport] = (r = share_probe(gpu, number, transport, err)) > 0;
+    if (r >= 0 && watch) {
+        gpu->sampled = true;
+        r = queue_watched_samples(gpu, number, watch, err);
+    }
     if (r >= 0)
         r = CUDA_CALL(err, cuEventRecord, source->event, source->stream);
+    if (r < 0 && watch)
+        cuda.cuStreamSynchronize(source->stream);
     if (r == 0 && source->uses[TRANSPORT_COPY])
         r = gpu_lane_open(lane, source->event, err);
     cuda_leave();
@@ -159,19 +190,22 @@ static int read_transport(enum transport *forced, struct error *err) {
                      text);
 }
 
-int gpu_shards_prepare(const dcp_state *state, struct gpu_trust *trust, bool for_load,
-                       struct gpu_shards **out, struct error *err) {
+int gpu_shards_prepare(const dcp_state *state, struct gpu_choice *choice, bool for_load,
+                       struct watch *watch, struct gpu_shards **out, struct error *err) {
     struct gpu_shards *gpu = *out = malloc(sizeof *gpu);
     if (!gpu)
         return error_memory(err);
     *gpu = (struct gpu_shards){.state = state,
-                               .trust = trust,
+                               .choice = choice,
                                .shards = new_array(state->held.count, sizeof *gpu->shards),
                                .sockets = {-1, -1},
                                .message = PB__GPU_SHARDS__INIT};
     int r = gpu->shards ? read_transport(&gpu->forced, err) : error_memory(err);
     if (r == 0)
         r = cuda_load(err);
+    for (size_t shard = 0; shard < state->held.count; shard++)
+        if (state->held.at[shard].memory == DCP_CUDA)
+            gpu->total_bytes += layout_shard_bytes(&state->layout, shard);
     for (size_t shard = 0; r == 0 && shard < state->held.count; shard++) {
         struct shard_memory memory;
         gpu->shards[shard].range = NO_INDEX;
@@ -182,7 +216,11 @@ int gpu_shards_prepare(const dcp_state *state, struct gpu_trust *trust, bool for
                          show_name(&state->layout, state->layout.shards.at[shard].leaf).text);
     }
     for (uint32_t i = 0; r == 0 && i < gpu->sources.count; i++)
-        r = finish_source(gpu, i, err);
+        r = finish_source(gpu, i, watch, err);
+    if (r == 0 && gpu->lanes.count) {
+        choice->context = gpu->lanes.at->context;
+        choice->device = gpu->lanes.at->device;
+    }
     return r < 0 ? r : message_build(gpu, for_load, err);
 }
 
@@ -192,6 +230,14 @@ Pb__GpuShards *gpu_shards_message(struct gpu_shards *gpu) {
 
 uint64_t *gpu_shards_bytes(struct gpu_shards *gpu) {
     return gpu->bytes;
+}
+
+const char *gpu_shards_reason(const struct gpu_shards *gpu) {
+    return gpu->why_copied             ? gpu->why_copied
+           : gpu->forced != TRANSPORTS ? FORCED
+           : gpu->message.relay != PB__GPU_SHARDS__RELAY__OFF
+               ? "DCPD_NCCL asks for the CUDA worker"
+               : "opening and closing its handles takes under a tenth of the copy's time";
 }
 
 static int take_back(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err) {
@@ -220,14 +266,32 @@ static bool rules_out(const Pb__Failure *refusal, enum transport transport) {
     return refusal->code != -ESRCH && refusal->code != transport_code(other);
 }
 
-int gpu_shards_settle(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err) {
-    if (!gpu_shards_message(gpu))
-        return 0;
+static void learn(struct gpu_shards *gpu, const Pb__Failure *refusal) {
+    struct gpu_choice *choice = gpu->choice;
+    if (refusal && refusal->code == DECLINED_AS_SLOWER) {
+        error_from_message(refusal, &choice->slower);
+        choice->slower_at_bytes = gpu->total_bytes;
+        choice->bytes_per_handle = 0;
+    }
+    if (refusal && transport_was_declined(refusal->code))
+        return;
+    if (refusal) {
+        error_from_message(refusal, &choice->fault);
+    } else if (gpu->message.on_trial) {
+        choice->slower_at_bytes = 0;
+        choice->bytes_per_handle = MAX(gpu->total_bytes / gpu->handles, 1);
+    }
     for (size_t i = 0; i < gpu->sources.count; i++)
         for (enum transport transport = 0; transport < TRANSPORT_COPY; transport++)
             if (gpu->sources.at[i].uses[transport] && (!refusal || rules_out(refusal, transport)))
-                gpu->trust->of[gpu->lanes.at[i].device][transport] =
+                choice->trust[gpu->lanes.at[i].device][transport] =
                     refusal ? TRUST_FAILS : TRUST_WORKS;
+}
+
+int gpu_shards_settle(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err) {
+    if (!gpu_shards_message(gpu))
+        return 0;
+    learn(gpu, refusal);
     return refusal ? take_back(gpu, refusal, err) : 0;
 }
 
@@ -238,7 +302,8 @@ uint32_t gpu_shards_own_route(const struct gpu_shards *gpu, size_t shard) {
     return gpu_route(gpu->ranges.at[routed.range].source, routed.range);
 }
 
-const struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu) {
+struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu, size_t *count) {
+    *count = gpu->lanes.count;
     return gpu->lanes.at;
 }
 
@@ -252,6 +317,9 @@ void gpu_shards_free(struct gpu_shards *gpu) {
             continue;
         gpu_lane_close(&gpu->lanes.at[i]);
         free_probes(&gpu->sources.at[i]);
+        /* A save that has failed early may still have samples on their way. */
+        if (gpu->sources.at[i].event && gpu->sampled)
+            cuda.cuEventSynchronize(gpu->sources.at[i].event);
         if (gpu->sources.at[i].event)
             cuda.cuEventDestroy(gpu->sources.at[i].event);
         cuda_leave();

@@ -2,27 +2,15 @@
  * otherwise copied by this process. */
 #pragma once
 
-#include "client/lib/state.h"
-#include "common/cuda/lane.h"
-#include "common/cuda/transport.h"
+#include "client/lib/gpu/choice.h"
+#include "client/lib/watch.h"
 
 struct gpu_shards;
 
-/* What a connection has learnt of the transports that need sharing, by the GPU's ordinal. A zeroed
- * one knows nothing. */
-struct gpu_trust {
-    enum {
-        TRUST_UNKNOWN,
-        TRUST_WORKS,
-        TRUST_FAILS
-    } of[MAX_LANES][TRANSPORT_COPY];
-    bool warned;
-};
-
-/* Records an event behind the trainer's work on each stream. On failure *out may still be set, and
- * needs gpu_shards_free(). `trust` is NULL if the daemon is on another node. */
-int gpu_shards_prepare(const dcp_state *state, struct gpu_trust *trust, bool for_load,
-                       struct gpu_shards **out, struct error *err);
+/* Records an event behind the trainer's work on each stream, and with a `watch` behind the copies
+ * of its samples too. On failure *out may still be set, and needs gpu_shards_free(). */
+int gpu_shards_prepare(const dcp_state *state, struct gpu_choice *choice, bool for_load,
+                       struct watch *watch, struct gpu_shards **out, struct error *err);
 
 /* Fills an empty buffer with these shards' samples (sample.h), end to end. */
 int gpu_shards_sample(const struct gpu_shards *gpu, const vec_u32 *shards, struct buffer *samples,
@@ -43,12 +31,17 @@ int gpu_shards_offer_again(struct gpu_shards *gpu, struct error *err);
 /* By transport. */
 uint64_t *gpu_shards_bytes(struct gpu_shards *gpu);
 
+/* Why they take those transports. Valid until gpu_shards_settle(). */
+const char *gpu_shards_reason(const struct gpu_shards *gpu);
+
 /* The worker has opened the shards, or with `refusal` could not, and they are this process's. */
 int gpu_shards_settle(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err);
 
 /* The route on which this process copies the shard, or NO_INDEX. */
 uint32_t gpu_shards_own_route(const struct gpu_shards *gpu, size_t shard);
-const struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu);
+
+/* Those that this process copies on are open. */
+struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu, size_t *count);
 
 /* Only once the daemon has let go: using an event after this is undefined. */
 void gpu_shards_free(struct gpu_shards *gpu);

@@ -1,14 +1,14 @@
 """Handing a flat list of leaves to libdcp."""
 
 from array import array
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from . import _native
 from ._errors import CheckpointError
-from ._fence import memory_of
+from ._lazy import Clones, Versions
 from ._paths import Path, dotted
 from ._shards import Held, Pieces, ShardFinder
 from ._values import dtype_name
@@ -28,11 +28,19 @@ class Bound:
     def __init__(self, surveyed: list[Any], form: Form) -> None:
         self._surveyed, self.form = surveyed, form
         self.further: list[torch.Tensor] = []
+        self.awkward: list[
+            int
+        ] = []  # the leaves that are anything but one shard in their own memory
         # For a load: tensors that libdcp cannot write to, each with the one that stands in for it.
         self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor in self._surveyed if tensor is not False] + self.further
+
+    def versions(self, leaves: list[Leaf]) -> Versions:
+        """Of the leaves that are copied from their own memory."""
+        others = set(self.awkward)
+        return Versions([leaf for number, leaf in enumerate(leaves) if number not in others])
 
 
 class _Last(NamedTuple):
@@ -41,7 +49,7 @@ class _Last(NamedTuple):
     form: Form
     streams: dict[int, int]
     layout: list[Any]
-    awkward: list[int]  # the leaves that were anything but one shard in their own memory
+    awkward: list[int]
     state: _native.State
 
 
@@ -54,20 +62,21 @@ class Binder:
         self._last: _Last | None = None
         self._finder: ShardFinder | None = None
 
-    def bind(self, leaves: list[Leaf], guarded: Container[int] | None = None) -> Bound:
-        """With `guarded`, shards in any other memory are captured now."""
+    def bind(self, leaves: list[Leaf], clones: Clones | None = None) -> Bound:
+        """May raise the NotDeferrable of `clones`."""
         survey, last = Survey(leaves), self._last
         form = survey.take_with_form(last.form if last else None)
         bound = Bound(survey.tensors, form)
         self._finder = finder = ShardFinder(self._for_load, self._finder)
         streams = {device: _current_stream(device) for device in (last.streams if last else ())}
         due: Sequence[int] = range(len(leaves))
+        to_clone = clones.find_due(survey.tensors) if clones else ()
         if last and last.form is form and last.streams == streams:
-            due = sorted({*last.awkward, *_unguarded(survey, guarded)})
+            due = sorted({*last.awkward, *to_clone})
         else:
             streams = {}
 
-        entries, awkward, values = [], [], []
+        entries, awkward, values = [], bound.awkward, []
         addresses, copied = array("Q"), 0
         for number in due:
             path, leaf = leaves[number]
@@ -76,7 +85,7 @@ class Binder:
                 values.append((number, leaf))
                 entries.append((path, None, None, None))
             else:
-                entry, shards = self._describe(path, leaf, finder, bound, guarded, streams)
+                entry, shards = self._describe(path, leaf, finder, bound, clones, streams)
                 entries.append(entry)
             if not survey.has_found(number, shards):
                 awkward.append(number)
@@ -99,7 +108,7 @@ class Binder:
         leaf: torch.Tensor | Pieces,
         finder: ShardFinder,
         bound: Bound,
-        guarded: Container[int] | None,
+        clones: Clones | None,
         streams: dict[int, int],
     ) -> tuple[Any, list[torch.Tensor]]:
         """A tensor's entry in the layout, and the memory of each shard."""
@@ -113,8 +122,8 @@ class Binder:
                 on_host = local.is_cpu
                 if not (on_host or local.is_cuda) or local.is_conj() or local.is_neg():
                     local, on_host = self._stand_in(path, local, bound), True
-                elif guarded is not None and memory_of(local) not in guarded:
-                    local = local.detach().clone()
+                elif clones:
+                    local = clones.capture(local)
                 stream = None
                 if not on_host:
                     local, stream = self._in_rows(local, bound), _stream_of(local, streams)
@@ -122,7 +131,7 @@ class Binder:
                 local.data_ptr()  # This fails without plain memory.
                 tensors.append(local)
         except RuntimeError as error:
-            if not isinstance(leaf, torch.Tensor):
+            if not isinstance(leaf, torch.Tensor) or _is_out_of_memory(error):
                 raise
             kind = "nested" if leaf.is_nested else str(leaf.layout).removeprefix("torch.")
             raise CheckpointError(
@@ -158,11 +167,9 @@ class Binder:
         return copy
 
 
-def _unguarded(survey: Survey, guarded: Container[int] | None) -> Iterator[int]:
-    if guarded is not None:
-        for number, tensor in enumerate(survey.tensors):
-            if tensor is not False and memory_of(tensor) not in guarded:
-                yield number
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """The host's allocator raises no class of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def _revised(

@@ -11,8 +11,8 @@ from typing import Any
 
 from . import _claims, _native
 from ._errors import CheckpointError
-from ._fence import Fence
 from ._initial import Initial, load_initial
+from ._lazy import Fence
 from ._load import LoadResult, load_with
 from ._messages import tell, warn
 from ._paths import listed
@@ -80,8 +80,9 @@ class Checkpointer:
     Without `every`, `memory_every` and `keep` it is a reader until its first save: it changes
     nothing in the root, and may resume beside a job that is running there.
 
-    With `lazy`, the parameters and state of the optimizers in `state` are copied beside the next
-    forward and backward pass, and an optimizer's step waits for that. All else is captured at once.
+    With `lazy`, the parameters and state of optimizers are copied beside the next forward and
+    backward pass, and an optimizer's step waits for that. All else is cloned at once; if that is
+    over 64 MiB, the save is staged at once instead.
     """
 
     __module__ = "dcpd"
@@ -148,7 +149,7 @@ class Checkpointer:
             _claims.release(self._claim)
             self._job.client.end_steps()
             raise
-        self._fence = Fence(self._job.await_staging) if lazy else None
+        self._fence = Fence(self._job.await_copy) if lazy else None
         # Unlike atexit, this also runs at the end of a multiprocessing child.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=1)
         if not self._memory_steps:
@@ -221,10 +222,10 @@ class Checkpointer:
         if self._job.rank == 0:
             tell(message)
 
-    def _rehearse(self) -> None:
+    def _rehearse(self, flags: int = 0) -> None:
         """Finds out now, and not at the first save, whether the state can be saved, and whether
         the daemons have the memory for snapshots."""
-        started = self._start(_native.RootStep(self._reached, _native.REHEARSE), lazy=False)
+        started = self._start(_native.RootStep(self._reached, _native.REHEARSE | flags), lazy=False)
         started.request.wait(_native.DONE)
         started.when_durable()
 
@@ -248,7 +249,7 @@ class Checkpointer:
             self._follow(self._start(_native.RootStep(step, _native.TO_MEMORY)))
         elif self._rehearsal_due:
             # An optimizer has its state only after its first step.
-            self._rehearse()
+            self._rehearse(_native.PREPARE)
         self._rehearsal_due = False
         if time.monotonic() >= self._due_at:
             self._due_at = time.monotonic() + self._seconds

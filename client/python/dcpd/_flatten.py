@@ -10,12 +10,12 @@ from . import _arrays
 from ._binding import Leaf
 from ._classes import SCALARS, Instance, as_record, take_apart
 from ._generators import GlobalGenerators, kind_of
+from ._lazy import memory_of
 from ._notes import GROUPS, node_note
 from ._optimizer import NamedOptimizer, Scopes, optimizer_view
 from ._order import ObjectQueue
 from ._paths import RANK, Path, Position, dotted, is_rank
 from ._rank_local import RankLocal
-from ._shards import Pieces
 from ._subclass import SUBCLASS, Wrapper, is_wrapper, memories_of, unwrap
 from ._tree import (
     as_key,
@@ -65,19 +65,18 @@ class _Part(NamedTuple):
 
 
 class Flattener:
-    """With `copy_buffers`, the leaves stay as they are through a forward pass."""
+    """With `find_changing`, it also finds the memory that a forward pass may change."""
 
-    def __init__(self, rank: int, world_size: int, allow_pickle: bool, copy_buffers: bool) -> None:
+    def __init__(self, rank: int, world_size: int, allow_pickle: bool, find_changing: bool) -> None:
         self._rank, self._world_size = rank, world_size
-        self._allow_pickle, self._copy_buffers = allow_pickle, copy_buffers
+        self._allow_pickle, self._find_changing = allow_pickle, find_changing
         self._queue = ObjectQueue()
         self._notes: list[Leaf] = []
         self._groups: list[tuple[dict[str, Any], Path]] = []
         self._part = _Part([], [], (), ())
         self.leaves: list[Leaf] = []
         self.objects: list[Any] = []
-        self.copied: list[Leaf] = []
-        """The tensors of which `leaves` has copies."""
+        self.changing: set[int] = set()
 
     def add(self, node: Any, path: Path = ()) -> None:
         top = self._part = _Part([], [], ((path, node),), ())
@@ -92,8 +91,8 @@ class Flattener:
         self._notes = []
 
     def _gather(self, part: _Part) -> None:
-        if self._copy_buffers and part.modules:
-            self._copy_all_but_parameters(part)
+        if self._find_changing and part.modules:
+            self._note_all_but_parameters(part)
         if not self.leaves and not part.objects:
             self.leaves = part.leaves
             return
@@ -128,7 +127,8 @@ class Flattener:
             self._note(
                 path, "class", (_arrays.ARRAY, {"dtype": _arrays.describe_dtype(node.dtype)})
             )
-            leaves.append((path, _arrays.as_tensor(node.copy() if self._copy_buffers else node)))
+            leaves.append((path, tensor := _arrays.as_tensor(node)))
+            self.changing.add(memory_of(tensor))
         elif isinstance(node, RankLocal):
             check_depth(path, 1)
             self._visit(node.value, (*path, Position(RANK, self._rank)))
@@ -213,18 +213,11 @@ class Flattener:
             if self._world_size > 1 and group["params"] and isinstance(group["params"][0], str):
                 self._groups.append((group, (*GROUPS, dotted(path), group["params"][0])))
 
-    def _copy_all_but_parameters(self, part: _Part) -> None:
+    def _note_all_but_parameters(self, part: _Part) -> None:
         parameters = (p for module in part.modules for p in module.parameters())
         addresses = {memory.data_ptr() for p in parameters for memory in memories_of(p)}
-        for number, (path, leaf) in enumerate(part.leaves):
+        for _, leaf in part.leaves:
             # FSDP1 makes its sharded tensors anew for each state_dict().
-            if hasattr(leaf, "local_shards") or not isinstance(leaf, torch.Tensor | Pieces):
-                continue
-            if any(memory.data_ptr() in addresses for memory in memories_of(leaf)):
-                continue
-            self.copied.append((path, leaf))
-            if isinstance(leaf, Pieces):
-                shards = [(shard.clone(), offset) for shard, offset in leaf.shards]
-                part.leaves[number] = (path, leaf._replace(shards=shards))
-            else:
-                part.leaves[number] = (path, leaf.detach().clone())
+            if not hasattr(leaf, "local_shards"):
+                others = (m for m in memories_of(leaf) if m.data_ptr() not in addresses)
+                self.changing.update(map(memory_of, others))

@@ -1,6 +1,7 @@
 """A process group's connection to the daemon."""
 
 import contextlib
+import errno
 import gc
 import os
 import threading
@@ -33,12 +34,21 @@ class Job:
         self.saves, self.loads = Binder(for_load=False), Binder(for_load=True)
         self._lock = threading.RLock()
         self.unstaged: _native.Request | None = None  # of a lazy save
+        self.has_lost_a_lazy_save = False  # to a tensor that changed too soon
 
-    def await_staging(self) -> None:
-        """A failure is left for the save's result, or for the next call."""
+    def await_copy(self) -> None:
+        """Returns once this rank's tensors may change. A failure is left for the save's result, or
+        for the next call."""
         if request := self.unstaged:
             with contextlib.suppress(CheckpointError):
+                request.wait(_native.COPIED)
+
+    def await_staging(self) -> None:
+        if request := self.unstaged:
+            try:
                 request.wait(_native.STAGED)
+            except CheckpointError as error:
+                self.has_lost_a_lazy_save |= error.errno == errno.ETXTBSY
             self.unstaged = None
 
     def note_export(self, folder: bytes, request: _native.Request) -> None:

@@ -175,6 +175,7 @@ def _open_library() -> ctypes.CDLL:
         "request_report": (c_int, p, p),
         "keep_notices": (None, p),
         "wait": (c_int, p, c_int, c_int64),
+        "request_confirm": (None, p, c_char_p),
         "request_free": (None, p),
     }
     for name, (result, *arguments) in signatures.items():

@@ -30,9 +30,10 @@ from ._library import lib as _lib
 from ._messages import tell
 from ._paths import NAME, NUMBER, Key, Path, Position, dotted
 
-STAGED, DONE = 0, 1
+STAGED, DONE, COPIED = 0, 1, 2
 STEP_STOP = 2
-TO_MEMORY, REHEARSE = 1, 2
+TO_MEMORY, REHEARSE, PREPARE = 1, 2, 16
+_CONFIRM = 8
 _KEEP_SNAPSHOTS = 1
 _PENDING, _FOREVER = 1, -1
 _ENCODED = 6
@@ -290,8 +291,13 @@ class State:
         return list(leaves[:count])
 
 
+# Returns the name of a tensor that has changed since a lazy save's call, if it knows of one.
+ChangeFinder = Callable[[], str | None]
+
+
 class Request:
-    def __init__(self) -> None:
+    def __init__(self, find_change: ChangeFinder | None = None) -> None:
+        self._find_change, self._confirming = find_change, threading.Lock()
         self.handle = c_void_p()
         self._free = _lib.dcp_request_free
         self._untold = threading.Lock()
@@ -303,7 +309,19 @@ class Request:
 
     __del__ = close
 
+    def _confirm(self) -> None:
+        """Whichever thread first finds the copy done does this, and the others wait for it."""
+        with self._confirming:
+            if find_change := self._find_change:
+                changed = find_change()
+                _lib.dcp_request_confirm(self.handle, changed and changed.encode(errors="replace"))
+                self._find_change = None
+
     def poll(self, milestone: int, timeout_ms: int = 0) -> bool:
+        if self._find_change:
+            if _lib.dcp_wait(self.handle, COPIED, timeout_ms) == _PENDING:
+                return False
+            self._confirm()
         reached = _check(_lib.dcp_wait(self.handle, milestone, timeout_ms)) != _PENDING
         if reached and milestone == DONE and self._untold.acquire(blocking=False):
             for notice in self._texts(_lib.dcp_request_notices):
@@ -396,12 +414,19 @@ class Client:
     def ask_save(self) -> None:
         _check(_lib.dcp_ask_save(self.handle))
 
-    def save(self, state: State, folder: bytes, export: ExportOptions | None = None) -> Request:
-        request = Request()
+    def save(
+        self,
+        state: State,
+        folder: bytes,
+        export: ExportOptions | None = None,
+        find_change: ChangeFinder | None = None,
+    ) -> Request:
+        """With `find_change` the save is lazy, here and in save_step()."""
+        request, flags = Request(find_change), _CONFIRM if find_change else 0
         options = byref(export) if export else None
         _check(
             _lib.dcp_save_and_export(
-                self.handle, state.handle, folder, 0, options, byref(request.handle)
+                self.handle, state.handle, folder, flags, options, byref(request.handle)
             )
         )
         return request
@@ -416,12 +441,14 @@ class Client:
         given = CRootOptions(ctypes.sizeof(CRootOptions), *options)
         _check(_lib.dcp_root_open(self.handle, root, byref(given)))
 
-    def save_step(self, state: State, to: RootStep) -> Request:
-        request = Request()
+    def save_step(
+        self, state: State, to: RootStep, find_change: ChangeFinder | None = None
+    ) -> Request:
+        request, flags = Request(find_change), to.flags | (_CONFIRM if find_change else 0)
         pin = _encode_pin(to.pin)
         _check(
             _lib.dcp_root_save(
-                self.handle, state.handle, to.step, to.flags, pin, byref(request.handle)
+                self.handle, state.handle, to.step, flags, pin, byref(request.handle)
             )
         )
         return request

@@ -9,9 +9,9 @@ from . import _native
 from ._binding import Bound, Leaf
 from ._errors import CheckpointError
 from ._export import Export
-from ._fence import Fence
 from ._flatten import Flattener
 from ._job import Job, find_job
+from ._lazy import AllBut, Clones, Fence, NotDeferrable
 from ._messages import log, warn
 from ._notes import TENSORS, pack_tensor_notes
 from ._paths import NOTES, dotted, is_rank, listed
@@ -43,19 +43,23 @@ def _report_to_user(job: Job, request: _native.Request) -> None:
         log.info("the ranks hold different contents under %s; each rank's is saved", listed(names))
 
 
-def _bind(job: Job, flattener: Flattener, guarded: set[int] | None) -> Bound:
+def _clones_for(flattener: Flattener, fence: Fence | None) -> Clones | None:
+    if fence:
+        return Clones(fence.guard(flattener.objects))
+    return Clones(AllBut(flattener.changing)) if flattener.changing else None
+
+
+def _bind(job: Job, leaves: list[Leaf], clones: Clones | None) -> Bound:
     """The note on the tensors takes a loop over them in Python, so it is made only for a new
     layout."""
-    leaves = flattener.leaves
+    bound = job.saves.bind(leaves, clones)
     if not job.is_distributed:
-        return job.saves.bind(leaves, guarded)
-    leaves.append((TENSORS, encode(None, TENSORS, False)))
-    bound = job.saves.bind(leaves, guarded)
+        return bound
     if not job.tensor_note or job.tensor_note[0] is not bound.form:
         # A sharded state often has no other plain tensors than these, and so needs no search.
         shared = (
             (path, leaf)
-            for path, leaf in (*leaves, *flattener.copied)
+            for path, leaf in leaves
             if not is_dtensor(leaf) and path[-1] != "step" and not any(map(is_rank, path))
         )
         buffers = job.buffers.among(shared) if job.world_size > 1 else []
@@ -77,26 +81,34 @@ def start_save(
     in_root: _native.RootStep | None = None,
 ) -> Started:
     """Returns once the save is staged, or if `lazy` once it is sent. With a `fence`, all that it
-    does not guard has been captured by then. With `in_root`, the folder is only for messages."""
+    does not guard has been captured by then; if that is too much, the save is not lazy. With
+    `in_root`, the folder is only for messages."""
     called = time.perf_counter()
     with job.calling():
         with job.preparing():
             folder, options = destination_of(checkpoint_id, writer, planner, export)
             allow_pickle = allow_pickle or getattr(writer or checkpoint_id, "allow_pickle", False)
+            lazy &= not job.has_lost_a_lazy_save
             flattener = Flattener(job.rank, job.world_size, allow_pickle, lazy and not fence)
             flattener.add(state)
             if options and options.flags & _native.DISCARD_SOURCE:
                 _check_only_tensors(flattener.leaves)
                 job.await_exports(options.out)
-            guarded = fence.guard(flattener.objects) if fence else None
-            bound = _bind(job, flattener, guarded)
+            leaves = flattener.leaves
+            if job.is_distributed:
+                leaves.append((TENSORS, encode(None, TENSORS, False)))
+            try:
+                bound = _bind(job, leaves, _clones_for(flattener, fence) if lazy else None)
+            except NotDeferrable:
+                lazy, bound = False, _bind(job, leaves, None)
+            find_change = bound.versions(leaves).find_change if lazy else None
         if in_root:
-            request = job.client.save_step(bound.state, in_root)
+            request = job.client.save_step(bound.state, in_root, find_change)
         else:
-            request = job.client.save(bound.state, folder, options)
+            request = job.client.save(bound.state, folder, options, find_change)
         prepare = time.perf_counter() - called
         # Freeing the leaves takes a while, which the copy can hide.
-        del flattener
+        del flattener, leaves
         if lazy:
             job.unstaged = request
         else:
@@ -162,7 +174,8 @@ def async_save(
     completes even if this process dies.
 
     With `lazy` it returns before the copy. Values and the buffers of modules are captured at the
-    call; no other tensor may change until `wait_staged()` has returned.
+    call; no other tensor may change until `wait_staged()` has returned. If one does, the save
+    fails, and later ones are not lazy.
 
     A failure that nobody asks the result for is raised by the next call, or printed at exit. The
     last three arguments are PyTorch's, and change nothing.

@@ -1,0 +1,24 @@
+/* Pinning an image for a GPU's copy engines. It can cost more than the copy, so it is done once, on
+ * several threads, and in pieces: the driver holds its locks for a whole pin, and some kernels
+ * refuse one of over 2 GB. An image that is not pinned works too, only slower. */
+#pragma once
+
+#include "common/copy/mapping.h"
+#include "common/cuda/driver.h"
+
+/* No copy may span two pieces. Chunks do not, since their sizes are smaller powers of two. */
+#define PIN_PIECE (64 * MIB)
+
+/* Starts to pin the first `size` bytes, in the background. Their pages go to the NUMA node of the
+ * GPU. The context must outlive the mapping. Callable from any thread, and again. */
+void pin_in_background(struct mapping *mapping, uint64_t size, CUcontext context, CUdevice device,
+                       struct pool *pool);
+
+/* Returns once the piece at `offset` is pinned or has failed, if its pinning has been asked for. */
+void pin_await(struct mapping *mapping, uint64_t offset);
+
+/* The first failure so far, or 0. */
+int pin_failure(struct mapping *mapping, struct error *err);
+
+/* Pins all of it on this thread. */
+int pin_now(struct mapping *mapping, CUcontext context, CUdevice device, struct error *err);
