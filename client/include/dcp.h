@@ -181,6 +181,10 @@ int dcp_state_add_value(dcp_state *state, const struct dcp_key *path, size_t dep
  * it is staged, and by each load until it is done. */
 int dcp_state_add_shard(dcp_state *state, int leaf, const struct dcp_shard *shard);
 
+/* A hint that the tensor is not being trained. Such tensors get files of their own, which a root's
+ * step shares with the one before if their bytes turn out to be the same. */
+int dcp_state_set_frozen(dcp_state *state, int leaf, int frozen);
+
 /* Gives every shard a new address, in the order of their adding. Reusing a state this way spares
  * libdcp and the daemons from planning again. */
 int dcp_state_set_data(dcp_state *state, void *const *data, size_t count);
@@ -375,7 +379,8 @@ int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout
  * knows to have `changed`. */
 void dcp_request_confirm(dcp_request *request, const char *changed);
 
-/* How far dcp_export() is, in bytes. Both are 0 at first. */
+/* How far dcp_export() is, or for rank 0 its node's share of a load, in bytes. Both are 0 at first.
+ */
 void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total);
 
 /* Once it is done: for a load, the saved leaves that no rank has loaded; for rank 0's save, the

@@ -135,6 +135,15 @@ int dcp_state_add_shard(dcp_state *state, int leaf, const struct dcp_shard *shar
     return r < 0 ? r : state_add_shard(state, (uint32_t)leaf, shard, err);
 }
 
+int dcp_state_set_frozen(dcp_state *state, int leaf, int frozen) {
+    int r = check_leaf(state, leaf, false, last_error());
+    if (r < 0)
+        return r;
+    state->layout.leaves.at[leaf].frozen = frozen != 0;
+    buffer_free(&state->packed);
+    return 0;
+}
+
 int dcp_state_set_data(dcp_state *state, void *const *data, size_t count) {
     struct error *err = last_error();
     int r = check_idle(state, err);

@@ -14,7 +14,9 @@ struct replicas {
 };
 
 struct rank_tally {
-    uint64_t bytes;
+    /* Frozen shards are balanced by themselves, so that they stay with their writers whatever else
+     * changes. */
+    uint64_t bytes, frozen_bytes;
     uint32_t leaf, shards_of_leaf; /* the latest leaf seen, plus one */
     uint32_t slot_count;
     size_t first_slot;
@@ -32,9 +34,16 @@ struct planner {
     vec_u32 shared_leaves; /* that have some of those */
 };
 
+/* What the shard's holder has to write so far of its kind. */
+static uint64_t *load_of(const struct planner *planner, uint32_t shard) {
+    const struct shard *at = &planner->layout->shards.at[shard];
+    struct rank_tally *rank = &planner->ranks[at->rank];
+    return planner->layout->leaves.at[at->leaf].frozen ? &rank->frozen_bytes : &rank->bytes;
+}
+
 static void choose(struct planner *planner, uint32_t shard, uint64_t bytes) {
     planner->plan->slots[shard] = 0;
-    planner->ranks[planner->layout->shards.at[shard].rank].bytes += bytes;
+    *load_of(planner, shard) += bytes;
 }
 
 /* Chooses what leaves no choice, and notes the rest for balance(). */
@@ -79,7 +88,8 @@ static void assign_slots(struct planner *planner, uint32_t leaf) {
             rank->leaf = leaf + 1;
             rank->shards_of_leaf = 0;
         }
-        *slot = 2 * rank->shards_of_leaf++ + !public;
+        *slot = SLOT_KINDS * rank->shards_of_leaf++ + (public ? 0 : SLOT_BARE) +
+                (layout->leaves.at[leaf].frozen ? SLOT_FROZEN : 0);
         rank->slot_count = MAX(rank->slot_count, *slot + 1);
     }
 }
@@ -117,7 +127,6 @@ static int compare_replicas(const void *left, const void *right) {
 
 /* Largest first, each to the holder that has the least to write so far. */
 static void balance(struct planner *planner) {
-    const struct shard *shards = planner->layout->shards.at;
     if (planner->replicas.count)
         qsort(planner->replicas.at, planner->replicas.count, sizeof(struct replicas),
               compare_replicas);
@@ -126,8 +135,7 @@ static void balance(struct planner *planner) {
         const uint32_t *holders = planner->holders.at + group->first;
         uint32_t best = holders[0];
         for (size_t h = 1; h < group->count; h++)
-            if (planner->ranks[shards[holders[h]].rank].bytes <
-                planner->ranks[shards[best].rank].bytes)
+            if (*load_of(planner, holders[h]) < *load_of(planner, best))
                 best = holders[h];
         choose(planner, best, group->bytes);
     }

@@ -4,10 +4,15 @@
 #include "common/state/layout.h"
 
 /* A rank's files are told apart by slot. A file holds at most one shard of a tensor, so a rank's
- * nth shard of one goes to slot 2n, or to slot 2n + 1 if it is rank-local or stock readers could
- * not load its dtype. */
+ * nth shard of one goes to slot n * SLOT_KINDS, plus whichever of these apply. */
+enum {
+    SLOT_BARE = 1, /* it is rank-local, or stock readers could not load its dtype */
+    SLOT_FROZEN = 2,
+    SLOT_KINDS = 4,
+};
+
 static inline bool slot_is_safetensors(uint32_t slot) {
-    return slot % 2 == 0;
+    return !(slot & SLOT_BARE);
 }
 
 #define SLOT_UNWRITTEN NO_INDEX      /* a replica, or empty */

@@ -35,7 +35,9 @@ static struct file_name name_of(const struct stream_files *files, size_t file) {
 }
 
 static struct file_name temporary_name_of(const struct stream_files *files, size_t file) {
-    return upload_name(files->tag, files->rank, files->rank_files->files.at[file].slot);
+    /* A shared file may take the place of one that is there. No rank has this many slots. */
+    uint32_t spare = files->sharing && files->sharing[file].shared ? 1u << 31 : 0;
+    return upload_name(files->tag, files->rank, files->rank_files->files.at[file].slot | spare);
 }
 
 static int write_failed(const struct stream_files *files, int code, const char *doing,
@@ -44,11 +46,57 @@ static int write_failed(const struct stream_files *files, int code, const char *
                         files->store->path);
 }
 
-static int create(struct stream_files *files, size_t file, struct error *err) {
+static bool is_frozen(const struct stream_files *files, size_t file) {
+    return files->rank_files->files.at[file].slot & SLOT_FROZEN;
+}
+
+bool stream_files_has_frozen(const struct stream_files *files) {
+    for (size_t file = 0; file < files->file_count; file++)
+        if (is_frozen(files, file))
+            return true;
+    return false;
+}
+
+bool stream_files_take_hashes(struct stream_files *files) {
+    files->block_hashes = new_array(files->stream_size / BLOCK_SIZE_DEFAULT, sizeof(struct hash));
+    return files->block_hashes;
+}
+
+bool stream_files_allow_sharing(struct stream_files *files) {
+    return stream_files_take_hashes(files) &&
+           (files->sharing = new_array(files->file_count, sizeof *files->sharing));
+}
+
+static const struct hash *hashes_of(const struct stream_files *files, size_t file) {
+    return files->block_hashes + files->segments->at[file].stream_offset / BLOCK_SIZE_DEFAULT;
+}
+
+struct hash stream_files_hash(const struct stream_files *files, size_t file) {
+    if (!files->block_hashes || !is_frozen(files, file))
+        return (struct hash){0};
+    return frozen_hash(hashes_of(files, file), files->segments->at[file].size);
+}
+
+/* With a `source`, as a copy of that. */
+static int create(struct stream_files *files, size_t file, const struct frozen_file *source) {
     struct file_name name = name_of(files, file), temporary = temporary_name_of(files, file);
     struct upload_options options = {name.text, temporary.text,
                                      .bulk_size = files->rank_files->files.at[file].size};
-    int r = files->store->ops->create(files->store, &options, &files->uploads[file]);
+    struct store *store = files->store;
+    return source ? store->ops->create_copy(store, &options, source->folder, source->name.text,
+                                            &files->uploads[file])
+                  : store->ops->create(store, &options, &files->uploads[file]);
+}
+
+static int open_to_write(struct stream_files *files, size_t file, struct error *err) {
+    struct sharing *sharing =
+        files->sharing && is_frozen(files, file) ? &files->sharing[file] : NULL;
+    if (sharing && !sharing->file.folder && files->root)
+        frozen_file_find(&sharing->file, files->root, files->earlier_step,
+                         name_of(files, file).text);
+    if (sharing && (!sharing->file.folder || sharing->file.changing))
+        sharing->plan = WRITE_AT_ONCE;
+    int r = stream_files_reaches_storage(files, file) ? create(files, file, NULL) : 0;
     return r < 0 ? write_failed(files, r, "creating", err) : 0;
 }
 
@@ -56,9 +104,15 @@ int stream_files_open(struct stream_files *files, struct error *err) {
     int r = 0;
     for (size_t i = 0; r == 0 && !files->in_memory && i < files->segments->count; i++) {
         uint32_t file = files->segments->at[i].file;
-        r = files->writing ? create(files, file, err) : reader_open(&files->reader, file, err);
+        r = files->writing ? open_to_write(files, file, err)
+                           : reader_open(&files->reader, file, err);
     }
     return r;
+}
+
+bool stream_files_reaches_storage(const struct stream_files *files, size_t file) {
+    return !files->in_memory && (!files->sharing || files->sharing[file].plan == WRITE_AT_ONCE ||
+                                 files->sharing[file].plan == WRITE_LATE);
 }
 
 int stream_files_move(struct stream_files *files, const struct segment *segment, uint64_t at,
@@ -77,10 +131,45 @@ int stream_files_move(struct stream_files *files, const struct segment *segment,
         if (!files->given[block])
             files->checksums[block] =
                 checksum_of((struct span){data + done, MIN(size - done, BLOCK_SIZE_DEFAULT)});
-    if (files->in_memory)
+    if (files->block_hashes && is_frozen(files, file))
+        frozen_hash_blocks((struct span){data, size},
+                           files->block_hashes + at / BLOCK_SIZE_DEFAULT);
+    if (!stream_files_reaches_storage(files, file))
         return 0;
     int r = files->store->ops->write(files->uploads[file], (struct span){data, size}, offset);
     return r < 0 ? write_failed(files, r, "writing", err) : 0;
+}
+
+/* One that has been written already gives way to its twin too, to spare the disk. */
+static bool share(struct stream_files *files, size_t file) {
+    struct upload *written = files->uploads[file];
+    struct file_name written_name = temporary_name_of(files, file);
+    files->sharing[file].shared = true;
+    if (create(files, file, &files->sharing[file].file) < 0)
+        return files->sharing[file].shared = false;
+    if (written) {
+        upload_release(written);
+        store_remove(files->store, written_name.text, NULL);
+    }
+    return true;
+}
+
+int stream_files_share(struct stream_files *files, struct error *err) {
+    for (size_t file = 0; file < files->file_count; file++) {
+        struct sharing *sharing = &files->sharing[file];
+        bool same =
+            is_frozen(files, file) && frozen_file_matches(&sharing->file, hashes_of(files, file),
+                                                          files->segments->at[file].size);
+        if ((same && share(files, file)) || sharing->plan == WRITE_AT_ONCE) {
+            sharing->plan = WRITE_NEVER;
+            continue;
+        }
+        sharing->plan = WRITE_LATE;
+        int r = create(files, file, NULL);
+        if (r < 0)
+            return write_failed(files, r, "creating", err);
+    }
+    return 0;
 }
 
 static int finish(struct stream_files *files, size_t file, struct error *err) {
@@ -111,6 +200,10 @@ int stream_files_close(struct stream_files *files, struct error *err) {
             return write_failed(files, r, "syncing", err);
     for (size_t file = 0; r == 0 && file < count; file++)
         r = finish(files, file, err);
+    for (size_t file = 0; r == 0 && files->sharing && file < count; file++)
+        if (is_frozen(files, file))
+            frozen_file_replace(&files->sharing[file].file, files->store, name_of(files, file),
+                                stream_files_hash(files, file));
     return r;
 }
 
@@ -133,6 +226,11 @@ bool stream_files_add_names(const struct stream_files *files, struct intern *nam
 }
 
 void stream_files_free(struct stream_files *files) {
+    for (size_t file = 0; files->sharing && file < files->file_count; file++)
+        frozen_file_free(&files->sharing[file].file);
+    free(files->sharing);
+    free(files->block_hashes);
+    store_unref(files->root);
     free(files->uploads);
     free(files->checksums);
     free(files->given);

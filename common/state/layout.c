@@ -38,7 +38,7 @@ static int insert_leaf(struct layout *layout, struct span path, unsigned type, u
     if (added <= 0)
         return added < 0 ? error_memory(err) : 0;
     layout->leaves.at[layout->leaves.count++] =
-        (struct leaf){(uint8_t)type, (uint8_t)dims, (uint32_t)layout->shapes.count};
+        (struct leaf){(uint8_t)type, (uint8_t)dims, false, (uint32_t)layout->shapes.count};
     for (unsigned d = 0; d < dims; d++)
         layout->shapes.at[layout->shapes.count++] = shape[d];
     return 1;
@@ -62,8 +62,11 @@ int layout_add_leaf(struct layout *layout, struct span path, unsigned type, unsi
 int layout_copy_leaf(struct layout *layout, const struct layout *from, uint32_t from_leaf,
                      uint32_t *leaf, struct error *err) {
     const struct leaf *at = &from->leaves.at[from_leaf];
-    return insert_leaf(layout, layout_path(from, from_leaf), at->type, at->dims,
-                       layout_shape(from, from_leaf), leaf, err);
+    int r = insert_leaf(layout, layout_path(from, from_leaf), at->type, at->dims,
+                        layout_shape(from, from_leaf), leaf, err);
+    if (r >= 0)
+        layout->leaves.at[*leaf].frozen |= at->frozen;
+    return r;
 }
 
 static int reserve_shards(struct layout *layout, size_t shards, size_t numbers, struct error *err) {

@@ -26,6 +26,7 @@ enum {
 
 struct leaf {
     uint8_t type, dims;
+    bool frozen;    /* not being trained, and so likely to be the same at the next save */
     uint32_t shape; /* where it starts in layout.shapes */
 };
 

@@ -19,13 +19,16 @@ bool layout_to_message(const struct layout *layout, struct layout_message *messa
     shards->n_leaves = shards->n_ranks = layout->shards.count;
     shards->leaves = new_array(layout->shards.count, sizeof *shards->leaves);
     shards->ranks = new_array(layout->shards.count, sizeof *shards->ranks);
-    if (!tree->types.data || !tree->dims.data || !shards->leaves || !shards->ranks ||
-        !shards->boxes)
+    message->layout.frozen = new_array(layout->leaves.count, sizeof *message->layout.frozen);
+    if (!message->layout.frozen || !tree->types.data || !tree->dims.data || !shards->leaves ||
+        !shards->ranks || !shards->boxes)
         return false;
 
     for (size_t i = 0; i < layout->leaves.count; i++) {
         tree->types.data[i] = layout->leaves.at[i].type;
         tree->dims.data[i] = layout->leaves.at[i].dims;
+        if (layout->leaves.at[i].frozen)
+            message->layout.frozen[message->layout.n_frozen++] = (uint32_t)i;
     }
     for (size_t i = 0; i < layout->shards.count; i++) {
         shards->leaves[i] = layout->shards.at[i].leaf;
@@ -38,6 +41,7 @@ bool layout_to_message(const struct layout *layout, struct layout_message *messa
 }
 
 void layout_message_free(struct layout_message *message) {
+    free(message->layout.frozen);
     free(message->tree.types.data);
     free(message->tree.dims.data);
     free(message->shards.leaves);
@@ -114,6 +118,9 @@ int layout_unpack(struct layout *layout, struct span bytes, struct error *err) {
     int r = layout_read_tree(layout, message->tree, err);
     if (r == 0)
         r = layout_read_shards(layout, message->shards, err);
+    for (size_t i = 0; r == 0 && i < message->n_frozen; i++)
+        if (message->frozen[i] < layout->leaves.count)
+            layout->leaves.at[message->frozen[i]].frozen = true;
     message_free(message);
     return r;
 }

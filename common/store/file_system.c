@@ -119,8 +119,8 @@ static int linux_remove(int folder, const char *name) {
     return (int)CALL(unlinkat(folder, name, 0));
 }
 
-static int linux_link(int folder, const char *from, const char *to) {
-    return (int)CALL(linkat(folder, from, folder, to, 0));
+static int linux_link(int from_folder, const char *from, int folder, const char *to) {
+    return (int)CALL(linkat(from_folder, from, folder, to, 0));
 }
 
 static int linux_remove_folder(int folder, const char *name) {

@@ -32,7 +32,7 @@ struct file_system {
 
     int (*rename)(int folder, const char *from, const char *to);
     /* Gives a file a second name, which must not exist. */
-    int (*link)(int folder, const char *from, const char *to);
+    int (*link)(int from_folder, const char *from, int folder, const char *to);
     int (*remove)(int folder, const char *name);
     int (*touch)(int folder, const char *name);
     /* Makes the kernel ask the server about the name at its next look-up, where it can. */

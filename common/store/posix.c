@@ -113,27 +113,17 @@ static void posix_free(struct store *store) {
     free(posix_of(store));
 }
 
-static int posix_create(struct store *store, const struct upload_options *options,
-                        struct upload **out) {
+/* Takes the file, which has the temporary name, and removes it on failure. */
+static int wrap_upload(struct store *store, const struct upload_options *options, int file,
+                       int result, struct upload **out) {
     const struct posix_store *posix = posix_of(store);
     size_t name_size = strlen(options->name) + 1, more = strlen(options->temporary_name) + 1;
-    struct posix_upload *upload = malloc(sizeof *upload + name_size + more);
-    if (!upload)
-        return -ENOMEM;
-    int file =
-        posix->fs->open(posix->folder, options->temporary_name,
-                        OPEN_CREATE | (options->bulk_size ? OPEN_DIRECT : 0), posix->file_mode);
-    /* Direct writes that extend a file take turns, and a full disk is better met now. */
-    int r = file < 0 || !options->bulk_size
-                ? file
-                : posix->fs->reserve(file, round_up(options->bulk_size, BULK_ALIGNMENT));
-    if (r < 0) {
-        if (file >= 0) {
+    struct posix_upload *upload = result < 0 ? NULL : malloc(sizeof *upload + name_size + more);
+    if (!upload) {
+        if (file >= 0)
             posix->fs->close(file);
-            posix->fs->remove(posix->folder, options->temporary_name);
-        }
-        free(upload);
-        return r;
+        posix->fs->remove(posix->folder, options->temporary_name);
+        return result < 0 ? result : -ENOMEM;
     }
     *upload = (struct posix_upload){{store_ref(store)},
                                     file,
@@ -144,6 +134,36 @@ static int posix_create(struct store *store, const struct upload_options *option
     memcpy(upload->name + name_size, options->temporary_name, more);
     *out = &upload->upload;
     return 0;
+}
+
+static int posix_create(struct store *store, const struct upload_options *options,
+                        struct upload **out) {
+    const struct posix_store *posix = posix_of(store);
+    int file =
+        posix->fs->open(posix->folder, options->temporary_name,
+                        OPEN_CREATE | (options->bulk_size ? OPEN_DIRECT : 0), posix->file_mode);
+    if (file < 0)
+        return file;
+    /* Direct writes that extend a file take turns, and a full disk is better met now. */
+    int r = options->bulk_size
+                ? posix->fs->reserve(file, round_up(options->bulk_size, BULK_ALIGNMENT))
+                : 0;
+    return wrap_upload(store, options, file, r, out);
+}
+
+/* A hard link. Sealing syncs the file, and with it the count of its links. */
+static int posix_create_copy(struct store *store, const struct upload_options *options,
+                             struct store *from, const char *name, struct upload **out) {
+    const struct posix_store *posix = posix_of(store);
+    int r = from->ops != store->ops ? -EXDEV
+                                    : posix->fs->link(posix_of(from)->folder, name, posix->folder,
+                                                      options->temporary_name);
+    if (r < 0)
+        return r;
+    struct upload_options complete = *options;
+    complete.bulk_size = 0;
+    int file = open_file(posix, options->temporary_name, 0);
+    return wrap_upload(store, &complete, file, MIN(file, 0), out);
 }
 
 static struct posix_upload *upload_of(struct upload *upload) {
@@ -187,7 +207,7 @@ static bool is_unsupported(int code) {
 
 /* A file system without hard links leaves only a look before the rename. */
 static int rename_if_absent(const struct posix_store *posix, const char *from, const char *to) {
-    int r = posix->fs->link(posix->folder, from, to);
+    int r = posix->fs->link(posix->folder, from, posix->folder, to);
     if (r == 0)
         return posix->fs->remove(posix->folder, from);
     if (!is_unsupported(r))
@@ -242,7 +262,7 @@ static int posix_put_if_absent(struct store *store, const char *name, struct spa
 }
 
 static int posix_copy(struct store *store, const char *from, const char *to) {
-    return posix_of(store)->fs->link(posix_of(store)->folder, from, to);
+    return posix_of(store)->fs->link(posix_of(store)->folder, from, posix_of(store)->folder, to);
 }
 
 static int posix_touch(struct store *store, const char *name) {
@@ -354,6 +374,7 @@ static const struct store_ops posix_ops = {
     .pause = posix_pause,
     .free = posix_free,
     .create = posix_create,
+    .create_copy = posix_create_copy,
     .write = posix_write,
     .seal = posix_seal,
     .finish = posix_finish,

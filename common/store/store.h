@@ -78,6 +78,10 @@ struct store_ops {
     void (*free)(struct store *store);
 
     int (*create)(struct store *store, const struct upload_options *options, struct upload **out);
+    /* An upload that has the content of an object in `from`, which the store shares or copies by
+     * itself. It takes no writes. Fails wherever the store cannot do that. */
+    int (*create_copy)(struct store *store, const struct upload_options *options,
+                       struct store *from, const char *name, struct upload **out);
     /* Writes may come in any order, and run side by side. */
     int (*write)(struct upload *upload, struct span data, uint64_t offset);
     /* Makes what has been written durable. Nothing more can be written. */

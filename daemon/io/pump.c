@@ -22,6 +22,11 @@ static void run_open(struct work *work) {
     step->result = stream_files_open(step->pump->files, &step->error);
 }
 
+static void run_share(struct work *work) {
+    struct pump_step *step = step_of(work);
+    step->result = stream_files_share(step->pump->files, &step->error);
+}
+
 static void run_close(struct work *work) {
     struct pump_step *step = step_of(work);
     step->result = stream_files_close(step->pump->files, &step->error);
@@ -43,7 +48,9 @@ static void step_done(struct work *work) {
         pump->failed = true;
     else if (pump->phase != PUMP_RUNNING)
         pump->phase++;
-    else if (pump->bytes_moved)
+    else if (work->run == run_share)
+        pump->segment = pump->next = 0;
+    else if (pump->bytes_moved && stream_files_reaches_storage(pump->files, step->segment->file))
         *pump->bytes_moved += step->end - step->begin;
     proceed(pump);
     pump->changed(pump->context, failed ? &err : NULL);
@@ -69,6 +76,8 @@ static const struct segment *next_segment(struct pump *pump) {
     const vec_segments *segments = pump->files->segments;
     for (; pump->segment < segments->count; pump->segment++) {
         const struct segment *segment = &segments->at[pump->segment];
+        if (pump->in_second_pass && !stream_files_reaches_storage(pump->files, segment->file))
+            continue;
         pump->next = MAX(pump->next, segment->stream_offset);
         if (pump->next < segment->stream_offset + segment->size)
             return segment;
@@ -89,7 +98,10 @@ static void move_chunks(struct pump *pump) {
         submit(pump, run_step, segment, pump->next, end);
         pump->next = end;
     }
-    if (!segment && !pump->busy) {
+    if (!segment && !pump->busy && pump->files->sharing && !pump->in_second_pass) {
+        pump->in_second_pass = true;
+        submit(pump, run_share, NULL, 0, 0);
+    } else if (!segment && !pump->busy) {
         pump->phase = PUMP_CLOSING;
         submit(pump, run_close, NULL, 0, 0);
     }

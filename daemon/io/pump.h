@@ -41,6 +41,7 @@ struct pump {
 
     enum pump_phase phase;
     bool failed, cancelled;
+    bool in_second_pass; /* over the frozen files that could not be shared */
     const struct lease *lease;
     uint64_t copied; /* by the ports */
     size_t segment;

@@ -5,6 +5,7 @@
 
 #include "common/base/closer.h"
 #include "common/base/machine.h"
+#include "daemon/member/frozen_files.h"
 #include "daemon/member/node_plan.h"
 #include "daemon/member/part.h"
 #include "daemon/member/post.h"
@@ -41,6 +42,7 @@ static void job_free(struct job *job) {
     buffer_free(&job->attempt);
     buffer_free(&job->warnings);
     free(job->name);
+    frozen_files_forget(job);
     free(job->last_durable);
     buffer_free(&job->transport);
     buffer_free(&job->transport_reason);

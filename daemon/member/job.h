@@ -63,6 +63,7 @@ struct job {
     struct node_layout *layout; /* the last that the coordinator was sent */
     struct node_plan *plan;     /* the last that it answered with */
     uint64_t progress_ms;
+    VEC(struct remembered_file) frozen_files;
     vec_u64 probed; /* the devices that it has been found able to commit to */
 
     struct vault *vault;    /* that it has claimed */

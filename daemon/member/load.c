@@ -1,4 +1,5 @@
 /* A node's part in a load. */
+#include "daemon/member/frozen_files.h"
 #include "daemon/member/lending.h"
 #include "daemon/member/relaying.h"
 #include "daemon/member/streams.h"
@@ -162,6 +163,7 @@ static void start(struct part *part, const Pb__Order *order) {
     }
     load->work = (struct work){.run = plan, .done = planned};
     load->part = part;
+    frozen_files_forget(part->job);
     load->rank_count = part->calls.count;
     load->plan.stream_for_each_rank = feeds_several_gpus(part);
     for (size_t i = 0; i < load->rank_count; i++) {

@@ -479,6 +479,8 @@ void part_tick(struct part *part, uint64_t now) {
         }
         return;
     }
+    if (part->kind == &part_load && part->streams)
+        streams_tell_progress(part);
     struct shown scratch;
     const char *what = part->gathered ? waiting_for(part, &since, &scratch) : "ranks";
     if (!what || now < since + timeout)

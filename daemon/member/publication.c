@@ -2,6 +2,7 @@
 
 #include "common/base/machine.h"
 #include "common/repo/checkpoint.h"
+#include "daemon/member/frozen_files.h"
 #include "daemon/member/rooted.h"
 #include "daemon/member/streams.h"
 
@@ -101,6 +102,7 @@ static bool copy_lease(struct part *part) {
 void publication_advance(struct part *part) {
     struct publication *publication = &part->publication;
     if (publication->phase != PUBLICATION_WAITING || publication_awaits_other_node(part) ||
+        (part->memory.waiting && frozen_files_apply(part)) ||
         (part->root && part_has_rank_0(part) && !copy_lease(part)))
         return;
     publication->phase = PUBLICATION_BEGINNING;

@@ -255,8 +255,11 @@ static struct piece *piece_of(struct stream *stream) {
     record.checksums = files->checksums;
     record.n_checksums = files->stream_size / BLOCK_SIZE_DEFAULT;
     struct piece *piece = NULL;
-    if (record.slots && record.sizes) {
+    struct hash *hashes = new_array(files->file_count, sizeof *hashes);
+    record.hashes = (ProtobufCBinaryData){files->file_count * sizeof *hashes, (uint8_t *)hashes};
+    if (record.slots && record.sizes && hashes) {
         for (size_t i = 0; i < files->file_count; i++) {
+            hashes[i] = stream_files_hash(files, i);
             record.slots[i] = files->rank_files->files.at[i].slot;
             record.sizes[i] = files->rank_files->files.at[i].size;
         }
@@ -264,6 +267,7 @@ static struct piece *piece_of(struct stream *stream) {
         stream->lease->image = NULL;
         piece = piece_new(&record, image);
     }
+    free(hashes);
     free(record.slots);
     free(record.sizes);
     return piece;

@@ -2,6 +2,7 @@
 #include "common/base/machine.h"
 #include "common/state/layout_wire.h"
 #include "daemon/member/account.h"
+#include "daemon/member/frozen_files.h"
 #include "daemon/member/node_plan.h"
 #include "daemon/member/preparation.h"
 #include "daemon/member/rooted.h"
@@ -244,8 +245,10 @@ static void report(struct part *part) {
         preparation_start(part, images_to_prepare(part));
         ok = part->ready = report_values(part);
     }
-    if (part->ready && !part->times.written && streams_done(part))
+    if (part->ready && !part->times.written && streams_done(part)) {
         part->times.written = now_us();
+        frozen_files_remember(part);
+    }
     if (part->times.written && !part->finished && part->turn.held)
         ok = part->finished = report_files(part);
     if (!ok)

@@ -6,6 +6,7 @@
 #include "common/base/machine.h"
 #include "daemon/gpu/link.h"
 #include "daemon/member/account.h"
+#include "daemon/member/frozen_files.h"
 #include "daemon/member/rooted.h"
 
 bool streams_allocate(struct part *part, size_t count) {
@@ -70,6 +71,8 @@ static void on_port(struct port *port, const struct error *cause) {
 }
 
 void streams_open_files(struct part *part) {
+    if (!frozen_files_offer(part))
+        part_fail_for_memory(part);
     for (size_t i = 0; i < part->stream_count; i++)
         pump_start(&part->streams[i].pump);
 }
@@ -330,6 +333,23 @@ bool streams_done(const struct part *part) {
         if (part->streams[i].pump.phase != PUMP_DONE)
             return false;
     return streams_copied(part);
+}
+
+void streams_tell_progress(const struct part *part) {
+    const struct call *first = part->calls.at[0];
+    Pb__Written progress = PB__WRITTEN__INIT;
+    for (size_t i = 0; i < part->calls.count; i++) {
+        const struct call *call = part->calls.at[i];
+        progress.done += call->stream ? copied_by(call) : 0;
+        progress.total += call->stream ? call->stream->files.stream_size : 0;
+    }
+    /* The ranks that share a stream each go through all of it. */
+    if (part->stream_count == 1 && progress.total) {
+        progress.done /= progress.total / part->streams->files.stream_size;
+        progress.total = part->streams->files.stream_size;
+    }
+    if (first->rank == 0 && first->trainer)
+        tell_rank(first, FROM_DAEMON(first->message->request, WRITTEN, written, &progress));
 }
 
 const char *streams_blame_rank(const struct part *part, struct shown *scratch) {

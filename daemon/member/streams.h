@@ -36,6 +36,9 @@ bool call_is_copied(const struct call *call);
 bool streams_copied(const struct part *part);
 bool streams_done(const struct part *part);
 
+/* Tells rank 0, if it is on this node, how much of the streams has been copied. */
+void streams_tell_progress(const struct part *part);
+
 /* The rank that is holding the streams up, or NULL. */
 const char *streams_blame_rank(const struct part *part, struct shown *scratch);
 

@@ -18,6 +18,7 @@ struct fetch {
     struct copy *copy;
     uint32_t from;
     Pb__Piece *record;
+    struct piece *earlier; /* the same rank's of an earlier step, for its frozen files; or NULL */
     struct image *image;
     struct error error;
 };
@@ -91,9 +92,11 @@ static void finish(struct copy *copy) {
     if (!copy->cancelled)
         tell_coordinator(vault, copy->step, &copy->error);
     TAILQ_REMOVE(&vault->copies, copy, link);
-    for (size_t i = 0; i < copy->fetches.count; i++)
+    for (size_t i = 0; i < copy->fetches.count; i++) {
+        piece_unref(copy->fetches.at[i].earlier);
         if (copy->fetches.at[i].image)
             image_release(copy->fetches.at[i].image, false);
+    }
     for (size_t i = 0; i < copy->answers.count; i++)
         message_free(copy->answers.at[i]);
     vec_free(&copy->answers);
@@ -111,24 +114,65 @@ static void keep_to_rate(struct copy *copy, uint64_t more) {
         usleep(1000 * (useconds_t)MIN(due_ms - now, 100));
 }
 
-static void fetch_piece(struct work *work) {
-    struct fetch *fetch = CONTAINER_OF(work, struct fetch, work);
-    struct copy *copy = fetch->copy;
-    struct caller caller = caller_for(copy, fetch->from);
-    uint64_t size = piece_size_of(fetch->record);
+static void populate_ahead(const struct image *image, uint64_t at) {
+    if (!image->touched && at % POPULATE_AHEAD == 0)
+        image_populate(image->data + at, MIN(POPULATE_AHEAD, image->size - at));
+}
+
+static bool copy_from_earlier(const struct fetch *fetch, size_t file, uint64_t begin,
+                              uint64_t size) {
+    uint64_t source;
+    bool sound =
+        fetch->earlier && piece_find_twin(fetch->record, file, fetch->earlier->record, &source);
+    for (uint64_t done = 0; sound && done < size; done += BITE) {
+        populate_ahead(fetch->image, begin + done);
+        memcpy(fetch->image->data + begin + done, fetch->earlier->image->data + source + done,
+               BITE);
+        sound = !fetch->copy->cancelled &&
+                piece_is_sound(fetch->record, fetch->image->data, begin + done, BITE);
+    }
+    return sound;
+}
+
+static int receive_file(struct fetch *fetch, struct caller *caller, uint64_t begin, uint64_t size) {
     uint32_t rank = fetch->record->rank;
-    int r = size ? caller_begin_read(&caller, copy->step, rank, 0, size, &fetch->error) : 0;
-    for (uint64_t done = 0; r == 0 && done < size; done += BITE) {
-        if (!fetch->image->touched && done % POPULATE_AHEAD == 0)
-            image_populate(fetch->image->data + done,
-                           MIN(POPULATE_AHEAD, fetch->image->size - done));
-        r = caller_receive(&caller, fetch->image->data + done, BITE, &fetch->error);
-        if (r == 0 && !piece_is_sound(fetch->record, fetch->image->data, done, BITE))
+    int r = caller_begin_read(caller, fetch->copy->step, rank, begin, size, &fetch->error);
+    for (uint64_t at = begin; r == 0 && at < begin + size; at += BITE) {
+        populate_ahead(fetch->image, at);
+        r = caller_receive(caller, fetch->image->data + at, BITE, &fetch->error);
+        if (r == 0 && !piece_is_sound(fetch->record, fetch->image->data, at, BITE))
             r = error_set(&fetch->error, -EBADMSG,
                           "the image of rank %u arrived with a wrong checksum", rank);
-        keep_to_rate(copy, BITE);
+        keep_to_rate(fetch->copy, BITE);
+    }
+    return r;
+}
+
+static void fetch_piece(struct work *work) {
+    struct fetch *fetch = CONTAINER_OF(work, struct fetch, work);
+    struct caller caller = caller_for(fetch->copy, fetch->from);
+    uint64_t begin = 0;
+    int r = 0;
+    for (size_t file = 0; r == 0 && file < fetch->record->n_sizes; file++) {
+        uint64_t size = round_up(fetch->record->sizes[file], BLOCK_SIZE_DEFAULT);
+        if (size && !copy_from_earlier(fetch, file, begin, size))
+            r = receive_file(fetch, &caller, begin, size);
+        begin += size;
     }
     caller_close(&caller);
+}
+
+/* Only one that has a file to offer, since the reference keeps its image. */
+static struct piece *find_earlier(const struct vault *vault, const Pb__Piece *record) {
+    const struct snapshot *snapshot;
+    uint64_t offset;
+    TAILQ_FOREACH_REVERSE(snapshot, &vault->shelf, shelf, link) {
+        struct piece *piece = snapshot_piece(snapshot, record->rank);
+        for (size_t file = 0; piece && file < record->n_sizes; file++)
+            if (piece_find_twin(record, file, piece->record, &offset))
+                return piece_ref(piece);
+    }
+    return NULL;
 }
 
 static void fetched(struct work *work) {
@@ -150,6 +194,7 @@ static void granted(struct image_request *request, const struct error *err) {
             fetch->image = request->leases[i].image;
             fetch->image->kept = true;
         }
+        fetch->earlier = find_earlier(copy->vault, fetch->record);
         fetch->work = (struct work){.run = fetch_piece, .done = fetched};
         copy->running++;
         work_submit(copy->vault->daemon->workers, &fetch->work);

@@ -1,5 +1,6 @@
 #include "daemon/snapshot/snapshot.h"
 
+#include "common/base/hash.h"
 #include "common/copy/crc.h"
 
 #define BLOCK BLOCK_SIZE_DEFAULT
@@ -75,6 +76,25 @@ bool piece_find_file(const Pb__Piece *record, uint32_t slot, uint64_t *offset, u
     return false;
 }
 
+static struct hash hash_of_file(const Pb__Piece *record, size_t file) {
+    struct hash hash = {0};
+    if ((file + 1) * sizeof hash <= record->hashes.len)
+        memcpy(&hash, record->hashes.data + file * sizeof hash, sizeof hash);
+    return hash;
+}
+
+bool piece_find_twin(const Pb__Piece *record, size_t file, const Pb__Piece *other,
+                     uint64_t *offset) {
+    struct hash hash = hash_of_file(record, file);
+    *offset = 0;
+    for (size_t i = 0; !hash_equal(hash, (struct hash){0}) && i < other->n_sizes; i++) {
+        if (other->sizes[i] == record->sizes[file] && hash_equal(hash_of_file(other, i), hash))
+            return true;
+        *offset += round_up(other->sizes[i], BLOCK);
+    }
+    return false;
+}
+
 bool piece_is_sound(const Pb__Piece *record, const uint8_t *data, uint64_t offset, uint64_t size) {
     uint64_t start = 0;
     for (size_t i = 0; i < record->n_sizes; i++) {
@@ -120,7 +140,8 @@ Pb__Holding *snapshot_describe(const struct snapshot *snapshot, struct selection
         records[i] = *piece->record;
         records[i].inode = piece->image ? piece->image->inode : 0;
         if (selection.brief)
-            records[i].n_slots = records[i].n_sizes = records[i].n_checksums = 0;
+            records[i].n_slots = records[i].n_sizes = records[i].n_checksums =
+                records[i].hashes.len = 0;
         if (is_selected(&records[i], selection))
             holding.pieces[holding.n_pieces++] = &records[i];
     }

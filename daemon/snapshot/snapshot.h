@@ -28,6 +28,10 @@ void piece_unref(struct piece *piece);
 /* Where the file in this slot starts. False if there is none. */
 bool piece_find_file(const Pb__Piece *record, uint32_t slot, uint64_t *offset, uint64_t *size);
 
+/* Where `other` has a file with the hash of the record's `file`th. False if it has none. */
+bool piece_find_twin(const Pb__Piece *record, size_t file, const Pb__Piece *other,
+                     uint64_t *offset);
+
 /* Checks whole blocks, from `offset` on, of the bytes that start at `data`. */
 bool piece_is_sound(const Pb__Piece *record, const uint8_t *data, uint64_t offset, uint64_t size);
 

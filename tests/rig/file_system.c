@@ -140,8 +140,11 @@ static int rigged_rename(int folder, const char *from, const char *to) {
     CHANGE(rename, (folder, from, to), .folder = folder, .name = from, .other = to);
 }
 
-static int rigged_link(int folder, const char *from, const char *to) {
-    CHANGE(link, (folder, from, to), .folder = folder, .name = from, .other = to);
+static int rigged_link(int from_folder, const char *from, int folder, const char *to) {
+    struct stat source = {0};
+    fstatat(from_folder, from, &source, 0);
+    CHANGE(link, (from_folder, from, folder, to), .folder = folder, .name = from, .other = to,
+           .number = source.st_ino);
 }
 
 static int rigged_remove(int folder, const char *name) {

@@ -110,7 +110,7 @@ class Disk:
         elif entry.call == "rename":
             folder.pending.append({entry.name: None, entry.other: node})
         elif entry.call == "link":
-            folder.pending.append({entry.other: node})
+            folder.pending.append({entry.other: self._files.get(entry.number, node)})
         elif entry.call in ("remove", "remove_folder"):
             folder.pending.append({entry.name: None})
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import errno
 import os
 import pathlib
+import select
 import signal
 import subprocess
 import sys
@@ -192,3 +193,29 @@ def test_waits_release_the_gil_and_yield_to_ctrl_c(daemon, tmp_path):
                 dcpd.save({"w": numbered(4)}, tmp_path)
         dcpd.save({"w": numbered(5)}, tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": numbered(5)})
+
+
+def test_a_long_load_shows_progress_on_rank_0s_terminal(daemon, tmp_path):
+    dcpd.save({"w": numbered(1 << 20)}, tmp_path)
+    daemon.stall("pread")
+
+    @on_ranks(2)
+    def shown(rank):
+        screen, terminal = os.openpty()
+        sys.stderr = os.fdopen(terminal, "w")
+
+        def mend_once_it_shows():
+            select.select([screen], [], [], 30)
+            daemon.mend()
+
+        if rank == 0:
+            threading.Thread(target=mend_once_it_shows).start()
+        dcpd.load({"w": numbered(1 << 20)}, tmp_path)
+        print("end", file=sys.stderr, flush=True)
+        text = b""
+        while b"end" not in text:
+            text += os.read(screen, 4096)
+        return text.decode()
+
+    assert shown[0].startswith("\rloading [") and "\r\033[Kend" in shown[0]
+    assert shown[1].strip() == "end"

@@ -51,8 +51,8 @@ size_t count_files(struct store *folder) {
     return count;
 }
 
-static int faulty_link(int folder, const char *from, const char *to) {
-    return FAULTY(link(folder, from, to));
+static int faulty_link(int from_folder, const char *from, int folder, const char *to) {
+    return FAULTY(link(from_folder, from, folder, to));
 }
 
 static void skip_pause(unsigned ms) {

@@ -1,6 +1,5 @@
 """A checkpoint's tensors, whole, as a Hugging Face folder."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
@@ -9,8 +8,7 @@ import torch
 from . import _native
 from ._errors import CheckpointError
 from ._job import find_job
-
-_BAR_WIDTH = 30
+from ._progress import has_terminal, wait_with_progress
 
 
 @dataclass(frozen=True)
@@ -45,13 +43,6 @@ class Export:
         )
 
 
-def _draw(done: int, total: int) -> None:
-    if total:
-        bar = "#" * (done * _BAR_WIDTH // total)
-        line = f"exporting [{bar:{_BAR_WIDTH}}] {done / 1e9:.2f} of {total / 1e9:.2f} GB"
-        print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)
-
-
 def export(
     checkpoint_id: _native.Folder,
     out: _native.Folder,
@@ -81,16 +72,10 @@ def export(
         rename=rename,
         copy_from=copy_from,
     ).native()
-    if progress is None:
-        progress = sys.stderr is not None and sys.stderr.isatty()
     request = find_job(None, no_dist=True).client.export(
         _native.encode_folder(checkpoint_id), options
     )
-    try:
-        while not request.poll(_native.DONE, 100):
-            if progress:
-                _draw(*request.progress())
-    finally:
-        request.close()
-        if progress:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+    if has_terminal() if progress is None else progress:
+        wait_with_progress(request, "exporting")
+    else:
+        request.wait_or_cancel(_native.DONE)

@@ -15,7 +15,7 @@ from . import _native
 from ._binding import Binder
 from ._errors import CheckpointError
 from ._meeting import Meeting, job_name
-from ._notes import BufferFinder
+from ._modules import ModuleFinder
 from ._pending import forget_failures_told_in, raise_unseen_failure
 from ._walk import Form
 
@@ -28,7 +28,8 @@ class Job:
         self.is_distributed = group is not None
         self.group: Callable[[], Any] = weakref.ref(group) if self.is_distributed else lambda: None
         self.differing: set[str] = set()  # the leaves that are known to differ by rank
-        self.buffers = BufferFinder()
+        self.modules = ModuleFinder()
+        self.state_with_frozen: _native.State | None = None  # the last that has them marked
         self.tensor_note: tuple[Form, bytes] | None = None  # of the last save
         self._exports: dict[bytes, _native.Request] = {}  # the saves that export, by where to
         self.saves, self.loads = Binder(for_load=False), Binder(for_load=True)

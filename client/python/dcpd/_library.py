@@ -149,6 +149,7 @@ def _open_library() -> ctypes.CDLL:
         "state_get_encoded": (c_int, p, c_int, p),
         "state_leaf_count": (c_size_t, p),
         "state_get_leaf": (c_int, p, c_int, p),
+        "state_set_frozen": (c_int, p, c_int, c_int),
         "state_missing": (c_size_t, p, p),
         "state_saved_world_size": (c_uint32, p),
         "state_set_scaling": (c_int, p, c_uint32, c_int),

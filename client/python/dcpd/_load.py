@@ -18,6 +18,7 @@ from ._missing import missing_keys_error
 from ._optimizer import OptimizerState
 from ._paths import NOTES, dotted, listed, unwrapped
 from ._pretrained import Pretrained
+from ._progress import has_terminal, wait_with_progress
 from ._read import plan_read
 from ._rename import Renames
 from ._saved import Saved
@@ -42,7 +43,10 @@ class LoadResult:
 def fill(job: Job, bound: Bound, source: Source, described: _native.State | None) -> list[str]:
     """Returns the names that no rank has loaded."""
     request = job.client.load(bound.state, source, described)
-    request.wait_or_cancel(_native.DONE)
+    if job.rank == 0 and has_terminal():
+        wait_with_progress(request, "loading", after_seconds=1)
+    else:
+        request.wait_or_cancel(_native.DONE)
     with torch.inference_mode():
         for tensor, stand_in in bound.stand_ins:
             tensor.copy_(stand_in)

@@ -259,6 +259,9 @@ class State:
     def add_value(self, path: Path) -> int:
         return _check(_lib.dcp_state_add_value(self.handle, _keys(path), len(path), None))
 
+    def set_frozen(self, leaf: int) -> None:
+        _check(_lib.dcp_state_set_frozen(self.handle, leaf, True))
+
     def set_data(self, addresses: Sequence[int]) -> None:
         numbers = array("Q", addresses)
         _check(_lib.dcp_state_set_data(self.handle, _address(numbers), len(numbers)))

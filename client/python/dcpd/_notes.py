@@ -1,14 +1,8 @@
 """What a checkpoint has under NOTES, beside the state itself. docs/format.md describes it."""
 
-import contextlib
-import gc
 import json
-import weakref
 import zlib
-from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-import torch
 
 from ._errors import CheckpointError
 from ._paths import NOTES, Key, Path, Position, dotted
@@ -89,38 +83,6 @@ class TensorNotes:
                 self.shardings |= dict.fromkeys(tensors, sharding)
         except (zlib.error, ValueError, TypeError, KeyError) as error:
             raise CheckpointError(f"the note '{dotted(TENSORS)}' is malformed: {error}") from error
-
-
-def _storage_of(tensor: Any) -> int | None:
-    with contextlib.suppress(RuntimeError, ValueError):
-        return int(tensor.untyped_storage()._cdata)
-    return None
-
-
-class BufferFinder:
-    """Tells the buffers of modules from other tensors. A state often has only the result of a
-    state_dict(), which does not say so. Hence this looks at all modules of the process."""
-
-    def __init__(self) -> None:
-        self._modules: list[weakref.ref[torch.nn.Module]] = []
-        self._searched_for: set[Key] = set()
-
-    def among(self, leaves: Iterable[tuple[Path, Any]]) -> list[Path]:
-        plain = [
-            (path, leaf)
-            for path, leaf in leaves
-            if isinstance(leaf, torch.Tensor) and not is_dtensor(leaf)
-        ]
-        keys = {path[0] for path, _ in plain}
-        # The search takes about 0.1 s, which a state that grows must not cost at each save.
-        if not keys <= self._searched_for or any(known() is None for known in self._modules):
-            self._searched_for |= keys
-            found = (any_ for any_ in gc.get_objects() if issubclass(type(any_), torch.nn.Module))
-            self._modules = [weakref.ref(m) for m in found if vars(m).get("_buffers")]
-        modules = filter(lambda module: module is not None, (known() for known in self._modules))
-        buffers = (b for module in modules for b in vars(module)["_buffers"].values())
-        storages = {_storage_of(buffer) for buffer in buffers if buffer is not None} - {None}
-        return [path for path, leaf in plain if storages and _storage_of(leaf) in storages]
 
 
 def pack_tensor_notes(leaves: list[tuple[Path, Any]], buffers: list[Path]) -> bytes:

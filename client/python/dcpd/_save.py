@@ -62,10 +62,17 @@ def _bind(job: Job, leaves: list[Leaf], clones: Clones | None) -> Bound:
             for path, leaf in leaves
             if not is_dtensor(leaf) and path[-1] != "step" and not any(map(is_rank, path))
         )
-        buffers = job.buffers.among(shared) if job.world_size > 1 else []
+        buffers = job.modules.find_buffers(shared) if job.world_size > 1 else []
         job.tensor_note = bound.form, encode(pack_tensor_notes(leaves, buffers), TENSORS, False)
     bound.state.set_value(len(leaves) - 1, job.tensor_note[1])
     return bound
+
+
+def _mark_frozen(job: Job, leaves: list[Leaf], state: _native.State) -> None:
+    if job.state_with_frozen is not state:
+        job.state_with_frozen = state
+        for number in job.modules.find_frozen(leaves):
+            state.set_frozen(number)
 
 
 def start_save(
@@ -101,6 +108,8 @@ def start_save(
                 bound = _bind(job, leaves, _clones_for(flattener, fence) if lazy else None)
             except NotDeferrable:
                 lazy, bound = False, _bind(job, leaves, None)
+            if in_root:
+                _mark_frozen(job, leaves, bound.state)
             find_change = bound.versions(leaves).find_change if lazy else None
         if in_root:
             request = job.client.save_step(bound.state, in_root, find_change)

@@ -15,7 +15,8 @@ from ._binding import Leaf
 from ._errors import CheckpointError
 from ._job import Job
 from ._native import SavedTensor
-from ._notes import BufferFinder, Sharding
+from ._modules import ModuleFinder
+from ._notes import Sharding
 from ._paths import Path, dotted
 from ._saved import Entry, Saved
 from ._shards import Pieces, ShardFinder, is_dtensor, is_sharded, narrow_to, sharded_like
@@ -47,7 +48,7 @@ class Targets:
         self._leaves: dict[Path, Any] = {}
         self._marked: dict[Path, Any] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._buffers = BufferFinder()
+        self._modules = ModuleFinder()
         self.names: dict[Path, Path] = {}
         """For each leaf, the path in the state."""
 
@@ -87,7 +88,7 @@ class Targets:
         name, notes = dotted(entry.path), self._saved.tensor_notes
         if name in notes.buffers or name in notes.shardings:
             return True
-        return bool(self._buffers.among([(entry.path, tensor)]))
+        return bool(self._modules.find_buffers([(entry.path, tensor)]))
 
     def _differs(self, entry: Entry, path: Path) -> CheckpointError:
         theirs, ours = self._saved.world_size, self._job.world_size

@@ -1,0 +1,17 @@
+/* What a job remembers of the frozen files that this node wrote last, for its next save to share.
+ */
+#pragma once
+
+#include "daemon/member/part.h"
+
+/* Whether the planned save may share a file. It must then have its images before it opens any. */
+bool frozen_files_apply(const struct part *part);
+
+/* Before a save's pumps start. False if memory runs out. */
+bool frozen_files_offer(struct part *part);
+
+/* Once they are done. */
+void frozen_files_remember(struct part *part);
+
+/* At a load, which may find them damaged, and at the job's end. */
+void frozen_files_forget(struct job *job);
