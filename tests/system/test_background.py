@@ -196,8 +196,8 @@ def test_waits_release_the_gil_and_yield_to_ctrl_c(daemon, tmp_path):
 
 
 def test_a_long_load_shows_progress_on_rank_0s_terminal(daemon, tmp_path):
-    dcpd.save({"w": numbered(1 << 20)}, tmp_path)
-    daemon.stall("pread")
+    on_ranks(1)(lambda _: dcpd.save({"w": numbered(1 << 20)}, tmp_path))
+    daemon.stall("pread", "safetensors")
 
     @on_ranks(2)
     def shown(rank):

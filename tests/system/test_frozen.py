@@ -66,7 +66,7 @@ def test_ten_checkpoints_cost_little_more_than_one(daemon, tmp_path, ranks, shar
     shutil.copytree(root / "step-10", tmp_path / "alone")
     shutil.rmtree(root)
     expected = {name: torch.from_numpy(array) for name, array in final[0].items()}
-    assert_same(dict(dcpd.read(tmp_path / "alone")["model"]), expected)
+    on_ranks(1)(lambda _: assert_same(dict(dcpd.read(tmp_path / "alone")["model"]), expected))
     assert "is sound" in dcpctl("verify", tmp_path / "alone").stdout
 
 
