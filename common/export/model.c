@@ -72,7 +72,7 @@ static int check_no_adapter(const struct output *output, struct error *err) {
             return error_set(err, -EINVAL,
                              "'%s' is of a PEFT model, which the base model's " HUB_CONFIG
                              " does not describe; save the result of merge_and_unload(), and "
-                             "export that",
+                             "export that, or give dcpd.export() the model as `adapter`",
                              show_text(name).text);
     }
     return 0;

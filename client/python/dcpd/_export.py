@@ -1,7 +1,9 @@
 """A checkpoint's tensors, whole, as a Hugging Face folder."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 
@@ -53,6 +55,7 @@ def export(
     fqn_to_index_mapping: Mapping[str, int] | None = None,
     rename: Mapping[str, str] | None = None,
     copy_from: _native.Folder | None = None,
+    adapter: Any = None,
     progress: bool | None = None,
 ) -> None:
     """Writes a checkpoint's tensors, whole, to safetensors files with an index, and atomically
@@ -62,7 +65,22 @@ def export(
     `rename` then maps names, or levels that they start with. Floating-point and quantized tensors
     become `dtype`. Files are split by `fqn_to_index_mapping` if that is given, or else by size.
     Config and tokenizer files come from the folder `copy_from`. A terminal shows the `progress`.
+
+    With `adapter`, a `PeftModel` like the one that was saved, it writes that model's adapters as
+    the checkpoint has them, for `PeftModel.from_pretrained`. The model does not change.
     """
+    if adapter is not None:
+        if fqn_to_index_mapping or rename or copy_from is not None:
+            raise CheckpointError(
+                "PEFT decides an adapter's names and files; with `adapter`, give only key and dtype"
+            )
+        # It loads, and loading imports this module.
+        from ._adapter import export_adapter
+
+        _native.float_dtype(dtype)
+        job = find_job(None, no_dist=True)
+        export_adapter(job, checkpoint_id, os.fsdecode(out), key, dtype, adapter)
+        return
     options = Export(
         out,
         key=key,
