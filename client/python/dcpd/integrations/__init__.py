@@ -1,0 +1,1 @@
+"""dcpd inside training frameworks. Each module imports its framework."""

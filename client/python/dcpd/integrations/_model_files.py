@@ -1,0 +1,158 @@
+"""Making, from a checkpoint, the weight files that save_pretrained() would have written."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from .. import _native
+from .._adapter import adapter_files, adapter_names, origins, read_tensors, stand_ins
+from .._export import Export
+from .._job import Job
+from .._meeting import job_name
+from .._paths import unwrapped
+
+KEY = "model"
+# That of save_pretrained().
+_FILE_SIZE = "50GB"
+_ADAPTER_FILE = "adapter_model.safetensors"
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@contextlib.contextmanager
+def _own_job() -> Iterator[Job]:
+    """A single process would share its connection with the training thread, and hold that up."""
+    job = Job(_native.Client(f"{job_name()}-export", None, 0, 1), 0, 1)
+    try:
+        yield job
+    finally:
+        job.client.close()
+
+
+def _tied_copies(model: Any) -> set[str]:
+    state = model.state_dict(keep_vars=True)
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    return {
+        copy
+        for copy, original in ties.items()
+        if copy in state and original not in ties and state[copy] is state.get(original)
+    }
+
+
+class ModelFiles:
+    """With `custom`, the Trainer has a way of its own to write the model."""
+
+    def __init__(self, model: Any, custom: bool) -> None:
+        self._model = model
+        self._adapters: dict[str, dict[str, str | None]] = {}
+        self._renames: dict[str, str] | None = {}
+        """To the names in the files. None if tensors are also split, joined or transposed."""
+        own_save = getattr(type(model), "save_pretrained", None)
+        is_stock = getattr(own_save, "__module__", "transformers.").startswith("transformers.")
+        self.has_adapters = bool(getattr(model, "peft_config", None))
+        if self.has_adapters:
+            self.left_out = self._frozen()
+            self.in_background = not custom and self._is_plain_lora()
+        else:
+            self.left_out = _tied_copies(model)
+            self.in_background = is_stock and not (custom or getattr(model, "hf_quantizer", None))
+        self._plan()
+        self.signature = json.dumps([self.in_background, sorted(map(unwrapped, self._like))])
+        """Tells whether a checkpoint that an earlier run has left is of this model."""
+        self._is_wrapped = False
+
+    def _plan(self) -> None:
+        self._like = {n: t for n, t in stand_ins(self._model).items() if n not in self.left_out}
+        if self.in_background and isinstance(self._model, transformers.PreTrainedModel):
+            self._find_renames()
+
+    def note_wrapped(self) -> None:
+        """Sharding may have undone a tie, and then both tensors are trained."""
+        if not (self._is_wrapped or self.has_adapters) and (
+            untied := self.left_out - _tied_copies(self._model)
+        ):
+            self.left_out -= untied
+            self._plan()
+        self._is_wrapped = True
+
+    def _frozen(self) -> set[str]:
+        """As in the Trainer's own checkpoints, the base model is left to the script to load."""
+        self._adapters = adapter_files(self._model)
+        kept = adapter_names(self._model, self._adapters)
+        return {
+            name
+            for name, tensor in self._model.state_dict(keep_vars=True).items()
+            if name not in kept
+            and not name.endswith(_STATISTICS)
+            and not getattr(tensor, "requires_grad", False)
+        }
+
+    def _is_plain_lora(self) -> bool:
+        """Other methods compute their files, from a state that training changes."""
+        from peft import PeftModel
+
+        return (
+            isinstance(self._model, PeftModel)
+            and all(config.peft_type == "LORA" for config in self._model.peft_config.values())
+            and all(all(file.values()) for file in self._adapters.values())
+        )
+
+    def _find_renames(self) -> None:
+        given = {name: tensor.to("meta") for name, tensor in self._like.items()}
+        found = origins(revert_weight_conversion(self._model, dict(given)), given)
+        self._renames = {unwrapped(old): new for new, old in found.items() if old and old != new}
+        if set(found.values()) != set(given):
+            self._renames = None
+
+    def placeholders(self) -> dict[str, torch.Tensor]:
+        """A state with which save_pretrained() writes all its files, but no weights."""
+        names = self._model.state_dict() if self.has_adapters else ()
+        return {name: torch.empty(0, device="cpu") for name in names}
+
+    def write(self, checkpoint: str, out: str) -> None:
+        """Touches none of the model's tensors, so training may go on."""
+        if not self.in_background:
+            return
+        with _own_job() as job:
+            if self.has_adapters:
+                self._write_adapters(read_tensors(job, checkpoint, KEY, self._like), out)
+            elif self._renames is None:
+                tensors = read_tensors(job, checkpoint, KEY, self._like)
+                tensors = revert_weight_conversion(self._model, tensors)
+                _save(tensors, os.path.join(out, SAFE_WEIGHTS_NAME))
+            else:
+                self._export(job, checkpoint, out)
+
+    def _write_adapters(self, tensors: dict[str, torch.Tensor], out: str) -> None:
+        for adapter, file in self._adapters.items():
+            folder = out if adapter == "default" else os.path.join(out, adapter)
+            content = {name: tensors[origin] for name, origin in file.items() if origin}
+            _save(content, os.path.join(folder, _ADAPTER_FILE))
+
+    def _export(self, job: Job, checkpoint: str, out: str) -> None:
+        options = Export(out, key=KEY, rename=self._renames, max_file_size=_FILE_SIZE)
+        # A model's own level named "module" must stay. The wrappers are gone already.
+        flags = 0 if any(unwrapped(n) != n for n in self._like) else _native.KEEP_WRAPPERS
+        request = job.client.export(_native.encode_folder(checkpoint), options.native(flags))
+        try:
+            request.wait(_native.DONE)
+        finally:
+            request.close()
+        # Scripts open a small model's file by this name.
+        index = os.path.join(out, SAFE_WEIGHTS_INDEX_NAME)
+        with open(index, "rb") as opened:
+            files = set(json.load(opened)["weight_map"].values())
+        if len(files) == 1:
+            os.replace(os.path.join(out, files.pop()), os.path.join(out, SAFE_WEIGHTS_NAME))
+            os.remove(index)
+
+
+def _save(tensors: dict[str, torch.Tensor], path: str) -> None:
+    save_file({name: t.contiguous() for name, t in tensors.items()}, path, {"format": "pt"})

@@ -1,0 +1,243 @@
+"""dcpd's Accelerator, with an undisturbed run of the stock one as the oracle."""
+
+import subprocess
+import sys
+import threading
+
+import accelerate
+import pytest
+import torch
+from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
+from dcpd.integrations.accelerate import Accelerator
+from harness import ROOT, die, raises
+from hugging_face import build, die_together, launched, names_in, samples, use_fsdp2, weights
+
+STOCK = accelerate.Accelerator
+LONG = pytest.mark.long
+
+
+class Progress:
+    def __init__(self):
+        self.step = 0
+
+    def state_dict(self):
+        return {"step": self.step}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+
+
+class Training:
+    def __init__(self, kind, project, fsdp=False, limit=None, stateful=False, **options):
+        if fsdp:
+            use_fsdp2()
+        self.accelerator = accelerator = kind(
+            cpu=True,
+            project_config=ProjectConfiguration(
+                str(project), automatic_checkpoint_naming=bool(project), total_limit=limit
+            ),
+            dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=stateful),
+            step_scheduler_with_optimizer=False,
+        )
+        model = build(**options)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
+        loader = torch.utils.data.DataLoader(samples(60), 6 // accelerator.num_processes)
+        self.model, self.optimizer, self.scheduler, self.loader = accelerator.prepare(
+            model, optimizer, scheduler, loader
+        )
+        assert all(hasattr(p, "full_tensor") == fsdp for p in self.model.parameters())
+        self.progress, self.stateful = Progress(), stateful
+        accelerator.register_for_checkpointing(self.progress)
+        torch.manual_seed(accelerator.process_index)
+        # A stateful loader is to find its place by itself.
+        self._batches = None if stateful else list(self.loader)
+
+    def run(self, until, save_every=None):
+        batches = iter(self.loader if self.stateful else self._batches[self.progress.step :])
+        while self.progress.step < until:
+            self.accelerator.backward(self.model(**next(batches)).loss)
+            self.optimizer.step()
+            self.scheduler.step()
+            self.optimizer.zero_grad()
+            self.progress.step += 1
+            if save_every and self.progress.step % save_every == 0:
+                self.accelerator.save_state()
+        return weights(self.accelerator.unwrap_model(self.model))
+
+
+def undisturbed(ranks, **options):
+    return launched(ranks)(lambda rank: Training(STOCK, "", **options).run(8))[0]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (1, {}),
+        (1, {"stateful": True}),
+        (2, {"fsdp": True}),
+        (2, {}),
+        pytest.param(2, {"stateful": True}, marks=LONG),
+    ],
+)
+def test_a_killed_run_ends_the_same(daemon, tmp_path, ranks, options):
+    @launched(ranks)
+    def _(rank):
+        Training(Accelerator, tmp_path, limit=2, **options).run(4, save_every=2)
+        die_together()
+
+    @launched(ranks)
+    def results(rank):
+        training = Training(Accelerator, tmp_path, limit=2, **options)
+        training.accelerator.load_state()
+        assert training.progress.step == 4
+        actual = training.run(8, save_every=2)
+        training.accelerator.end_training()
+        return actual
+
+    assert results[0] == undisturbed(ranks, **options)
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_2", "checkpoint_3"]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=LONG)])
+def test_shards_load_under_another_world_size(daemon, tmp_path, ranks):
+    def state_of(training):
+        moments = (state["exp_avg"] for state in training.optimizer.state.values())
+        whole = (t.full_tensor() if hasattr(t, "full_tensor") else t for t in moments)
+        return training.run(3), sorted(tensor.numpy().tobytes() for tensor in whole)
+
+    @launched(2)
+    def saved(rank):
+        training = Training(Accelerator, "", fsdp=True)
+        training.run(3)
+        assert training.accelerator.save_state(tmp_path) == tmp_path
+        return state_of(training)
+
+    @launched(ranks)
+    def loaded(rank):
+        training = Training(Accelerator, "", fsdp=ranks > 1, seed=1)
+        training.accelerator.load_state(tmp_path)
+        return state_of(training)
+
+    assert loaded[0] == saved[0]
+
+
+def test_accelerates_own_checkpoints_load_and_rotate(daemon, tmp_path):
+    launched(1)(lambda rank: Training(STOCK, tmp_path).run(4, save_every=2))
+
+    @launched(1)
+    def results(rank):
+        training = Training(Accelerator, tmp_path, limit=2, seed=1)
+        with pytest.raises(ValueError, match="checkpoint_0 holds a checkpoint"):
+            training.accelerator.save_state()
+        training.accelerator.load_state()
+        return training.run(8, save_every=8)
+
+    assert results[0] == undisturbed(1)
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_1", "checkpoint_2"]
+
+
+def test_a_resume_waits_for_the_save_of_a_killed_run(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        training = Training(Accelerator, tmp_path, limit=1)
+        training.run(2, save_every=2)
+        training.accelerator.wait_for_saves()
+        daemon.stall()
+        training.run(4, save_every=2)
+        die()
+
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_0", "checkpoint_1"]
+
+    @launched(1)
+    def _(rank):
+        training = Training(Accelerator, tmp_path)
+        threading.Timer(0.5, daemon.mend).start()
+        training.accelerator.load_state()
+        assert training.progress.step == 4
+
+
+def test_a_failed_save_is_raised_and_costs_no_earlier_checkpoint(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        training = Training(Accelerator, tmp_path, limit=1)
+        training.run(2, save_every=2)
+        daemon.fail("pwrite", 28, "checkpoint_1")
+        with raises("No space"):
+            training.run(4, save_every=2)
+            training.accelerator.end_training()
+
+    daemon.mend()
+    (tmp_path / "checkpoints/checkpoint_1").mkdir(exist_ok=True)
+
+    @launched(1)
+    def _(rank):
+        training = Training(Accelerator, tmp_path, limit=1)
+        training.accelerator.load_state()
+        assert training.progress.step == 2
+        training.run(4, save_every=2)
+
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_1"]
+
+
+@pytest.mark.parametrize("takes_model", [True, False])
+def test_hooks_may_save_the_model_themselves(daemon, tmp_path, takes_model):
+    def hooked(**options):
+        training = Training(Accelerator, "", **options)
+        accelerator = training.accelerator
+
+        def save(models, weights, folder):
+            if accelerator.is_main_process and takes_model:
+                weights.pop()
+                torch.save(accelerator.unwrap_model(models[0]).state_dict(), f"{folder}/own.pt")
+
+        def load(models, folder):
+            if takes_model:
+                model = accelerator.unwrap_model(models.pop())
+                model.load_state_dict(torch.load(f"{folder}/own.pt"))
+
+        accelerator.register_save_state_pre_hook(save)
+        accelerator.register_load_state_pre_hook(load)
+        return training
+
+    @launched(2)
+    def results(rank):
+        first = hooked()
+        first.run(4)
+        first.accelerator.save_state(tmp_path)
+        expected = first.run(8)
+        first.accelerator.wait_for_saves()
+        second = hooked(seed=1)
+        second.accelerator.load_state(tmp_path)
+        return second.run(8) == expected
+
+    assert results == [True, True] and (tmp_path / "own.pt").exists() == takes_model
+
+
+def test_what_does_not_fit_is_refused(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        with raises("save_on_each_node"):
+            Accelerator(project_config=ProjectConfiguration(save_on_each_node=True))
+        accelerator = Training(Accelerator, "").accelerator
+        with raises("holds no checkpoint"):
+            accelerator.load_state(tmp_path)
+        accelerator.save_state(tmp_path)
+        accelerator.register_for_checkpointing(Progress())
+        with raises("has 1 registered objects, but this Accelerator has 2"):
+            accelerator.load_state(tmp_path)
+
+
+def test_a_moved_attribute_is_an_error_at_the_start(monkeypatch):
+    monkeypatch.setattr(STOCK, "save_state", lambda self, output_dir=None: self._modules)
+    with raises(f"does not work with accelerate {accelerate.__version__}.*does not use _models"):
+        Accelerator()
+
+
+@LONG
+def test_the_example_runs_twice(daemon, tmp_path):
+    command = [sys.executable, ROOT / "deploy/examples/accelerate_loop.py", tmp_path]
+    subprocess.run([*command, "20"], check=True)
+    done = subprocess.run([*command, "30"], check=True, capture_output=True, text=True)
+    assert "from step 20" in done.stdout
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_1", "checkpoint_2"]

@@ -1,0 +1,500 @@
+"""dcpd's Trainer, with an undisturbed run of the stock Trainer as the oracle."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import dcpd
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from dcpd.integrations.transformers import Trainer, TrainerMixin
+from harness import BUILD, ROOT, dcpctl, die, raises, wait_until
+from hugging_face import LLAMA, build, die_together, launched, names_in, samples, use_fsdp2, weights
+
+STOCK = transformers.Trainer
+LONG = pytest.mark.long
+
+
+def lora(model, **options):
+    torch.manual_seed(3)
+    settings = {"r": 2, "target_modules": ["q_proj"], "modules_to_save": ["norm"]}
+    return peft.get_peft_model(model, peft.LoraConfig(lora_dropout=0.2, **settings | options))
+
+
+class At(transformers.TrainerCallback):
+    """Calls a function as the step after `step` is about to change the weights."""
+
+    def __init__(self, step, function):
+        self.step, self.function = step, function
+
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        if state.global_step == self.step:
+            self.function()
+
+
+def trainer_for(kind, out, model=None, callbacks=(), memory_every=None, **arguments):
+    """An epoch has four steps, whatever the number of ranks."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    settings = {
+        "max_steps": 10,
+        "save_steps": 3,
+        "per_device_train_batch_size": 6 // ranks,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.01,
+        "warmup_steps": 2,
+        "use_cpu": True,
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    args = transformers.TrainingArguments(str(out), **settings | arguments)
+    own = {"memory_every": memory_every} if memory_every else {}
+    model = build(tie_word_embeddings=True) if model is None else model
+    data = {"train_dataset": samples(48), "eval_dataset": samples(6)}
+    return kind(model, args, callbacks=list(callbacks), **data, **own)
+
+
+class Steps(transformers.TrainerCallback):
+    def __init__(self):
+        self.taken = []
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.taken.append(state.global_step)
+
+
+def train(kind, out, ranks=1, resume=None, make=None, fsdp=False, killed_after=None, **options):
+    """Returns the weights at the end, and the steps that this attempt has taken."""
+
+    @launched(ranks)
+    def results(rank):
+        if fsdp:
+            use_fsdp2()
+        steps = Steps()
+        callbacks = [steps, At(killed_after, die_together), *options.pop("callbacks", ())]
+        trainer = trainer_for(kind, out, make and make(), callbacks, **options)
+        trainer.train(resume_from_checkpoint=resume)
+        assert not fsdp or all(hasattr(p, "full_tensor") for p in trainer.model.parameters())
+        return weights(trainer.model), steps.taken
+
+    assert (results[0] is None) == (killed_after is not None)
+    return results[0]
+
+
+def opened(folder, kind=LLAMA):
+    model, info = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values())
+    return weights(model)
+
+
+def opened_adapter(folder):
+    return weights(peft.PeftModel.from_pretrained(build(), folder))
+
+
+def progress(folder):
+    return json.loads((folder / "trainer_state.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fsdp", "adapted"),
+    [
+        (1, False, False),
+        (1, False, True),
+        (2, False, False),
+        (2, True, False),
+        pytest.param(2, False, True, marks=LONG),
+        pytest.param(2, True, True, marks=LONG),
+    ],
+)
+def test_a_killed_run_loses_no_step(daemon, tmp_path, ranks, fsdp, adapted):
+    run = {"ranks": ranks, "fsdp": fsdp, "make": (lambda: lora(build())) if adapted else None}
+    expected, _ = train(STOCK, tmp_path / "stock", save_strategy="no", **run)
+    out = tmp_path / "out"
+    train(Trainer, out, memory_every=1, killed_after=5, **run)
+    actual, steps = train(Trainer, out, memory_every=1, resume=True, **run)
+    assert steps == [6, 7, 8, 9, 10] and actual == expected
+    assert names_in(out) == ["checkpoint-10", "checkpoint-3", "checkpoint-6", "checkpoint-9"]
+    assert (opened_adapter if adapted else opened)(out / "checkpoint-10") == expected
+    if adapted:
+        stored = dcpd.steps(out / "_dcpd"), dcpctl("inspect", out / "checkpoint-10/dcpd").stdout
+        assert stored[0] == [3, 6, 9, 10] and "lora_A" in stored[1] and "mlp" not in stored[1]
+
+
+def test_a_checkpoint_has_the_stock_files_and_resumes_from_anywhere(daemon, tmp_path):
+    expected, _ = train(STOCK, tmp_path / "stock")
+    train(Trainer, tmp_path / "out")
+    ours, theirs = (tmp_path / name / "checkpoint-6" for name in ("out", "stock"))
+    in_state = {"optimizer.pt", "scheduler.pt", "rng_state.pth"}
+    assert set(os.listdir(ours)) == set(os.listdir(theirs)) - in_state | {"dcpd"}
+    assert opened(ours) == opened(theirs) and progress(ours) == progress(theirs)
+    shutil.copytree(ours, tmp_path / "copy")
+    shutil.rmtree(tmp_path / "out")
+    assert train(Trainer, tmp_path / "new", resume=tmp_path / "copy") == (expected, [7, 8, 9, 10])
+
+
+def test_the_stock_trainers_checkpoints_resume_and_rotate(daemon, tmp_path):
+    expected, _ = train(STOCK, tmp_path / "stock", save_strategy="no")
+    out = tmp_path / "out"
+    train(STOCK, out, killed_after=7)
+    actual = train(Trainer, out, resume=True, memory_every=1, save_total_limit=3)
+    assert actual == (expected, [7, 8, 9, 10])
+    assert names_in(out) == ["checkpoint-10", "checkpoint-6", "checkpoint-9"]
+
+
+def test_training_goes_on_while_storage_stalls_and_a_kill_loses_no_checkpoint(daemon, tmp_path):
+    expected, _ = train(STOCK, tmp_path / "stock")
+    out = tmp_path / "out"
+    train(Trainer, out, killed_after=5, callbacks=[At(1, lambda: daemon.stall("pwrite", "step-3"))])
+    assert names_in(out) == []
+    daemon.mend()
+    assert train(Trainer, out, resume=True) == (expected, [4, 5, 6, 7, 8, 9, 10])
+    assert opened(out / "checkpoint-3") == opened(tmp_path / "stock/checkpoint-3")
+
+
+def test_completing_a_killed_runs_checkpoint_keeps_the_one_that_was_asked_for(daemon, tmp_path):
+    run = {"max_steps": 8, "save_total_limit": 1}
+
+    def stall():
+        wait_until((tmp_path / "checkpoint-3").exists)
+        daemon.stall("pwrite", "step-6")
+
+    train(Trainer, tmp_path, killed_after=7, callbacks=[At(4, stall)], **run)
+    daemon.mend()
+    last = transformers.trainer_utils.get_last_checkpoint(tmp_path)
+    assert train(Trainer, tmp_path, resume=last, **run)[1] == [4, 5, 6, 7, 8]
+
+
+def test_only_auto_starts_anew_without_a_checkpoint(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        with pytest.raises(ValueError, match="no checkpoint to resume from"):
+            trainer_for(Trainer, tmp_path).train(True)
+
+    run = {"resume": "auto", "memory_every": 1, "save_strategy": "no", "max_steps": 3}
+    train(Trainer, tmp_path, killed_after=1, **run)
+    assert train(Trainer, tmp_path, **run)[1] == [2, 3]
+    assert dcpd.steps(tmp_path / "_dcpd") == [1, 3] and names_in(tmp_path) == []
+
+
+def test_a_failed_save_stops_the_run_and_rotates_nothing(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        fail = At(4, lambda: daemon.fail("pwrite", 28, "step-6"))
+        trainer = trainer_for(Trainer, tmp_path, callbacks=[fail], max_steps=6, save_total_limit=1)
+        with raises("No space"):
+            trainer.train()
+
+    assert names_in(tmp_path) == ["checkpoint-3"]
+
+
+@pytest.mark.parametrize(("ranks", "fsdp"), [(1, False), pytest.param(2, True, marks=LONG)])
+def test_the_best_model_is_kept_and_loaded(daemon, tmp_path, ranks, fsdp):
+    # The loss falls, so the greatest is that of an early checkpoint.
+    run = {"eval_strategy": "epoch", "save_strategy": "epoch", "max_steps": 16}
+    run |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    run |= {"greater_is_better": True, "save_total_limit": 2, "ranks": ranks, "fsdp": fsdp}
+    expected, _ = train(STOCK, tmp_path / "stock", **run)
+    out = tmp_path / "out"
+    train(Trainer, out, memory_every=1, killed_after=8, **run)
+    actual, steps = train(Trainer, out, memory_every=1, resume=True, **run)
+    assert steps[0] == 9 and actual == expected == opened(out / "checkpoint-4")
+    assert names_in(out) == names_in(tmp_path / "stock") == ["checkpoint-16", "checkpoint-4"]
+    for name in names_in(out):
+        assert progress(out / name)["best_model_checkpoint"] == str(out / "checkpoint-4")
+
+
+def test_a_kill_at_the_end_of_an_epoch_skips_no_checkpoint(daemon, tmp_path):
+    class Killer(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **kwargs):
+            die()
+
+    run = {"save_strategy": "epoch", "memory_every": 1, "max_steps": 5}
+    train(Trainer, tmp_path, callbacks=[Killer()], killed_after=-1, **run)
+    assert train(Trainer, tmp_path, resume=True, **run)[1] == [4, 5]
+    assert names_in(tmp_path) == ["checkpoint-4", "checkpoint-5"]
+
+
+def test_callbacks_find_the_checkpoint_and_get_their_state_back(daemon, tmp_path):
+    class Reader(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            folder = tmp_path / f"checkpoint-{state.global_step}"
+            assert opened(folder) == weights(model)
+            (folder / "extra").touch()
+
+    # No evaluation counts as better, so the patience ends at the fifth.
+    stopper = transformers.EarlyStoppingCallback(4, early_stopping_threshold=100)
+    run = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+    run |= {"restore_callback_states_from_checkpoint": True, "memory_every": 1}
+    train(Trainer, tmp_path, callbacks=[Reader(), stopper], killed_after=4, **run)
+    assert (tmp_path / "checkpoint-3/extra").exists()
+    assert train(Trainer, tmp_path, callbacks=[stopper], resume=True, **run)[1] == [5]
+
+
+def test_a_run_that_starts_elsewhere_leaves_the_snapshots_behind(daemon, tmp_path):
+    run = {"memory_every": 1, "max_steps": 8}
+    train(Trainer, tmp_path, killed_after=5, **run)
+    train(Trainer, tmp_path, resume=tmp_path / "checkpoint-3", killed_after=4, **run)
+    expected, steps = train(Trainer, tmp_path, resume=True, **run)
+    assert steps == [5, 6, 7, 8]
+    aside = tmp_path / "_dcpd/set-aside"
+    assert train(Trainer, tmp_path / "other", resume=aside, **run) == (expected, [6, 7, 8])
+
+
+@pytest.mark.parametrize(
+    "run", [{}, *(pytest.param({"ranks": 2, "fsdp": fsdp}, marks=LONG) for fsdp in (False, True))]
+)
+def test_a_deleted_or_damaged_checkpoint_gives_way_to_the_one_before(daemon, tmp_path, run):
+    expected, _ = train(Trainer, tmp_path, **run)
+    shutil.rmtree(tmp_path / "checkpoint-10")
+    largest = max((tmp_path / "checkpoint-9/dcpd").glob("*.safetensors"), key=os.path.getsize)
+    with largest.open("r+b") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little"))
+        file.write(b"\xff" * 4096)
+    assert train(Trainer, tmp_path, resume=True, **run) == (expected, [7, 8, 9, 10])
+    assert opened(tmp_path / "checkpoint-10") == expected
+    dcpctl("verify", tmp_path / "checkpoint-9/dcpd")
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=LONG)])
+def test_shards_resume_under_another_world_size(daemon, tmp_path, ranks):
+    run = {"make": lambda: build(attention_dropout=0), "memory_every": 1}
+    expected, _ = train(STOCK, tmp_path / "stock", make=run["make"], save_strategy="no")
+    train(Trainer, tmp_path / "out", ranks=2, fsdp=True, killed_after=5, **run)
+    actual, steps = train(Trainer, tmp_path / "out", ranks, True, fsdp=ranks > 1, **run)
+    assert steps == [6, 7, 8, 9, 10]
+    # Sums over other ranks round differently.
+    for name, data in expected.items():
+        one, other = (
+            torch.frombuffer(bytearray(b), dtype=torch.float) for b in (actual[name], data)
+        )
+        torch.testing.assert_close(one, other, atol=1e-4, rtol=0)
+
+
+@LONG
+def test_a_model_that_from_pretrained_has_sharded_resumes(daemon, tmp_path):
+    build(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+
+    def make():
+        config = transformers.distributed.DistributedConfig(fsdp_size=2)
+        model = LLAMA.from_pretrained(tmp_path / "base", distributed_config=config)
+        assert all(hasattr(parameter, "full_tensor") for parameter in model.parameters())
+        return model
+
+    # The Trainer allows such a model no other checkpoints than those of save_only_model.
+    run, out = {"ranks": 2, "make": make, "save_strategy": "no"}, tmp_path / "out"
+    expected, _ = train(STOCK, tmp_path / "stock", **run)
+    train(Trainer, out, memory_every=1, killed_after=5, **run)
+    assert train(Trainer, out, memory_every=1, resume=True, **run) == (expected, [6, 7, 8, 9, 10])
+    train(Trainer, out, 2, make=make, save_only_model=True)
+    assert opened(out / "checkpoint-10") == expected
+
+
+class Plain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.module = torch.nn.Sequential(torch.nn.Embedding(32, 4), torch.nn.BatchNorm1d(6))
+
+    def forward(self, input_ids, labels):
+        return {"loss": (self.module(input_ids) - 1).square().mean()}
+
+
+def two_adapters():
+    model = lora(build(), use_dora=True, target_modules=["q_proj", "embed_tokens"])
+    model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["v_proj"]))
+    return model
+
+
+def prompted():
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
+    )
+    return peft.get_peft_model(build(), config)
+
+
+def with_own_adapter():
+    model = build()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    return model
+
+
+MODELS = {
+    "fused": lambda: build(
+        transformers.MixtralForCausalLM, num_local_experts=2, hidden_size=16, intermediate_size=8
+    ),
+    "renamed": lambda: build(transformers.GPTNeoXForCausalLM),
+    "plain": Plain,
+    "adapters": two_adapters,
+    "prompt": prompted,
+    "add_adapter": with_own_adapter,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_weight_files_are_those_of_the_stock_trainer(daemon, tmp_path, name):
+    from safetensors.numpy import load_file
+
+    def files(folder):
+        found = (path for path in folder.rglob("*.safetensors") if path.parent.name != "dcpd")
+        return {
+            (path.relative_to(folder), key): (array.shape, array.tobytes())
+            for path in found
+            for key, array in load_file(path).items()
+        }
+
+    run = {"make": MODELS[name], "max_steps": 3, "save_steps": 2, "remove_unused_columns": False}
+    expected, _ = train(STOCK, tmp_path / "stock", **run)
+    train(Trainer, tmp_path / "out", killed_after=2, **run)
+    assert train(Trainer, tmp_path / "out", resume=True, **run) == (expected, [3])
+    for step in ("checkpoint-2", "checkpoint-3"):
+        assert files(tmp_path / "out" / step) == files(tmp_path / "stock" / step) != {}
+
+
+def test_save_only_model_leaves_no_state(daemon, tmp_path):
+    actual, _ = train(Trainer, tmp_path, save_only_model=True, save_total_limit=1)
+    assert names_in(tmp_path) == ["checkpoint-10"] and opened(tmp_path / "checkpoint-10") == actual
+    assert len([*tmp_path.rglob("*.safetensors")]) == 1
+
+
+def test_dcpctl_saves_a_checkpoint_and_stops(daemon, tmp_path):
+    @launched(1)
+    def results(rank):
+        asked = []
+
+        def ask():
+            command = [BUILD / "bin/dcpctl", "save", "--stop"]
+            asked.append(subprocess.Popen(command))
+
+        trainer = trainer_for(
+            Trainer, tmp_path, None, [At(1, ask)], save_strategy="no", max_steps=9999
+        )
+        trainer.train()
+        assert asked[0].wait(30) == 0
+        return trainer.state.global_step, weights(trainer.model)
+
+    step, expected = results[0]
+    assert step < 9999 and opened(tmp_path / f"checkpoint-{step}") == expected
+
+
+def test_the_mixin_keeps_what_a_subclass_adds(daemon, tmp_path):
+    class Theirs(STOCK):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            folder = tmp_path / f"checkpoint-{self.state.global_step}"
+            folder.mkdir(exist_ok=True)
+            (folder / "card").touch()
+
+    class Mixed(TrainerMixin, Theirs):
+        pass
+
+    actual, _ = train(Mixed, tmp_path, max_steps=3)
+    assert opened(tmp_path / "checkpoint-3") == actual
+    assert {"card", "dcpd"} < set(os.listdir(tmp_path / "checkpoint-3"))
+
+
+def test_the_hub_gets_a_complete_checkpoint(daemon, tmp_path):
+    class Uploader(STOCK):
+        def init_hf_repo(self):
+            self.push_in_progress = None
+
+        def _push_from_checkpoint(self, checkpoint_folder):
+            shutil.copytree(checkpoint_folder, tmp_path / "hub")
+
+    class Mixed(TrainerMixin, Uploader):
+        pass
+
+    actual, _ = train(Mixed, tmp_path / "out", max_steps=3, push_to_hub=True)
+    assert opened(tmp_path / "hub") == actual
+
+
+def test_a_checkpoint_on_sigterm_is_complete(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        trainer = trainer_for(Trainer, tmp_path, enable_jit_checkpoint=True)
+        (manager,) = (
+            c.jit_manager for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager")
+        )
+        # What its signal handler does after some seconds.
+        trainer.add_callback(At(2, manager._enable_checkpoint))
+        trainer.train()
+
+    assert "checkpoint-is-incomplete.txt" not in os.listdir(tmp_path / "checkpoint-3")
+    assert names_in(tmp_path) == ["checkpoint-3"]
+    expected, _ = train(STOCK, tmp_path / "stock", save_strategy="no")
+    assert train(Trainer, tmp_path, resume=True)[0] == expected
+
+
+def test_a_class_that_would_lose_state_is_refused(tmp_path):
+    class Theirs(STOCK):
+        def _save_optimizer_and_scheduler(self, output_dir):
+            pass
+
+    with raises("put it first"):
+        type("Mixed", (STOCK, TrainerMixin), {})
+    with raises("would skip Theirs._save_optimizer_and_scheduler"):
+        type("Mixed", (TrainerMixin, Theirs), {})()
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "message"),
+    [
+        ("_save_checkpoint", None, "has no _save_checkpoint"),
+        ("_load_rng_state", lambda self, step, folder: None, "has other parameters"),
+        ("_maybe_log_save_evaluate", lambda self: None, "does not call _save_checkpoint"),
+    ],
+)
+def test_a_moved_method_is_an_error_at_the_start(monkeypatch, name, replacement, message):
+    if replacement:
+        monkeypatch.setattr(STOCK, name, replacement)
+    else:
+        monkeypatch.delattr(STOCK, name)
+    with raises(f"does not work with transformers {transformers.__version__}.*{message}"):
+        Trainer()
+
+
+@pytest.mark.parametrize("make", [lambda: lora(build(), bias="all"), two_adapters])
+def test_a_peft_model_exports_as_an_adapter(daemon, tmp_path, make):
+    def changed():
+        model = make()
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad or "lora_" in name:
+                parameter.detach().normal_()
+        return model
+
+    def load(folder):
+        model = peft.PeftModel.from_pretrained(build(), folder)
+        if (folder / "other").exists():
+            model.load_adapter(folder / "other", "other")
+        return weights(model)
+
+    saved, out = tmp_path / "saved", tmp_path / "out"
+
+    @launched(2)
+    def _(rank):
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+        dcpd.save({"model": dist.fsdp.fully_shard(changed(), mesh=mesh)}, saved)
+        if rank:
+            return
+        dcpd.export(saved, out, key="model", adapter=make())
+        with raises("has no 'base_model"):
+            dcpd.export(saved, out, adapter=make())
+        with raises("must be a PeftModel"):
+            dcpd.export(saved, out, adapter=build())
+        with raises("learned prompt"):
+            dcpd.export(saved, out, adapter=prompted())
+        build().save_pretrained(tmp_path / "base")
+        with raises("holds a model"):
+            dcpd.export(saved, tmp_path / "base", key="model", adapter=make())
+
+    assert load(out) == weights(changed()) != weights(make())
+
+
+@LONG
+def test_the_example_runs_twice(daemon, tmp_path):
+    command = [sys.executable, ROOT / "deploy/examples/transformers_trainer.py", tmp_path]
+    subprocess.run([*command, "20"], check=True)
+    done = subprocess.run([*command, "30"], check=True, capture_output=True, text=True)
+    assert "resumed step 20" in done.stderr and "checkpoint-30" in names_in(tmp_path)
