@@ -9,6 +9,7 @@ import sys
 import dcpd
 import peft
 import pytest
+import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
@@ -351,6 +352,23 @@ def test_the_weight_files_are_those_of_the_stock_trainer(daemon, tmp_path, name)
     assert train(Trainer, tmp_path / "out", resume=True, **run) == (expected, [3])
     for step in ("checkpoint-2", "checkpoint-3"):
         assert files(tmp_path / "out" / step) == files(tmp_path / "stock" / step) != {}
+
+
+def test_each_checkpoint_has_the_config_and_tokenizer_of_its_step(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        trainer = trainer_for(Trainer, tmp_path, save_steps=1, max_steps=4)
+        trainer.processing_class = tokenizer
+        trainer.add_callback(At(2, lambda: tokenizer.add_tokens(["b"])))
+        trainer.add_callback(At(3, lambda: setattr(trainer.model.config, "stage", 2)))
+        trainer.train()
+
+    folders = [tmp_path / name for name in names_in(tmp_path)]
+    opened_tokenizers = map(transformers.PreTrainedTokenizerFast.from_pretrained, folders)
+    assert [*map(len, opened_tokenizers)] == [1, 1, 2, 2]
+    assert ["stage" in (one / "config.json").read_text() for one in folders] == [0, 0, 0, 1]
 
 
 def test_save_only_model_leaves_no_state(daemon, tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -115,6 +115,16 @@ class ModelFiles:
         """A state with which save_pretrained() writes all its files, but no weights."""
         names = self._model.state_dict() if self.has_adapters else ()
         return {name: torch.empty(0, device="cpu") for name in names}
+
+    def describe(self, args: Any, tokenizer: Any) -> str:
+        """Changes when the files beside the weights would."""
+        configs = (getattr(self._model, name, None) for name in ("config", "generation_config"))
+        settings = (*configs, *getattr(self._model, "peft_config", {}).values(), args)
+        size = len(tokenizer) if isinstance(tokenizer, Sized) else 0
+        template = getattr(tokenizer, "chat_template", None)
+        return repr(
+            [[getattr(one, "__dict__", one) for one in settings], tokenizer, size, template]
+        )
 
     def write(self, checkpoint: str, out: str) -> None:
         """Touches none of the model's tensors, so training may go on."""

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import os
+import pathlib
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -167,6 +168,7 @@ class _Run:
         self.seen = self.marked = 0
         """The last step that the Trainer has taken, and the last that the root was told of."""
         self.pending: PendingSave | None = None
+        self.small_files: tuple[str, dict[pathlib.Path, bytes]] | None = None
         self.root = self._open_root()
 
     def _open_root(self) -> _Root:
@@ -486,15 +488,32 @@ class TrainerMixin(_Base):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As in the Trainer: the files are complete when it returns."""
         run = self._dcpd_run
-        if not (run and self._dcpd_folder and _internal_call):
+        if not (run and self._dcpd_folder and _internal_call and output_dir):
             super().save_model(output_dir, _internal_call)
         elif run.files.in_background:
-            self._save(output_dir, state_dict=run.files.placeholders())
+            self._save_small_files(run, pathlib.Path(output_dir))
         elif self.is_fsdp_enabled:
             # The Trainer would write nothing unless FSDP is set to gather.
             self._save(output_dir, state_dict=self.accelerator.get_state_dict(self.model))
         else:
             super().save_model(output_dir, _internal_call)
+
+    def _save_small_files(self, run: _Run, folder: pathlib.Path) -> None:
+        """The configs, the tokenizer and the arguments. Making them takes longer than copying an
+        adapter, and PEFT asks the Hub each time, so they are reused while their sources stay."""
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if run.small_files and run.small_files[0] == run.files.describe(self.args, tokenizer):
+            for name, content in run.small_files[1].items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+            return
+        others = set(folder.rglob("*"))
+        self._save(str(folder), state_dict=run.files.placeholders())
+        # Such a model's ranks meet in save_pretrained(), so none may skip it.
+        if run.is_first and not getattr(self, "is_distributed_loading_by_transformers", False):
+            made = (path for path in folder.rglob("*") if path.is_file() and path not in others)
+            contents = {path.relative_to(folder): path.read_bytes() for path in made}
+            run.small_files = run.files.describe(self.args, tokenizer), contents
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._dcpd_folder:
