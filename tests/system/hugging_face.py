@@ -34,6 +34,11 @@ def samples(count):
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
+def scaler():
+    """Its scales are no powers of two, so that a wrong one rounds otherwise."""
+    return torch.amp.GradScaler("cpu", growth_factor=1.3, growth_interval=3)
+
+
 def weights(model):
     """As bytes, which can be sent from a rank that then ends."""
     state = sorted(model.state_dict().items())

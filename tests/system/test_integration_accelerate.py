@@ -1,5 +1,6 @@
 """dcpd's Accelerator, with an undisturbed run of the stock one as the oracle."""
 
+import pickle
 import subprocess
 import sys
 import threading
@@ -9,8 +10,17 @@ import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from dcpd.integrations.accelerate import Accelerator
-from harness import ROOT, die, raises
-from hugging_face import build, die_together, launched, names_in, samples, use_fsdp2, weights
+from harness import ROOT, die, raises, wait_until
+from hugging_face import (
+    build,
+    die_together,
+    launched,
+    names_in,
+    samples,
+    scaler,
+    use_fsdp2,
+    weights,
+)
 
 STOCK = accelerate.Accelerator
 LONG = pytest.mark.long
@@ -28,7 +38,9 @@ class Progress:
 
 
 class Training:
-    def __init__(self, kind, project, fsdp=False, limit=None, stateful=False, **options):
+    def __init__(
+        self, kind, project, fsdp=False, limit=None, stateful=False, scaled=False, **options
+    ):
         if fsdp:
             use_fsdp2()
         self.accelerator = accelerator = kind(
@@ -39,6 +51,8 @@ class Training:
             dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=stateful),
             step_scheduler_with_optimizer=False,
         )
+        if scaled:
+            accelerator.scaler = scaler()
         model = build(**options)
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
@@ -73,10 +87,10 @@ def undisturbed(ranks, **options):
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
-        (1, {}),
+        (1, {"scaled": True}),
         (1, {"stateful": True}),
         (2, {"fsdp": True}),
-        (2, {}),
+        pytest.param(2, {}, marks=LONG),
         pytest.param(2, {"stateful": True}, marks=LONG),
     ],
 )
@@ -157,6 +171,21 @@ def test_a_resume_waits_for_the_save_of_a_killed_run(daemon, tmp_path):
         assert training.progress.step == 4
 
 
+def test_rotation_spares_an_earlier_save_that_is_still_under_way(daemon, tmp_path):
+    @launched(1)
+    def _(rank):
+        training = Training(Accelerator, tmp_path, limit=1)
+        training.run(1, save_every=1)
+        daemon.stall("pwrite", "checkpoint_1")
+        training.run(3, save_every=1)
+        wait_until(lambda: "checkpoint_0" not in names_in(tmp_path / "checkpoints"))
+        daemon.mend()
+        training.accelerator.wait_for_saves()
+        assert pickle.loads(pickle.dumps(Accelerator(cpu=True))).wait_for_saves() is None
+
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_2"]
+
+
 def test_a_failed_save_is_raised_and_costs_no_earlier_checkpoint(daemon, tmp_path):
     @launched(1)
     def _(rank):
@@ -180,7 +209,7 @@ def test_a_failed_save_is_raised_and_costs_no_earlier_checkpoint(daemon, tmp_pat
     assert names_in(tmp_path / "checkpoints") == ["checkpoint_1"]
 
 
-@pytest.mark.parametrize("takes_model", [True, False])
+@pytest.mark.parametrize("takes_model", [True, pytest.param(False, marks=LONG)])
 def test_hooks_may_save_the_model_themselves(daemon, tmp_path, takes_model):
     def hooked(**options):
         training = Training(Accelerator, "", **options)

@@ -15,7 +15,17 @@ import torch.distributed as dist
 import transformers
 from dcpd.integrations.transformers import Trainer, TrainerMixin
 from harness import BUILD, ROOT, dcpctl, die, raises, wait_until
-from hugging_face import LLAMA, build, die_together, launched, names_in, samples, use_fsdp2, weights
+from hugging_face import (
+    LLAMA,
+    build,
+    die_together,
+    launched,
+    names_in,
+    samples,
+    scaler,
+    use_fsdp2,
+    weights,
+)
 
 STOCK = transformers.Trainer
 LONG = pytest.mark.long
@@ -102,7 +112,7 @@ def progress(folder):
 @pytest.mark.parametrize(
     ("ranks", "fsdp", "adapted"),
     [
-        (1, False, False),
+        pytest.param(1, False, False, marks=LONG),
         (1, False, True),
         (2, False, False),
         (2, True, False),
@@ -134,6 +144,21 @@ def test_a_checkpoint_has_the_stock_files_and_resumes_from_anywhere(daemon, tmp_
     shutil.copytree(ours, tmp_path / "copy")
     shutil.rmtree(tmp_path / "out")
     assert train(Trainer, tmp_path / "new", resume=tmp_path / "copy") == (expected, [7, 8, 9, 10])
+
+
+@LONG
+def test_a_gradient_scaler_is_resumed(daemon, tmp_path):
+    def scaled(kind):
+        def make(*args, **kwargs):
+            trainer = kind(*args, **kwargs)
+            trainer.accelerator.scaler = scaler()
+            return trainer
+
+        return make
+
+    expected, _ = train(scaled(STOCK), tmp_path / "stock", save_strategy="no")
+    train(scaled(Trainer), tmp_path, memory_every=1, killed_after=5)
+    assert train(scaled(Trainer), tmp_path, resume=True) == (expected, [6, 7, 8, 9, 10])
 
 
 def test_the_stock_trainers_checkpoints_resume_and_rotate(daemon, tmp_path):
@@ -293,6 +318,23 @@ def test_a_model_that_from_pretrained_has_sharded_resumes(daemon, tmp_path):
     assert opened(out / "checkpoint-10") == expected
 
 
+@LONG
+def test_frozen_weights_are_shared_between_checkpoints(daemon, tmp_path):
+    def make():
+        model = build(vocab_size=2**16)
+        model.model.embed_tokens.requires_grad_(False)
+        return model
+
+    expected, _ = train(STOCK, tmp_path / "stock", make=make, max_steps=4, save_strategy="no")
+    run = {"make": make, "max_steps": 4, "save_steps": 1, "memory_every": 1}
+    train(Trainer, tmp_path, killed_after=2, **run)
+    assert train(Trainer, tmp_path, resume=True, **run) == (expected, [3, 4])
+    assert max(file.stat().st_nlink for file in (tmp_path / "checkpoint-4/dcpd").iterdir()) > 1
+    for step in range(1, 4):
+        shutil.rmtree(tmp_path / f"checkpoint-{step}")
+    dcpctl("verify", tmp_path / "checkpoint-4/dcpd")
+
+
 class Plain(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -334,7 +376,10 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("fused", "renamed") else pytest.param(name, marks=LONG) for name in MODELS],
+)
 def test_the_weight_files_are_those_of_the_stock_trainer(daemon, tmp_path, name):
     from safetensors.numpy import load_file
 
@@ -428,6 +473,7 @@ def test_the_hub_gets_a_complete_checkpoint(daemon, tmp_path):
     assert opened(tmp_path / "hub") == actual
 
 
+@LONG
 def test_a_checkpoint_on_sigterm_is_complete(daemon, tmp_path):
     @launched(1)
     def _(rank):

@@ -34,8 +34,6 @@ __all__ = ["Accelerator"]
 # Where an Accelerator keeps what it has prepared and registered.
 _SAVED = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _HOOKS = {"save_state": "_save_model_state_pre_hook", "load_state": "_load_model_state_pre_hook"}
-# Saves finish on threads of their own.
-_rotating = threading.Lock()
 
 
 def _check_release() -> None:
@@ -69,15 +67,25 @@ def _numbered(parent: pathlib.Path) -> dict[int, pathlib.Path]:
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
-def _rotate(parent: pathlib.Path, newest: int, limit: int) -> None:
-    """Later saves may be under way, and earlier folders be left from saves that have failed."""
-    folders = [path for number, path in _numbered(parent).items() if number <= newest]
-    whole = [path for path in folders if _is_dcpds(path) or _is_accelerates(path)]
-    for path in folders:
-        if path not in whole[-max(limit, 1) :]:
-            # What a crash leaves of it is then no checkpoint.
-            (path / "manifest.dcpd").unlink(missing_ok=True)
-            shutil.rmtree(path)
+class _Rotation:
+    """Applies total_limit as saves end, which they do in any order and on threads of their own."""
+
+    def __init__(self) -> None:
+        self.under_way: set[pathlib.Path] = set()
+        self._newest: dict[pathlib.Path, int] = {}  # the durable save, by the folder that it is in
+        self._lock = threading.Lock()
+
+    def after(self, folder: pathlib.Path, number: int, limit: int) -> None:
+        with self._lock:
+            newest = self._newest[folder.parent] = max(number, self._newest.get(folder.parent, 0))
+            found = _numbered(folder.parent).items()
+            ended = [path for n, path in found if n <= newest and path not in self.under_way]
+            whole = [path for path in ended if _is_dcpds(path) or _is_accelerates(path)]
+            for path in ended:
+                if path not in whole[-max(limit, 1) :]:
+                    # What a crash leaves of it is then no checkpoint.
+                    (path / "manifest.dcpd").unlink(missing_ok=True)
+                    shutil.rmtree(path)
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -88,9 +96,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         check_engine(self, self.project_configuration.save_on_each_node)
         self._unfinished: list[tuple[PendingSave, threading.Event]] = []
+        self._rotation = _Rotation()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_unfinished": []}
+        return vars(self) | {"_unfinished": [], "_rotation": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _rotation=_Rotation())
 
     def _state(self, loading: bool) -> dict[str, Any]:
         """All but the models."""
@@ -174,13 +186,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         project.iteration += 1
 
         limit = project.total_limit if automatic and self.is_main_process else None
-        parent, finished = folder.absolute().parent, threading.Event()
+        absolute, finished = folder.absolute(), threading.Event()
+        self._rotation.under_way.add(absolute)
 
         def finish(_: object) -> None:
+            self._rotation.under_way.discard(absolute)
             try:
                 if pending.report and limit is not None:
-                    with _rotating:
-                        _rotate(parent, number, limit)
+                    self._rotation.after(absolute, number, limit)
             except OSError as error:
                 tell(f"an old checkpoint was not removed: {error}", logging.WARNING)
             finally:
