@@ -1,5 +1,6 @@
 """What the tests of Transformers' Trainer and of Accelerate share."""
 
+import gc
 import os
 
 import accelerate
@@ -54,7 +55,15 @@ def launched(count):
         common = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         return common | {name: str(value) for name, value in names.items() if count > 1}
 
-    return on_ranks(count, variables)
+    def run(function):
+        def after_freezing(rank):
+            # Accelerate collects garbage, which would copy the whole heap of a forked process.
+            gc.freeze()
+            return function(rank)
+
+        return on_ranks(count, variables)(after_freezing)
+
+    return run
 
 
 def use_fsdp2():

@@ -1,10 +1,13 @@
 """dcpd's Trainer, with an undisturbed run of the stock Trainer as the oracle."""
 
+import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
+import threading
 
 import dcpd
 import peft
@@ -191,6 +194,67 @@ def test_completing_a_killed_runs_checkpoint_keeps_the_one_that_was_asked_for(da
     daemon.mend()
     last = transformers.trainer_utils.get_last_checkpoint(tmp_path)
     assert train(Trainer, tmp_path, resume=last, **run)[1] == [4, 5, 6, 7, 8]
+
+
+@LONG
+@pytest.mark.parametrize("only_model", [False, True])
+def test_a_kill_at_any_change_to_the_folders_loses_no_checkpoint(daemon, tmp_path, only_model):
+    run = {"max_steps": 4, "save_steps": 2, "save_total_limit": 1, "save_only_model": only_model}
+    train(STOCK, tmp_path / "stock", **run | {"save_total_limit": None})
+
+    def attempt(out, fatal):
+        changes = itertools.count()
+
+        def count(event, arguments):
+            in_background = threading.current_thread() is not threading.main_thread()
+            changing = event in ("os.rename", "os.symlink", "shutil.rmtree")
+            if in_background and changing and next(changes) == fatal:
+                die()
+
+        sys.addaudithook(count)
+        return trainer_for(Trainer, out, **run).train().global_step
+
+    for fatal in itertools.count():
+        out = tmp_path / str(fatal)
+        if launched(1)(lambda rank, out=out, fatal=fatal: attempt(out, fatal))[0]:
+            break
+        # A new run completes what it finds before it trains.
+        train(Trainer, out, callbacks=[At(0, die)], killed_after=-1, **run)
+        for name in names_in(out):
+            assert opened(out / name) == opened(tmp_path / "stock" / name)
+            assert only_model or dcpctl("verify", out / name / "dcpd")
+        assert names_in(out) and not [*out.glob("_dcpd/unfinished-*")]
+    assert fatal >= 8
+
+
+@LONG
+@pytest.mark.timeout(900)
+def test_kills_at_random_times_change_nothing(daemon, tmp_path):
+    run = {"max_steps": 150, "save_steps": 2, "save_total_limit": 2}
+    expected, _ = train(STOCK, tmp_path / "stock", **run | {"save_strategy": "no"})
+    log, out, delays = tmp_path / "log", tmp_path / "out", random.Random(1)
+
+    class Logger(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            with log.open("a") as file:
+                print(state.global_step, file=file)
+
+    def attempt(delay):
+        class Killer(transformers.TrainerCallback):
+            def on_train_begin(self, args, state, control, **kwargs):
+                threading.Timer(delay, lambda: state.global_step < 140 and die()).start()
+
+        trainer = trainer_for(Trainer, out, None, [Logger(), Killer()], memory_every=1, **run)
+        trainer.train("auto")
+        return weights(trainer.model)
+
+    actual = None
+    while not actual:
+        delay = delays.uniform(0, 0.5)
+        actual = launched(1)(lambda rank, delay=delay: attempt(delay))[0]
+    steps = [*map(int, log.read_text().split())]
+    assert actual == expected and {b - a for a, b in itertools.pairwise(steps)} <= {0, 1}
+    assert names_in(out) == ["checkpoint-148", "checkpoint-150"]
 
 
 def test_only_auto_starts_anew_without_a_checkpoint(daemon, tmp_path):
