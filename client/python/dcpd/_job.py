@@ -82,7 +82,9 @@ class Job:
         collecting = gc.isenabled()
         try:
             self.await_staging()
-            gc.disable()
+            # Otherwise another thread may just have enabled it, and nobody would do so again.
+            if collecting:
+                gc.disable()
             raise_unseen_failure()
             yield
         except BaseException as error:
