@@ -102,7 +102,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return vars(self) | {"_unfinished": [], "_rotation": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _rotation=_Rotation())
+        self.__dict__.update(state, _rotation=_Rotation())
 
     def _state(self, loading: bool) -> dict[str, Any]:
         """All but the models."""
