@@ -26,5 +26,26 @@ struct beacon {
 
     /* Written by the daemon. A slow rank may have several targets ahead of it. */
     _Atomic uint32_t held, posted;
-    struct beacon_target targets[BEACON_TARGETS];
+
+    /* Written by the rank, even in a signal handler, and cleared when it takes a target that will
+     * do. Until one is posted the daemon asks at each tick, so a request outlasts a daemon's
+     * restart, and ranks that have yet to count. */
+    _Atomic uint32_t wanted;
+
+    struct beacon_target targets[BEACON_TARGETS]; /* written by the daemon */
 };
+
+enum {
+    BEACON_SAVE = 1,
+    BEACON_STOP = 2
+};
+
+/* What the rank wants and no target ahead of it gives. The rank clears `wanted` before it advances
+ * `taken`, so reading them in the other order never shows a request that has been served. */
+static inline uint32_t beacon_unserved(const struct beacon *beacon) {
+    uint32_t next = beacon->taken;
+    uint32_t wanted = beacon->wanted;
+    for (int i = 0; wanted && i < BEACON_TARGETS && next != beacon->posted; i++, next++)
+        wanted &= beacon->targets[next % BEACON_TARGETS].stop ? 0 : BEACON_STOP;
+    return wanted;
+}

@@ -4,11 +4,12 @@
  *     srun --nodes 4 trainer FOLDER 100      (with dcpd --peer-listen on every node)
  *
  * Run it again with more steps and any number of ranks, and it goes on from where it stopped.
- * `dcpctl save --stop` ends it early. Each rank holds some rows of one matrix, and prints their sum
- * at the end. */
+ * `dcpctl save --stop`, or SIGUSR1 to any rank, ends it early. Each rank holds some rows of one
+ * matrix, and prints their sum at the end. */
 #include <dcp.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -24,6 +25,13 @@ static int check(int result) {
         exit(1);
     }
     return result;
+}
+
+static dcp_client *_Atomic training;
+
+static void on_signal(int number) {
+    (void)number;
+    dcp_request_save(training, DCP_STEP_STOP); // NOLINT(bugprone-signal-handler,cert-sig30-c)
 }
 
 static void train(uint32_t *weights, uint64_t first_row, uint64_t rows, int64_t step) {
@@ -85,6 +93,8 @@ int main(int argc, char **argv) {
 
     int64_t resumed = resume(client, state, step_leaf, folder);
     check(dcp_steps_begin(client));
+    training = client;
+    signal(SIGUSR1, on_signal);
     int asked = 0;
     for (int64_t step = resumed + 1; step <= steps && !(asked & DCP_STEP_STOP); step++) {
         train(weights, first_row, rows, step);
@@ -99,6 +109,7 @@ int main(int argc, char **argv) {
         check(dcp_wait(request, DCP_STAGED, DCP_FOREVER));
         dcp_request_free(request);
     }
+    training = NULL;
     /* Waits until the saves are durable, and fails if one was not. */
     check(dcp_disconnect(client));
 

@@ -517,6 +517,12 @@ int dcp_step(dcp_client *client, int64_t step);
 /* Any one rank may ask for a save, say by its clock. Does not wait. */
 int dcp_ask_save(dcp_client *client);
 
+/* The same for a signal handler or any other thread, with DCP_STEP_SAVE or DCP_STEP_STOP; 0 only
+ * checks. The request stands until dcp_step() has returned those flags, or until dcp_steps_end().
+ * The next dcp_step() waits up to a second for the step to be chosen. Fails with -EINVAL unless
+ * steps are being counted, and with -ENOTSUP over TCP, and sets no dcp_last_error(). */
+int dcp_request_save(dcp_client *client, unsigned flags);
+
 /* Reads a time as the settings are written: "250ms", "30s", "10min". */
 int dcp_parse_time(const char *text, uint64_t *ms);
 

@@ -62,10 +62,13 @@ struct dcp_client {
     uint32_t rank, world_size;
 
     /* The stepping thread's, which changes the first two under the mutex. */
-    struct beacon *beacon;
+    struct beacon *_Atomic beacon;
     int beacon_descriptor;
     bool requested;   /* the next call is a save that was asked for */
     atomic_bool held; /* it is waiting for the daemon */
+
+    atomic_uint requesting;  /* calls of dcp_request_save() that may be using the beacon */
+    atomic_bool new_request; /* dcp_step() has yet to wait for its target */
 
     pthread_mutex_t call_mutex; /* one call at a time; taken before the others */
     pthread_mutex_t send_mutex; /* taken last */

@@ -1,12 +1,19 @@
 /* The functions of dcp.h by which a rank publishes its progress; proto/beacon.h has the idea. */
 #include <fcntl.h>
 #include <inttypes.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "client/lib/client.h"
 #include "common/base/machine.h"
 #include "proto/beacon.h"
+
+enum {
+    REQUEST_PATIENCE_MS = 1000 /* several of the daemon's ticks */
+};
+
+_Static_assert(BEACON_SAVE == DCP_STEP_SAVE && BEACON_STOP == DCP_STEP_STOP, "the same flags");
 
 void steps_announce(dcp_client *client) {
     Pb__Steps steps = PB__STEPS__INIT;
@@ -51,9 +58,11 @@ void dcp_steps_end(dcp_client *client) {
     Pb__Steps steps = PB__STEPS__INIT;
     pthread_mutex_lock(&client->mutex);
     client_tell(client, TO_DAEMON(0, STEPS, steps, &steps), -1);
-    munmap(client->beacon, sizeof *client->beacon);
+    struct beacon *beacon = atomic_exchange(&client->beacon, NULL);
+    while (atomic_load(&client->requesting))
+        sched_yield();
+    munmap(beacon, sizeof *beacon);
     close(client->beacon_descriptor);
-    client->beacon = NULL;
     pthread_mutex_unlock(&client->mutex);
     client->requested = false;
 }
@@ -73,6 +82,14 @@ static void wait_while_held(dcp_client *client) {
     atomic_store(&client->held, false);
 }
 
+/* Otherwise a quick loop would run on, or end, before the daemon's next tick. A request that is
+ * still unserved afterwards stands, and holds up no further step. */
+static void await_target(dcp_client *client) {
+    uint64_t deadline_ms = now_ms() + REQUEST_PATIENCE_MS;
+    while (beacon_unserved(client->beacon) && is_connected(client) && now_ms() < deadline_ms)
+        usleep(500);
+}
+
 int dcp_step(dcp_client *client, int64_t step) {
     struct beacon *beacon = client->beacon;
     if (client->forked || !beacon)
@@ -82,6 +99,8 @@ int dcp_step(dcp_client *client, int64_t step) {
         return error_set(last_error(), -EINVAL,
                          "steps must count upwards from 0, but %" PRId64 " came after %" PRId64,
                          step, last);
+    if (atomic_load(&client->new_request) && atomic_exchange(&client->new_request, false))
+        await_target(client);
     atomic_store(&beacon->step, step);
     if (atomic_load(&beacon->held))
         wait_while_held(client);
@@ -92,9 +111,25 @@ int dcp_step(dcp_client *client, int64_t step) {
         if (target->step > step)
             break;
         due |= DCP_STEP_SAVE | (target->stop ? DCP_STEP_STOP : 0);
+        atomic_fetch_and(&beacon->wanted, ~(uint32_t)due);
     }
     client->requested = due;
     return due;
+}
+
+int dcp_request_save(dcp_client *client, unsigned flags) {
+    if (!client || client->forked || (flags & ~(unsigned)(DCP_STEP_SAVE | DCP_STEP_STOP)))
+        return -EINVAL;
+    if (client->line.over_tcp)
+        return -ENOTSUP;
+    atomic_fetch_add(&client->requesting, 1);
+    struct beacon *beacon = client->beacon;
+    if (beacon && flags) {
+        atomic_fetch_or(&beacon->wanted, flags);
+        atomic_store(&client->new_request, true);
+    }
+    atomic_fetch_sub(&client->requesting, 1);
+    return beacon ? 0 : -EINVAL;
 }
 
 int dcp_ask_save(dcp_client *client) {

@@ -328,7 +328,20 @@ void steering_part_ended(const struct part *part) {
     }
 }
 
+static void ask_for_ranks(struct job *job) {
+    uint32_t wanted = 0;
+    const struct trainer *trainer;
+    TAILQ_FOREACH(trainer, &job->trainers, link)
+        wanted |= trainer->beacon ? beacon_unserved(trainer->beacon) : 0;
+    if (!wanted || steering_busy(job))
+        return;
+    Dcpd__SaveRequest request = DCPD__SAVE_REQUEST__INIT;
+    request.stop = (wanted & BEACON_STOP) != 0;
+    steering_save_job(job, &request, (struct asker){0});
+}
+
 void steering_tick(struct job *job, uint64_t now) {
+    ask_for_ranks(job);
     struct waiter *waiter, *next;
     TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next) {
         /* Parts have deadlines of their own. */

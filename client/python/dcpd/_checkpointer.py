@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import logging
 import math
 import multiprocessing.util
@@ -6,10 +7,11 @@ import operator
 import os
 import sys
 import time
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
-from . import _claims, _native
+from . import _claims, _native, _signals
 from ._errors import CheckpointError
 from ._initial import Initial, load_initial
 from ._lazy import Fence
@@ -83,6 +85,8 @@ class Checkpointer:
     With `lazy`, the parameters and state of optimizers are copied beside the next forward and
     backward pass, and an optimizer's step waits for that. All else is cloned at once; if that is
     over 64 MiB, the save is staged at once instead.
+
+    Until it is closed, each signal of `stop_on` means `request_save(stop=True)` and nothing else.
     """
 
     __module__ = "dcpd"
@@ -99,12 +103,13 @@ class Checkpointer:
         replicas: int | None = None,
         replica_rate: int | str | None = None,
         lazy: bool = False,
+        stop_on: int | Iterable[int] = (),
         process_group: Any = None,
         no_dist: bool = False,
         allow_pickle: bool = False,
     ) -> None:
         self.should_stop = False
-        """Set on every rank at the step that `dcpctl save --stop` has saved."""
+        """Set on every rank at the step that was saved for a request to stop."""
         self.resumed_from: str | None = None
         """After `resume()`: "memory", "storage", "initial", or None if it has loaded nothing."""
         self.missing_keys: list[str] = []
@@ -132,6 +137,8 @@ class Checkpointer:
             min(_count("keep_every", keep_every), sys.maxsize),
             reader=(every, memory_every, keep) == (None, None, None),
         )
+        signals = _signals.checked(stop_on)
+        self._requested = 0  # the flags of requests that no step has served
         self._allow_pickle = allow_pickle
         self._claim = _claims.claim(
             self._root, not options.reader, self._give_way, process_group, no_dist
@@ -144,11 +151,14 @@ class Checkpointer:
         self._closed = self._replaced = False
         try:
             self._start_counting(0)
+            if signals:
+                self._request(0)
             self._job.client.open_root(self._root, options)
         except CheckpointError:
             _claims.release(self._claim)
             self._job.client.end_steps()
             raise
+        _signals.watch(signals, self._on_signal)
         self._fence = Fence(self._job.await_copy) if lazy else None
         # Unlike atexit, this also runs at the end of a multiprocessing child.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=1)
@@ -157,6 +167,8 @@ class Checkpointer:
 
     def _start_counting(self, step: int) -> None:
         self._job.client.begin_steps()
+        if self._requested:
+            self._request(self._requested)
         self._reached = self._saved = step
         self._due_at = time.monotonic() + self._seconds
         self._rehearsal_due = True
@@ -234,17 +246,24 @@ class Checkpointer:
 
         The first call fails if the state cannot be saved, even if no save is due.
         """
+        self._step(step, None)
+
+    def _step(self, step: int, due: bool | None) -> PendingSave | None:
+        """A framework's own schedule says whether a checkpoint is `due`. Returns its save."""
         self._check_open()
         asked = self._job.client.step(step)
+        if asked:
+            self._requested &= ~asked
         before, self._reached = self._reached, step
 
         def is_due(every: int) -> bool:
             """Also right for a loop that counts in strides, or that calls only now and then."""
             return every > 0 and step // every > before // every
 
-        if asked or is_due(self._steps):
+        pending = None
+        if asked or (is_due(self._steps) if due is None else due):
             self.should_stop |= bool(asked & _native.STEP_STOP)
-            self.save(step)
+            pending = self.save(step)
         elif is_due(self._memory_steps):
             self._follow(self._start(_native.RootStep(step, _native.TO_MEMORY)))
         elif self._rehearsal_due:
@@ -254,6 +273,30 @@ class Checkpointer:
         if time.monotonic() >= self._due_at:
             self._due_at = time.monotonic() + self._seconds
             self._job.client.ask_save()
+        return pending
+
+    def request_save(self, stop: bool = False) -> None:
+        """Makes all ranks save one of their next steps, and with `stop` sets `should_stop` there.
+
+        Any one rank may call it, in any thread or in a signal handler. It does not wait, and does
+        nothing once the Checkpointer is closed.
+        """
+        if not self._closed:
+            self._request(_native.STEP_SAVE | (_native.STEP_STOP if stop else 0))
+
+    def _request(self, flags: int) -> None:
+        # A resume starts a new count, which makes the request anew.
+        self._requested |= flags
+        if self._job.client.request_save(flags) == -errno.ENOTSUP:
+            self._requested = 0
+            raise CheckpointError(
+                "a rank that reaches dcpd over TCP shares no memory with it, so it cannot request "
+                "a save; save every so many steps instead",
+                errno.ENOTSUP,
+            )
+
+    def _on_signal(self) -> None:
+        self.request_save(stop=True)
 
     def save(self, step: int, *, pin: str | None = None) -> PendingSave:
         """Saves `step` now, whatever is due, and returns once it is staged or, if lazy, sent.
@@ -313,6 +356,13 @@ class Checkpointer:
         if self._closed:
             return
         self._closed = True
+        # A signal that is repeated must not end the process before its last save is durable.
+        try:
+            self._finish(clean)
+        finally:
+            _signals.forget(self._on_signal)
+
+    def _finish(self, clean: bool) -> None:
         _claims.release(self._claim)
         self._at_exit.cancel()
         if self._fence:
@@ -335,7 +385,7 @@ class Checkpointer:
             warn(
                 f"steps {self._saved + 1} to {self._reached} were not saved to "
                 f"{os.fsdecode(self._root)}; call save() before closing",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _close_at_exit(self) -> None:

@@ -137,6 +137,7 @@ def _open_library() -> ctypes.CDLL:
         "steps_end": (None, p),
         "step": (c_int, p, c_int64),
         "ask_save": (c_int, p),
+        "request_save": (c_int, p, c_uint),
         "dtype_by_name": (c_int, c_char_p),
         "dtype_name": (c_char_p, c_int),
         "state_new": (c_int, p),

@@ -31,7 +31,7 @@ from ._messages import tell
 from ._paths import NAME, NUMBER, Key, Path, Position, dotted
 
 STAGED, DONE, COPIED = 0, 1, 2
-STEP_STOP = 2
+STEP_SAVE, STEP_STOP = 1, 2
 TO_MEMORY, REHEARSE, PREPARE = 1, 2, 16
 _CONFIRM = 8
 _KEEP_SNAPSHOTS = 1
@@ -413,6 +413,10 @@ class Client:
             return _check(_lib.dcp_step(self.handle, step))
         except ctypes.ArgumentError:
             raise CheckpointError(f"a step must be an integer, not {step!r}") from None
+
+    def request_save(self, flags: int) -> int:
+        """Returns 0 or a negative errno."""
+        return int(_lib.dcp_request_save(self.handle, flags))
 
     def ask_save(self) -> None:
         _check(_lib.dcp_ask_save(self.handle))
