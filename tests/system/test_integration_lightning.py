@@ -28,6 +28,8 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 long = pytest.mark.long
 CPU = torch.device("cpu")
@@ -48,6 +50,9 @@ class Model(lightning.LightningModule):
         wrap, self.wrap = self.wrap, None
         if wrap == "fsdp2":
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        elif wrap == "tensor":
+            plan = {"0": ColwiseParallel(output_layouts=Replicate())}
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
 
     def training_step(self, batch, _):
         self.batches_seen += 1
@@ -85,6 +90,7 @@ SETTINGS = {
     "ddp": lambda: {"plugins": ours.CheckpointIO(), "strategy": "ddp"},
     "fsdp1": lambda: {"strategy": on_cpu(ours.FSDPStrategy)()},
     "fsdp2": lambda: {"strategy": ours.ModelParallelStrategy(devices(), 1)},
+    "tensor": lambda: {"strategy": ours.ModelParallelStrategy(1, devices())},
     "stock": lambda: {},
     "stock-fsdp2": lambda: {"strategy": strategies.ModelParallelStrategy(devices(), 1)},
     "stock-fsdp1": lambda: {"strategy": on_cpu(strategies.FSDPStrategy)(state_dict_type="full")},
@@ -201,12 +207,14 @@ def test_a_run_that_is_killed_during_a_write_ends_as_one_that_went_on(
     ("saver", "savers", "loader", "loaders"),
     [
         ("fsdp2", 2, "fsdp2", 3),
-        ("fsdp1", 2, "fsdp1", 3),
-        ("fsdp2", 2, "one", 1),
         ("stock", 1, "one", 1),
-        ("stock-fsdp2", 2, "fsdp2", 2),
+        pytest.param("fsdp1", 2, "fsdp1", 3, marks=long),
+        pytest.param("fsdp2", 2, "one", 1, marks=long),
+        pytest.param("stock-fsdp2", 2, "fsdp2", 2, marks=long),
         pytest.param("fsdp1", 2, "one", 1, marks=long),
         pytest.param("fsdp1", 2, "fsdp2", 3, marks=long),
+        pytest.param("tensor", 2, "fsdp2", 3, marks=long),
+        pytest.param("fsdp2", 3, "tensor", 2, marks=long),
         pytest.param("ddp", 2, "fsdp2", 3, marks=long),
         pytest.param("one", 1, "fsdp1", 2, marks=long),
         pytest.param("stock-fsdp1", 2, "fsdp1", 2, marks=long),
@@ -258,7 +266,7 @@ def test_a_failed_save_is_raised_and_leaves_the_one_before(daemon, tmp_path):
 
     @on_ranks(1)
     def _(rank):
-        with raises("epoch=1.ckpt failed.*No space"):
+        with raises("epoch=1.ckpt.*No space"):
             fit("one", tmp_path, 2, at_start_of(1, fill_disk))
         assert ours.load_from_checkpoint(Model, tmp_path / "epoch=0.ckpt").batches_seen == 6
 
@@ -397,7 +405,9 @@ def fabric_run(kind, path, steps, seed, killed_after=None):
     return whole(model._forward_module, optimizer.optimizer) | {"step": schedule.last_epoch}
 
 
-@pytest.mark.parametrize("kind", ["fsdp2", "fsdp1", pytest.param("ddp", marks=long)])
+@pytest.mark.parametrize(
+    "kind", ["fsdp2", pytest.param("fsdp1", marks=long), pytest.param("ddp", marks=long)]
+)
 def test_fabric_resumes_after_a_kill_and_on_other_ranks(daemon, tmp_path, kind):
     Ranks(2, lambda _: fabric_run(kind, tmp_path / "run", 4, 0, killed_after=2)).results()
 

@@ -108,7 +108,7 @@ def saved_steps(folder):
     ("config", "resumed"),
     [
         ({"memory_every": 1}, 5),
-        ({}, 4),
+        pytest.param({}, 4, marks=long),
         pytest.param({"async_mode": "async"}, 4, marks=long),
         pytest.param({"async_mode": "disabled"}, 4, marks=long),
     ],
@@ -131,7 +131,9 @@ def test_a_run_that_is_killed_ends_as_one_that_went_on(daemon, tmp_path, config,
         )
 
 
-@pytest.mark.parametrize("kind", [CheckpointManager, stock.CheckpointManager])
+@pytest.mark.parametrize(
+    "kind", [CheckpointManager, pytest.param(stock.CheckpointManager, marks=long)]
+)
 def test_other_ranks_go_on_and_rotate_the_old_steps_away(daemon, tmp_path, kind):
     saved = Ranks(2, lambda _: Run(tmp_path, kind=kind, interval=1).train(3).end()).results()[0]
 
