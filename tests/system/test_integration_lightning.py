@@ -176,7 +176,8 @@ def stall_after_saves(daemon):
     ours.wait_for_saves()
     if dist.is_initialized():
         dist.barrier()
-    daemon.stall()
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        daemon.stall()
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("one", 1), ("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)])
