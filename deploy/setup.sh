@@ -76,6 +76,12 @@ need_python() {
     need_environment 'torch>=2.11' 'cryptography>=40' numpy "$@"
 }
 
+need_frameworks() {
+    need_python accelerate lightning==2.6.6 peft transformers "$@"
+    # Its checkpointing imports without the rest of what it requires.
+    python -m pip install -q --no-deps torchtitan==0.4.0 spmd_types==0.3.1 attn_gym==0.0.17 torch_remat==0.2.2
+}
+
 # Sets `toolchain` to a folder with the compiler, sysroot and libraries of the wheel.
 need_toolchain() {
     local pins cache=${XDG_CACHE_HOME:-$HOME/.cache}/dcpd

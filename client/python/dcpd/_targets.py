@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from ._binding import Leaf
 from ._errors import CheckpointError
 from ._job import Job
-from ._native import SavedTensor
 from ._modules import ModuleFinder
+from ._native import SavedTensor
 from ._notes import Sharding
 from ._paths import Path, dotted
 from ._saved import Entry, Saved
