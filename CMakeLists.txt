@@ -43,6 +43,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/aws.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)

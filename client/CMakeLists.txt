@@ -13,7 +13,7 @@ set_target_properties(dcp PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK
 
 file(GLOB_RECURSE commands CONFIGURE_DEPENDS dcpctl/*.c)
 add_executable(dcpctl ${commands})
-target_link_libraries(dcpctl PRIVATE dcp_objects dcpd_checkpoints dep::jansson)
+target_link_libraries(dcpctl PRIVATE dcp_objects dcpd_checkpoints dcpd_s3 dep::jansson)
 
 if(DCPD_TESTS)
   add_executable(example-trainer examples/trainer.c)

@@ -2,6 +2,7 @@
 
 # A notice that is missing fails the installation.
 function(dcpd_install_notices destination)
+  install(DIRECTORY ${aws_prefix}/licenses/ DESTINATION ${destination})
   if(NOT DCPD_NOTICES)
     return()
   endif()

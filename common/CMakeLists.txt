@@ -12,6 +12,10 @@ file(GLOB store CONFIGURE_DEPENDS store/*.c)
 add_library(dcpd_store STATIC ${store})
 target_link_libraries(dcpd_store PUBLIC dcpd_proto)
 
+file(GLOB s3 CONFIGURE_DEPENDS store/s3/*.c)
+add_library(dcpd_s3 STATIC ${s3})
+target_link_libraries(dcpd_s3 PUBLIC dcpd_store dep::aws)
+
 # libdcp takes only the listing of a root from this, which parses no JSON.
 file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c source/*.c repo/*.c export/*.c)
 add_library(dcpd_checkpoints STATIC ${checkpoints})

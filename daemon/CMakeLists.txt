@@ -1,7 +1,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
 add_library(dcpd_daemon STATIC ${sources})
-target_link_libraries(dcpd_daemon PUBLIC dcpd_checkpoints dep::uv dep::grpc dep::gpr dep::ssl
+target_link_libraries(dcpd_daemon PUBLIC dcpd_checkpoints dcpd_s3 dep::uv dep::grpc dep::gpr dep::ssl
                       dep::crypto PRIVATE dep::nccl dep::systemd_headers dep::inih dep::http dep::event)
 
 # The tests link it into a second program.

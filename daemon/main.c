@@ -8,6 +8,7 @@
 #include "common/base/closer.h"
 #include "common/base/machine.h"
 #include "common/bridge/openssl.h"
+#include "common/store/s3/s3.h"
 #include "daemon/config/command.h"
 #include "daemon/gpu/worker.h"
 #include "daemon/metrics/endpoint.h"
@@ -218,6 +219,7 @@ int main(int argc, char **argv) {
     static struct program program;
     struct daemon *daemon = &program.daemon;
     struct error err;
+    s3_start(argc, argv);
     tls_use(&(struct openssl){SSL_FUNCTIONS(SYMBOL_LINKED)});
     int r = command_read(&daemon->options, argc, argv, &err);
     if (r != 0) {

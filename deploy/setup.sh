@@ -82,6 +82,27 @@ need_frameworks() {
     python -m pip install -q --no-deps torchtitan==0.4.0 spmd_types==0.3.1 attn_gym==0.0.17 torch_remat==0.2.2
 }
 
+need_micromamba() {
+    command -v micromamba >/dev/null && return
+    say "$1 from conda-forge, through micromamba. Install micromamba and put it on PATH. ${2:-}"
+    return 1
+}
+
+# Puts an S3 server and a peer on PATH, and keeps every AWS library away from real accounts.
+need_s3_tools() {
+    local place=${XDG_CACHE_HOME:-$HOME/.cache}/dcpd/s3-tools name
+    if [[ ! -x $place/bin/minio || ! -x $place/bin/s5cmd ]]; then
+        need_micromamba "The S3 server for the tests comes"
+        say "Installing MinIO and s5cmd in $place"
+        micromamba create -q -y -p "$place" --override-channels -c conda-forge \
+            minio-server=2025.01.20.14.49.07 s5cmd=2.3.0
+    fi
+    PATH=$PATH:$place/bin
+    for name in "${!AWS_@}"; do unset "$name"; done
+    export AWS_ACCESS_KEY_ID=test-key AWS_SECRET_ACCESS_KEY=test-secret AWS_EC2_METADATA_DISABLED=true \
+        AWS_ENDPOINT_URL=http://127.0.0.1:9 AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null
+}
+
 # Sets `toolchain` to a folder with the compiler, sysroot and libraries of the wheel.
 need_toolchain() {
     local pins cache=${XDG_CACHE_HOME:-$HOME/.cache}/dcpd
@@ -89,11 +110,8 @@ need_toolchain() {
         "$root/deploy/wheel/toolchain.txt")
     toolchain=$cache/toolchain-$(sha256sum <<<"${pins[*]}" | cut -c -12)
     [[ ! -e $toolchain/complete ]] || return 0
-    if ! command -v micromamba >/dev/null; then
-        say "The wheel's compiler and libraries come from conda-forge, through micromamba. Install" \
-            "micromamba and put it on PATH. For this machine alone, 'pip install .' needs neither."
-        return 1
-    fi
+    need_micromamba "The wheel's compiler and libraries come" \
+        "For this machine alone, 'pip install .' needs neither."
     say "Installing the wheel's toolchain in $toolchain"
     mkdir -p "$cache"
     (

@@ -32,6 +32,7 @@ int command_flush(const struct arguments *arguments, struct error *err);
 int command_doctor(const struct arguments *arguments, struct error *err);
 int command_run(const struct arguments *arguments, struct error *err);
 int command_list(const struct arguments *arguments, struct store *root, struct error *err);
+int command_copy(const struct arguments *arguments, struct store *source, struct error *err);
 int command_inspect(const struct arguments *arguments, struct store *folder,
                     const struct catalogue *catalogue, struct error *err);
 int command_verify(const struct arguments *arguments, struct store *folder,

@@ -42,6 +42,11 @@ static const struct {
      "dcpctl run -- torchrun --nproc-per-node 8 train.py"},
     {"list", "ROOT", "lists a run's steps, with their sizes, times and pins",
      "It needs no daemon, and reads only manifests.\n", "dcpctl list checkpoints"},
+    {"copy", "SOURCE TARGET", "copies a checkpoint or a root, and checks every byte",
+     "It needs no daemon. Either side may be a folder or s3://BUCKET/PREFIX. Steps that are there\n"
+     "already are passed over, so it can be run again. Only dcpd's own files are copied. The exit\n"
+     "code is 1 if a step was left out.\n",
+     "dcpctl copy checkpoints s3://bucket/run"},
     {"inspect", "DIR", "lists a checkpoint's tensors, values and files",
      "It needs no daemon.\n" A_CHECKPOINT, "dcpctl inspect checkpoints/step-1000"},
     {"verify", "DIR", "reads a checkpoint and checks every byte", "It needs no daemon.\n",

@@ -6,6 +6,7 @@
 #include "client/dcpctl/help.h"
 #include "client/lib/folder.h"
 #include "common/repo/open.h"
+#include "common/store/s3/s3.h"
 
 static const struct option flags[] = {
     {"json", no_argument, NULL, 'j'},
@@ -44,6 +45,7 @@ static const struct command {
     {"doctor", "Sp", 0, 1, "takes one folder or none", .on_nothing = command_doctor},
     {"run", "", 1, SIZE_MAX, "takes a command, after --", .on_nothing = command_run},
     {"list", "", 1, 1, "takes one folder", .on_folder = command_list},
+    {"copy", "", 2, 2, "takes two folders", .on_folder = command_copy},
     {"inspect", "", 1, 1, "takes one folder", .on_checkpoint = command_inspect},
     {"verify", "", 1, 1, "takes one folder", .on_checkpoint = command_verify},
     {"export", "kdzmrc", 2, 2, "takes two folders", .on_checkpoint = command_export},
@@ -174,6 +176,7 @@ static int parse_and_run(int argc, char **argv, struct arguments *arguments) {
 }
 
 int main(int argc, char **argv) {
+    s3_start(argc, argv);
     struct arguments arguments = {0};
     int code = parse_and_run(argc, argv, &arguments);
     vec_free(&arguments.words);

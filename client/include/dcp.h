@@ -290,6 +290,8 @@ int dcp_tree_set_state(dcp_tree *tree, const dcp_state *state);
 
 /* ---- Saving and loading ----
  *
+ * Wherever a folder goes, "s3://BUCKET/PREFIX" does too, with this process's AWS settings.
+ *
  * Every rank of a job makes the same saves and loads in the same order, and all get one outcome,
  * also when the call fails at once on one of them. A call returns when its request is sent; before
  * that it waits until the client's previous save is staged or its previous load is done, and
@@ -326,6 +328,9 @@ int dcp_refuse(dcp_client *client, const char *reason);
  * that, and quantized ones are described as they are once scaled. Involves no other rank. */
 int dcp_describe(dcp_client *client, dcp_state *state, const char *folder, const char *const *keys,
                  size_t key_count, int dtype, dcp_request **out);
+
+/* Asks for the names in a folder, which dcp_request_names() then gives. Involves no other rank. */
+int dcp_list(dcp_client *client, const char *folder, dcp_request **out);
 
 struct dcp_rename {
     const char *from, *to; /* a tensor's name, or levels that names start with; "" for none */
@@ -444,7 +449,8 @@ static inline struct dcp_root_options dcp_default_root_options(void) {
 int dcp_root_open(dcp_client *client, const char *root, const struct dcp_root_options *options);
 
 /* Returns how many steps dcpd or PyTorch has committed in a root, and stores the first `room` of
- * them in ascending order. With a `pin`, only the step that has it counts. Needs no daemon. */
+ * them in ascending order. With a `pin`, only the step that has it counts. Only a URL needs a
+ * daemon. */
 int dcp_root_steps(const char *root, const char *pin, int64_t *steps, size_t room);
 
 #define DCP_TO_MEMORY 1u /* a snapshot, which is done once it is complete or has been skipped */

@@ -208,6 +208,8 @@ static int send_query(dcp_request *request, const struct order *order,
     query.export = enclosures->export;
     query.keys = order->keys ? &keys_message : NULL;
     query.dtype = (uint32_t)order->dtype;
+    query.listing = order->listing;
+    query.pin = (char *)(order->pin ? order->pin : "");
     if (r == 0)
         r = send_request(request, TO_DAEMON(0, QUERY, query, &query), enclosures, err);
     blobs_free(&keys);
@@ -361,4 +363,11 @@ int dcp_export(dcp_client *client, const char *folder, const struct dcp_export *
                dcp_request **out) {
     return call_start(client, &(struct order){REQUEST_QUERY, .folder = folder, .export = options},
                       out);
+}
+
+int dcp_list(dcp_client *client, const char *folder, dcp_request **out) {
+    return call_start(
+        client,
+        &(struct order){REQUEST_QUERY, .folder = folder, .listing = PB__QUERY__LISTING__NAMES},
+        out);
 }

@@ -13,6 +13,8 @@ struct order {
     const char *const *keys;
     size_t key_count;
     int dtype;
+    Pb__Query__Listing listing;
+    const char *pin; /* for that */
     const struct dcp_export *export;
     Pb__RootCall *root;
     bool closes_root;

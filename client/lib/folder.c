@@ -5,20 +5,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/hash.h"
 #include "common/base/text.h"
 #include "common/store/folder_message.h"
 #include "common/store/posix.h"
-
-/* Python's pathlib makes "s3:/bucket" of "s3://bucket". */
-static bool is_url(const char *path) {
-    static const char *const schemes[] = {"s3",   "s3a", "gs", "gcs", "az",   "abfs", "abfss",
-                                          "hdfs", "oss", "r2", "hf",  "http", "https"};
-    size_t size = strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-.");
-    for (size_t i = 0; strncmp(path + size, ":/", 2) == 0 && i < COUNT_OF(schemes); i++)
-        if (span_equal((struct span){(const uint8_t *)path, size}, span_of(schemes[i])))
-            return true;
-    return size && strncmp(path + size, "://", 3) == 0;
-}
+#include "common/store/url.h"
 
 /* umask() can only be read by setting it, which would race with other threads. */
 static mode_t current_umask(void) {
@@ -69,18 +60,53 @@ int folder_name(struct open_folder *folder, const char *path, bool for_save, str
     *folder = (struct open_folder){.descriptor = -1, .message = PB__FOLDER__INIT};
     if (!path || !*path)
         return error_set(err, -EINVAL, "the checkpoint's path is empty");
-    if (is_url(path))
-        return error_set(err, -EPROTONOSUPPORT,
-                         "%s is a URL, and dcpd works with folders; mount that storage and give "
-                         "its path",
-                         show_text(span_of(path)).text);
+    if (path_is_url(path))
+        return error_set(
+            err, -EPROTONOSUPPORT,
+            "%s is a URL, which a daemon on another node does not open for a trainer; run "
+            "one on this node",
+            show_text(span_of(path)).text);
     path_spell_out(&folder->path, path);
     folder->message.path = to_binary(buffer_span(&folder->path));
     folder->message.file_mode = for_save ? 0666 & ~current_umask() : 0;
     return folder->path.failed ? error_memory(err) : 0;
 }
 
+/* Telling by a look would take a request. */
+static bool names_a_file(const char *url) {
+    static const char *const endings[] = {".safetensors", ".index.json",    ".bin",      ".pt",
+                                          ".pth",         "/manifest.dcpd", "/.metadata"};
+    for (size_t i = 0; i < COUNT_OF(endings); i++)
+        if (span_ends_with(span_of(url), endings[i]))
+            return true;
+    return false;
+}
+
+static int open_url(struct open_folder *folder, const char *url, bool for_save, struct error *err) {
+    *folder = (struct open_folder){.descriptor = -1, .message = PB__FOLDER__INIT};
+    int r = url_spell_out(&folder->path, url, err);
+    if (r < 0)
+        return r;
+    const char *whole = buffer_text(&folder->path), *slash = strrchr(whole, '/');
+    size_t parent = slash ? (size_t)(slash - whole) : 0;
+    folder->message.path = to_binary(buffer_span(&folder->path));
+    folder->message.is_file = !for_save && names_a_file(url) && parent >= strlen(S3_SCHEME);
+    char *prefix = strndup(whole, folder->message.is_file ? parent : folder->path.count);
+    if (!prefix)
+        return error_memory(err);
+    /* The daemon tells folders apart by these. */
+    const char *endpoint = getenv("AWS_ENDPOINT_URL");
+    folder->message.device = hash_short(span_of(endpoint ? endpoint : ""));
+    folder->message.inode = hash_short(span_of(prefix));
+    r = url_create_descriptor(prefix, err);
+    free(prefix);
+    folder->descriptor = MAX(r, -1);
+    return MIN(r, 0);
+}
+
 int folder_open(struct open_folder *folder, const char *path, bool for_save, struct error *err) {
+    if (path && path_is_url(path))
+        return open_url(folder, path, for_save, err);
     int r = folder_name(folder, path, for_save, err);
     if (r < 0)
         return r;
@@ -105,10 +131,11 @@ void folder_close(struct open_folder *folder) {
     buffer_free(&folder->path);
 }
 
-int folder_open_store(const char *path, struct store **store, char **file, struct error *err) {
+static int open_store(const char *path, bool for_save, struct store **store, char **file,
+                      struct error *err) {
     struct open_folder folder;
     char *name = NULL;
-    int r = folder_open(&folder, path, false, err);
+    int r = folder_open(&folder, path, for_save, err);
     if (r == 0)
         r = folder_message_copy_file(&folder.message, &name, err);
     if (r == 0 && name && !file)
@@ -123,4 +150,12 @@ int folder_open_store(const char *path, struct store **store, char **file, struc
         free(name);
     folder_close(&folder);
     return r;
+}
+
+int folder_open_store(const char *path, struct store **store, char **file, struct error *err) {
+    return open_store(path, false, store, file, err);
+}
+
+int folder_create_store(const char *path, struct store **store, struct error *err) {
+    return open_store(path, true, store, NULL, err);
 }

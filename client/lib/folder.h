@@ -20,3 +20,6 @@ void folder_close(struct open_folder *folder);
 /* For a process that reads without a daemon. If the path is that of a file, *file is its name,
  * which the caller frees; with `file` NULL the path must be a root. */
 int folder_open_store(const char *path, struct store **store, char **file, struct error *err);
+
+/* For one that writes. Creates the folder and its parents. */
+int folder_create_store(const char *path, struct store **store, struct error *err);

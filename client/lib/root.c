@@ -4,6 +4,7 @@
 
 #include "client/lib/call.h"
 #include "common/repo/root.h"
+#include "common/store/url.h"
 
 void root_announce(dcp_client *client) {
     Pb__Root message = PB__ROOT__INIT;
@@ -132,7 +133,8 @@ static bool has_moved(const struct open_folder *folder) {
 
 int root_follow_path(dcp_client *client) {
     const struct open_folder *folder = &client->root.folder;
-    if (!client->root.open || client->line.over_tcp || !has_moved(folder))
+    if (!client->root.open || client->line.over_tcp || url_is_s3(buffer_span(&folder->path)) ||
+        !has_moved(folder))
         return 0;
     bool reading = client->root.reading;
     char *path = strdup(buffer_text(&folder->path));
@@ -148,24 +150,40 @@ int root_follow_path(dcp_client *client) {
     return r;
 }
 
+static int ask_daemon_for_steps(const char *url, const char *pin, vec_u64 *steps,
+                                struct error *err) {
+    dcp_client *client = NULL;
+    dcp_request *request = NULL;
+    struct order order = {
+        REQUEST_QUERY, .folder = url,
+        .listing = pin ? PB__QUERY__LISTING__PINNED_STEP : PB__QUERY__LISTING__STEPS, .pin = pin};
+    int r = dcp_connect(NULL, &client);
+    if (r == 0 && (r = call_start(client, &order, &request)) == 0)
+        r = dcp_wait(request, DCP_DONE, DCP_FOREVER);
+    const char *names = "";
+    size_t size = r == 0 ? dcp_request_names(request, &names) : 0;
+    for (const char *name = names; r == 0 && name < names + size; name += strlen(name) + 1)
+        r = vec_push(steps, (uint64_t)step_of_name(name)) ? 0 : error_memory(err);
+    struct error cause = *err;
+    dcp_request_free(request);
+    dcp_disconnect(client);
+    *err = cause;
+    return r;
+}
+
 int dcp_root_steps(const char *path, const char *pin, int64_t *steps, size_t room) {
     struct error *err = last_error();
     struct store *root = NULL;
-    vec_steps stored = {0};
-    int64_t pinned = -1;
-    int r = folder_open_store(path, &root, NULL, err), count = 0;
-    if (r == 0)
-        r = root_scan(root, &stored, err);
-    if (r == 0 && pin)
-        r = root_find_pin(root, &stored, pin, &pinned, err);
-    for (size_t i = 0; r == 0 && i < stored.count; i++) {
-        if (stored.at[i].kind == STEP_ABSENT || (pin && stored.at[i].step != pinned))
-            continue;
-        if ((size_t)count < room)
-            steps[count] = stored.at[i].step;
-        count++;
-    }
-    vec_free(&stored);
+    vec_u64 found = {0};
+    int r = 0;
+    if (path && path_is_url(path))
+        r = ask_daemon_for_steps(path, pin, &found, err);
+    else if ((r = folder_open_store(path, &root, NULL, err)) == 0)
+        r = root_list_committed(root, pin, &found, err);
+    for (size_t i = 0; r == 0 && i < MIN(found.count, room); i++)
+        steps[i] = (int64_t)found.at[i];
+    int count = r == 0 ? (int)found.count : 0;
+    vec_free(&found);
     store_unref(root);
     return r == 0 || r == -ENOENT ? count : r;
 }

@@ -1,6 +1,7 @@
 #include "common/base/error.h"
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -20,18 +21,34 @@ static const char *cure(int code) {
     }
 }
 
+static _Thread_local struct {
+    int code;
+    char text[384];
+} explanation;
+
+int error_explain(int code, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    vsnprintf(explanation.text, sizeof explanation.text, format, args);
+    va_end(args);
+    return explanation.code = code;
+}
+
 void error_format(struct error *err, int code, int describe, const char *format, ...) {
     va_list args;
     va_start(args, format);
     vsnprintf(err->message, sizeof err->message, format, args);
     va_end(args);
     err->code = code;
-    if (describe) {
-        char text[128];
-        size_t used = strlen(err->message);
-        snprintf(err->message + used, sizeof err->message - used, ": %s%s",
-                 strerror_r(-code, text, sizeof text), cure(code));
-    }
+    if (!describe)
+        return;
+    char text[128];
+    size_t used = strlen(err->message);
+    bool explained = code && explanation.code == code;
+    snprintf(err->message + used, sizeof err->message - used, ": %s%s",
+             explained ? explanation.text : strerror_r(-code, text, sizeof text),
+             explained ? "" : cure(code));
+    explanation.code = 0;
 }
 
 void error_prefix(struct error *err, const char *format, ...) {

@@ -15,8 +15,8 @@ int commit_check_store(struct store *store, struct error *err) {
     if (store->ops->probe(store, upload_name(tag, 0, 0).text, upload_name(tag, 0, 1).text) == 0)
         return 0;
     return error_set(err, -ENOTSUP,
-                     "the file system of %s cannot rename files, which a commit needs; choose a "
-                     "folder on another, and copy finished checkpoints to this one",
+                     "the file system of %s cannot rename files, which a commit needs; if it is a "
+                     "mounted bucket, give its URL, as in s3://BUCKET/PREFIX",
                      store->path);
 }
 

@@ -134,6 +134,20 @@ int root_find_pin(struct store *root, const vec_steps *steps, const char *pin, i
     return r;
 }
 
+int root_list_committed(struct store *root, const char *pin, vec_u64 *steps, struct error *err) {
+    vec_steps stored = {0};
+    int64_t pinned = -1;
+    int r = root_scan(root, &stored, err);
+    if (r == 0 && pin)
+        r = root_find_pin(root, &stored, pin, &pinned, err);
+    for (size_t i = 0; r == 0 && i < stored.count; i++)
+        if (stored.at[i].kind != STEP_ABSENT && (!pin || stored.at[i].step == pinned) &&
+            !vec_push(steps, (uint64_t)stored.at[i].step))
+            r = error_memory(err);
+    vec_free(&stored);
+    return r;
+}
+
 int root_mark_damaged(struct store *root, int64_t step, struct checkpoint_id id,
                       struct error *err) {
     struct store *folder = NULL;

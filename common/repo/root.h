@@ -50,6 +50,9 @@ bool step_marks_read(struct step_marks *marks, struct stored_step step, const st
 int root_find_pin(struct store *root, const vec_steps *steps, const char *pin, int64_t *found,
                   struct error *err);
 
+/* Appends the committed steps in ascending order; with a `pin`, only the one that has it. */
+int root_list_committed(struct store *root, const char *pin, vec_u64 *steps, struct error *err);
+
 /* Records that a resume has found this checkpoint damaged. */
 int root_mark_damaged(struct store *root, int64_t step, struct checkpoint_id id, struct error *err);
 

@@ -3,6 +3,7 @@
 #include "common/base/closer.h"
 #include "common/base/text.h"
 #include "common/store/posix.h"
+#include "common/store/url.h"
 #include "proto/message.h"
 
 struct span folder_message_file(const Pb__Folder *message) {
@@ -24,6 +25,8 @@ int store_from_message(const Pb__Folder *message, int descriptor, struct store *
         close_in_background(descriptor);
         return error_set(err, -EBADMSG, "a request came without its folder");
     }
+    if (url_is_s3(from_binary(message->path)) && url_stores)
+        return url_stores->open(descriptor, out, err);
     struct span path = from_binary(message->path), file = folder_message_file(message);
     path.size -= file.size ? file.size + 1 : 0;
     struct posix_options options = {message->file_mode & 0666, message->confined, NULL};
@@ -32,4 +35,14 @@ int store_from_message(const Pb__Folder *message, int descriptor, struct store *
         return error_memory(err);
     *out = store;
     return 0;
+}
+
+int store_to_message(const struct store *store, Pb__Folder *message) {
+    *message = (Pb__Folder)PB__FOLDER__INIT;
+    message->path = to_binary(span_of(store->path));
+    if (url_is_s3(span_of(store->path)))
+        return url_stores->descriptor(store);
+    message->confined = posix_store_options(store).confined;
+    message->file_mode = posix_store_options(store).file_mode;
+    return posix_store_descriptor(store);
 }

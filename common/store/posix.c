@@ -402,7 +402,7 @@ struct store *posix_store_new(int folder, const char *path, struct posix_options
         return NULL;
     }
     *posix = (struct posix_store){
-        .store = {&posix_ops, 1, copy},
+        .store = {&posix_ops, 1, copy, 0},
         .fs = options.file_system ? options.file_system : &linux_file_system,
         .folder = folder,
         .file_mode = options.file_mode,
@@ -423,7 +423,7 @@ struct posix_options posix_store_options(const struct store *store) {
 
 int posix_open_child(int parent, const char *name, unsigned flags, mode_t folder_mode,
                      uint32_t *created) {
-    struct posix_store borrowed = {.store = {&posix_ops, 1, (char *)""},
+    struct posix_store borrowed = {.store = {&posix_ops, 1, (char *)"", 0},
                                    .fs = &linux_file_system,
                                    .folder = parent,
                                    .folder_mode = folder_mode};

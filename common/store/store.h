@@ -22,6 +22,8 @@ struct store {
     const struct store_ops *ops;
     atomic_uint references;
     char *path; /* for messages */
+    /* How many transfers at a time it takes to fill a node's link, if that is many; or 0. */
+    unsigned transfers;
 };
 
 struct object_status {
@@ -82,6 +84,9 @@ struct store_ops {
      * itself. It takes no writes. Fails wherever the store cannot do that. */
     int (*create_copy)(struct store *store, const struct upload_options *options,
                        struct store *from, const char *name, struct upload **out);
+    /* May be NULL. For an upload of that size: writes go quickest in pieces of this size, at
+     * multiples of it. Does not block. */
+    uint64_t (*part_size)(uint64_t bulk_size);
     /* Writes may come in any order, and run side by side. */
     int (*write)(struct upload *upload, struct span data, uint64_t offset);
     /* Makes what has been written durable. Nothing more can be written. */

@@ -86,13 +86,25 @@ static const struct segment *next_segment(struct pump *pump) {
     return NULL;
 }
 
+/* A store that takes whole parts gets them straight from the image, if that has the room. */
+static uint64_t end_of_step(const struct pump *pump, const struct segment *segment) {
+    const struct stream_files *files = pump->files;
+    uint64_t chunk = pump->lease->chunk_size, ring = pump->lease->ring_size;
+    uint64_t part = files->writing && !files->in_memory && files->store->ops->part_size
+                        ? files->store->ops->part_size(segment->size)
+                        : 0;
+    if (!part || (ring < files->stream_size && ring < part + 2 * chunk))
+        return round_down(pump->next, chunk) + chunk;
+    return MIN(segment->stream_offset + round_down(pump->next - segment->stream_offset, part) +
+                   part,
+               round_down(pump->next, ring) + ring);
+}
+
 static void move_chunks(struct pump *pump) {
     bool writing = pump->files->writing;
     const struct segment *segment;
     while ((segment = next_segment(pump)) && pump->lease && pump->busy < pump->depth) {
-        uint64_t chunk = pump->lease->chunk_size;
-        uint64_t end =
-            MIN(round_down(pump->next, chunk) + chunk, segment->stream_offset + segment->size);
+        uint64_t end = MIN(end_of_step(pump, segment), segment->stream_offset + segment->size);
         if (round_up(end, BULK_ALIGNMENT) > pump->copied + (writing ? 0 : pump->lease->ring_size))
             return;
         submit(pump, run_step, segment, pump->next, end);

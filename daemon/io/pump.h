@@ -51,8 +51,9 @@ struct pump {
 };
 
 /* The depth of one of so many streams that share the threads. */
-static inline unsigned pump_share(unsigned io_threads, size_t streams) {
-    return (unsigned)divide_up(io_threads, MAX(streams, 1));
+static inline unsigned pump_share(unsigned io_threads, const struct store *store, size_t streams) {
+    return (unsigned)divide_up(MIN(MAX(io_threads, store->transfers), IO_THREADS_MAX),
+                               MAX(streams, 1));
 }
 
 /* Opens the files. None of these functions calls back. */

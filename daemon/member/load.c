@@ -88,7 +88,8 @@ static bool prepare_stream(struct part *part, size_t number) {
         stream->files.segments = &load->ranks[number].segments;
         stream->files.stream_size = load->ranks[number].stream_size;
     }
-    uint64_t threads = divide_up(part->job->daemon->io_threads, part->stream_count);
+    uint64_t threads =
+        pump_share(part->job->daemon->io_threads, part->turn.store, part->stream_count);
     uint64_t ranks = load->rank_count / part->stream_count;
     stream->lease->rank = NO_INDEX;
     stream->lease->wanted = MIN(stream->files.stream_size,

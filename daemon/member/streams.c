@@ -87,7 +87,7 @@ static void start_pumps(struct part *part) {
         stream->pump = (struct pump){
             .workers = daemon->workers,
             .files = &stream->files,
-            .depth = pump_share(daemon->io_threads, busy),
+            .depth = pump_share(daemon->io_threads, part->turn.store, busy),
             .bytes_moved = stream->files.in_memory || turn_is_for_snapshot(&part->turn) ? NULL
                            : stream->files.writing ? &daemon->tally.bytes_written
                                                    : &daemon->tally.bytes_read,

@@ -1,10 +1,11 @@
 #include "daemon/metrics/exposition.h"
-#include "common/store/file_system.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "common/base/machine.h"
+#include "common/store/file_system.h"
+#include "common/store/s3/request.h"
 #include "daemon/snapshot/vault.h"
 
 static const char *const operations[OPERATIONS] = {"save", "snapshot", "load", "resume", "flush"};
@@ -89,6 +90,10 @@ static void write_counters(struct page *page, const struct tally *tally) {
     for (enum fallback kind = 0; kind < FALLBACKS; kind++)
         count(page, fallbacks[kind], tally->fallbacks[kind]);
     count(page, "buffered_io", file_system_direct_refusals());
+    family(page, "s3_requests_total", "counter", "kind",
+           "Requests to S3: all, and the retries among them.");
+    count(page, "all", s3_request_count());
+    count(page, "retry", s3_retry_count());
 }
 
 /* Whether it has a rank here, a save in flight, or a snapshot that storage lacks. */

@@ -3,6 +3,8 @@
 #include "common/base/closer.h"
 #include "common/base/machine.h"
 #include "common/plan/match.h"
+#include "common/repo/cleanup.h"
+#include "common/repo/root.h"
 #include "common/state/layout_wire.h"
 #include "daemon/snapshot/memory_store.h"
 
@@ -24,6 +26,7 @@ struct query {
     uint32_t world_size;
     struct layout found;
     struct blobs values; /* of the values among the leaves found */
+    struct buffer names; /* of a listing */
     TAILQ_ENTRY(query) link;
 };
 
@@ -45,10 +48,34 @@ static int describe(struct query *query, const struct catalogue *catalogue, stru
     return r;
 }
 
+static int list(struct query *query, struct error *err) {
+    const Pb__Query *message = query->message->query;
+    struct store *store = query->turn.store;
+    struct blobs names = {0};
+    vec_u64 steps = {0};
+    const char *pin = message->listing == PB__QUERY__LISTING__PINNED_STEP ? message->pin : NULL;
+    int r = message->listing == PB__QUERY__LISTING__NAMES
+                ? list_folder(store, &names, err)
+                : root_list_committed(store, pin, &steps, err);
+    for (size_t i = 0; i < blobs_count(&names); i++)
+        buffer_add(&query->names, listed_name(&names, i), blobs_get(&names, i).size);
+    for (size_t i = 0; i < steps.count; i++) {
+        struct step_name name = step_name((int64_t)steps.at[i]);
+        buffer_add(&query->names, name.text, strlen(name.text) + 1);
+    }
+    blobs_free(&names);
+    vec_free(&steps);
+    return r == 0 && query->names.failed ? error_memory(err) : r;
+}
+
 static void look(struct work *work) {
     struct query *query = CONTAINER_OF(work, struct query, work);
     struct error *err = &query->error;
     struct catalogue *catalogue;
+    if (query->message->query->listing) {
+        query->result = list(query, err);
+        return;
+    }
     query->result = turn_catalogue(&query->turn, &catalogue, err);
     if (query->result < 0)
         return;
@@ -64,6 +91,7 @@ static void query_free(struct query *query) {
     message_free(query->message);
     layout_free(&query->found);
     blobs_free(&query->values);
+    buffer_free(&query->names);
     free(query);
 }
 
@@ -91,6 +119,7 @@ static void looked(struct work *work) {
         Pb__Outcome outcome = PB__OUTCOME__INIT;
         outcome.tree = &found.tree;
         outcome.values = &values;
+        outcome.names = to_binary(buffer_span(&query->names));
         outcome.world_size = query->world_size;
         outcome.checkpoint_id = to_binary(checkpoint_id_span(&query->id));
         trainer_answer(query->trainer, query->message->request, &outcome, NULL);
@@ -146,7 +175,7 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
         give_up(query, &err);
         return;
     }
-    query->turn.heralds = !export;
+    query->turn.heralds = !export && !message->query->listing;
     turn_queue(&query->turn, false, granted);
     if (query->turn.held)
         granted(&query->turn);

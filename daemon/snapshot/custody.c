@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/store/posix.h"
+#include "common/store/folder_message.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/depot.h"
 #include "daemon/snapshot/shelf.h"
@@ -47,8 +47,10 @@ static void put_record(const struct vault *vault, const struct snapshot *snapsho
     record.path = to_binary(span_of(vault->root.store->path));
     record.device = vault->root.device;
     record.inode = vault->root.inode;
-    record.confined = posix_store_options(vault->root.store).confined;
-    record.file_mode = posix_store_options(vault->root.store).file_mode;
+    Pb__Folder folder;
+    store_to_message(vault->root.store, &folder);
+    record.confined = folder.confined;
+    record.file_mode = folder.file_mode;
     record.options = &options;
     record.job = vault->tenant.name;
     record.attempt = to_binary(buffer_span(&vault->tenant.attempt));
@@ -74,7 +76,7 @@ void custody_store(struct vault *vault, struct snapshot *snapshot) {
         return;
     if (!vault->in_custody)
         put(name_of(ROOT, vault->root.device, vault->root.inode),
-            posix_store_descriptor(vault->root.store));
+            store_to_message(vault->root.store, &(Pb__Folder){0}));
     vault->in_custody = true;
     for (; snapshot->stored < snapshot->pieces.count; snapshot->stored++) {
         const struct image *image = snapshot->pieces.at[snapshot->stored]->image;
@@ -163,13 +165,15 @@ static int restore_vault(const struct estate *estate, const Pb__Record *record, 
     struct entry *entry = find_entry(estate, name, 0);
     if (!entry)
         return error_set(err, -ENOENT, "its root is missing");
-    struct shown path = show_text(from_binary(record->path));
-    struct posix_options options = {record->file_mode, record->confined, NULL};
-    struct root root = {posix_store_new(entry->descriptor, path.text, options), record->device,
-                        record->inode, root_options_of(record->options)};
+    Pb__Folder folder = PB__FOLDER__INIT;
+    folder.path = record->path;
+    folder.file_mode = record->file_mode;
+    folder.confined = record->confined;
+    struct root root = {NULL, record->device, record->inode, root_options_of(record->options)};
+    int opened = store_from_message(&folder, entry->descriptor, &root.store, err);
     entry->descriptor = -1;
-    if (!root.store)
-        return error_memory(err);
+    if (opened < 0)
+        return opened;
     struct tenant tenant = {record->job,
                             {record->attempt.data, record->attempt.len, 0, false},
                             record->ranks,

@@ -88,13 +88,13 @@ static bool start_outflow(struct writing *writing, struct outflow *outflow) {
                                  record->rank))
         return false;
     outflow->lease = lease_of(outflow->piece->image, planned->stream_size);
-    outflow->pump =
-        (struct pump){.workers = writing->vault->daemon->workers,
-                      .files = &outflow->files,
-                      .depth = pump_share(writing->vault->daemon->io_threads, writing->count),
-                      .bytes_moved = &writing->written,
-                      .changed = advance,
-                      .context = writing};
+    outflow->pump = (struct pump){
+        .workers = writing->vault->daemon->workers,
+        .files = &outflow->files,
+        .depth = pump_share(writing->vault->daemon->io_threads, writing->folder, writing->count),
+        .bytes_moved = &writing->written,
+        .changed = advance,
+        .context = writing};
     pump_start(&outflow->pump);
     pump_feed(&outflow->pump, &outflow->lease, planned->stream_size);
     return true;

@@ -64,6 +64,16 @@ def debian_package(file: Path) -> Package:
     return Package(name, version, origin, (Path("/usr/share/doc", name, "copyright"),))
 
 
+def aws_package(archive: Path) -> Package | None:
+    """If cmake/aws.cmake has built it."""
+    name, prefix = archive.stem.removeprefix("lib"), archive.parents[1]
+    if not prefix.name.startswith("awscrt-"):
+        return None
+    folder = prefix / "licenses" / name
+    notices = tuple(sorted(folder.glob("*"))) or (folder,)
+    return Package(name, prefix.name.split("-")[1], "as in that version of awscrt", notices)
+
+
 def linked_in(link_maps: Path) -> set[Path]:
     """The archives and objects that the linker was given from outside the build."""
     build = link_maps.parent
@@ -95,7 +105,7 @@ def shared_libraries(toolchain: Path, daemon: Path) -> dict[str, Path]:
 
 def add_notices(toolchain: Path, files: set[Path], folder: Path) -> None:
     owners = conda_packages(toolchain)
-    packages = {owners.get(file) or debian_package(file) for file in files}
+    packages = {owners.get(file) or aws_package(file) or debian_package(file) for file in files}
     missing = [
         f"{package.name} goes into the wheel, but its notice is missing: {notice}"
         for package in packages
@@ -105,7 +115,7 @@ def add_notices(toolchain: Path, files: set[Path], folder: Path) -> None:
     if missing:
         sys.exit("\n".join(sorted(missing)))
     for package in packages:
-        (folder / package.name).mkdir(parents=True)
+        (folder / package.name).mkdir(parents=True, exist_ok=True)
         for notice in package.notices:
             shutil.copyfile(notice, folder / package.name / notice.name)
     index = (f"{package.name} {package.version} ({package.origin})\n" for package in packages)

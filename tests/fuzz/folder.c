@@ -54,7 +54,7 @@ static int list(struct store *store, struct blobs *out) {
 
 static const struct store_ops ops = {
     .open = open_file, .read = read_file, .close = close_file, .list = list};
-static struct store folder = {&ops, 1, (char *)"folder"};
+static struct store folder = {&ops, 1, (char *)"folder", 0};
 
 static void add_file(struct span name, struct span bytes) {
     if (!name.size || memchr(name.data, '/', name.size) || memchr(name.data, '\0', name.size))

@@ -1,21 +1,25 @@
 /* The checks of the folder that checkpoints are to go to. */
-#include <fcntl.h>
+#include <inttypes.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include "client/dcpctl/doctor/exam.h"
 #include "client/dcpctl/progress.h"
+#include "client/lib/folder.h"
 #include "common/base/machine.h"
 #include "common/store/posix.h"
+#include "common/store/s3/s3.h"
+#include "common/store/url.h"
 
 /* Bytes a second. At less, a node's share of a large model takes many minutes. */
 #define SLOW (100 * MIB)
 
 static struct store *open_store(const char *path) {
-    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    return folder < 0 ? NULL
-                      : posix_store_new(folder, path, (struct posix_options){.file_mode = 0600});
+    struct store *store = NULL;
+    struct error ignored;
+    folder_create_store(path, &store, &ignored);
+    return store;
 }
 
 static void check_direct(struct exam *exam, struct store *folder) {
@@ -70,7 +74,39 @@ static void check_abilities(struct exam *exam, struct store *folder, const char 
                   parent, show_size(system.f_bavail * (uint64_t)system.f_bsize).text);
 }
 
+static void check_bucket(struct exam *exam, const char *url) {
+    struct store *folder = NULL;
+    struct blobs names = {0};
+    struct error err;
+    int r = url_spell_out(&exam->folder, url, &err);
+    buffer_print(&exam->folder, "/dcpd-doctor-%016" PRIx64, random_u64());
+    if (r == 0 && (r = folder_create_store(buffer_text(&exam->folder), &folder, &err)) == 0 &&
+        ((r = store_list(folder, &names)) < 0 || (r = store_create_mark(folder, "mark")) < 0 ||
+         (r = store_remove(folder, "mark", NULL)) < 0))
+        error_format(&err, r, 1, "cannot list, write and delete in %s",
+                     show_text(span_of(url)).text);
+    if (r < 0) {
+        exam_note(exam, "bucket", VERDICT_FAULT,
+                  "see to what is named; `aws s3 ls` uses the same settings", "%s", err.message);
+        buffer_free(&exam->folder);
+    } else if (s3_honours_conditions(folder)) {
+        exam_note(exam, "bucket", VERDICT_OK, NULL,
+                  "it can be listed and written, and honours conditional writes");
+    } else {
+        exam_note(exam, "bucket", VERDICT_WARNING,
+                  "start no two jobs on one root at the same moment",
+                  "it ignores conditional writes, so taking a root's lease takes seconds, and "
+                  "rests on timing");
+    }
+    blobs_free(&names);
+    store_unref(folder);
+}
+
 void check_folder(struct exam *exam, const char *parent) {
+    if (path_is_url(parent)) {
+        check_bucket(exam, parent);
+        return;
+    }
     struct buffer whole = {0};
     path_spell_out(&whole, parent);
     buffer_print(&exam->folder, "%s/dcpd-doctor-XXXXXX", buffer_text(&whole));
@@ -151,7 +187,8 @@ void remove_folder(struct exam *exam) {
         for (size_t i = 0; i < blobs_count(&names); i++)
             store_remove(folder, listed_name(&names, i), NULL);
         store_unref(folder);
-        rmdir(path);
+        if (!path_is_url(path))
+            rmdir(path);
     }
     blobs_free(&names);
     buffer_free(&exam->folder);

@@ -160,6 +160,7 @@ def _open_library() -> ctypes.CDLL:
         "request_progress": (None, p, p, p),
         "request_names": (c_size_t, p, p),
         "load": (c_int, p, p, c_char_p, c_uint, p, p),
+        "list": (c_int, p, c_char_p, p),
         "refuse": (c_int, p, c_char_p),
         "describe": (c_int, p, p, c_char_p, p, c_size_t, c_int, p),
         "root_open": (c_int, p, c_char_p, p),

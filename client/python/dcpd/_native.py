@@ -174,6 +174,10 @@ def encode_folder(folder: Folder) -> bytes:
     return os.path.expanduser(encoded)
 
 
+def is_url(folder: bytes) -> bool:
+    return folder[:4].lower() == b"s3:/"
+
+
 def _encode_pin(pin: str | None) -> bytes | None:
     return None if pin is None else pin.encode(errors="replace").replace(b"\0", b"\\0")
 
@@ -498,6 +502,9 @@ class Client:
         request = Request()
         _check(_lib.dcp_export(self.handle, folder, byref(options), byref(request.handle)))
         return request
+
+    def list_names(self, folder: bytes) -> list[str]:
+        return self._complete(_lib.dcp_list, folder).names()
 
     def refuse(self, reason: str) -> None:
         _lib.dcp_refuse(self.handle, reason.encode(errors="backslashreplace"))

@@ -83,9 +83,10 @@ def _only_model(node: Any) -> tuple[str, Any] | None:
 
 def _is_model_file(path: bytes) -> bool:
     """Checkpoints of dcpd and PyTorch have the names of the program that saved them."""
-    if os.path.isfile(path):
-        return os.path.basename(path) not in (b"manifest.dcpd", b".metadata")
-    return os.path.isdir(path) and not holds_checkpoint(path)
+    if os.path.basename(path) in (b"manifest.dcpd", b".metadata"):
+        return False
+    is_folder = os.path.isdir(path) or _native.is_url(path)
+    return os.path.isfile(path) or (is_folder and not holds_checkpoint(path))
 
 
 def weights_for(nodes: Iterable[Any], path: bytes) -> bytes:
@@ -117,14 +118,14 @@ class Pretrained:
         """What from_pretrained does not expect in the files either, such as a PEFT adapter."""
         self._template = template
         self._later: list[Callable[[], object]] = []
-        if "transformers" not in sys.modules or not _is_model_file(source.folder):
+        if "transformers" not in sys.modules:
             return
         models = [
             _Model(template, path, asked.node, *found)
             for (path, _), asked in template.objects.items()
             if (found := _only_model(asked.node))
         ]
-        if models:
+        if models and _is_model_file(source.folder):
             self.source = source._replace(folder=weights_for([models[0].model], source.folder))
             self._match(job, models)
 

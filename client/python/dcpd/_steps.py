@@ -1,4 +1,4 @@
-"""The steps of a root, as a process without a daemon sees them."""
+"""The steps of a root, outside a job."""
 
 import os
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from . import _native
 from ._errors import CheckpointError
 from ._export import Export
+from ._job import find_job
 from ._native import Source
 
 __all__ = ["Destination", "Source", "destination_of", "source_of"]
@@ -25,6 +26,9 @@ class Destination(NamedTuple):
 
 def holds_checkpoint(folder: bytes) -> bool:
     """A folder that cannot be looked into may well."""
+    if _native.is_url(folder):
+        names = find_job(None, no_dist=True).client.list_names(folder)
+        return "manifest.dcpd" in names or ".metadata" in names
     for name in (b"manifest.dcpd", b".metadata"):
         try:
             os.lstat(os.path.join(folder, name))

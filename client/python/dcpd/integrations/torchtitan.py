@@ -18,6 +18,7 @@ from torchtitan.components import checkpointer as stock
 
 from .. import _native
 from .._checkpointer import Checkpointer
+from .._errors import CheckpointError
 from .._load import LoadResult, load
 from .._messages import tell
 from .._pending import PendingSave
@@ -106,6 +107,8 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         idle: dict[str, Any] = {"async_mode": "disabled", "keep_latest_k": 0}
         super().__init__(dataclasses.replace(config, **idle), **components)
         _release.require("torchtitan", "0.4.0", self, "states", "folder", "sd_adapter")
+        if "://" in self.folder:
+            raise CheckpointError(f"{self.folder} is a URL, and this manager needs a folder")
         self._config, self._last_step = config, 0
         self._deleter = concurrent.futures.ThreadPoolExecutor(1, "dcpd-torchtitan")
         writing = {
