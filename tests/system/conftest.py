@@ -10,6 +10,7 @@ import torch._dynamo  # Slow to import, and otherwise imported anew by each rank
 
 pytest.register_assert_rewrite("harness", "raw", "rig", "runs")
 
+from buckets import NO_ACCOUNT, Bucket, Server  # noqa: E402
 from cluster import Authority, Network  # noqa: E402
 from harness import Daemon, is_running, started_in, wait_until  # noqa: E402
 from simulator import Simulator, real_driver_is_loaded  # noqa: E402
@@ -23,8 +24,10 @@ torch.set_num_threads(1)
 def clean_environment(monkeypatch):
     kept = ("DCPD_ENVIRONMENT", "DCPD_LIBRARY", "DCPD_TEST_BUILD")
     for name in list(os.environ):
-        if name.startswith("DCPD_") and name not in kept:
+        if name.startswith(("DCPD_", "AWS_")) and name not in kept:
             monkeypatch.delenv(name)
+    for name, value in NO_ACCOUNT.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("DCPD_TIMEOUT", "60s")
@@ -76,6 +79,20 @@ def new_store():
     """Each call makes a descriptor store, for start_daemon(store=...)."""
     with contextlib.ExitStack() as stack:
         yield lambda: stack.enter_context(contextlib.closing(DescriptorStore()))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with contextlib.closing(Server(tmp_path_factory.mktemp("s3"))) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, tmp_path_factory, monkeypatch):
+    """An empty one, which new processes reach through its relay."""
+    with contextlib.closing(Bucket(s3_server, tmp_path_factory.mktemp("relay"))) as bucket:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.relay.url)
+        yield bucket
 
 
 @pytest.fixture

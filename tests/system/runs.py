@@ -60,9 +60,9 @@ def run(ranks, root, last, environment=None, *, killed=False, before_end=(), **o
 
 def assert_stored(root, steps):
     """These steps and no others, each with its own values only."""
-    assert dcpd.steps(root) == steps
 
     def check(rank):
+        assert dcpd.steps(root) == steps
         for step in steps:
             saved = dcpd.read(root / f"step-{step}")
             assert_same(dict(sorted(saved.items())), dict(sorted(state_at(step).items())))

@@ -175,8 +175,8 @@ def test_paths_that_lead_nowhere(daemon, tmp_path):
         assert caught.value.errno == errno.ENOENT and not (tmp_path / "nowhere").exists()
         with raises(f"there is no checkpoint in {tmp_path}: it has no manifest.dcpd, no"):
             dcpd.read(tmp_path)
-        with raises("s3://bucket/run is a URL"):
-            dcpd.save({}, "s3://bucket/run")
+        with raises("gs://bucket/run is a URL"):
+            dcpd.save({}, "gs://bucket/run")
         with raises("path is empty"):
             dcpd.save({}, "")
         with raises("checkpoint_id must be the path of a folder, not int"):

@@ -180,11 +180,13 @@ def on_old_glibc(wheel, toolchain, tmp_path):
     return target
 
 
-def test_the_wheel_saves_and_loads_on_the_oldest_glibc(on_old_glibc, toolchain, runtime, tmp_path):
-    trainer = (on_old_glibc / "bin/trainer", tmp_path / "run")
-    assert "resumed at step 0" in run(*trainer, "10")
-    assert "resumed at step 10" in run(*trainer, "20")
-    assert "is sound" in run(on_old_glibc / "bin/dcpctl", "verify", tmp_path / "run")
+def test_the_wheel_saves_and_loads_on_the_oldest_glibc(
+    on_old_glibc, toolchain, runtime, bucket, tmp_path
+):
+    for root in (tmp_path / "run", bucket.url):
+        assert "resumed at step 0" in run(on_old_glibc / "bin/trainer", root, "10")
+        assert "resumed at step 10" in run(on_old_glibc / "bin/trainer", root, "20")
+        assert "is sound" in run(on_old_glibc / "bin/dcpctl", "verify", root)
     for program in ("dcpd/bin/dcpd", "bin/dcpctl", "bin/trainer"):
         traced = run(on_old_glibc / program, env={"LD_TRACE_LOADED_OBJECTS": "1"})
         assert f"libc.so.6 => {toolchain}/" in traced
@@ -238,7 +240,13 @@ def test_the_wheel_has_the_notices_of_all_that_is_in_it(wheel):
             assert any("opyright" in notice.read_text() for notice in (folder / package).iterdir())
     pins = (ROOT / "deploy/wheel/toolchain.txt").read_text().partition("\n\n")[2]
     assert dict(pin.split("==") for pin in pins.split()).items() <= versions.items()
-    assert {"libinih-dev", "libjansson-dev", "libprotobuf-c-dev"} <= versions.keys()
+    assert {
+        "aws-c-s3",
+        "s2n",
+        "libinih-dev",
+        "libjansson-dev",
+        "libprotobuf-c-dev",
+    } <= versions.keys()
 
 
 def test_a_missing_notice_fails_the_build(toolchain, tmp_path):

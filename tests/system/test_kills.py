@@ -11,7 +11,8 @@ import time
 
 import dcpd
 import pytest
-from harness import LONG, dcpctl, is_running, wait_until
+from cluster import free_port
+from harness import LONG, dcpctl, is_running, on_ranks, wait_until
 from rig import Workout
 
 # A process that is stopped for the longest pause is given up, and comes back all the same.
@@ -44,11 +45,14 @@ class Job:
             assert len(resumed) <= 1 and all(step >= self.durable for step in resumed), told
             assert "damaged" not in told and "checksum" not in told, told
             self.durable = max([self.durable, *(s for r in self.ranks for s in r.steps("durable"))])
-        for step in dcpd.steps(self.root):
+        for step in self.stored():
             verified = dcpctl("verify", self.root / f"step-{step}", check=False)
-            assert verified.returncode == 0 or step not in dcpd.steps(self.root), verified.stderr
-        assert max([0, *dcpd.steps(self.root)]) >= self.durable
+            assert verified.returncode == 0 or step not in self.stored(), verified.stderr
+        assert max([0, *self.stored()]) >= self.durable
         return codes, told
+
+    def stored(self):
+        return on_ranks(1)(lambda _: dcpd.steps(self.root))[0]
 
     def has_ended(self):
         return any(rank.process.poll() is not None for rank in self.ranks)
@@ -82,7 +86,10 @@ def send(pid, number):
 
 def strike(job, network, dice):
     """Returns what it has done, or nothing if there was no such process."""
-    node, victim = dice.randrange(3), dice.choice(["trainer", "daemon", "worker"] * 3 + ["link"])
+    node, victim = (
+        dice.randrange(3),
+        dice.choice(["trainer", "daemon", "worker"] * 3 + ["link"] * bool(network)),
+    )
     if victim == "link":
         network.cut(node)
         time.sleep(dice.choice(PAUSES))
@@ -112,14 +119,8 @@ def is_empty(daemon):
     return not (status["jobs"] or status["roots"] or status["memory"]["held"])
 
 
-@pytest.mark.parametrize(
-    ("seed", "count"), [(0, 10), *(pytest.param(seed, 250, marks=LONG) for seed in (1, 2, 3, 4))]
-)
-def test_kills_tear_nothing_hang_nothing_and_leave_nothing(
-    simulator, start_services, network, tmp_path, seed, count
-):
-    daemons = start_services("--linger", "5s")
-    job = Job(tmp_path, daemons, f"{network.hosts[0]}:7420")
+def run_under_kills(job, network, seed, count):
+    daemons = job.daemons
     dice, done = random.Random(seed), collections.Counter()
     with job.running:
         job.launch()
@@ -143,4 +144,30 @@ def test_kills_tear_nothing_hang_nothing_and_leave_nothing(
     for daemon in daemons:
         wait_until(lambda daemon=daemon: is_empty(daemon), PATIENCE)
         assert len(children_of(daemon.pid)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("seed", "count"), [(0, 10), *(pytest.param(seed, 250, marks=LONG) for seed in (1, 2, 3, 4))]
+)
+def test_kills_tear_nothing_hang_nothing_and_leave_nothing(
+    simulator, start_services, network, tmp_path, seed, count
+):
+    job = Job(tmp_path, start_services("--linger", "5s"), f"{network.hosts[0]}:7420")
+    run_under_kills(job, network, seed, count)
     assert not list(tmp_path.rglob("*.unfinished")) and len(list(tmp_path.glob("step-*"))) == 2
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 4), pytest.param(1, 60, marks=LONG)])
+def test_kills_on_s3(simulator, start_daemon, authority, bucket, seed, count):
+    """On loopback, where the server is, and so without partitions."""
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    daemons = [
+        start_daemon(
+            *("--node", f"node{node}", "--peer-listen", address, "--linger", "5s"),
+            **authority.issue(f"node{node}"),
+        )
+        for node, address in enumerate(addresses)
+    ]
+    run_under_kills(Job(bucket.url / "run", daemons, addresses[0]), None, seed, count)
+    assert not [key for key in bucket.objects() if key.endswith(".unfinished")]
+    assert len([name for name in bucket.names("run") if name.startswith("step-")]) == 2

@@ -123,7 +123,7 @@ def test_the_latest_step_and_a_load_of_a_root(daemon, tmp_path):
     assert "it has the steps" in dcpctl("inspect", tmp_path, check=False).stderr
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "s3:/bucket/run", "gs:/bucket"])
+@pytest.mark.parametrize("url", ["az://bucket/run", "gs:/bucket"])
 def test_a_url_is_never_taken_for_a_folder(daemon, tmp_path, url):
     @on_ranks(1)
     def _(rank):

@@ -251,7 +251,7 @@ def test_settings_and_steps_that_make_no_sense(daemon, tmp_path):
         with raises("replica_rate: 'fast'"):
             dcpd.Checkpointer(tmp_path, {}, replica_rate="fast")
         with raises("is a URL"):
-            dcpd.Checkpointer("s3://bucket/run", {})
+            dcpd.Checkpointer("gs://bucket/run", {})
         with dcpd.Checkpointer(tmp_path, {}, memory_every=1) as saver:
             with raises("cannot name a pin"):
                 saver.save(1, pin="../best")

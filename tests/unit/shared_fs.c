@@ -132,14 +132,7 @@ static int note_created(int folder, const char *name, int result) {
 
 /* ---- The calls ---- */
 
-enum fate {
-    WORKS,
-    FAILS,
-    FAILS_AFTER_DOING,
-};
-
-/* The calls that decide a race get more of the trouble. */
-static enum fate next_fate(bool decisive) {
+enum fate next_fate(bool decisive) {
     struct process *process = shared_fs.current;
     if (process->dead)
         return FAILS;
@@ -199,9 +192,15 @@ static bool fs_try_lock(int file, bool exclusive) {
     return true;
 }
 
+static void tell_watcher(int descriptor, const char *name, const char *to) {
+    struct store *folder = posix_store_new(dup(descriptor), "", (struct posix_options){0});
+    shared_fs.watch(folder, name, to);
+    store_unref(folder);
+}
+
 static int remove_watched(int folder, const char *name) {
     if (faccessat(folder, name, F_OK, 0) == 0)
-        shared_fs.watch(folder, name, NULL);
+        tell_watcher(folder, name, NULL);
     return REAL.remove(folder, name);
 }
 
@@ -217,7 +216,7 @@ static int fs_rename(int folder, const char *from, const char *to) {
     snprintf(guard, sizeof guard, "%.*s", (int)strcspn(to, "/"), to);
     if (faccessat(folder, from, F_OK, 0) == 0 &&
         (!into_guard || faccessat(folder, guard, F_OK, 0) == 0))
-        shared_fs.watch(folder, from, into_guard ? NULL : to);
+        tell_watcher(folder, from, into_guard ? NULL : to);
     return result_of(fate, note_created(folder, to, REAL.rename(folder, from, to)));
 }
 

@@ -32,7 +32,7 @@ struct shared_fs {
     uint64_t now_ms;
     struct process *current;
     /* Told of each removal and rename beforehand. `to` is NULL for a removal. */
-    void (*watch)(int folder, const char *name, const char *to);
+    void (*watch)(struct store *folder, const char *name, const char *to);
     unsigned calls, errors, pauses, deaths, stale_misses;
 };
 
@@ -45,3 +45,13 @@ struct store *shared_fs_open(const char *path);
 void shared_fs_run(struct process *processes, size_t count);
 
 void shared_fs_sleep(uint64_t ms);
+
+enum fate {
+    WORKS,
+    FAILS,
+    FAILS_AFTER_DOING,
+};
+
+/* Lets others run, and draws what becomes of the process's next call. The calls that decide a race
+ * get more of the trouble. */
+enum fate next_fate(bool decisive);

@@ -1,5 +1,6 @@
-/* The real repository and POSIX store on the simulated cluster's file system. Trainers and flushers
- * fight over one root, two plain savers over one folder, and readers look at both. */
+/* The real repository and stores, on the simulated cluster's file system and on the simulated S3.
+ * Trainers and flushers fight over one root, two plain savers over one folder, and readers look at
+ * both. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 #include "common/source/native.h"
 #include "tests/unit/checkpoint.h"
 #include "tests/unit/shared_fs.h"
+#include "tests/unit/simulated_s3.h"
 
 #define PLAIN "plain"
 
@@ -19,7 +21,15 @@ enum {
     SILENCE_MS = 3000,
 };
 
+enum storage {
+    FILE_SYSTEM,
+    S3,
+    S3_WITHOUT_CONDITIONS,
+    STORAGES,
+};
+
 static struct {
+    enum storage storage;
     const char *path;
     const char *violation; /* the first */
     int64_t durable;       /* the newest step that was reported so */
@@ -30,6 +40,16 @@ static struct {
 static void require(bool condition, const char *violation) {
     if (!condition && !world.violation)
         world.violation = violation;
+}
+
+/* Without conditions two jobs may both get a lease, and a late removal hits what has taken the
+ * object's place. */
+static void require_of_leases(bool condition, const char *violation) {
+    require(condition || world.storage == S3_WITHOUT_CONDITIONS, violation);
+}
+
+static struct store *open_root(void) {
+    return world.storage == FILE_SYSTEM ? shared_fs_open(world.path) : simulated_s3_open();
 }
 
 static bool is_over(void) {
@@ -79,24 +99,23 @@ static bool names(const struct opened_manifest *manifest, const char *name) {
     return false;
 }
 
-static void watch(int descriptor, const char *name, const char *to) {
+static void watch(struct store *folder, const char *name, const char *to) {
     bool publishes = to && strcmp(to, MANIFEST_NAME) == 0;
     bool retires = !to && strcmp(name, MANIFEST_NAME) == 0;
     if (!publishes && !retires && (to || strncmp(name, "shard-", 6) != 0))
         return;
-    struct store *folder = posix_store_new(dup(descriptor), "", (struct posix_options){0});
     struct stored old, new = {0};
     if (stored_open(&old, folder, MANIFEST_NAME) == 0) {
         require(!names(&old.manifest, name), "a file of a checkpoint was removed");
-        require((!publishes && !retires) ||
-                    old.manifest.parts.id.daemon <= shared_fs.current->generation,
-                "a checkpoint was replaced or removed under an earlier lease than its own");
+        require_of_leases(
+            (!publishes && !retires) ||
+                old.manifest.parts.id.daemon <= shared_fs.current->generation,
+            "a checkpoint was replaced or removed under an earlier lease than its own");
     }
     if (publishes && stored_open(&new, folder, name) == 0)
         require(read_files(folder, &new.manifest) == 0, "a checkpoint lacks a file as it appears");
     stored_close(&old);
     stored_close(&new);
-    store_unref(folder);
 }
 
 /* ---- The processes ---- */
@@ -193,13 +212,13 @@ static int64_t take_over(struct root_lease *lease, bool closing) {
     vec_free(&steps);
     /* A successor may have moved on during the scan. */
     if (r == 0 && (r = lease_check(lease, &fault)) == 0)
-        require(newest >= durable, "a resume went back past a durable step");
+        require_of_leases(newest >= durable, "a resume went back past a durable step");
     world.takeovers += r == 0;
     return r < 0 ? r - 1 : newest;
 }
 
 static void train(void) {
-    struct root_lease lease = {.root = shared_fs_open(world.path)};
+    struct root_lease lease = {.root = open_root()};
     while (!is_over()) {
         int64_t step = take_over(&lease, false);
         uint32_t keep = (uint32_t)draw(3);
@@ -222,7 +241,7 @@ static void train(void) {
 
 /* The survivors of a job all hold the same next step. */
 static void flush(void) {
-    struct root_lease lease = {.root = shared_fs_open(world.path)};
+    struct root_lease lease = {.root = open_root()};
     while (!is_over()) {
         int64_t step = world.durable + 1;
         if (take_over(&lease, true) >= -1)
@@ -235,7 +254,7 @@ static void flush(void) {
 }
 
 static void save_plainly(void) {
-    struct store *root = shared_fs_open(world.path);
+    struct store *root = open_root();
     for (; !is_over(); shared_fs_sleep(draw(3) ? draw(5000) : 0)) {
         shared_fs.current->dead = false;
         world.plain_durable |= save(root, PLAIN, 1 + draw(UINT64_MAX), draw(UINT64_MAX), NULL) == 0;
@@ -257,7 +276,7 @@ static int read_folder(struct store *root, const char *name) {
 }
 
 static void evaluate(void) {
-    struct store *root = shared_fs_open(world.path);
+    struct store *root = open_root();
     for (; !is_over(); shared_fs_sleep(draw(3000))) {
         shared_fs.current->dead = false;
         vec_steps steps = {0};
@@ -265,7 +284,8 @@ static void evaluate(void) {
         bool had_step = world.durable >= 0, had_plain = world.plain_durable;
         if (root_scan(root, &steps, &fault) == 0) {
             int64_t newest = steps_newest(&steps, INT64_MAX).step;
-            require(newest >= 0 || !had_step, "a reader found a root with durable steps empty");
+            require_of_leases(newest >= 0 || !had_step,
+                              "a reader found a root with durable steps empty");
             read_folder(root, step_name(newest).text);
         }
         vec_free(&steps);
@@ -277,8 +297,8 @@ static void evaluate(void) {
 static size_t count_names(struct store *root, const char *name) {
     struct store *folder = NULL;
     struct blobs listed = {0};
-    if (store_open_folder(root, name, 0, &folder) == 0)
-        store_list(folder, &listed);
+    if (!name || store_open_folder(root, name, 0, &folder) == 0)
+        store_list(name ? folder : root, &listed);
     size_t count = blobs_count(&listed);
     blobs_free(&listed);
     store_unref(folder);
@@ -287,7 +307,7 @@ static size_t count_names(struct store *root, const char *name) {
 
 /* Once the trouble is over, one more run clears away all that is left. */
 static void finish(void) {
-    struct root_lease lease = {.root = shared_fs_open(world.path)};
+    struct root_lease lease = {.root = open_root()};
     struct error fault;
     int64_t step = take_over(&lease, false);
     require(step >= -1, "the lease never lapsed");
@@ -300,7 +320,7 @@ static void finish(void) {
         shared_fs.current->generation = 0;
         require(save(lease.root, PLAIN, 1, 0, NULL) == 0, "the last plain save failed");
         /* The step, the plain folder and the released lease; then the files of a checkpoint. */
-        require(count_names(lease.root, ".") == 3 &&
+        require(count_names(lease.root, NULL) == 3 &&
                     count_names(lease.root, step_name(step).text) == RANKS + 2 &&
                     count_names(lease.root, PLAIN) == RANKS + 2,
                 "files were left over");
@@ -308,12 +328,14 @@ static void finish(void) {
     store_unref(lease.root);
 }
 
-static const char *simulate(int number, enum removed_rule removed) {
+static const char *simulate(enum storage storage, int number, enum removed_rule removed) {
     char path[] = "/dev/shm/dcpd-unit-XXXXXX";
     ck_assert(mkdtemp(path));
     seed(number);
     memset(&world, 0, sizeof world);
+    world.storage = storage;
     world.path = path;
+    simulated_s3_begin(storage == S3);
     world.durable = -1;
     shared_fs = (struct shared_fs){.removed = removed, .troubled = true, .watch = watch};
     struct process processes[] = {{.run = train},
@@ -329,17 +351,18 @@ static const char *simulate(int number, enum removed_rule removed) {
     if (removed == ALL_RULES && !world.violation)
         shared_fs_run(&(struct process){.run = finish}, 1);
     remove_folder(posix_store_new(open(path, O_RDONLY), path, (struct posix_options){0}));
+    simulated_s3_end();
     return world.violation;
 }
 
 /* DCPD_TEST_SEEDS makes each of these a long run. */
 START_TEST(nothing_durable_is_lost_and_no_reader_gets_a_mix) {
     const char *asked = getenv("DCPD_TEST_SEEDS");
-    int count = asked ? (int)strtol(asked, NULL, 10) : 30;
+    int count = asked ? (int)strtol(asked, NULL, 10) : 10;
     unsigned saves = 0, takeovers = 0, reads = 0, calls = 0, errors = 0, pauses = 0, deaths = 0,
              stale = 0;
     for (int number = 0; number < count; number++) {
-        const char *violation = simulate(number, ALL_RULES);
+        const char *violation = simulate(_i, number, ALL_RULES);
         ck_assert_msg(!violation, "seed %d: %s", number, violation);
         saves += world.saves;
         takeovers += world.takeovers;
@@ -350,22 +373,31 @@ START_TEST(nothing_durable_is_lost_and_no_reader_gets_a_mix) {
         deaths += shared_fs.deaths;
         stale += shared_fs.stale_misses;
     }
-    printf(
-        "%d seeds: %u saves, %u leases, %u reads; %u calls, with %u errors, %u pauses, %u deaths "
-        "and %u stale misses\n",
-        count, saves, takeovers, reads, calls, errors, pauses, deaths, stale);
+    printf("%s, %d seeds: %u saves, %u leases, %u reads; %u calls, with %u errors, %u pauses, %u "
+           "deaths "
+           "and %u stale misses\n",
+           (const char *[]){"file system", "S3", "S3 without conditions"}[_i], count, saves,
+           takeovers, reads, calls, errors, pauses, deaths, stale);
     ck_assert(saves > 10u * count && takeovers > 4u * count && reads > 10u * count);
-    ck_assert(errors && pauses && deaths && stale);
+    ck_assert(errors && pauses && deaths && (stale || _i != FILE_SYSTEM));
 }
 END_TEST
 
 START_TEST(the_simulation_notices_a_rule_that_is_taken_out) {
     int number = 0;
-    while (!simulate(number, NO_CANCELLING + _i))
+    while (!simulate(FILE_SYSTEM, number, NO_CANCELLING + _i))
         ck_assert_msg(++number < 400, "rule %d is not missed", NO_CANCELLING + _i);
     printf("without rule %d, seed %d: %s\n", NO_CANCELLING + _i, number, world.violation);
 }
 END_TEST
 
-SUITE("repository", {&nothing_durable_is_lost_and_no_reader_gets_a_mix, 1},
+START_TEST(the_simulation_of_s3_notices_a_rule_that_is_taken_out) {
+    int number = 0;
+    while (!simulate(S3, number, NO_CANCELLING + _i))
+        ck_assert_msg(++number < 400, "rule %d is not missed", NO_CANCELLING + _i);
+}
+END_TEST
+
+SUITE("repository", {&nothing_durable_is_lost_and_no_reader_gets_a_mix, STORAGES},
+      {&the_simulation_of_s3_notices_a_rule_that_is_taken_out, NO_GUARDS},
       {&the_simulation_notices_a_rule_that_is_taken_out, MISSES_BELIEVED})
