@@ -206,8 +206,9 @@ int checkpoint_copy(struct store *from, struct store *to, const struct blobs *pi
     if (r == 0 && (manifest_open(buffer_span(&bytes), &manifest, err) < 0 ||
                    manifest_unpack(buffer_span(&bytes), &copy.catalogue, err) < 0))
         r = source_blame(from, MANIFEST_NAME, err);
-    bool due = r == 0 && (native_stamp(to, &there, &ignored) < 0 ||
-                          !checkpoint_id_equal(there.id, manifest.parts.id));
+    bool due = r == 0 && copy.catalogue &&
+               (native_stamp(to, &there, &ignored) < 0 ||
+                !checkpoint_id_equal(there.id, manifest.parts.id));
     if (due && (r = plan_files(&copy, err)) == 0)
         r = write_and_commit(&copy, &manifest, err);
     if (r == 0)

@@ -69,6 +69,8 @@ class Bucket:
         self.name, self._server = f"test-{uuid.uuid4().hex[:12]}", server
         self.url = Url(f"s3://{self.name}")
         self._call("create_bucket")
+        self._earlier_uploads = []
+        self._earlier_uploads = [upload["UploadId"] for upload in self.uploads()]
         self.relay = Relay(server.port, folder)
 
     def _call(self, operation, **arguments):
@@ -91,8 +93,9 @@ class Bucket:
         return sorted({key[len(prefix) + 1 :].split("/")[0] for key in self.objects(f"{prefix}/")})
 
     def uploads(self):
-        """The unfinished ones, which cost money and which no listing of objects shows."""
-        return [upload["Key"] for upload in self._call("list_multipart_uploads").get("Uploads", [])]
+        """The unfinished ones, which cost money. MinIO lists those of all its buckets."""
+        listed = self._call("list_multipart_uploads").get("Uploads", [])
+        return [upload for upload in listed if upload["UploadId"] not in self._earlier_uploads]
 
     def get(self, key):
         return self._call("get_object", Key=key)["Body"].read()

@@ -39,6 +39,11 @@ FORK = multiprocessing.get_context("fork")
 LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 
+def long(*values):
+    """A case of a test that is left to `tests/run long`."""
+    return pytest.param(*values, marks=LONG)
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -106,7 +111,9 @@ class Daemon:
         assert self.process.poll() is None, self.log.read_text()
 
     def status(self):
-        return json.loads(dcpctl("status", "--json", "--address", self.address).stdout)
+        """Tests poll it, and the wheel's dcpctl starts five times sooner than the sanitizers'."""
+        command = ["dcpctl", "status", "--json", "--address", self.address]
+        return json.loads(subprocess.check_output(command, timeout=60))
 
     def fail(self, call, code, pattern=""):
         (self.folder / "rule").write_text(f"{code} {pattern}")

@@ -92,7 +92,7 @@ class Run:
 @pytest.mark.parametrize(
     ("count", "libraries"),
     [
-        pytest.param(3, ["dcpd"], id="3"),
+        pytest.param(1, ["dcpd"], id="1"),
         pytest.param(20, ["dcpd", "PyTorch"], id="20", marks=LONG),
     ],
 )

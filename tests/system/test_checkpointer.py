@@ -20,6 +20,7 @@ from harness import (
     assert_same,
     dcpctl,
     die,
+    long,
     numbered,
     on_ranks,
     raises,
@@ -131,24 +132,25 @@ def assert_one_step_each(root, ranks):
             )
 
 
-def test_a_hundred_saves_that_are_asked_for(nodes, tmp_path):
+@pytest.mark.parametrize("count", [20, long(100)])
+def test_many_saves_that_are_asked_for(nodes, tmp_path, count):
     started, asked = FORK.Barrier(4), []
     ranks = Ranks(3, run_until_stopped(tmp_path, started), spread_over(nodes))
     try:
         started.wait(60)
         wait_until(lambda: dcpctl("save", "--wait", check=False).returncode == 0)
-        for number in range(100):
+        for number in range(count):
             address = ("--address", nodes[number % 3].address)
             # Some pile up ahead of the slowest rank.
             if number % 10 == 0:
                 assert "will save" in dcpctl("save", *address).stdout
-            last = ["--stop"] * (number == 99)
+            last = ["--stop"] * (number == count - 1)
             asked.append(json.loads(dcpctl("save", "--wait", "--json", *address, *last).stdout))
             assert asked[-1]["path"] == f"{tmp_path}/step-{asked[-1]['step']}"
             assert asked[-1]["step"] in dcpd.steps(tmp_path)
     finally:
         stopped = ranks.results(30)
-    assert stopped == [asked[-1]["step"]] * 3 and len({reply["step"] for reply in asked}) == 100
+    assert stopped == [asked[-1]["step"]] * 3 and len({reply["step"] for reply in asked}) == count
     assert_one_step_each(tmp_path, 3)
 
 

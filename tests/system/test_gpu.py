@@ -22,6 +22,7 @@ from harness import (
     dcpctl,
     die,
     is_running,
+    long,
     numbered,
     on_ranks,
     raises,
@@ -237,7 +238,7 @@ def test_a_failed_worker_fails_only_the_save_in_flight(daemon, simulator, tmp_pa
         gpu.free(address)
 
 
-@pytest.mark.parametrize("kind", ["plain", "vmm", "managed"])
+@pytest.mark.parametrize("kind", ["plain", long("vmm"), "managed"])
 def test_an_error_at_each_call_in_turn(daemon, simulator, tmp_path, kind):
     countdown = simulator.folder / "countdown"
 
@@ -356,6 +357,8 @@ def test_python_hands_over_the_address_and_the_current_stream(daemon, tmp_path):
         assert transports(daemon) == {"ipc"}
 
 
+@pytest.mark.long
+@pytest.mark.timeout(1200)
 def test_the_gpu_check_runs_from_its_bundle(tmp_path):
     environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "DCPD_LIBRARY")}
     options = {"capture_output": True, "text": True, "env": environment, "cwd": tmp_path}

@@ -58,6 +58,7 @@ def source(tmp_path):
 
 
 @pytest.mark.usefixtures("runtime")
+@pytest.mark.long
 def test_pip_installs_from_git_without_the_cuda_toolkit(source, tmp_path, monkeypatch):
     monkeypatch.delenv("DCPD_LIBRARY", raising=False)
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")

@@ -109,7 +109,7 @@ def lie_about_gpu_handles(daemon, folder):
     client = raw.Client(daemon)
     gpu = {"devices": [{"uuid": bytes(16), "event": bytes(64)}], "shards": [0, 0, 1 << 60, 1, 0]}
     client.save(folder, raw.layout_of(1), gpu=gpu | {"allocations": [{"handle": bytes(64)}]})
-    assert client.expect("transfer").gpu_refused.message
+    assert client.expect("gpu_decision").refusal.message
     yield
 
 

@@ -15,7 +15,17 @@ import torch.distributed as dist
 from cluster import Authority, free_port, spread_over
 from dcpd import _native
 from dcpd._job import find_job
-from harness import BUILD, assert_same, numbered, on_ranks, raises, sharded, started_in, wait_until
+from harness import (
+    BUILD,
+    assert_same,
+    long,
+    numbered,
+    on_ranks,
+    raises,
+    sharded,
+    started_in,
+    wait_until,
+)
 from test_c_trainer import run_trainers
 
 
@@ -98,9 +108,20 @@ def test_plain_text_needs_loopback_or_the_flag(network, start_daemon):
             _native.Client("job", "attempt", 1, 2, "10.77.0.1:7420")
 
 
-@pytest.mark.parametrize("phase", ["gathering", "copying", "writing", "committing", "loading"])
-@pytest.mark.parametrize("victim", [0, 2], ids=["coordinator", "member"])
-@pytest.mark.parametrize("fate", ["killed", "paused", "cut-off"])
+FATES = ("killed", "paused", "cut-off")
+PHASES = ("gathering", "copying", "writing", "committing", "loading")
+
+
+# Every run has the coordinator (0) and a member (2) lost in each phase, by the fates in turn.
+@pytest.mark.parametrize(
+    ("fate", "victim", "phase"),
+    [
+        (fate, victim, phase) if fate == FATES[(turn + victim) % 3] else long(fate, victim, phase)
+        for fate in FATES
+        for victim in (0, 2)
+        for turn, phase in enumerate(PHASES)
+    ],
+)
 def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
     daemons = start_services("--memory", "1M" if phase == "copying" else "1G")
     silence = 30 if fate == "killed" else 2

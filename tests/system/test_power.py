@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from cluster import spread_over
 from disk import Disk, note_durable, read_journal, write_out
-from harness import LONG, Ranks, assert_same, dcpctl, numbered, on_ranks, wait_until
+from harness import LONG, Ranks, assert_same, dcpctl, long, numbered, on_ranks, wait_until
 from rig import RIGGED
 from runs import move_to, state_at
 
@@ -138,7 +138,7 @@ def cut_everywhere(tmp_path, entries, recover, draws):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("draws", [2, pytest.param(60, marks=LONG)])
-@pytest.mark.parametrize("name", WORK)
+@pytest.mark.parametrize("name", [long(name) if name == "flush" else name for name in WORK])
 def test_a_power_loss_at_any_moment_leaves_a_whole_checkpoint(start_daemon, tmp_path, name, draws):
     work, recover = WORK[name]
     entries = keep_journal(start_daemon, tmp_path, work)

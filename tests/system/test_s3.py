@@ -13,10 +13,10 @@ import torch.distributed.checkpoint as stock
 from cluster import served_by, spread_over
 from harness import (
     FORK,
-    LONG,
     Ranks,
     assert_same,
     dcpctl,
+    long,
     numbered,
     on_ranks,
     raises,
@@ -43,7 +43,7 @@ def assert_loads(url, step=1, ranks=1, rows=600, environment=None):
         assert_same(state, state_at(step, dim=1, rows=rows))
 
 
-@pytest.mark.parametrize("memory", ["1G", "24M", "4M"])
+@pytest.mark.parametrize("memory", [long("1G"), "24M", "4M"])
 def test_a_save_loads_under_another_sharding(start_daemon, bucket, tmp_path, memory):
     start_daemon("--memory", memory)
     save(bucket.url / "a", ranks=2, rows=2 * THREE_PARTS)
@@ -53,7 +53,7 @@ def test_a_save_loads_under_another_sharding(start_daemon, bucket, tmp_path, mem
     assert "is sound" in dcpctl("verify", bucket.get_folder("a", tmp_path)).stdout
 
 
-@pytest.mark.parametrize("prefix", ["", "a b+c=d&e?f#g%20", "実験/Ünï <'\">", "deep/er//"])
+@pytest.mark.parametrize("prefix", ["a b+c=d&e?f#g%20/実験/Ünï <'\">//", long("")])
 def test_any_key_is_taken_as_it_is(daemon, bucket, prefix):
     assert run(1, bucket.url / prefix, 2, every=2) == (0, None)
     assert f"{prefix.rstrip('/')}/step-2/manifest.dcpd".lstrip("/") in bucket.objects()
@@ -216,7 +216,7 @@ def test_doctor_tries_a_bucket(daemon, bucket):
     assert not bucket.objects()
 
 
-@pytest.mark.parametrize("gibibytes", [pytest.param(5.25, marks=LONG)])
+@pytest.mark.parametrize("gibibytes", [long(5.25)])
 def test_an_object_of_over_5_gib(start_daemon, bucket, gibibytes):
     start_daemon("--memory", "512M")
 

@@ -2,7 +2,7 @@
 
 import dcpd
 import pytest
-from harness import Ranks, on_ranks, raises, wait_until
+from harness import Ranks, long, on_ranks, raises, wait_until
 from runs import assert_stored, replace, run, state_at
 from test_s3 import THREE_PARTS, assert_loads, save
 
@@ -11,15 +11,15 @@ from test_s3 import THREE_PARTS, assert_loads, save
     ("fault", "pattern", "every"),
     [
         ("throttle", "", 3),
-        ("too many", "", 4),
-        ("internal", "", 3),
+        long("too many", "", 4),
+        long("internal", "", 3),
         ("error in 200", "POST| copy", 2),
         ("lost reply", "", 3),
-        ("lost reply", "POST .*uploadId| if$", 2),
+        long("lost reply", "POST .*uploadId| if$", 2),
         ("cut", "", 3),
         ("paged", "list-type", 1),
         ("unconditional", " if$", 1),
-        ("not implemented", "(PUT|POST|DELETE) .* if$", 1),
+        long("not implemented", "(PUT|POST|DELETE) .* if$", 1),
     ],
 )
 def test_a_run_outlasts(daemon, bucket, fault, pattern, every):

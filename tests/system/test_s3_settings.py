@@ -53,6 +53,7 @@ def test_a_profile_gives_the_keys_and_the_endpoint(
     assert_loads(bucket.url)
 
 
+@pytest.mark.long
 def test_credentials_are_renewed_during_an_upload(daemon, bucket, role):
     bucket.relay.inject("slow")
     bucket.relay.inject("expired", "partNumber=2", times=1)
