@@ -308,7 +308,8 @@ static int explain_head(struct s3_session *session) {
 }
 
 static int try_once(struct s3_session *session, const struct s3_request *request,
-                    struct s3_response *response, bool *explained, int *code) {
+                    struct s3_response *response, uint64_t *first_sent, bool *explained,
+                    int *code) {
     struct s3_knowledge *knowledge = s3_session_knowledge(session);
     struct s3_route route;
     int r = s3_session_route(session, &route);
@@ -319,6 +320,7 @@ static int try_once(struct s3_session *session, const struct s3_request *request
     struct attempt attempt = {.request = request, .response = response};
     buffer_free(&response->body);
     *response = (struct s3_response){0};
+    *first_sent = *first_sent ? *first_sent : now_ms();
     perform(session, &route, &attempt);
     if (attempt.status)
         knowledge->reachable = true;
@@ -345,7 +347,7 @@ static int try_once(struct s3_session *session, const struct s3_request *request
 
 int s3_send(struct s3_session *session, const struct s3_request *request,
             struct s3_response *response) {
-    uint64_t started = now_ms(), pause_ms = FIRST_PAUSE_MS;
+    uint64_t started = now_ms(), pause_ms = FIRST_PAUSE_MS, first_sent = 0;
     bool explained = false;
     struct s3_knowledge *knowledge = s3_session_knowledge(session);
     bool impatient = knowledge->given_up_ms && knowledge->given_up_ms + IMPATIENT_MS > started;
@@ -357,12 +359,14 @@ int s3_send(struct s3_session *session, const struct s3_request *request,
         struct s3_response condition;
         int code = 0,
             r = request->only_while ? s3_head(session, request->only_while, &condition) : 0;
-        if (r < 0 || (r = try_once(session, request, response, &explained, &code)) != TRY_AGAIN)
+        if (r < 0 ||
+            (r = try_once(session, request, response, &first_sent, &explained, &code)) != TRY_AGAIN)
             return r;
         /* Before the round's own deadline, so that its error has the cause. */
         uint64_t patience_ms = s3_session_timeout_ms(session) * 3 / 4;
+        /* Finding the credentials may have taken seconds. */
         if (!knowledge->reachable)
-            patience_ms = MIN(patience_ms, UNREACHED_MS);
+            patience_ms = MIN(patience_ms, first_sent - started + UNREACHED_MS);
         if (impatient || now_ms() + pause_ms > started + patience_ms) {
             knowledge->given_up_ms = now_ms();
             return code;
