@@ -1,6 +1,7 @@
 """Times dcpd, its peers and the machine's floors, interleaved in one run, and checks every loaded
 byte. Exits with 1 if a target is missed. `tests/bench/run plan`, `commit`, `formats` and
-`snapshots` time the coordinator; a commit; exports and quantized loads; and replicas."""
+`snapshots` time the coordinator; a commit; exports and quantized loads; and replicas. `s3`,
+`hugging_face` and `frameworks` time a bucket and the integrations."""
 
 import argparse
 import json

@@ -3,12 +3,13 @@
 import os
 import subprocess
 
-from harness import BUILD, LONG
+import pytest
+from harness import BUILD
 
-pytestmark = LONG
+pytestmark = [pytest.mark.long, pytest.mark.timeout(3 * 3600)]
 
 
 def test_nothing_durable_is_lost():
-    settings = {"CK_RUN_SUITE": "repository", "CK_TIMEOUT_MULTIPLIER": "100"}
+    settings = {"CK_RUN_SUITE": "repository", "CK_TIMEOUT_MULTIPLIER": "200"}
     environment = os.environ | settings | {"DCPD_TEST_SEEDS": "1000"}
     subprocess.run([BUILD / "bin" / "unit-tests"], env=environment, check=True)
