@@ -1,16 +1,16 @@
 file(GLOB base CONFIGURE_DEPENDS base/*.c)
 add_library(dcpd_base STATIC ${base})
-target_link_libraries(dcpd_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE dep::xxhash)
+target_link_libraries(dcpd_base PUBLIC dcpd_proto Threads::Threads ${CMAKE_DL_LIBS} PRIVATE dep::xxhash)
 
 # What libdcp uses too, and which therefore needs no shared library but libc.
-file(GLOB shards CONFIGURE_DEPENDS state/*.c copy/*.c cuda/*.c bridge/*.c)
+file(GLOB shards CONFIGURE_DEPENDS net/*.c tensor/*.c copy/*.c cuda/*.c bridge/*.c)
 add_library(dcpd_shards STATIC ${shards})
-target_link_libraries(dcpd_shards PUBLIC dcpd_proto dep::cuda PRIVATE dep::openssl_headers)
+target_link_libraries(dcpd_shards PUBLIC dcpd_base dep::cuda PRIVATE dep::openssl_headers)
 set_source_files_properties(copy/convert.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 file(GLOB store CONFIGURE_DEPENDS store/*.c)
 add_library(dcpd_store STATIC ${store})
-target_link_libraries(dcpd_store PUBLIC dcpd_proto)
+target_link_libraries(dcpd_store PUBLIC dcpd_base)
 
 file(GLOB s3 CONFIGURE_DEPENDS store/s3/*.c)
 add_library(dcpd_s3 STATIC ${s3})

@@ -15,12 +15,12 @@
 #include "daemon/server/session.h"
 #include "daemon/snapshot/vault.h"
 
-static void forget_image(void *daemon, uint64_t id) {
+static void forget_staging(void *daemon, uint64_t id) {
     sessions_forget(daemon, id);
     gpu_link_forget(daemon, id);
 }
 
-static void reclaim_images(void *daemon) {
+static void reclaim_buffers(void *daemon) {
     vaults_reclaim(daemon);
 }
 
@@ -28,7 +28,7 @@ static bool has_process(const void *job, pid_t pid) {
     return job_has_process(job, pid);
 }
 
-/* The pages of an image count against the process that first touches them. */
+/* The pages of a staging buffer count against the process that first touches them. */
 static int64_t memory_to_spare_for(const void *owner) {
     const struct job *job = owner;
     const struct trainer *trainer = job ? TAILQ_FIRST(&job->trainers) : NULL;
@@ -36,8 +36,8 @@ static int64_t memory_to_spare_for(const void *owner) {
 }
 
 int daemon_init(struct daemon *daemon, struct error *err) {
-    static const struct image_calls calls = {forget_image, reclaim_images, has_process,
-                                             memory_to_spare_for};
+    static const struct staging_calls calls = {forget_staging, reclaim_buffers, has_process,
+                                               memory_to_spare_for};
     daemon->id = random_u64();
     daemon->cpus = machine_cpus();
     /* Sixteen keep a device busy. Faster storage needs more, and cores for their checksums. */
@@ -56,7 +56,8 @@ int daemon_init(struct daemon *daemon, struct error *err) {
     int r = uv_loop_init(&daemon->loop);
     if (r < 0 || !(daemon->workers = workers_new(&daemon->loop)))
         return error_system(err, r < 0 ? r : -ENOMEM, "starting the event loop");
-    images_init(&daemon->images, daemon->workers, daemon->options.memory, &calls, daemon);
+    staging_pool_init(&daemon->staging_pool, daemon->workers, daemon->options.memory, &calls,
+                      daemon);
     return 0;
 }
 
@@ -68,7 +69,7 @@ void daemon_tick(struct daemon *daemon) {
     jobs_tick(daemon);
     vaults_tick(daemon);
     gpu_link_tick(daemon, jobs_may_need_gpu_worker(daemon));
-    images_expire(&daemon->images, now);
+    staging_pool_expire(&daemon->staging_pool, now);
     folders_expire(&daemon->folders, now);
     tally_tick(&daemon->tally, now);
 }
@@ -81,7 +82,7 @@ bool daemon_at_rest(const struct daemon *daemon) {
     return !daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->sessions) &&
            TAILQ_EMPTY(&daemon->queries) && TAILQ_EMPTY(&daemon->jobs) &&
            TAILQ_EMPTY(&daemon->vaults) && TAILQ_EMPTY(&daemon->folders.all) &&
-           !daemon->images.held && !daemon->gpu && !listeners_paused(daemon);
+           !daemon->staging_pool.held && !daemon->gpu && !listeners_paused(daemon);
 }
 
 void daemon_stop(struct daemon *daemon) {
@@ -96,7 +97,7 @@ bool daemon_wind_down(struct daemon *daemon) {
     jobs_tick(daemon);
     vaults_close(daemon);
     gpu_link_stop(daemon);
-    images_expire(&daemon->images, UINT64_MAX);
+    staging_pool_expire(&daemon->staging_pool, UINT64_MAX);
     folders_expire(&daemon->folders, UINT64_MAX);
     if (!TAILQ_EMPTY(&daemon->jobs) || !TAILQ_EMPTY(&daemon->vaults) || daemon->gpu ||
         !gateway_stop(daemon) || !peers_stop(daemon) || !endpoint_stop(daemon) ||

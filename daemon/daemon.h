@@ -16,7 +16,7 @@ struct daemon {
     struct sockaddr_un address; /* its first Unix socket */
     uv_loop_t loop;
     struct workers *workers;
-    struct images images;
+    struct staging_pool staging_pool;
     struct folders folders;
     struct gpu_link *gpu;
     struct peers *peers;

@@ -7,7 +7,8 @@
 
 #include "common/base/closer.h"
 #include "common/base/machine.h"
-#include "common/bridge/openssl.h"
+#include "common/net/address.h"
+#include "common/net/openssl.h"
 #include "common/store/s3/s3.h"
 #include "daemon/config/command.h"
 #include "daemon/gpu/worker.h"
@@ -17,7 +18,6 @@
 #include "daemon/service/detach.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/custody.h"
-#include "proto/address.h"
 
 /* As long as DCPD_TIMEOUT lets storage make no progress, and a little more. */
 #define STOP_PATIENCE_US 660000000

@@ -12,6 +12,6 @@ add_custom_command(
   COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR} --c_out=${generated_root} ${schema_files}
   DEPENDS ${schema_files})
 
-add_library(dcpd_proto STATIC ${generated} address.c frame.c message.c network.c root.c)
+add_library(dcpd_proto STATIC ${generated})
 target_include_directories(dcpd_proto SYSTEM PUBLIC ${generated_root})
-target_link_libraries(dcpd_proto PUBLIC dcpd_base dep::protobuf)
+target_link_libraries(dcpd_proto PUBLIC dep::protobuf)

@@ -3,7 +3,7 @@
 #include <glob.h>
 #include <stdio.h>
 
-#include "proto/address.h"
+#include "common/net/address.h"
 
 static int add_daemon(vec_daemons *daemons, const char *address, struct error *err) {
     Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
@@ -107,10 +107,11 @@ int ask_on(struct line *line, const Pb__ToDaemon *message, Pb__FromDaemon **answ
     while (r == 0 && (r = line_receive(line, answer, err)) == 0) {
         Pb__FromDaemon__BodyCase body = (*answer)->body_case;
         bool is_outcome = body == PB__FROM_DAEMON__BODY_OUTCOME;
-        if (is_outcome && (*answer)->outcome->failure)
-            r = error_from_message((*answer)->outcome->failure, err);
-        else if (for_status ? body == PB__FROM_DAEMON__BODY_STATUS
-                            : is_outcome && (*answer)->outcome->saved)
+        if (is_outcome && outcome_failure((*answer)->outcome))
+            r = error_from_message(outcome_failure((*answer)->outcome), err);
+        else if (for_status
+                     ? body == PB__FROM_DAEMON__BODY_STATUS
+                     : is_outcome && (*answer)->outcome->result_case == PB__OUTCOME__RESULT_DURABLE)
             break;
         message_free(*answer);
     }

@@ -4,8 +4,8 @@
 #include <jansson.h>
 
 #include "common/base/text.h"
+#include "common/net/frame.h"
 #include "common/repo/reader.h"
-#include "proto/frame.h"
 
 struct arguments {
     VEC(char *) words; /* the command, and what follows it; a NULL comes after them */
@@ -34,8 +34,8 @@ int command_run(const struct arguments *arguments, struct error *err);
 int command_list(const struct arguments *arguments, struct store *root, struct error *err);
 int command_copy(const struct arguments *arguments, struct store *source, struct error *err);
 int command_inspect(const struct arguments *arguments, struct store *folder,
-                    const struct catalogue *catalogue, struct error *err);
+                    const struct checkpoint_index *checkpoint_index, struct error *err);
 int command_verify(const struct arguments *arguments, struct store *folder,
-                   const struct catalogue *catalogue, struct error *err);
+                   const struct checkpoint_index *checkpoint_index, struct error *err);
 int command_export(const struct arguments *arguments, struct store *folder,
-                   const struct catalogue *catalogue, struct error *err);
+                   const struct checkpoint_index *checkpoint_index, struct error *err);

@@ -18,7 +18,7 @@ static int ask_and_show(const struct arguments *arguments, const Pb__ToDaemon *m
     daemons_free(&daemons);
     if (r != 0)
         return r;
-    const Dcpd__SaveReply *reply = answer->outcome->saved;
+    const Dcpd__SaveReply *reply = answer->outcome->durable;
     bool save = message->body_case == PB__TO_DAEMON__BODY_SAVE;
     struct span path = from_binary(reply->path);
     if (arguments->json)

@@ -96,14 +96,15 @@ static void interrupt(int signal) {
     running->cancelled = true;
 }
 
-static int run(struct store *folder, const struct catalogue *catalogue, struct error *err) {
+static int run(struct store *folder, const struct checkpoint_index *checkpoint_index,
+               struct error *err) {
     struct sigaction action = {.sa_handler = interrupt, .sa_flags = SA_RESETHAND};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     struct progress progress = {
         .doing = "exporting", .done = &running->done, .total = &running->total};
     progress_start(&progress);
-    int r = export_run(running, folder, catalogue, err);
+    int r = export_run(running, folder, checkpoint_index, err);
     progress_end(&progress);
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
@@ -111,7 +112,7 @@ static int run(struct store *folder, const struct catalogue *catalogue, struct e
 }
 
 int command_export(const struct arguments *arguments, struct store *folder,
-                   const struct catalogue *catalogue, struct error *err) {
+                   const struct checkpoint_index *checkpoint_index, struct error *err) {
     struct wishes wishes = {0};
     struct export_order order = {.out.descriptor = -1, .copy_from.descriptor = -1};
     int r = read_wishes(&wishes, arguments, err);
@@ -121,7 +122,7 @@ int command_export(const struct arguments *arguments, struct store *folder,
         order.out.descriptor = order.copy_from.descriptor = -1;
     }
     if (r == 0)
-        r = run(folder, catalogue, err);
+        r = run(folder, checkpoint_index, err);
     if (r == 0 && arguments->json)
         r = json_print(json_pack("{so sI}", "folder", json_text(buffer_span(&order.out.path)),
                                  "bytes", (json_int_t)running->total),

@@ -9,7 +9,7 @@
 struct entry {
     int64_t step;
     const char *state;
-    struct catalogue *catalogue; /* if it is committed */
+    struct checkpoint_index *checkpoint_index; /* if it is committed */
     struct error fault;
     json_t *pins;
 };
@@ -35,7 +35,7 @@ static struct entry look_at(struct store *root, struct stored_step step, struct 
         return entry;
     entry.state = "unreadable";
     if (root_open_step(root, step.step, 0, &folder, &entry.fault) == 0 &&
-        checkpoint_open(folder, NULL, &entry.catalogue, &entry.fault) == 0) {
+        checkpoint_open(folder, NULL, &entry.checkpoint_index, &entry.fault) == 0) {
         entry.fault.code = 0;
         read_marks(folder, step, pins, &entry);
     }
@@ -43,26 +43,30 @@ static struct entry look_at(struct store *root, struct stored_step step, struct 
     return entry;
 }
 
-static uint64_t bytes_of(const struct catalogue *catalogue) {
+static uint64_t bytes_of(const struct checkpoint_index *checkpoint_index) {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < catalogue->files.count; i++)
-        bytes += catalogue->files.at[i].size;
+    for (size_t i = 0; i < checkpoint_index->files.count; i++)
+        bytes += checkpoint_index->files.at[i].size;
     return bytes;
 }
 
 static json_t *entry_json(struct store *root, const struct entry *entry) {
-    const struct catalogue *catalogue = entry->catalogue;
+    const struct checkpoint_index *checkpoint_index = entry->checkpoint_index;
     struct buffer path = {0};
     buffer_print(&path, "%s/%s", root->path, step_name(entry->step).text);
     json_t *object = json_pack(
         "{sI so ss ss? so so so sO so}", "step", (json_int_t)entry->step, "path",
         json_text(buffer_span(&path)), "state", entry->state, "format",
-        catalogue ? source_name(catalogue->kind) : NULL, "created",
-        catalogue && catalogue->created_ms ? json_string(show_date(catalogue->created_ms).text)
-                                           : json_null(),
-        "bytes", catalogue ? json_integer((json_int_t)bytes_of(catalogue)) : json_null(),
+        checkpoint_index ? source_name(checkpoint_index->kind) : NULL, "created",
+        checkpoint_index && checkpoint_index->created_ms
+            ? json_string(show_date(checkpoint_index->created_ms).text)
+            : json_null(),
+        "bytes",
+        checkpoint_index ? json_integer((json_int_t)bytes_of(checkpoint_index)) : json_null(),
         "world_size",
-        catalogue && catalogue->world_size ? json_integer(catalogue->world_size) : json_null(),
+        checkpoint_index && checkpoint_index->world_size
+            ? json_integer(checkpoint_index->world_size)
+            : json_null(),
         "pins", entry->pins, "error",
         entry->fault.code ? json_text(span_of(entry->fault.message)) : json_null());
     buffer_free(&path);
@@ -114,7 +118,7 @@ int command_list(const struct arguments *arguments, struct store *root, struct e
         struct entry entry = look_at(root, stored.at[i], &taken);
         if (json_array_insert_new(steps, 0, entry_json(root, &entry)) < 0)
             r = error_memory(err);
-        catalogue_unref(entry.catalogue);
+        checkpoint_index_unref(entry.checkpoint_index);
         json_decref(entry.pins);
     }
     if (r == 0 && arguments->json)

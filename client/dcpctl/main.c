@@ -36,7 +36,7 @@ static const struct command {
     const char *takes;
     int (*on_nothing)(const struct arguments *, struct error *);
     int (*on_folder)(const struct arguments *, struct store *, struct error *);
-    int (*on_checkpoint)(const struct arguments *, struct store *, const struct catalogue *,
+    int (*on_checkpoint)(const struct arguments *, struct store *, const struct checkpoint_index *,
                          struct error *);
 } commands[] = {
     {"status", "", 0, 0, "takes no argument", .on_nothing = command_status},
@@ -53,12 +53,12 @@ static const struct command {
 
 static int run_on_checkpoint(const struct command *command, const struct arguments *arguments,
                              struct store *folder, const char *file, struct error *err) {
-    struct catalogue *catalogue = NULL;
+    struct checkpoint_index *checkpoint_index = NULL;
     struct object *kept = checkpoint_keep(folder);
-    int r = checkpoint_open(folder, file, &catalogue, err);
+    int r = checkpoint_open(folder, file, &checkpoint_index, err);
     if (r == 0)
-        r = command->on_checkpoint(arguments, folder, catalogue, err);
-    catalogue_unref(catalogue);
+        r = command->on_checkpoint(arguments, folder, checkpoint_index, err);
+    checkpoint_index_unref(checkpoint_index);
     object_close(kept);
     return r;
 }

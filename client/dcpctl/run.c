@@ -10,7 +10,7 @@
 #include "client/dcpctl/commands.h"
 #include "client/lib/embedded.h"
 #include "common/base/machine.h"
-#include "proto/address.h"
+#include "common/net/address.h"
 
 enum {
     EXIT_CANNOT_RUN = 127,

@@ -78,9 +78,10 @@ static void print_roots(const Pb__Status *status) {
         print_error("failed flush of", status->roots[i]->path, status->roots[i]->flush_error);
 }
 
-static Pb__Status__Career career_of(const Pb__Status__Job *job) {
-    return job->career ? *job->career
-                       : (Pb__Status__Career){.staged = -1, .replicated = -1, .durable = -1};
+static Pb__Status__JobStatistics job_statistics_of(const Pb__Status__Job *job) {
+    return job->job_statistics
+               ? *job->job_statistics
+               : (Pb__Status__JobStatistics){.staged = -1, .replicated = -1, .durable = -1};
 }
 
 static json_t *members_json(const Pb__Status__Job *job) {
@@ -93,10 +94,10 @@ static json_t *members_json(const Pb__Status__Job *job) {
 }
 
 static json_t *job_json(const Pb__Status__Job *job) {
-    Pb__Status__Career career = career_of(job);
-    json_t *last_save = career.saved_us
-                            ? json_pack("{sI sf}", "bytes", (json_int_t)career.saved_bytes,
-                                        "seconds", (double)career.saved_us / 1e6)
+    Pb__Status__JobStatistics job_statistics = job_statistics_of(job);
+    json_t *last_save = job_statistics.saved_us
+                            ? json_pack("{sI sf}", "bytes", (json_int_t)job_statistics.saved_bytes,
+                                        "seconds", (double)job_statistics.saved_us / 1e6)
                             : json_null();
     return json_pack(
         "{so si si si sI sI sI sI so so so so so so sI so s{so so so} sI so}", "name",
@@ -107,9 +108,9 @@ static json_t *job_json(const Pb__Status__Job *job) {
         text_or_null(job->last_error), "coordinator", text_or_null(job->coordinator), "gpu_bytes",
         transports_json(job), "gpu_transport", text_or_null(job->transport), "gpu_transport_reason",
         text_or_null(job->transport_reason), "waits", (json_int_t)job->waits, "members",
-        members_json(job), "steps", "staged", step_json(career.staged), "replicated",
-        step_json(career.replicated), "durable", step_json(career.durable), "durable_age_ms",
-        (json_int_t)career.durable_age_ms, "last_save", last_save);
+        members_json(job), "steps", "staged", step_json(job_statistics.staged), "replicated",
+        step_json(job_statistics.replicated), "durable", step_json(job_statistics.durable),
+        "durable_age_ms", (json_int_t)job_statistics.durable_age_ms, "last_save", last_save);
 }
 
 static json_t *status_json(const Pb__Status *status) {
@@ -132,19 +133,21 @@ static json_t *status_json(const Pb__Status *status) {
 static void print_steps(const Pb__Status *status) {
     struct table table = TABLE("JOB", "STAGED", "REPLICATED", "DURABLE", "AGE", "LAST SAVE HERE");
     for (size_t i = 0; i < status->n_jobs; i++) {
-        Pb__Status__Career career = career_of(status->jobs[i]);
+        Pb__Status__JobStatistics job_statistics = job_statistics_of(status->jobs[i]);
         table_text(&table, from_binary(status->jobs[i]->name));
-        table_number(&table, career.staged);
-        table_number(&table, career.replicated);
-        table_number(&table, career.durable);
-        if (career.durable >= 0 || career.saved_us)
-            table_cell(&table, "%s", show_duration(round_down(career.durable_age_ms, 1000)).text);
+        table_number(&table, job_statistics.staged);
+        table_number(&table, job_statistics.replicated);
+        table_number(&table, job_statistics.durable);
+        if (job_statistics.durable >= 0 || job_statistics.saved_us)
+            table_cell(&table, "%s",
+                       show_duration(round_down(job_statistics.durable_age_ms, 1000)).text);
         else
             table_cell(&table, "-");
-        if (career.saved_us)
-            table_cell(
-                &table, "%s at %s/s", show_size(career.saved_bytes).text,
-                show_size(career.saved_bytes * 1000 / divide_up(career.saved_us, 1000)).text);
+        if (job_statistics.saved_us)
+            table_cell(&table, "%s at %s/s", show_size(job_statistics.saved_bytes).text,
+                       show_size(job_statistics.saved_bytes * 1000 /
+                                 divide_up(job_statistics.saved_us, 1000))
+                           .text);
         else
             table_cell(&table, "-");
     }
@@ -210,7 +213,7 @@ static void print_status(const Pb__Status *status, const char *socket) {
         printf(", CUDA worker pid %u", status->cuda_worker_pid);
     if (*socket)
         printf("\naddress: unix:%s", show_text(span_of(socket)).text);
-    printf("\nmemory:  %s in images, %s of it in use, of at most %s\n",
+    printf("\nmemory:  %s in staging buffers, %s of it in use, of at most %s\n",
            show_size(status->memory_held).text, show_size(status->memory_busy).text,
            show_size(status->memory_limit).text);
     printf("storage: %s written, %s read", show_size(status->bytes_written).text,

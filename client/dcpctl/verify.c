@@ -13,7 +13,7 @@ enum {
 
 struct check {
     struct store *folder;
-    const struct catalogue *catalogue;
+    const struct checkpoint_index *checkpoint_index;
     pthread_mutex_t mutex;
     uint32_t file; /* with `offset`, the next chunk to check */
     uint64_t offset;
@@ -26,9 +26,9 @@ static bool claim(struct check *check, uint32_t *file, uint64_t *offset) {
     pthread_mutex_lock(&check->mutex);
     *file = check->file;
     *offset = check->offset;
-    bool any = *file < check->catalogue->files.count;
+    bool any = *file < check->checkpoint_index->files.count;
     if (any && (check->faults[*file] ||
-                (check->offset += CHUNK) >= check->catalogue->files.at[*file].size)) {
+                (check->offset += CHUNK) >= check->checkpoint_index->files.at[*file].size)) {
         check->file++;
         check->offset = 0;
     }
@@ -43,11 +43,11 @@ static void *check_chunks(void *argument) {
     uint64_t offset;
     while (data && claim(check, &file, &offset)) {
         struct error err;
-        uint64_t size = MIN(check->catalogue->files.at[file].size - offset, CHUNK);
+        uint64_t size = MIN(check->checkpoint_index->files.at[file].size - offset, CHUNK);
         struct object *object = NULL;
-        int r = checkpoint_open_file(check->folder, check->catalogue, file, &object, &err);
+        int r = checkpoint_open_file(check->folder, check->checkpoint_index, file, &object, &err);
         if (r == 0)
-            r = checkpoint_read(object, check->catalogue, file, offset, data, size, &err);
+            r = checkpoint_read(object, check->checkpoint_index, file, offset, data, size, &err);
         object_close(object);
         check->done += size;
         pthread_mutex_lock(&check->mutex);
@@ -60,11 +60,11 @@ static void *check_chunks(void *argument) {
 }
 
 static int report(const struct arguments *arguments, const struct check *check, struct error *err) {
-    const struct catalogue *catalogue = check->catalogue;
+    const struct checkpoint_index *checkpoint_index = check->checkpoint_index;
     json_t *faults = json_array();
     size_t damaged = 0;
     uint64_t bytes = check->total;
-    for (size_t i = 0; i < catalogue->files.count; i++) {
+    for (size_t i = 0; i < checkpoint_index->files.count; i++) {
         if (!check->faults[i])
             continue;
         damaged++;
@@ -75,8 +75,8 @@ static int report(const struct arguments *arguments, const struct check *check, 
     int r = 0;
     if (arguments->json)
         r = json_print(json_pack("{sb sI sI sO}", "sound", !damaged, "files",
-                                 (json_int_t)catalogue->files.count, "bytes", (json_int_t)bytes,
-                                 "faults", faults),
+                                 (json_int_t)checkpoint_index->files.count, "bytes",
+                                 (json_int_t)bytes, "faults", faults),
                        err);
     else if (!damaged)
         printf("%s is sound: the manifest and %s in shard files match their checksums\n",
@@ -84,26 +84,26 @@ static int report(const struct arguments *arguments, const struct check *check, 
     json_decref(faults);
     if (damaged)
         r = error_set(err, -EBADMSG, "%s is damaged: %zu of %zu shard files failed",
-                      check->folder->path, damaged, catalogue->files.count);
+                      check->folder->path, damaged, checkpoint_index->files.count);
     return r;
 }
 
 int command_verify(const struct arguments *arguments, struct store *folder,
-                   const struct catalogue *catalogue, struct error *err) {
-    if (catalogue->kind != SOURCE_NATIVE)
+                   const struct checkpoint_index *checkpoint_index, struct error *err) {
+    if (checkpoint_index->kind != SOURCE_NATIVE)
         return error_set(
             err, -ENOTSUP,
             "%s was not saved by dcpd, and has no checksums to verify; `dcpctl inspect` "
             "checks its headers",
             folder->path);
     struct check check = {.folder = folder,
-                          .catalogue = catalogue,
+                          .checkpoint_index = checkpoint_index,
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .faults = new_array(catalogue->files.count, sizeof *check.faults)};
+                          .faults = new_array(checkpoint_index->files.count, sizeof *check.faults)};
     if (!check.faults)
         return error_memory(err);
-    for (size_t i = 0; i < catalogue->files.count; i++)
-        check.total += catalogue->files.at[i].size;
+    for (size_t i = 0; i < checkpoint_index->files.count; i++)
+        check.total += checkpoint_index->files.at[i].size;
     struct progress progress = {.doing = "verifying", .done = &check.done, .total = &check.total};
     progress_start(&progress);
     pthread_t threads[THREADS - 1];
@@ -116,10 +116,10 @@ int command_verify(const struct arguments *arguments, struct store *folder,
         pthread_join(threads[--started], NULL);
     progress_end(&progress);
 
-    int r = check.out_of_memory || check.file < catalogue->files.count
+    int r = check.out_of_memory || check.file < checkpoint_index->files.count
                 ? error_memory(err)
                 : report(arguments, &check, err);
-    for (size_t i = 0; i < catalogue->files.count; i++)
+    for (size_t i = 0; i < checkpoint_index->files.count; i++)
         free(check.faults[i]);
     free(check.faults);
     return r;

@@ -11,7 +11,7 @@
 #include "client/lib/state_wire.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
-#include "proto/beacon.h"
+#include "common/net/step_page.h"
 
 /* A call's sequence, and whether its state is free, depend on how the one before it went. */
 static bool may_send(const dcp_client *client) {
@@ -89,7 +89,7 @@ static int send_call(dcp_request *request, Pb__Call *call, const struct enclosur
                      struct error *err) {
     dcp_client *client = request->client;
     call->requested = client->requested;
-    call->step = client->requested ? client->beacon->step : 0;
+    call->step = client->requested ? client->step_page->step : 0;
     int r = send_request(request, TO_DAEMON(0, CALL, call, call), enclosures, err);
     client->requested &= r < 0;
     return r;
@@ -108,8 +108,8 @@ static void skip_unheard(dcp_client *client) {
 static int refuse(dcp_client *client, const struct error *reason, struct error *err) {
     Pb__Failure failure = error_to_message(reason);
     Pb__Call call = PB__CALL__INIT;
-    call.kind = PB__CALL__KIND__REFUSE;
-    call.failure = &failure;
+    call.kind_case = PB__CALL__KIND_REFUSAL;
+    call.refusal = &failure;
     dcp_request *request = malloc(sizeof *request);
     if (request)
         *request = (struct dcp_request){.client = client, .kind = REQUEST_REFUSE};
@@ -163,27 +163,33 @@ static int send_save_or_load(dcp_request *request, const struct order *order,
         scaling.as_stored = (order->flags & DCP_AS_STORED) != 0;
         scaling.block_size = state->scale_block;
         scaling.through = state->through_dtype;
+        Pb__LoadCall load_call = PB__LOAD_CALL__INIT;
+        load_call.scaling = &scaling;
+        load_call.allow_missing = (order->flags & DCP_ALLOW_MISSING) != 0;
+        load_call.allow_resize = (order->flags & DCP_ALLOW_RESIZE) != 0;
+        if (order->described)
+            load_call.checkpoint_id = to_binary(checkpoint_id_span(&order->described->id));
+        Pb__SaveCall save_call = PB__SAVE_CALL__INIT;
+        save_call.values = &values_message;
+        save_call.digests = digests.at;
+        save_call.n_digests = digests.count;
+        save_call.export = enclosures->export;
+        save_call.lazy = request->lazy;
         Pb__Call call = PB__CALL__INIT;
-        call.kind = load ? PB__CALL__KIND__LOAD : PB__CALL__KIND__SAVE;
+        call.kind_case = load ? PB__CALL__KIND_LOAD : PB__CALL__KIND_SAVE;
+        if (load)
+            call.load = &load_call;
+        else
+            call.save = &save_call;
         call.folder = enclosures->folder;
-        call.export = enclosures->export;
         call.root = order->root;
-        call.digests = digests.at;
-        call.n_digests = digests.count;
-        call.scaling = load ? &scaling : NULL;
         call.layout_hash = (ProtobufCBinaryData){sizeof state->hash, state->hash.bytes};
         call.layout = to_binary(buffer_span(&state->packed));
-        call.values = &values_message;
         call.gpu = gpu_shards_message(request->gpu);
-        call.allow_missing = (order->flags & DCP_ALLOW_MISSING) != 0;
-        call.allow_resize = (order->flags & DCP_ALLOW_RESIZE) != 0;
-        if (order->described)
-            call.checkpoint_id = to_binary(checkpoint_id_span(&order->described->id));
         call.transport_bytes = request->gpu ? gpu_shards_bytes(request->gpu) : NULL;
         call.n_transport_bytes = request->gpu ? TRANSPORTS : 0;
         if (request->gpu)
             call.transport_reason = to_binary(span_of(gpu_shards_reason(request->gpu)));
-        call.lazy = request->lazy;
         struct enclosures all = *enclosures;
         int socket = all.descriptors[all.count] = gpu_shards_take_socket(request->gpu);
         all.count += socket >= 0;
@@ -205,11 +211,19 @@ static int send_query(dcp_request *request, const struct order *order,
     Pb__Blobs keys_message = blobs_to_message(&keys);
     Pb__Query query = PB__QUERY__INIT;
     query.folder = enclosures->folder;
-    query.export = enclosures->export;
-    query.keys = order->keys ? &keys_message : NULL;
-    query.dtype = (uint32_t)order->dtype;
-    query.listing = order->listing;
-    query.pin = (char *)(order->pin ? order->pin : "");
+    Pb__Describe describe = PB__DESCRIBE__INIT;
+    describe.keys = order->keys ? &keys_message : NULL;
+    describe.dtype = (uint32_t)order->dtype;
+    if (enclosures->export) {
+        query.kind_case = PB__QUERY__KIND_EXPORT;
+        query.export = enclosures->export;
+    } else if (order->list) {
+        query.kind_case = PB__QUERY__KIND_LIST;
+        query.list = order->list;
+    } else {
+        query.kind_case = PB__QUERY__KIND_DESCRIBE;
+        query.describe = &describe;
+    }
     if (r == 0)
         r = send_request(request, TO_DAEMON(0, QUERY, query, &query), enclosures, err);
     blobs_free(&keys);
@@ -219,7 +233,9 @@ static int send_query(dcp_request *request, const struct order *order,
 static int send_resume(dcp_request *request, const struct order *order,
                        const struct enclosures *enclosures, struct error *err) {
     Pb__Call call = PB__CALL__INIT;
-    call.kind = PB__CALL__KIND__RESUME;
+    Pb__ResumeCall resume = PB__RESUME_CALL__INIT;
+    call.kind_case = PB__CALL__KIND_RESUME;
+    call.resume = &resume;
     call.folder = enclosures->folder;
     call.root = order->root;
     return send_call(request, &call, enclosures, err);
@@ -367,7 +383,6 @@ int dcp_export(dcp_client *client, const char *folder, const struct dcp_export *
 
 int dcp_list(dcp_client *client, const char *folder, dcp_request **out) {
     return call_start(
-        client,
-        &(struct order){REQUEST_QUERY, .folder = folder, .listing = PB__QUERY__LISTING__NAMES},
+        client, &(struct order){REQUEST_QUERY, .folder = folder, .list = &(Pb__List)PB__LIST__INIT},
         out);
 }

@@ -13,8 +13,7 @@ struct order {
     const char *const *keys;
     size_t key_count;
     int dtype;
-    Pb__Query__Listing listing;
-    const char *pin; /* for that */
+    Pb__List *list;
     const struct dcp_export *export;
     Pb__RootCall *root;
     bool closes_root;

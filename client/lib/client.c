@@ -80,43 +80,45 @@ static void take_gpu_decision(dcp_request *request, const Pb__Failure *refusal) 
     }
 }
 
-static void prepare_image(dcp_client *client, const Pb__Image *image, struct mapping *mapping) {
+static void prepare_staging(dcp_client *client, const Pb__StagingBuffer *staging,
+                            struct mapping *mapping) {
     const struct gpu_choice *choice = &client->gpu_choice;
-    if (image->preparation == PB__IMAGE__PREPARATION__PIN && choice->context)
+    if (staging->preparation == PB__STAGING_BUFFER__PREPARATION__PIN && choice->context)
         pin_in_background(mapping, mapping->size, choice->context, choice->device, client->pool);
     else
         mapping_populate_in_background(mapping, client->pool);
 }
 
-static struct mapping *map_image(dcp_client *client, uint64_t image, uint64_t size,
-                                 bool has_descriptor, struct error *err) {
+static struct mapping *map_staging(dcp_client *client, uint64_t staging, uint64_t size,
+                                   bool has_descriptor, struct error *err) {
     struct mapping *mapping = NULL;
     forks_hold();
     int descriptor = has_descriptor ? frame_take_descriptor(&client->line.reader) : -1;
-    mappings_get(&client->mappings, image, size, descriptor, &mapping, err);
+    mappings_get(&client->mappings, staging, size, descriptor, &mapping, err);
     forks_allow();
     return mapping;
 }
 
-/* After a failure, an image may be dropped before its request has been answered. */
-static void forget(dcp_client *client, uint64_t image) {
+/* After a failure, a staging buffer may be dropped before its request has been answered. */
+static void forget(dcp_client *client, uint64_t staging) {
     dcp_request *request;
     TAILQ_FOREACH(request, &client->requests, link)
-        if (transfer_uses(request->transfer, image))
+        if (transfer_uses(request->transfer, staging))
             transfer_stop(request);
 }
 
 static int handle(dcp_client *client, const Pb__FromDaemon *message, struct error *err) {
-    /* Mapped whatever has become of the request: the daemon sends each image only once. */
+    /* Mapped whatever has become of the request: the daemon sends each staging buffer only once. */
     struct mapping *mapping = NULL;
     if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER)
-        mapping = map_image(client, message->transfer->image, message->transfer->image_size,
-                            message->transfer->has_descriptor, err);
-    if (message->body_case == PB__FROM_DAEMON__BODY_IMAGE)
-        mapping = map_image(client, message->image->id, message->image->size,
-                            message->image->has_descriptor, err);
+        mapping =
+            map_staging(client, message->transfer->staging_id, message->transfer->staging_size,
+                        message->transfer->has_descriptor, err);
+    if (message->body_case == PB__FROM_DAEMON__BODY_STAGING_BUFFER)
+        mapping = map_staging(client, message->staging_buffer->id, message->staging_buffer->size,
+                              message->staging_buffer->has_descriptor, err);
     if (message->body_case == PB__FROM_DAEMON__BODY_OUTCOME && message->request == 0)
-        return error_from_message(message->outcome->failure, err);
+        return error_from_message(outcome_failure(message->outcome), err);
 
     pthread_mutex_lock(&client->mutex);
     dcp_request *request;
@@ -133,8 +135,8 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
         request->repeat.awaited = true;
     } else if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
         start_transfer(client, request, message->transfer, mapping, err);
-    } else if (mapping && message->body_case == PB__FROM_DAEMON__BODY_IMAGE) {
-        prepare_image(client, message->image, mapping);
+    } else if (mapping && message->body_case == PB__FROM_DAEMON__BODY_STAGING_BUFFER) {
+        prepare_staging(client, message->staging_buffer, mapping);
     } else if (request && message->body_case == PB__FROM_DAEMON__BODY_GPU_DECISION) {
         take_gpu_decision(request, message->gpu_decision->refusal);
     } else if (request && !request->cancelled &&
@@ -144,13 +146,13 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
         if (!request->caller_confirms)
             request_confirm(request, NULL);
         pthread_cond_broadcast(&client->changed);
-    } else if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
-        forget(client, message->forget->image);
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_DROP_BUFFER) {
+        forget(client, message->drop_buffer->staging_id);
     } else if (request && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
         transfer_allow(request->transfer, message->window->limit);
-    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_WRITTEN) {
-        request->written = message->written->done;
-        request->to_write = message->written->total;
+    } else if (request && message->body_case == PB__FROM_DAEMON__BODY_REQUEST_PROGRESS) {
+        request->written = message->request_progress->done;
+        request->to_write = message->request_progress->total;
     } else if (request && message->body_case == PB__FROM_DAEMON__BODY_STAGED) {
         request_release(request);
         request->staged = true;
@@ -160,8 +162,8 @@ static int handle(dcp_client *client, const Pb__FromDaemon *message, struct erro
         request_finish(request, message->outcome, NULL);
     }
     pthread_mutex_unlock(&client->mutex);
-    if (message->body_case == PB__FROM_DAEMON__BODY_FORGET)
-        mappings_drop(&client->mappings, message->forget->image);
+    if (message->body_case == PB__FROM_DAEMON__BODY_DROP_BUFFER)
+        mappings_drop(&client->mappings, message->drop_buffer->staging_id);
     return 0;
 }
 

@@ -62,12 +62,12 @@ struct dcp_client {
     uint32_t rank, world_size;
 
     /* The stepping thread's, which changes the first two under the mutex. */
-    struct beacon *_Atomic beacon;
-    int beacon_descriptor;
+    struct step_page *_Atomic step_page;
+    int step_page_descriptor;
     bool requested;   /* the next call is a save that was asked for */
     atomic_bool held; /* it is waiting for the daemon */
 
-    atomic_uint requesting;  /* calls of dcp_request_save() that may be using the beacon */
+    atomic_uint requesting;  /* calls of dcp_request_save() that may be using the step page */
     atomic_bool new_request; /* dcp_step() has yet to wait for its target */
 
     pthread_mutex_t call_mutex; /* one call at a time; taken before the others */
@@ -98,7 +98,7 @@ void client_send(dcp_client *client, struct span frame, const int *descriptors, 
 void client_tell(dcp_client *client, const Pb__ToDaemon *message, int descriptor);
 void client_give_up(dcp_client *client, uint64_t request, const struct error *cause);
 
-/* In steps.c; the client's mutex is held. Tells the daemon of the beacon, if there is one. */
+/* In steps.c; the client's mutex is held. Tells the daemon of the step page, if there is one. */
 void steps_announce(dcp_client *client);
 
 /* Whether all ranks make it, and so it has a sequence. */

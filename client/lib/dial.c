@@ -8,7 +8,7 @@
 #include "client/lib/embedded.h"
 #include "client/lib/library.h"
 #include "client/lib/remote.h"
-#include "proto/address.h"
+#include "common/net/address.h"
 
 enum {
     SILENCE_MS = 30000,
@@ -89,7 +89,7 @@ static int shake_hands(struct line *line, Pb__Hello *hello, struct error *err) {
     if (r < 0)
         return r;
     if (answer->body_case == PB__FROM_DAEMON__BODY_OUTCOME)
-        r = error_from_message(answer->outcome->failure, err);
+        r = error_from_message(outcome_failure(answer->outcome), err);
     else if (answer->body_case != PB__FROM_DAEMON__BODY_WELCOME)
         r = line_failure(line, -EBADMSG, err);
     else

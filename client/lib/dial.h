@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/text.h"
-#include "proto/frame.h"
+#include "common/net/frame.h"
 
 struct line {
     int socket;            /* blocks for at most `silence_ms` in a send */

@@ -1,7 +1,7 @@
 #include "client/lib/export_order.h"
 
-#include "common/state/dtype.h"
-#include "proto/message.h"
+#include "common/base/message.h"
+#include "common/tensor/dtype.h"
 
 /* They may be written with their last dot. */
 static struct span levels_of(const char *text) {

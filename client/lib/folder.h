@@ -1,8 +1,8 @@
 /* Opening a checkpoint's folder in the trainer, so that the path means what the trainer means. */
 #pragma once
 
+#include "common/net/frame.h"
 #include "common/store/store.h"
-#include "proto/frame.h"
 
 struct open_folder {
     int descriptor;

@@ -1,5 +1,5 @@
-/* A forked child must not keep the trainer's connection or an image alive. Forks are held whenever
- * such a descriptor exists that the child's handler could not find. */
+/* A forked child must not keep the trainer's connection or a staging buffer alive. Forks are held
+ * whenever such a descriptor exists that the child's handler could not find. */
 #pragma once
 
 #include "client/lib/client.h"

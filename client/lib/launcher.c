@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "client/lib/library.h"
-#include "proto/address.h"
-#include "proto/network.h"
+#include "common/net/address.h"
+#include "common/net/interfaces.h"
 
 static const char *variable(const char *name, const char *fallback) {
     const char *text = getenv(name);

@@ -1,7 +1,7 @@
 #include "client/lib/library.h"
 
 #include "common/base/text.h"
-#include "common/state/dtype.h"
+#include "common/tensor/dtype.h"
 
 struct error *last_error(void) {
     static _Thread_local struct error error;

@@ -137,7 +137,7 @@ bool rejoin(dcp_client *client, const struct error *cause) {
     forks_allow();
     while (!client->closing) {
         uint64_t away_ms = now_ms() - client->lost_ms;
-        fail_requests(client, away_ms >= rejoin_patience_ms(client->line.silence_ms));
+        fail_requests(client, away_ms >= rejoin_timeout_ms(client->line.silence_ms));
         condition_wait_until(&client->changed, &client->mutex,
                              now_ms() + MIN(FIRST_PAUSE_MS + away_ms / 8, LAST_PAUSE_MS));
         if (client->closing)

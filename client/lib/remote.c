@@ -9,9 +9,10 @@
 #include "common/base/machine.h"
 #include "common/bridge/bridge.h"
 #include "common/copy/mapping.h"
-#include "proto/address.h"
+#include "common/net/address.h"
 
-/* The trainer's own image is only a way to the network, so a save needs few chunks of it. */
+/* The trainer's own staging buffer is only a way to the network, so a save needs few chunks of it.
+ */
 enum {
     SAVE_CHUNKS = 8
 };
@@ -44,22 +45,22 @@ static int widen(struct bridge *bridge, struct error *err) {
 static int start_transfer(struct remote *remote, Pb__FromDaemon *message, struct error *err) {
     Pb__Transfer *transfer = message->transfer;
     int descriptor = -1;
-    if (transfer->has_descriptor && ((descriptor = memfd_create("dcpd-image", MFD_CLOEXEC)) < 0 ||
-                                     ftruncate(descriptor, (off_t)transfer->image_size) < 0)) {
-        int r = error_system(err, -errno, "creating an image");
+    if (transfer->has_descriptor && ((descriptor = memfd_create("dcpd-staging", MFD_CLOEXEC)) < 0 ||
+                                     ftruncate(descriptor, (off_t)transfer->staging_size) < 0)) {
+        int r = error_system(err, -errno, "creating a staging buffer");
         close(descriptor);
         return r;
     }
-    if (transfer->to_image)
+    if (transfer->to_staging)
         transfer->ring_size = MIN(transfer->ring_size, SAVE_CHUNKS * transfer->chunk_size);
     struct mapping *mapping;
     int r =
-        mappings_get(&remote->mappings, transfer->image, transfer->image_size,
+        mappings_get(&remote->mappings, transfer->staging_id, transfer->staging_size,
                      descriptor < 0 ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 0), &mapping, err);
     if (r == 0)
         r = bridge_mirror(&remote->bridge, message->request, transfer, mapping->data,
-                          transfer->to_image, err);
-    if (r == 0 && transfer->to_image)
+                          transfer->to_staging, err);
+    if (r == 0 && transfer->to_staging)
         remote->allowed = transfer->limit = save_limit(&remote->bridge.mirror);
     if (r == 0)
         r = frame_send(remote->bridge.local, message, descriptor, err);
@@ -102,8 +103,7 @@ static void *serve(void *argument) {
         bridge_run(bridge, &err);
     error_prefix(&err, "dcpd at tcp:%s", show_host_port(name, remote->address.port).text);
     Pb__Failure failure = error_to_message(&err);
-    Pb__Outcome outcome = PB__OUTCOME__INIT;
-    outcome.failure = &failure;
+    Pb__Outcome outcome = OUTCOME(FAILURE, failure, &failure);
     frame_send(bridge->local, FROM_DAEMON(0, OUTCOME, outcome, &outcome), -1, &ignored);
     shutdown(bridge->local, SHUT_RDWR);
     shutdown(bridge->remote, SHUT_RDWR);

@@ -8,7 +8,7 @@
 #include "client/lib/state_wire.h"
 #include "client/lib/transfer.h"
 #include "common/base/machine.h"
-#include "proto/message.h"
+#include "common/base/message.h"
 
 void request_warn(dcp_request *request, const char *warning) {
     if (!request->client->keeps_notices)
@@ -48,14 +48,15 @@ void request_release(dcp_request *request) {
     request->state = NULL;
 }
 
-static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
-    if (outcome->names.len)
-        buffer_add(&request->names, outcome->names.data, outcome->names.len);
-    if (outcome->warnings.len)
-        buffer_add(&request->warnings, outcome->warnings.data, outcome->warnings.len);
-    if (outcome->saved)
-        request->step = outcome->saved->step;
-    const Pb__Phases *phases = outcome->phases;
+static void add_text(struct buffer *texts, ProtobufCBinaryData more) {
+    if (more.len)
+        buffer_add(texts, more.data, more.len);
+}
+
+static void take_save_result(dcp_request *request, const Pb__SaveResult *result) {
+    add_text(&request->names, result->differing);
+    add_text(&request->warnings, result->warnings);
+    const Pb__Phases *phases = result->phases;
     if (phases)
         request->report = (struct dcp_report){sizeof request->report,
                                               phases->bytes,
@@ -66,6 +67,17 @@ static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
                                               (double)phases->commit_us / 1e6};
 }
 
+static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
+    if (outcome->result_case == PB__OUTCOME__RESULT_SAVE)
+        take_save_result(request, outcome->save);
+    else if (outcome->result_case == PB__OUTCOME__RESULT_LOAD)
+        add_text(&request->names, outcome->load->unused);
+    else if (outcome->result_case == PB__OUTCOME__RESULT_LISTING)
+        add_text(&request->names, outcome->listing->names);
+    else if (outcome->result_case == PB__OUTCOME__RESULT_DURABLE)
+        request->step = outcome->durable->step;
+}
+
 static void conclude(dcp_request *request, const Pb__Outcome *outcome,
                      const struct error *failure) {
     dcp_client *client = request->client;
@@ -74,14 +86,17 @@ static void conclude(dcp_request *request, const Pb__Outcome *outcome,
         repeat_drop(&request->repeat);
         gpu_shards_recall(request->gpu);
         request->error = *failure;
-    } else if (outcome->failure)
+    } else if (outcome_failure(outcome))
         error_from_message(outcome->failure, &request->error);
     else if (request->state && request->kind == REQUEST_LOAD)
         state_take_loaded(request->state, outcome, &request->error);
     else if (request->state && request->kind == REQUEST_QUERY)
         state_take_described(request->state, outcome, &request->error);
     request->interrupted |= outcome && outcome->interrupted;
-    request->skipped = request->interrupted ? request->expendable : outcome && outcome->skipped;
+    request->skipped =
+        request->interrupted
+            ? request->expendable
+            : outcome && outcome->result_case == PB__OUTCOME__RESULT_SAVE && outcome->save->skipped;
     if (request->skipped)
         request->error.code = 0;
     request_release(request);

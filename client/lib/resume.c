@@ -22,7 +22,7 @@ void resume_forget(struct resume *resume) {
 void resume_note(struct resume *resume, dcp_request *request, const Pb__Outcome *outcome) {
     if (!resume->active)
         return;
-    if (outcome && outcome->offers && !resume->offers &&
+    if (outcome && outcome->result_case == PB__OUTCOME__RESULT_OFFERS && !resume->offers &&
         !(resume->offers = message_copy(outcome->offers)))
         (void)error_memory(&request->error);
     if (request_is_call(request))
@@ -40,7 +40,7 @@ struct span resume_snapshot(const struct resume *resume, const char *folder) {
 
 static int start_finding(dcp_client *client, const struct error *refusal, dcp_request **out) {
     Pb__RootCall call = PB__ROOT_CALL__INIT;
-    call.act = PB__ROOT_CALL__ACT__FIND;
+    call.action = PB__ROOT_CALL__ACTION__FIND;
     call.step = client->root.resume.step;
     call.reading = client->root.reading;
     return call_start(client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = refusal},
@@ -197,7 +197,7 @@ static int start_adopting(dcp_client *client, bool reading, const struct error *
     size_t count = resume->passed_over.count;
     Pb__Step *steps = new_array(count, sizeof *steps);
     Pb__RootCall call = PB__ROOT_CALL__INIT;
-    call.act = PB__ROOT_CALL__ACT__ADOPT;
+    call.action = PB__ROOT_CALL__ACTION__ADOPT;
     call.step = resume->has_given ? resume->given.step : -1;
     call.roll_back = resume->step >= 0;
     call.reading = reading;

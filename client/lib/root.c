@@ -86,9 +86,9 @@ int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned f
     unsigned laziness = flags & DCP_REHEARSE ? 0 : flags & (DCP_LAZY | DCP_CONFIRM);
     call.prepare = flags & DCP_REHEARSE && flags & DCP_PREPARE;
     flags &= ~(DCP_LAZY | DCP_CONFIRM | DCP_PREPARE);
-    call.act = flags & DCP_REHEARSE    ? PB__ROOT_CALL__ACT__REHEARSE
-               : flags & DCP_TO_MEMORY ? PB__ROOT_CALL__ACT__SNAPSHOT
-                                       : PB__ROOT_CALL__ACT__SAVE;
+    call.action = flags & DCP_REHEARSE    ? PB__ROOT_CALL__ACTION__DRY_RUN
+                  : flags & DCP_TO_MEMORY ? PB__ROOT_CALL__ACTION__SNAPSHOT
+                                          : PB__ROOT_CALL__ACTION__SAVE;
     call.step = step;
     call.pin = (char *)(pin ? pin : "");
     struct buffer folder = {0};
@@ -154,9 +154,10 @@ static int ask_daemon_for_steps(const char *url, const char *pin, vec_u64 *steps
                                 struct error *err) {
     dcp_client *client = NULL;
     dcp_request *request = NULL;
-    struct order order = {
-        REQUEST_QUERY, .folder = url,
-        .listing = pin ? PB__QUERY__LISTING__PINNED_STEP : PB__QUERY__LISTING__STEPS, .pin = pin};
+    Pb__List list = PB__LIST__INIT;
+    list.kind = pin ? PB__LIST__KIND__PINNED_STEP : PB__LIST__KIND__STEPS;
+    list.pin = (char *)(pin ? pin : "");
+    struct order order = {REQUEST_QUERY, .folder = url, .list = &list};
     int r = dcp_connect(NULL, &client);
     if (r == 0 && (r = call_start(client, &order, &request)) == 0)
         r = dcp_wait(request, DCP_DONE, DCP_FOREVER);

@@ -3,8 +3,8 @@
 
 #include "client/lib/folder.h"
 #include "client/lib/library.h"
-#include "common/format/catalogue.h"
-#include "proto/root.h"
+#include "common/format/checkpoint_index.h"
+#include "common/format/root_names.h"
 
 /* An offer that a resume has tried. */
 struct tried_offer {

@@ -1,6 +1,6 @@
 #include "client/lib/sample.h"
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 #define BYTES_PER_WATCHED_RUN (256 * KIB)
 

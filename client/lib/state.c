@@ -1,7 +1,7 @@
 /* The functions of dcp.h that build and read a state. */
 #include "client/lib/state.h"
 
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 _Static_assert((int)DCP_KEY_NAME == KEY_NAME && (int)DCP_KEY_RANK == KEY_RANK &&
                    DCP_MAX_DEPTH == MAX_DEPTH,

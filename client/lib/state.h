@@ -4,7 +4,7 @@
 #include "client/lib/library.h"
 #include "common/base/hash.h"
 #include "common/copy/region.h"
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 
 struct held_shard {
     void *data, *stream;

@@ -1,6 +1,6 @@
 #include "client/lib/state_wire.h"
 
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 
 int state_pack(dcp_state *state, struct error *err) {
     if (state->packed.count)
@@ -77,14 +77,18 @@ static int take_values(dcp_state *state, const Pb__Blobs *message, struct error 
 }
 
 int state_take_loaded(dcp_state *state, const Pb__Outcome *outcome, struct error *err) {
+    if (outcome->result_case != PB__OUTCOME__RESULT_LOAD)
+        return error_set(err, -EBADMSG, "dcpd answered a load with another result");
     state->missing.count = 0;
-    if (!vec_append(&state->missing, outcome->missing, outcome->n_missing))
+    if (!vec_append(&state->missing, outcome->load->missing, outcome->load->n_missing))
         return error_memory(err);
-    return take_values(state, outcome->values, err);
+    return take_values(state, outcome->load->values, err);
 }
 
 int state_take_described(dcp_state *state, const Pb__Outcome *outcome, struct error *err) {
-    int r = layout_read_tree(&state->layout, outcome->tree, err);
+    if (outcome->result_case != PB__OUTCOME__RESULT_DESCRIPTION)
+        return error_set(err, -EBADMSG, "dcpd answered a query with another result");
+    int r = layout_read_tree(&state->layout, outcome->description->tree, err);
     size_t count = state->layout.leaves.count;
     if (!vec_reserve(&state->values, count)) {
         layout_free(&state->layout);
@@ -97,9 +101,9 @@ int state_take_described(dcp_state *state, const Pb__Outcome *outcome, struct er
         if (layout_is_value(&state->layout, leaf))
             r = state_add_shard(state, leaf, &(struct dcp_shard){0}, err);
     if (r == 0)
-        r = take_values(state, outcome->values, err);
-    state->saved_world_size = outcome->world_size;
+        r = take_values(state, outcome->description->values, err);
+    state->saved_world_size = outcome->description->world_size;
     state->described =
-        r == 0 && checkpoint_id_read(&state->id, from_binary(outcome->checkpoint_id));
+        r == 0 && checkpoint_id_read(&state->id, from_binary(outcome->description->checkpoint_id));
     return r;
 }

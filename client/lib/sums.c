@@ -9,7 +9,7 @@ struct block_sum {
 
 int sums_init(struct sums *sums, const Pb__Transfer *transfer, struct error *err) {
     uint64_t block = transfer->block_size;
-    *sums = (struct sums){NULL, block, 0, transfer->to_image, PTHREAD_MUTEX_INITIALIZER};
+    *sums = (struct sums){NULL, block, 0, transfer->to_staging, PTHREAD_MUTEX_INITIALIZER};
     if (!block)
         return 0;
     /* No block may lie across two chunks, or two turns of the ring. */
@@ -25,20 +25,20 @@ int sums_init(struct sums *sums, const Pb__Transfer *transfer, struct error *err
 }
 
 void sums_copy_rows(const struct sums *sums, const struct copy_kernel *kernel,
-                    const struct rows *rows, uint8_t *image) {
+                    const struct rows *rows, uint8_t *staging) {
     uint64_t size = sums->block_size;
     if (!sums->blocks || !kernel->copy_summing || rows->count != 1 || rows->width < size) {
-        host_copy_rows(kernel, rows, image, sums->to_image);
+        host_copy_rows(kernel, rows, staging, sums->to_staging);
         return;
     }
     uint8_t *shard = (uint8_t *)(uintptr_t)rows->address;
-    uint8_t *to = sums->to_image ? image : shard;
-    const uint8_t *from = sums->to_image ? shard : image;
+    uint8_t *to = sums->to_staging ? staging : shard;
+    const uint8_t *from = sums->to_staging ? shard : staging;
     uint64_t done = (size - rows->stream % size) % size;
     kernel->copy(to, from, done);
     for (; rows->width - done >= size; done += size) {
         struct block_sum *block = &sums->blocks[(rows->stream + done) / size];
-        if ((block->taken = sums->to_image || block->asked))
+        if ((block->taken = sums->to_staging || block->asked))
             block->checksum = kernel->copy_summing(to + done, from + done, size);
         else
             kernel->copy(to + done, from + done, size);
@@ -46,12 +46,12 @@ void sums_copy_rows(const struct sums *sums, const struct copy_kernel *kernel,
     kernel->copy(to + done, from + done, rows->width - done);
 }
 
-void sums_complete(const struct sums *sums, uint64_t begin, uint64_t end, const uint8_t *image) {
+void sums_complete(const struct sums *sums, uint64_t begin, uint64_t end, const uint8_t *staging) {
     uint64_t size = sums->block_size;
     for (uint64_t at = begin; sums->blocks && at + size <= end; at += size) {
         struct block_sum *block = &sums->blocks[at / size];
         if (block->asked && !block->taken)
-            block->checksum = checksum_of((struct span){image + (at - begin), size});
+            block->checksum = checksum_of((struct span){staging + (at - begin), size});
         block->taken |= block->asked;
     }
 }

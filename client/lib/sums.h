@@ -10,7 +10,7 @@
 struct sums {
     struct block_sum *blocks; /* NULL if it takes none */
     uint64_t block_size, told;
-    bool to_image;
+    bool to_staging;
     pthread_mutex_t telling;
 };
 
@@ -19,10 +19,11 @@ int sums_init(struct sums *sums, const Pb__Transfer *transfer, struct error *err
 
 /* As host_copy_rows(). */
 void sums_copy_rows(const struct sums *sums, const struct copy_kernel *kernel,
-                    const struct rows *rows, uint8_t *image);
+                    const struct rows *rows, uint8_t *staging);
 
-/* After a chunk's copy: takes from the image those that were asked for and are still missing. */
-void sums_complete(const struct sums *sums, uint64_t begin, uint64_t end, const uint8_t *image);
+/* After a chunk's copy: takes from the staging buffer those that were asked for and are still
+ * missing. */
+void sums_complete(const struct sums *sums, uint64_t begin, uint64_t end, const uint8_t *staging);
 
 /* Appends those before `done` that are yet to be told, as a Progress has them. Hold `telling` until
  * that is sent, so that no later one overtakes it. */

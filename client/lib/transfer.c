@@ -14,9 +14,9 @@ enum {
 
 struct transfer {
     dcp_client *client;
-    uint64_t request, image, stream_size, ring_size;
-    uint64_t populated; /* of the image, by earlier transfers */
-    bool to_image;
+    uint64_t request, staging, stream_size, ring_size;
+    uint64_t populated; /* of the staging buffer, by earlier transfers */
+    bool to_staging;
     struct mapping *mapping;
     struct watch *watch; /* NULL unless it is a lazy save */
     bool failed;         /* under sums.telling */
@@ -46,28 +46,28 @@ static int locate_device(void *context, uint64_t shard, struct shard_memory *mem
 struct chunk {
     const struct transfer *transfer;
     uint64_t begin;
-    uint8_t *image;
+    uint8_t *staging;
 };
 
 static int copy_rows(void *context, const struct rows *rows) {
     const struct chunk *chunk = context;
     sums_copy_rows(&chunk->transfer->sums, chunk->transfer->kernel, rows,
-                   chunk->image + (rows->stream - chunk->begin));
+                   chunk->staging + (rows->stream - chunk->begin));
     return 0;
 }
 
-static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
+static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *staging,
                       struct error *err) {
     (void)err;
     const struct transfer *transfer = context;
     /* A read maps the pages around it by itself, and pinning puts them near the GPU. */
-    if (transfer->to_image && begin < transfer->ring_size && end > transfer->populated &&
+    if (transfer->to_staging && begin < transfer->ring_size && end > transfer->populated &&
         !transfer->gpu)
-        image_populate(image, end - begin);
-    struct chunk chunk = {transfer, begin, image};
+        staging_populate(staging, end - begin);
+    struct chunk chunk = {transfer, begin, staging};
     regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
     copy_fence();
-    sums_complete(&transfer->sums, begin, end, image);
+    sums_complete(&transfer->sums, begin, end, staging);
     return 0;
 }
 
@@ -129,11 +129,11 @@ static size_t make_tracks(struct transfer *transfer, const Pb__Transfer *message
                        : threads};
     struct gpu_lane *lanes =
         transfer->device.list.count ? gpu_shards_lanes(transfer->gpu, &lane_count) : NULL;
-    struct gpu_copy work = {&transfer->device, transfer->mapping, transfer->to_image};
+    struct gpu_copy work = {&transfer->device, transfer->mapping, transfer->to_staging};
     for (uint32_t lane = 0; lane < lane_count; lane++)
         if (lanes[lane].stream)
             tracks[count++] = gpu_lane_track(&lanes[lane], lane, work);
-    if (lanes && !message->lent)
+    if (lanes && !message->is_snapshot)
         pin_in_background(transfer->mapping, message->ring_size, lanes->context, lanes->device,
                           transfer->client->pool);
     return count;
@@ -142,18 +142,18 @@ static size_t make_tracks(struct transfer *transfer, const Pb__Transfer *message
 int transfer_start(dcp_request *request, const Pb__Transfer *message, struct mapping *mapping,
                    struct error *err) {
     static const struct mover_calls calls = {progress, finished};
-    if (message->to_image != (request->kind == REQUEST_SAVE) || !message->chunk_size)
+    if (message->to_staging != (request->kind == REQUEST_SAVE) || !message->chunk_size)
         return error_set(err, -EBADMSG, "dcpd asked for a copy that does not fit the call");
     struct transfer *transfer = request->transfer = malloc(sizeof *transfer);
     if (!transfer)
         return error_memory(err);
     *transfer = (struct transfer){.client = request->client,
                                   .request = request->id,
-                                  .image = message->image,
+                                  .staging = message->staging_id,
                                   .stream_size = message->stream_size,
                                   .ring_size = message->ring_size,
                                   .populated = mapping->populated,
-                                  .to_image = message->to_image,
+                                  .to_staging = message->to_staging,
                                   .mapping = mapping_ref(mapping),
                                   .watch = request->lazy ? &request->client->watch : NULL,
                                   .state = request->state,
@@ -180,7 +180,7 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
                   make_tracks(transfer, message, tracks), &calls, transfer, err);
     if (r < 0)
         return r;
-    if (message->to_image)
+    if (message->to_staging)
         mapping->populated = MAX(mapping->populated, message->ring_size);
     mover_allow(transfer->mover, message->limit);
     return 0;
@@ -191,8 +191,8 @@ void transfer_allow(struct transfer *transfer, uint64_t limit) {
         mover_allow(transfer->mover, limit);
 }
 
-bool transfer_uses(const struct transfer *transfer, uint64_t image) {
-    return transfer && transfer->image == image;
+bool transfer_uses(const struct transfer *transfer, uint64_t staging) {
+    return transfer && transfer->staging == staging;
 }
 
 void transfer_stop(dcp_request *request) {

@@ -8,7 +8,7 @@ int transfer_start(dcp_request *request, const Pb__Transfer *message, struct map
 
 /* These accept NULL. */
 void transfer_allow(struct transfer *transfer, uint64_t limit);
-bool transfer_uses(const struct transfer *transfer, uint64_t image);
+bool transfer_uses(const struct transfer *transfer, uint64_t staging);
 
-/* Afterwards neither the shards nor the image are touched. */
+/* Afterwards neither the shards nor the staging buffer are touched. */
 void transfer_stop(dcp_request *request);

@@ -3,7 +3,7 @@
 
 #include "client/lib/library.h"
 #include "client/lib/state.h"
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 static dcp_tree *node_new(enum dcp_tree_kind kind) {
     dcp_tree *node = calloc(1, sizeof *node);

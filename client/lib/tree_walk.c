@@ -2,7 +2,7 @@
 #include "client/lib/library.h"
 #include "client/lib/state.h"
 #include "client/lib/tree.h"
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 static bool is_leaf(const dcp_tree *node, enum dcp_traversal rule);
 

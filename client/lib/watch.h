@@ -1,6 +1,6 @@
 /* Noticing that a shard has changed before a lazy save has copied it. A sample of each shard is
- * taken at the call, and compared with what arrives in the image. So a change shows even if it has
- * been undone since, as when averaged weights are swapped in and out. */
+ * taken at the call, and compared with what arrives in the staging buffer. So a change shows even
+ * if it has been undone since, as when averaged weights are swapped in and out. */
 #pragma once
 
 #include "client/lib/state.h"

@@ -15,11 +15,12 @@ int bridge_answer(struct bridge *bridge, const void *message, struct error *err)
 }
 
 int bridge_mirror(struct bridge *bridge, uint64_t request, const Pb__Transfer *transfer,
-                  uint8_t *image, bool sending, struct error *err) {
-    if (!transfer->ring_size || !transfer->chunk_size || transfer->ring_size > transfer->image_size)
+                  uint8_t *staging, bool sending, struct error *err) {
+    if (!transfer->ring_size || !transfer->chunk_size ||
+        transfer->ring_size > transfer->staging_size)
         return error_set(err, -EBADMSG, "dcpd asked for a copy that does not fit its image");
     bridge->mirror = (struct mirror){
-        request, transfer->stream_size, transfer->ring_size, transfer->chunk_size, image, sending,
+        request, transfer->stream_size, transfer->ring_size, transfer->chunk_size, staging, sending,
         0,       transfer->limit};
     bridge->send_up_to = 0;
     return 0;
@@ -28,10 +29,10 @@ int bridge_mirror(struct bridge *bridge, uint64_t request, const Pb__Transfer *t
 void bridge_note(struct bridge *bridge, struct mappings *mappings, const Pb__FromDaemon *message) {
     bool over = message->body_case == PB__FROM_DAEMON__BODY_OUTCOME &&
                 message->request == bridge->mirror.request;
-    if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
-        const struct mapping *mapping = mappings_find(mappings, message->forget->image);
-        over = mapping && mapping->data == bridge->mirror.image;
-        mappings_drop(mappings, message->forget->image);
+    if (message->body_case == PB__FROM_DAEMON__BODY_DROP_BUFFER) {
+        const struct mapping *mapping = mappings_find(mappings, message->drop_buffer->staging_id);
+        over = mapping && mapping->data == bridge->mirror.staging;
+        mappings_drop(mappings, message->drop_buffer->staging_id);
     }
     if (over) {
         bridge->mirror = (struct mirror){0};
@@ -51,7 +52,7 @@ int bridge_take_data(struct bridge *bridge, uint64_t request, const Pb__Data *da
     for (struct span rest = from_binary(data->bytes); rest.size;) {
         uint64_t at = mirror->done % mirror->ring_size,
                  size = MIN(rest.size, mirror->ring_size - at);
-        memcpy(mirror->image + at, rest.data, size);
+        memcpy(mirror->staging + at, rest.data, size);
         mirror->done += size;
         rest = (struct span){rest.data + size, rest.size - size};
     }
@@ -63,7 +64,7 @@ static int queue_data(struct bridge *bridge, struct error *err) {
     uint64_t at = mirror->done % mirror->ring_size;
     Pb__Data data = PB__DATA__INIT;
     data.offset = mirror->done;
-    data.bytes.data = mirror->image + at;
+    data.bytes.data = mirror->staging + at;
     data.bytes.len = MIN(MIN(bridge->send_up_to - mirror->done, mirror->ring_size - at), DATA_MAX);
     mirror->done += data.bytes.len;
     int r = bridge->end->local_type == &pb__to_daemon__descriptor

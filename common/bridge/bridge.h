@@ -1,17 +1,17 @@
 /* The client protocol over TCP. At each end a thread stands between the TLS connection and a local
- * socket, behind which libdcp and the daemon work as ever. The two ends keep an image each, and
- * send a stream's bytes ahead of the message that says they are there. */
+ * socket, behind which libdcp and the daemon work as ever. The two ends keep a staging buffer each,
+ * and send a stream's bytes ahead of the message that says they are there. */
 #pragma once
 
-#include "common/bridge/tls.h"
 #include "common/copy/mapping.h"
+#include "common/net/frame.h"
+#include "common/net/tls.h"
 #include "proto/client.pb-c.h"
-#include "proto/frame.h"
 
-/* A request's stream, and this end's image of it. */
+/* A request's stream, and this end's staging buffer of it. */
 struct mirror {
     uint64_t request, stream_size, ring_size, chunk_size;
-    uint8_t *image;
+    uint8_t *staging;
     bool sending;
     uint64_t done;  /* sent or received */
     uint64_t limit; /* the daemon's */
@@ -53,8 +53,8 @@ int bridge_forward(struct bridge *bridge, const void *message, uint64_t up_to, s
 int bridge_answer(struct bridge *bridge, const void *message, struct error *err);
 
 int bridge_mirror(struct bridge *bridge, uint64_t request, const Pb__Transfer *transfer,
-                  uint8_t *image, bool sending, struct error *err);
-/* Drops the mirror when its request ends, and an image when the daemon does. */
+                  uint8_t *staging, bool sending, struct error *err);
+/* Drops the mirror when its request ends, and a staging buffer when the daemon does. */
 void bridge_note(struct bridge *bridge, struct mappings *mappings, const Pb__FromDaemon *message);
 int bridge_take_data(struct bridge *bridge, uint64_t request, const Pb__Data *data,
                      struct error *err);

@@ -7,7 +7,7 @@
 #include <immintrin.h>
 #endif
 
-#include "common/state/dtype.h"
+#include "common/tensor/dtype.h"
 
 /* The loops below have no branch, so that the compiler turns them into vector code. Clang 14
  * gives a function with clones no symbol that other files could link to. */

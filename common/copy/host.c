@@ -9,13 +9,13 @@ static inline __attribute__((always_inline)) void copy_narrow(uint8_t *to, int64
         memcpy(to + i * to_pitch, from + i * from_pitch, width);
 }
 
-void host_copy_rows(const struct copy_kernel *kernel, const struct rows *rows, uint8_t *image,
-                    bool to_image) {
+void host_copy_rows(const struct copy_kernel *kernel, const struct rows *rows, uint8_t *staging,
+                    bool to_staging) {
     uint8_t *shard = (uint8_t *)(uintptr_t)rows->address;
-    uint8_t *to = to_image ? image : shard;
-    const uint8_t *from = to_image ? shard : image;
-    int64_t to_pitch = to_image ? (int64_t)rows->stream_pitch : rows->address_pitch;
-    int64_t from_pitch = to_image ? rows->address_pitch : (int64_t)rows->stream_pitch;
+    uint8_t *to = to_staging ? staging : shard;
+    const uint8_t *from = to_staging ? shard : staging;
+    int64_t to_pitch = to_staging ? (int64_t)rows->stream_pitch : rows->address_pitch;
+    int64_t from_pitch = to_staging ? rows->address_pitch : (int64_t)rows->stream_pitch;
     switch (rows->width) {
     case 1:
         copy_narrow(to, to_pitch, from, from_pitch, 1, rows->count);

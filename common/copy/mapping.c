@@ -14,7 +14,7 @@
 /* The trainer's own mmap() calls wait for each such step. */
 #define POPULATE_STEP (4 * MIB)
 
-void *image_map(int descriptor, size_t size) {
+void *staging_map(int descriptor, size_t size) {
     size_t room = round_up(size, HUGE_PAGE) + HUGE_PAGE;
     uint8_t *place = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (place == MAP_FAILED)
@@ -30,7 +30,7 @@ void *image_map(int descriptor, size_t size) {
     if (data > place)
         munmap(place, (size_t)(data - place));
     munmap(end, (size_t)(place + room - end));
-    /* A data loader's workers must not keep images alive. */
+    /* A data loader's workers must not keep staging buffers alive. */
     madvise(data, size, MADV_DONTFORK);
     madvise(data, size, MADV_DONTDUMP);
     madvise(data, size, MADV_HUGEPAGE);
@@ -53,7 +53,7 @@ static void collapse(uint8_t *data, size_t size) {
         next_try_ms = now_ms() + PAUSE_MS;
 }
 
-void image_populate(uint8_t *data, size_t size) {
+void staging_populate(uint8_t *data, size_t size) {
     collapse(data, round_down(size, HUGE_PAGE));
     madvise(data, size, MADV_POPULATE_WRITE);
 }
@@ -62,7 +62,7 @@ static void populate_whole(struct task *task) {
     struct mapping *mapping = CONTAINER_OF(task, struct mapping, populating);
     for (uint64_t at; !mapping->dropped && (at = mapping->populated) < mapping->size;) {
         uint64_t size = MIN(POPULATE_STEP, mapping->size - at);
-        image_populate(mapping->data + at, size);
+        staging_populate(mapping->data + at, size);
         /* A copy that has begun meanwhile populates the rest as it goes. */
         atomic_compare_exchange_strong(&mapping->populated, &at, at + size);
     }
@@ -104,50 +104,50 @@ void mapping_unref(struct mapping *mapping) {
     free(mapping);
 }
 
-static struct mapping **find(const struct mappings *mappings, uint64_t image) {
+static struct mapping **find(const struct mappings *mappings, uint64_t staging) {
     for (size_t i = 0; i < mappings->list.count; i++)
-        if (mappings->list.at[i]->image == image)
+        if (mappings->list.at[i]->staging == staging)
             return &mappings->list.at[i];
     return NULL;
 }
 
-struct mapping *mappings_find(const struct mappings *mappings, uint64_t image) {
-    struct mapping **found = find(mappings, image);
+struct mapping *mappings_find(const struct mappings *mappings, uint64_t staging) {
+    struct mapping **found = find(mappings, staging);
     return found ? *found : NULL;
 }
 
-static int add(struct mappings *mappings, uint64_t image, uint64_t size, int descriptor,
+static int add(struct mappings *mappings, uint64_t staging, uint64_t size, int descriptor,
                struct error *err) {
     struct mapping *mapping = vec_reserve(&mappings->list, 1) ? malloc(sizeof *mapping) : NULL;
     if (!mapping)
         return error_memory(err);
-    void *data = image_map(descriptor, size);
+    void *data = staging_map(descriptor, size);
     if (data == MAP_FAILED) {
-        int r = error_system(err, -errno, "mapping an image of %s", show_size(size).text);
+        int r = error_system(err, -errno, "mapping a staging buffer of %s", show_size(size).text);
         free(mapping);
         return r;
     }
-    *mapping = (struct mapping){.image = image, .size = size, .data = data, .references = 1};
+    *mapping = (struct mapping){.staging = staging, .size = size, .data = data, .references = 1};
     mappings->list.at[mappings->list.count++] = mapping;
     return 0;
 }
 
-int mappings_get(struct mappings *mappings, uint64_t image, uint64_t size, int descriptor,
+int mappings_get(struct mappings *mappings, uint64_t staging, uint64_t size, int descriptor,
                  struct mapping **out, struct error *err) {
-    int r = find(mappings, image) ? 0 : add(mappings, image, size, descriptor, err);
+    int r = find(mappings, staging) ? 0 : add(mappings, staging, size, descriptor, err);
     if (descriptor >= 0)
         close(descriptor);
     if (r < 0)
         return r;
-    struct mapping *mapping = mappings_find(mappings, image);
+    struct mapping *mapping = mappings_find(mappings, staging);
     if (!mapping || mapping->size != size)
-        return error_set(err, -EBADMSG, "an image has changed its size");
+        return error_set(err, -EBADMSG, "a staging buffer has changed its size");
     *out = mapping;
     return 0;
 }
 
-void mappings_drop(struct mappings *mappings, uint64_t image) {
-    struct mapping **found = find(mappings, image);
+void mappings_drop(struct mappings *mappings, uint64_t staging) {
+    struct mapping **found = find(mappings, staging);
     if (!found)
         return;
     struct mapping *mapping = *found;
@@ -158,6 +158,6 @@ void mappings_drop(struct mappings *mappings, uint64_t image) {
 
 void mappings_free(struct mappings *mappings) {
     while (mappings->list.count)
-        mappings_drop(mappings, mappings->list.at[0]->image);
+        mappings_drop(mappings, mappings->list.at[0]->staging);
     vec_free(&mappings->list);
 }

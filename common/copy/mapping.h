@@ -1,5 +1,5 @@
-/* The images that a copying process has mapped. They stay mapped until the daemon says otherwise,
- * since filling the page tables anew would cost more than the copy. */
+/* The staging buffers that a copying process has mapped. They stay mapped until the daemon says
+ * otherwise, since filling the page tables anew would cost more than the copy. */
 #pragma once
 
 #include <stdatomic.h>
@@ -9,7 +9,7 @@
 #include "common/base/vec.h"
 
 struct mapping {
-    uint64_t image, size;
+    uint64_t staging, size;
     uint8_t *data;
     _Atomic uint64_t populated; /* this much of it has its pages */
     atomic_bool dropped;        /* so background work on it should stop */
@@ -25,27 +25,28 @@ struct mappings {
     VEC(struct mapping *) list;
 };
 
-/* Maps an image so that it can have huge pages, and so that no child or core dump has it. Fails as
- * mmap() does. */
-void *image_map(int descriptor, size_t size);
+/* Maps a staging buffer so that it can have huge pages, and so that no child or core dump has it.
+ * Fails as mmap() does. */
+void *staging_map(int descriptor, size_t size);
 
-/* Gives a stretch of an image its pages, which is far cheaper than a fault for each. */
-void image_populate(uint8_t *data, size_t size);
+/* Gives a stretch of a staging buffer its pages, which is far cheaper than a fault for each. */
+void staging_populate(uint8_t *data, size_t size);
 
 /* Populates the whole mapping on one of the pool's threads, unless that has been started before. */
 void mapping_populate_in_background(struct mapping *mapping, struct pool *pool);
 
-/* Memory of this process alone, which can be pinned like an image. NULL if there is none. */
+/* Memory of this process alone, which can be pinned like a staging buffer. NULL if there is none.
+ */
 struct mapping *mapping_new_private(uint64_t size);
 
 /* A reference keeps it mapped after it has been dropped. Callable from any thread. */
 struct mapping *mapping_ref(struct mapping *mapping);
 void mapping_unref(struct mapping *mapping);
 
-/* The image's mapping, made from `descriptor` if it is new. Takes the descriptor, which may be -1.
- * *out is valid until the image is dropped. */
-int mappings_get(struct mappings *mappings, uint64_t image, uint64_t size, int descriptor,
+/* The staging buffer's mapping, made from `descriptor` if it is new. Takes the descriptor, which
+ * may be -1. *out is valid until the staging buffer is dropped. */
+int mappings_get(struct mappings *mappings, uint64_t staging, uint64_t size, int descriptor,
                  struct mapping **out, struct error *err);
-struct mapping *mappings_find(const struct mappings *mappings, uint64_t image);
-void mappings_drop(struct mappings *mappings, uint64_t image);
+struct mapping *mappings_find(const struct mappings *mappings, uint64_t staging);
+void mappings_drop(struct mappings *mappings, uint64_t staging);
 void mappings_free(struct mappings *mappings);

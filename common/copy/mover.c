@@ -21,7 +21,7 @@ struct mover {
     struct pool *pool;
     const struct mover_calls *calls;
     void *context;
-    uint8_t *image;
+    uint8_t *staging;
     uint64_t stream_size, ring_size, chunk_size;
 
     pthread_mutex_t mutex;
@@ -72,7 +72,8 @@ static void copy_next(struct mover *mover, struct runner *runner) {
     runner->at = MIN(runner->at, begin);
     struct error err;
     pthread_mutex_unlock(&mover->mutex);
-    int r = track->copy(track->context, begin, end, mover->image + begin % mover->ring_size, &err);
+    int r =
+        track->copy(track->context, begin, end, mover->staging + begin % mover->ring_size, &err);
     pthread_mutex_lock(&mover->mutex);
     if (!track->lag)
         runner->at = UINT64_MAX;
@@ -114,11 +115,11 @@ static unsigned threads_of(const struct mover_track *track) {
     return MAX(1, MIN(track->threads, MOVER_MAX_THREADS));
 }
 
-int mover_new(struct mover **out, const Pb__Transfer *transfer, uint8_t *image, struct pool *pool,
+int mover_new(struct mover **out, const Pb__Transfer *transfer, uint8_t *staging, struct pool *pool,
               const struct mover_track *tracks, size_t track_count, const struct mover_calls *calls,
               void *context, struct error *err) {
     uint64_t ring = transfer->ring_size, chunk = transfer->chunk_size;
-    if (!chunk || !ring || !transfer->stream_size || ring > transfer->image_size ||
+    if (!chunk || !ring || !transfer->stream_size || ring > transfer->staging_size ||
         (ring < transfer->stream_size && ring % chunk))
         return error_set(err, -EBADMSG, "dcpd asked for a copy that does not fit its image");
     unsigned threads = 0;
@@ -132,7 +133,7 @@ int mover_new(struct mover **out, const Pb__Transfer *transfer, uint8_t *image, 
     mover->pool = pool;
     mover->calls = calls;
     mover->context = context;
-    mover->image = image;
+    mover->staging = staging;
     mover->stream_size = transfer->stream_size;
     mover->ring_size = ring;
     mover->chunk_size = chunk;

@@ -15,8 +15,8 @@ enum {
 /* Copies its own share of each chunk of the stream: the host's shards, or one GPU's. Tracks run
  * side by side, on the pool's threads. */
 struct mover_track {
-    /* Copies the stream from `begin` to `end`; `image` is where `begin` lies. */
-    int (*copy)(void *context, uint64_t begin, uint64_t end, uint8_t *image, struct error *err);
+    /* Copies the stream from `begin` to `end`; `staging` is where `begin` lies. */
+    int (*copy)(void *context, uint64_t begin, uint64_t end, uint8_t *staging, struct error *err);
     void *context;
     unsigned threads;
     /* For a track of one thread whose `copy` only queues: how many chunks may still be under way
@@ -36,7 +36,7 @@ struct mover_calls {
 struct mover;
 
 /* Checks the transfer's sizes against each other. Nothing is copied before mover_allow(). */
-int mover_new(struct mover **out, const Pb__Transfer *transfer, uint8_t *image, struct pool *pool,
+int mover_new(struct mover **out, const Pb__Transfer *transfer, uint8_t *staging, struct pool *pool,
               const struct mover_track *tracks, size_t track_count, const struct mover_calls *calls,
               void *context, struct error *err);
 

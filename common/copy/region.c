@@ -1,5 +1,5 @@
 #include "common/copy/region.h"
-#include "common/state/box.h"
+#include "common/tensor/box.h"
 
 /* One dimension of a region. All in bytes but the extent. */
 struct axis {

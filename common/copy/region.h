@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common/base/error.h"
-#include "common/plan/piece.h"
-#include "common/state/box.h"
+#include "common/tensor/box.h"
+#include "common/tensor/piece.h"
 
 /* Where a shard is. Strides are in elements and may be zero or negative. */
 struct shard_memory {

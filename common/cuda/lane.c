@@ -79,7 +79,7 @@ int gpu_queue_rows(const struct rows *rows, uint8_t *host, bool to_host, CUstrea
 struct chunk {
     const struct gpu_lane *lane;
     uint64_t begin;
-    uint8_t *image;
+    uint8_t *staging;
     struct error *err;
     struct rows held; /* not yet queued, in case the next run goes on from it */
 };
@@ -88,9 +88,9 @@ static int queue_held(const struct chunk *chunk) {
     const struct gpu_copy *copy = &chunk->lane->copy;
     if (!chunk->held.count)
         return 0;
-    pin_await(copy->mapping, (uint64_t)(chunk->image - copy->mapping->data));
-    return gpu_queue_rows(&chunk->held, chunk->image + (chunk->held.stream - chunk->begin),
-                          copy->to_image, chunk->lane->stream, chunk->err);
+    pin_await(copy->mapping, (uint64_t)(chunk->staging - copy->mapping->data));
+    return gpu_queue_rows(&chunk->held, chunk->staging + (chunk->held.stream - chunk->begin),
+                          copy->to_staging, chunk->lane->stream, chunk->err);
 }
 
 static int merge_rows(void *context, const struct rows *rows) {
@@ -110,10 +110,10 @@ static int merge_rows(void *context, const struct rows *rows) {
 }
 
 /* Queues the chunk, and waits for the oldest one if the queue is full. */
-static int queue_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *image,
+static int queue_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *staging,
                        struct error *err) {
     struct gpu_lane *lane = context;
-    struct chunk chunk = {lane, begin, image, err, {0}};
+    struct chunk chunk = {lane, begin, staging, err, {0}};
     int r = cuda_enter(lane->context, err);
     if (r < 0)
         return r;

@@ -1,5 +1,5 @@
-/* A stream of copies between one GPU and an image, ordered after the trainer's work. One thread
- * drives it, and sleeps while it waits. */
+/* A stream of copies between one GPU and a staging buffer, ordered after the trainer's work. One
+ * thread drives it, and sleeps while it waits. */
 #pragma once
 
 #include "common/copy/mapping.h"
@@ -18,7 +18,7 @@ enum {
 struct gpu_copy {
     const struct regions *regions;
     struct mapping *mapping;
-    bool to_image;
+    bool to_staging;
 };
 
 struct gpu_lane {

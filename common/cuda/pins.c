@@ -53,7 +53,7 @@ static int pin_range(const struct pins *pins, uint8_t *data, size_t size, struct
         node = -1;
     struct numa_placement placement;
     numa_place_begin(&placement, data, size, node);
-    image_populate(data, size);
+    staging_populate(data, size);
     r = CUDA_CALL(err, cuMemHostRegister, data, size, CU_MEMHOSTREGISTER_PORTABLE);
     numa_place_end(&placement);
     cuda_leave();

@@ -1,6 +1,6 @@
-/* Pinning an image for a GPU's copy engines. It can cost more than the copy, so it is done once, on
- * several threads, and in pieces: the driver holds its locks for a whole pin, and some kernels
- * refuse one of over 2 GB. An image that is not pinned works too, only slower. */
+/* Pinning a staging buffer for a GPU's copy engines. It can cost more than the copy, so it is done
+ * once, on several threads, and in pieces: the driver holds its locks for a whole pin, and some
+ * kernels refuse one of over 2 GB. A staging buffer that is not pinned works too, only slower. */
 #pragma once
 
 #include "common/copy/mapping.h"

@@ -1,4 +1,4 @@
-/* The ways in which the bytes of a GPU shard reach an image. */
+/* The ways in which the bytes of a GPU shard reach a staging buffer. */
 #pragma once
 
 #include "common/base/error.h"

@@ -3,7 +3,7 @@
 #include <zlib.h>
 
 #include "common/export/output.h"
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 #define NOTE_MAX GIB
 
@@ -33,15 +33,15 @@ static bool add_names(const json_t *list, struct intern *names) {
 
 /* The names of modules' buffers and of DTensors, for which a load too takes the lowest rank's. Each
  * rank may have a note of its own. */
-static bool add_exempt(const struct catalogue *catalogue, const vec_u32 *notes,
+static bool add_exempt(const struct checkpoint_index *checkpoint_index, const vec_u32 *notes,
                        struct intern *names) {
     bool ok = true;
     for (size_t i = 0; ok && i < notes->count; i++) {
         uint32_t leaf = notes->at[i];
-        if (!layout_is_value(&catalogue->layout, leaf) ||
-            !span_ends_with(blobs_get(&catalogue->names, leaf), NOTES_KEY ".tensors"))
+        if (!layout_is_value(&checkpoint_index->layout, leaf) ||
+            !span_ends_with(blobs_get(&checkpoint_index->names, leaf), NOTES_KEY ".tensors"))
             continue;
-        struct span value = catalogue_value(catalogue, leaf);
+        struct span value = checkpoint_index_value(checkpoint_index, leaf);
         struct value_item item;
         json_t *note =
             value_next(&value, &item) && item.tag == VALUE_BYTES ? unpack(item.bytes) : NULL;
@@ -55,21 +55,22 @@ static bool add_exempt(const struct catalogue *catalogue, const vec_u32 *notes,
 }
 
 int output_check_ranks_agree(const struct output *output, struct error *err) {
-    const struct catalogue *catalogue = output->catalogue;
+    const struct checkpoint_index *checkpoint_index = output->checkpoint_index;
     vec_u32 marks = {0}, notes = {0};
     struct intern exempt = {0}, differing = {0};
-    bool ok = catalogue_select(catalogue, span_of(NOTES_KEY ".differing"), &marks) &&
-              (!marks.count || (catalogue_select(catalogue, span_of(NOTES_KEY), &notes) &&
-                                add_exempt(catalogue, &notes, &exempt)));
+    bool ok =
+        checkpoint_index_select(checkpoint_index, span_of(NOTES_KEY ".differing"), &marks) &&
+        (!marks.count || (checkpoint_index_select(checkpoint_index, span_of(NOTES_KEY), &notes) &&
+                          add_exempt(checkpoint_index, &notes, &exempt)));
     for (size_t i = 0; ok && i < marks.count; i++) {
         /* The marked leaf's path follows those two keys and a rank. */
-        struct span path = layout_path(&catalogue->layout, marks.at[i]);
+        struct span path = layout_path(&checkpoint_index->layout, marks.at[i]);
         struct key key;
         for (int skipped = 0; skipped < 3; skipped++)
             path_next(&path, &key);
-        uint32_t leaf = intern_find(&catalogue->layout.paths, path);
+        uint32_t leaf = intern_find(&checkpoint_index->layout.paths, path);
         if (leaf != NO_INDEX &&
-            intern_find(&exempt, blobs_get(&catalogue->names, leaf)) == NO_INDEX)
+            intern_find(&exempt, blobs_get(&checkpoint_index->names, leaf)) == NO_INDEX)
             ok = intern_add(&differing, path, NULL) >= 0;
     }
     int r = ok ? 0 : error_memory(err);

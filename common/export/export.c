@@ -2,11 +2,11 @@
 
 #include "common/base/closer.h"
 #include "common/base/machine.h"
+#include "common/base/message.h"
 #include "common/export/output.h"
 #include "common/format/manifest.h"
 #include "common/repo/checkpoint.h"
 #include "common/source/stock.h"
-#include "proto/message.h"
 
 int export_new(const Pb__Export *options, int out, int copy_from, struct export **made,
                struct error *err) {
@@ -54,10 +54,11 @@ static int check_out(struct store *out, struct store *source, struct error *err)
 }
 
 /* Failures are ignored: the export is whole. */
-static void discard(struct store *source, const struct catalogue *catalogue, struct store *out) {
+static void discard(struct store *source, const struct checkpoint_index *checkpoint_index,
+                    struct store *out) {
     struct error ignored;
     checkpoint_retire((struct cleanup){.store = source, .format = &checkpoint_format},
-                      catalogue->id, false, &ignored);
+                      checkpoint_index->id, false, &ignored);
     const char *slash = strrchr(source->path, '/');
     if (slash)
         out->ops->remove_folder(out, slash + 1);
@@ -80,11 +81,11 @@ static int write_and_commit(struct output *output, struct error *err) {
     return r;
 }
 
-int export_run(struct export *export, struct store *source, const struct catalogue *catalogue,
-               struct error *err) {
+int export_run(struct export *export, struct store *source,
+               const struct checkpoint_index *checkpoint_index, struct error *err) {
     struct output output = {.export = export,
                             .source = source,
-                            .catalogue = catalogue,
+                            .checkpoint_index = checkpoint_index,
                             .tag = {random_u64(), random_u64()}};
     int r = check_out(export->out, source, err);
     if (r == 0)
@@ -97,8 +98,8 @@ int export_run(struct export *export, struct store *source, const struct catalog
         r = output_fit_model(&output, err);
     if (r == 0)
         r = write_and_commit(&output, err);
-    if (r == 0 && export->options->discard_source && catalogue->kind == SOURCE_NATIVE)
-        discard(source, catalogue, export->out);
+    if (r == 0 && export->options->discard_source && checkpoint_index->kind == SOURCE_NATIVE)
+        discard(source, checkpoint_index, export->out);
     output_free(&output);
     return r;
 }

@@ -1,7 +1,7 @@
 /* Writing a checkpoint's tensors, whole, as a Hugging Face folder. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 #include "common/store/folder_message.h"
 
 struct export {
@@ -18,7 +18,7 @@ int export_new(const Pb__Export *options, int out, int copy_from, struct export 
                struct error *err);
 
 /* At every point the output folder holds its old model or the new one. Blocks. */
-int export_run(struct export *export, struct store *source, const struct catalogue *catalogue,
-               struct error *err);
+int export_run(struct export *export, struct store *source,
+               const struct checkpoint_index *checkpoint_index, struct error *err);
 
 void export_free(struct export *export);

@@ -54,9 +54,9 @@ static bool has_quantized(const struct output *output) {
 static int check_no_scales(const struct output *output, struct error *err) {
     for (size_t i = 0; i < output->tensors.count; i++) {
         struct span path = layout_path(&output->offer, output->tensors.at[i].leaf);
-        uint32_t stored = catalogue_find(output->catalogue, path), scale;
+        uint32_t stored = checkpoint_index_find(output->checkpoint_index, path), scale;
         if (stored != NO_INDEX && dtype_get(leaf_of(output, i)->type)->size == 1 &&
-            scheme_of(output->catalogue, stored, &scale) && scale != NO_INDEX)
+            scheme_of(output->checkpoint_index, stored, &scale) && scale != NO_INDEX)
             return error_set(err, -EINVAL,
                              "'%s' is quantized, but the model's " HUB_CONFIG " has no "
                              "quantization_config; give a dtype, or copy from a quantized model",
@@ -78,10 +78,11 @@ static int check_no_adapter(const struct output *output, struct error *err) {
     return 0;
 }
 
-static size_t count_known(const struct output *output, const struct catalogue *base, size_t skip) {
+static size_t count_known(const struct output *output, const struct checkpoint_index *base,
+                          size_t skip) {
     size_t count = 0;
     for (size_t i = 0; i < output->tensors.count; i++)
-        count += catalogue_find_name(base, span_from(name_of(output, i), skip)) != NO_INDEX;
+        count += checkpoint_index_find_name(base, span_from(name_of(output, i), skip)) != NO_INDEX;
     return count;
 }
 
@@ -95,7 +96,7 @@ static bool all_start_with(const struct output *output, struct span levels) {
 /* The weights of the model that the config is from show whether all names have levels too many,
  * with which a library would leave every weight random. transformers does drop the one level that
  * its own names start with. */
-static int check_levels(const struct output *output, const struct catalogue *base,
+static int check_levels(const struct output *output, const struct checkpoint_index *base,
                         struct error *err) {
     struct span first = name_of(output, 0);
     vec_u32 below = {0};
@@ -109,7 +110,7 @@ static int check_levels(const struct output *output, const struct catalogue *bas
             break;
         if (!count_known(output, base, end + 1))
             continue;
-        if (catalogue_select(base, levels, &below) && below.count)
+        if (checkpoint_index_select(base, levels, &below) && below.count)
             break;
         r = error_set(err, -EINVAL,
                       "all names start with '%s.', which those of the model that the config is "
@@ -121,13 +122,13 @@ static int check_levels(const struct output *output, const struct catalogue *bas
 }
 
 static int check_names(const struct output *output, struct store *home, struct error *err) {
-    struct catalogue *base = NULL;
+    struct checkpoint_index *base = NULL;
     struct error no_weights;
     int r = check_no_adapter(output, err);
     if (r == 0 && home == output->export->copy_from &&
         source_open(home, NULL, &base, &no_weights) == 0) {
         r = check_levels(output, base, err);
-        catalogue_unref(base);
+        checkpoint_index_unref(base);
     }
     return r;
 }

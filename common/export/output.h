@@ -22,7 +22,7 @@ struct output_file {
 struct output {
     struct export *export;
     struct store *source;
-    const struct catalogue *catalogue;
+    const struct checkpoint_index *checkpoint_index;
     struct checkpoint_id tag;
 
     struct layout offer;

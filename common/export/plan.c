@@ -1,9 +1,9 @@
 /* What an export holds: its tensors, their names, and their places in its files. */
+#include "common/base/message.h"
 #include "common/export/output.h"
 #include "common/format/header.h"
 #include "common/plan/match.h"
 #include "common/source/torch_value.h"
-#include "proto/message.h"
 
 #define DEFAULT_FILE_SIZE ((uint64_t)5000000000)
 #define MAX_INDEX 99999
@@ -260,11 +260,11 @@ int output_plan(struct output *output, struct error *err) {
     struct blobs keys = {0};
     vec_u32 stored = {0};
     int r = blobs_add(&keys, from_binary(options->key))
-                ? match_offer(output->catalogue, options->key.len ? &keys : NULL, options->dtype,
-                              &output->offer, &stored, err)
+                ? match_offer(output->checkpoint_index, options->key.len ? &keys : NULL,
+                              options->dtype, &output->offer, &stored, err)
                 : error_memory(err);
     for (size_t i = 0; r == 0 && i < stored.count; i++)
-        r = torch_check_leaf(output->catalogue, stored.at[i], true, err);
+        r = torch_check_leaf(output->checkpoint_index, stored.at[i], true, err);
     blobs_free(&keys);
     vec_free(&stored);
     if (r < 0 || (r = name_tensors(output, err)) < 0)

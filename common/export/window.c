@@ -21,7 +21,8 @@ static uint8_t *allocate(size_t size) {
 bool window_init(struct window *window, const struct output *output, size_t size) {
     *window = (struct window){.output = output, .data = allocate(size), .chunk = allocate(CHUNK)};
     return window->data && window->chunk &&
-           reader_init(&window->reader, output->source, output->catalogue, &window->plan.views);
+           reader_init(&window->reader, output->source, output->checkpoint_index,
+                       &window->plan.views);
 }
 
 void window_free(struct window *window) {
@@ -135,8 +136,8 @@ int window_fill(struct window *window, const struct output_file *file, uint64_t 
     struct regions regions = {0};
     window->plan = (struct load_plan){0};
     int r = build_target(window, file, begin, end, &target, err);
-    if (r == 0 &&
-        (r = load_plan_build(&window->plan, output->catalogue, output->source, &load, 1, err)) < 0)
+    if (r == 0 && (r = load_plan_build(&window->plan, output->checkpoint_index, output->source,
+                                       &load, 1, err)) < 0)
         error_prefix(err, "%s", output->source->path);
     if (r == 0)
         r = regions_build(&regions, pieces_span(&load.pieces), window->plan.stream_size, locate,

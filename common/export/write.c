@@ -92,7 +92,8 @@ static void *write_windows(void *argument) {
 
 int output_write(const struct output *output, struct error *err) {
     /* A window may take a little from every stored file, and each read is of whole blocks. */
-    uint64_t wanted = 4 * output->catalogue->files.count * output->catalogue->block_size;
+    uint64_t wanted =
+        4 * output->checkpoint_index->files.count * output->checkpoint_index->block_size;
     struct writer writer = {.output = output,
                             .window_size = MIN(MAX(wanted, WINDOW_LEAST), WINDOW_MOST),
                             .unwritten = new_array(output->files.count, sizeof *writer.unwritten),

@@ -2,7 +2,7 @@
  * no two saves have the same tag, so no save ever writes a name that another needs. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 
 /* A tag has the form of a checkpoint's id. An ordinary save takes that id for its tag. A snapshot
  * can be flushed more than once, so each flush takes a new tag. */

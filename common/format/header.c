@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "common/state/box.h"
-#include "common/state/dtype.h"
+#include "common/tensor/box.h"
+#include "common/tensor/dtype.h"
 
 enum {
     PAGE = 4096

@@ -4,8 +4,8 @@
 #include <time.h>
 
 #include "common/copy/crc.h"
-#include "common/state/layout_wire.h"
 #include "common/store/store.h"
+#include "common/tensor/layout_wire.h"
 
 struct preamble {
     char magic[8];
@@ -200,25 +200,26 @@ void manifest_close(struct opened_manifest *manifest) {
         message_free(manifest->messages[kind]);
 }
 
-static int read_files(struct catalogue *catalogue, const Pb__Files *files, struct error *err) {
+static int read_files(struct checkpoint_index *checkpoint_index, const Pb__Files *files,
+                      struct error *err) {
     struct blobs names;
     size_t count = files->n_sizes, blocks = 0;
     if (!blobs_view(files->names, &names) || blobs_count(&names) != count ||
         files->n_data_offsets != count)
         return damaged(err, "malformed list of files");
-    if (!vec_reserve(&catalogue->files, count) ||
-        !vec_append(&catalogue->checksums, files->checksums, files->n_checksums))
+    if (!vec_reserve(&checkpoint_index->files, count) ||
+        !vec_append(&checkpoint_index->checksums, files->checksums, files->n_checksums))
         return error_memory(err);
     for (size_t i = 0; i < count; i++) {
         struct span name = blobs_get(&names, i);
-        uint64_t own_blocks = divide_up(files->sizes[i], catalogue->block_size);
+        uint64_t own_blocks = divide_up(files->sizes[i], checkpoint_index->block_size);
         if (!is_plain_name(name))
             return damaged(err, "it names a file outside its folder");
         if (own_blocks > files->n_checksums - blocks || files->data_offsets[i] > files->sizes[i])
             return damaged(err, "malformed list of files");
-        struct stored_file *file = &catalogue->files.at[catalogue->files.count++];
+        struct stored_file *file = &checkpoint_index->files.at[checkpoint_index->files.count++];
         *file = (struct stored_file){strndup((const char *)name.data, name.size), files->sizes[i],
-                                     catalogue->checksums.at + blocks};
+                                     checkpoint_index->checksums.at + blocks};
         if (!file->name)
             return error_memory(err);
         blocks += own_blocks;
@@ -226,16 +227,16 @@ static int read_files(struct catalogue *catalogue, const Pb__Files *files, struc
     return 0;
 }
 
-static int read_places(struct catalogue *catalogue, const Pb__Places *places,
+static int read_places(struct checkpoint_index *checkpoint_index, const Pb__Places *places,
                        const Pb__Files *files, struct error *err) {
-    const struct layout *layout = &catalogue->layout;
+    const struct layout *layout = &checkpoint_index->layout;
     size_t count = layout->shards.count, values = 0;
     if (places->n_files != count || places->n_offsets != count)
         return damaged(err, "malformed list of places");
-    if (!vec_reserve(&catalogue->places, count))
+    if (!vec_reserve(&checkpoint_index->places, count))
         return error_memory(err);
     for (size_t i = 0; i < count; i++) {
-        struct place *place = &catalogue->places.at[catalogue->places.count++];
+        struct place *place = &checkpoint_index->places.at[checkpoint_index->places.count++];
         place->file = places->files[i];
         if (layout_is_value(layout, layout->shards.at[i].leaf))
             place->offset = values++;
@@ -247,46 +248,46 @@ static int read_places(struct catalogue *catalogue, const Pb__Places *places,
     return 0;
 }
 
-static int fill(struct catalogue *catalogue, void **messages, struct error *err) {
+static int fill(struct checkpoint_index *checkpoint_index, void **messages, struct error *err) {
     const Pb__Files *files = messages[PB__SECTION__KIND__FILES];
-    int r = blobs_from_message(messages[PB__SECTION__KIND__VALUES], &catalogue->values);
+    int r = blobs_from_message(messages[PB__SECTION__KIND__VALUES], &checkpoint_index->values);
     if (r < 0)
         return r == -ENOMEM ? error_memory(err) : damaged(err, "malformed values");
-    r = layout_read_tree(&catalogue->layout, messages[PB__SECTION__KIND__TREE], err);
+    r = layout_read_tree(&checkpoint_index->layout, messages[PB__SECTION__KIND__TREE], err);
     if (r == 0)
-        r = layout_read_shards(&catalogue->layout, messages[PB__SECTION__KIND__SHARDS], err);
+        r = layout_read_shards(&checkpoint_index->layout, messages[PB__SECTION__KIND__SHARDS], err);
     if (r == 0)
-        r = read_files(catalogue, files, err);
+        r = read_files(checkpoint_index, files, err);
     if (r == 0)
-        r = read_places(catalogue, messages[PB__SECTION__KIND__PLACES], files, err);
+        r = read_places(checkpoint_index, messages[PB__SECTION__KIND__PLACES], files, err);
     return r;
 }
 
-int manifest_unpack(struct span file, struct catalogue **out, struct error *err) {
-    struct catalogue *catalogue = catalogue_new();
-    if (!catalogue)
+int manifest_unpack(struct span file, struct checkpoint_index **out, struct error *err) {
+    struct checkpoint_index *checkpoint_index = checkpoint_index_new();
+    if (!checkpoint_index)
         return error_memory(err);
     Pb__ManifestHead *head = NULL;
     void *messages[SECTION_KINDS] = {0};
     struct span bodies[SECTION_KINDS];
-    int r = read_head(&file, &head, &catalogue->id, err);
+    int r = read_head(&file, &head, &checkpoint_index->id, err);
     if (r == 0)
         r = read_sections(head, file, messages, bodies, err);
     if (r == 0) {
-        catalogue->version = FORMAT_VERSION;
-        catalogue->world_size = head->world_size;
-        catalogue->block_size = head->block_size;
-        catalogue->created_ms = head->created_ms;
-        r = fill(catalogue, messages, err);
+        checkpoint_index->version = FORMAT_VERSION;
+        checkpoint_index->world_size = head->world_size;
+        checkpoint_index->block_size = head->block_size;
+        checkpoint_index->created_ms = head->created_ms;
+        r = fill(checkpoint_index, messages, err);
     }
     message_free(head);
     for (unsigned kind = 0; kind < SECTION_KINDS; kind++)
         message_free(messages[kind]);
     if (r == 0)
-        r = catalogue_finish(catalogue, err);
+        r = checkpoint_index_finish(checkpoint_index, err);
     if (r < 0)
-        catalogue_unref(catalogue);
+        checkpoint_index_unref(checkpoint_index);
     else
-        *out = catalogue;
+        *out = checkpoint_index;
     return r;
 }

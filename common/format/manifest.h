@@ -1,7 +1,7 @@
 /* manifest.dcpd, to and from bytes; docs/format.md has the layout. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 #include "common/plan/save_plan.h"
 #include "proto/manifest.pb-c.h"
 
@@ -50,4 +50,4 @@ void manifest_close(struct opened_manifest *manifest);
 int manifest_read_id(struct span start, struct checkpoint_id *id, struct error *err);
 
 /* On success the caller owns a reference to *out. */
-int manifest_unpack(struct span file, struct catalogue **out, struct error *err);
+int manifest_unpack(struct span file, struct checkpoint_index **out, struct error *err);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/format/file_names.h"
-#include "common/plan/piece.h"
 #include "common/plan/save_plan.h"
+#include "common/tensor/piece.h"
 
 /* The header of every shard file in safetensors form starts so, after its length. */
 #define SHARD_FILE_MARK "{\"__metadata__\":{\"dcpd\":"

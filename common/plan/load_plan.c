@@ -1,5 +1,5 @@
 #include "common/plan/load_plan.h"
-#include "common/plan/tiling.h"
+#include "common/tensor/tiling.h"
 
 /* The bytes of a file that a piece spans. */
 struct need {
@@ -13,7 +13,7 @@ typedef VEC(struct need) vec_needs;
 
 struct planner {
     struct load_plan *plan;
-    const struct catalogue *catalogue;
+    const struct checkpoint_index *checkpoint_index;
     struct store *store;
     vec_needs needs, lent;
     struct intern views;
@@ -37,24 +37,27 @@ static uint64_t reach_from(const struct cut *cut, unsigned level) {
     return (last + 1) * cut->element_size;
 }
 
-static struct loan *loan_of(struct rank_load *rank, uint32_t image) {
-    for (size_t i = 0; i < rank->loans.count; i++)
-        if (rank->loans.at[i].image == image)
-            return &rank->loans.at[i];
-    return vec_push(&rank->loans, (struct loan){.image = image}) ? vec_last(&rank->loans) : NULL;
+static struct direct_copy *loan_of(struct rank_load *rank, uint32_t staging) {
+    for (size_t i = 0; i < rank->direct_copies.count; i++)
+        if (rank->direct_copies.at[i].staging == staging)
+            return &rank->direct_copies.at[i];
+    return vec_push(&rank->direct_copies, (struct direct_copy){.staging = staging})
+               ? vec_last(&rank->direct_copies)
+               : NULL;
 }
 
 static bool add_piece(struct planner *planner, const struct cut *cut, uint64_t offset) {
     struct rank_load *rank = cut->rank;
-    struct residence home = rank->residences && cut->file < planner->catalogue->files.count
-                                ? rank->residences[cut->file]
-                                : (struct residence){NO_INDEX, 0};
-    struct loan *loan = home.image == NO_INDEX ? NULL : loan_of(rank, home.image);
-    vec_u64 *words = loan ? &loan->pieces : &rank->pieces;
+    struct file_location home =
+        rank->locations && cut->file < planner->checkpoint_index->files.count
+            ? rank->locations[cut->file]
+            : (struct file_location){NO_INDEX, 0};
+    struct direct_copy *direct_copy = home.staging == NO_INDEX ? NULL : loan_of(rank, home.staging);
+    vec_u64 *words = direct_copy ? &direct_copy->pieces : &rank->pieces;
     unsigned dims = cut->whole ? 0 : cut->dims;
-    struct need need = {cut->file, offset, offset + reach_from(cut, 0), loan ? NULL : rank,
+    struct need need = {cut->file, offset, offset + reach_from(cut, 0), direct_copy ? NULL : rank,
                         words->count};
-    vec_needs *needs = loan ? &planner->lent : &planner->needs;
+    vec_needs *needs = direct_copy ? &planner->lent : &planner->needs;
     if (!vec_push(needs, need) ||
         !vec_reserve(words, PIECE_HEAD_WORDS + (size_t)dims * PIECE_AXIS_WORDS))
         return false;
@@ -78,7 +81,7 @@ static bool add_pieces(struct planner *planner, struct cut *cut, unsigned level,
         return add_piece(planner, cut, offset);
     unsigned d = cut->order[level];
     uint64_t step = cut->stride[d] * cut->element_size;
-    if (step - reach_from(cut, level + 1) < planner->catalogue->block_size)
+    if (step - reach_from(cut, level + 1) < planner->checkpoint_index->block_size)
         return add_piece(planner, cut, offset);
 
     uint64_t start = cut->start[d], extent = cut->extent[d];
@@ -99,7 +102,7 @@ static bool add_view(struct planner *planner, const struct view *view, uint32_t 
         intern_add(&planner->views, (struct span){(const uint8_t *)view, sizeof *view}, file);
     if (added < 0 || (added && !vec_push(&planner->plan->views, *view)))
         return false;
-    *file += (uint32_t)planner->catalogue->files.count;
+    *file += (uint32_t)planner->checkpoint_index->files.count;
     return true;
 }
 
@@ -108,7 +111,7 @@ static bool cast_place(struct planner *planner, struct view view, struct place *
     uint64_t size = dtype_get(view.from)->size;
     view.file = place->file;
     view.offset = place->offset % size;
-    view.count = (planner->catalogue->files.at[place->file].size - view.offset) / size;
+    view.count = (planner->checkpoint_index->files.at[place->file].size - view.offset) / size;
     place->offset = place->offset / size * dtype_get(view.to)->size;
     return add_view(planner, &view, &place->file);
 }
@@ -122,7 +125,7 @@ static bool add_cut(struct planner *planner, struct cut *cut, struct box wanted,
         cut->start[d] -= wanted.offset[d];
     }
     order_by_stride(cut->stride, cut->dims, cut->order);
-    cut->whole = !planner->catalogue->locate && box_compare(wanted, stored) == 0;
+    cut->whole = !planner->checkpoint_index->locate && box_compare(wanted, stored) == 0;
     cut->file = place.file;
     return add_pieces(planner, cut, 0, place.offset + skipped * cut->element_size);
 }
@@ -130,23 +133,23 @@ static bool add_cut(struct planner *planner, struct cut *cut, struct box wanted,
 /* A scaled view needs the elements of its tensor, and of the scales, in row-major order. */
 static int locate_whole(const struct planner *planner, uint32_t leaf, uint64_t *offset,
                         struct error *err) {
-    const struct catalogue *catalogue = planner->catalogue;
-    uint32_t shard = catalogue->index.shards[catalogue->index.starts[leaf]];
-    struct box box = layout_box(&catalogue->layout, shard);
+    const struct checkpoint_index *checkpoint_index = planner->checkpoint_index;
+    uint32_t shard = checkpoint_index->index.shards[checkpoint_index->index.starts[leaf]];
+    struct box box = layout_box(&checkpoint_index->layout, shard);
     uint64_t strides[MAX_DIMS], dense[MAX_DIMS];
     strides_of(box.extent, box.dims, dense);
-    int r = catalogue->locate(catalogue, planner->store, shard, offset, strides, err);
+    int r = checkpoint_index->locate(checkpoint_index, planner->store, shard, offset, strides, err);
     for (unsigned d = 0; r == 0 && d < box.dims; d++)
         if (box.extent[d] > 1 && strides[d] != dense[d])
             r = error_set(err, -ENOTSUP,
                           "'%s' is quantized and not contiguous; `dcpctl export` without a dtype "
                           "makes it so, and that result can be scaled",
-                          show_name(&catalogue->layout, leaf).text);
+                          show_name(&checkpoint_index->layout, leaf).text);
     return r;
 }
 
 static int locate_view(const struct planner *planner, struct match *match, struct error *err) {
-    if (!planner->catalogue->locate || match->scale == NO_INDEX || !match->view.count)
+    if (!planner->checkpoint_index->locate || match->scale == NO_INDEX || !match->view.count)
         return 0;
     int r = locate_whole(planner, match->leaf, &match->view.offset, err);
     return r < 0 ? r : locate_whole(planner, match->scale, &match->view.scale_offset, err);
@@ -155,7 +158,7 @@ static int locate_view(const struct planner *planner, struct match *match, struc
 static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t shard,
                       const struct match *match, struct error *err) {
     static const uint64_t origin[MAX_DIMS];
-    const struct catalogue *catalogue = planner->catalogue;
+    const struct checkpoint_index *checkpoint_index = planner->checkpoint_index;
     struct box wanted = layout_box(rank->wanted, shard);
     struct cut cut;
     cut.rank = rank;
@@ -173,16 +176,17 @@ static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t 
                    add_cut(planner, &cut, wanted, whole, place));
         return ok ? 0 : error_memory(err);
     }
-    const uint32_t *starts = &catalogue->index.starts[match->leaf];
+    const uint32_t *starts = &checkpoint_index->index.starts[match->leaf];
     for (uint32_t i = starts[0]; i < starts[1]; i++) {
-        uint32_t source = catalogue->index.shards[i];
-        struct box stored = layout_box(&catalogue->layout, source);
+        uint32_t source = checkpoint_index->index.shards[i];
+        struct box stored = layout_box(&checkpoint_index->layout, source);
         if (!box_intersect(wanted, stored, cut.start, cut.extent))
             continue;
-        struct place place = catalogue->places.at[source];
+        struct place place = checkpoint_index->places.at[source];
         strides_of(stored.extent, stored.dims, cut.stride);
-        if (catalogue->locate && catalogue->locate(catalogue, planner->store, source, &place.offset,
-                                                   cut.stride, err) < 0)
+        if (checkpoint_index->locate &&
+            checkpoint_index->locate(checkpoint_index, planner->store, source, &place.offset,
+                                     cut.stride, err) < 0)
             return error_code(err);
         if ((match->view.kind == VIEW_CAST && !cast_place(planner, match->view, &place)) ||
             !add_cut(planner, &cut, wanted, stored, place))
@@ -193,15 +197,15 @@ static int plan_shard(struct planner *planner, struct rank_load *rank, uint32_t 
 
 /* A foreign checkpoint with a gap in one tensor can still give the others. */
 static int use_leaf(struct planner *planner, uint32_t leaf, struct error *err) {
-    const struct catalogue *catalogue = planner->catalogue;
+    const struct checkpoint_index *checkpoint_index = planner->checkpoint_index;
     if (leaf == NO_INDEX || load_plan_uses(buffer_span(&planner->plan->used), leaf))
         return 0;
     planner->plan->used.at[leaf / 8] |= (uint8_t)(1u << leaf % 8);
-    if (catalogue->kind == SOURCE_NATIVE)
+    if (checkpoint_index->kind == SOURCE_NATIVE)
         return 0;
-    if (!tiles_collect(&planner->tiles, &catalogue->layout, &catalogue->index, leaf))
+    if (!tiles_collect(&planner->tiles, &checkpoint_index->layout, &checkpoint_index->index, leaf))
         return error_memory(err);
-    int r = tiles_check(&planner->tiles, &catalogue->layout, leaf, err);
+    int r = tiles_check(&planner->tiles, &checkpoint_index->layout, leaf, err);
     if (r == -EINVAL)
         error_prefix(err, "a file is missing, or is of another save");
     return r;
@@ -213,7 +217,8 @@ static int plan_rank(struct planner *planner, struct rank_load *rank, struct err
     int r = matches ? 0 : error_memory(err);
     for (uint32_t leaf = 0; r == 0 && leaf < wanted->leaves.count; leaf++) {
         struct match *match = &matches[leaf];
-        if ((r = match_leaf(planner->catalogue, wanted, leaf, &rank->options, match, err)) == 0 &&
+        if ((r = match_leaf(planner->checkpoint_index, wanted, leaf, &rank->options, match, err)) ==
+                0 &&
             (r = use_leaf(planner, match->leaf, err)) == 0 &&
             (r = use_leaf(planner, match->scale, err)) == 0)
             r = locate_view(planner, match, err);
@@ -224,9 +229,10 @@ static int plan_rank(struct planner *planner, struct rank_load *rank, struct err
         uint32_t leaf = wanted->shards.at[shard].leaf, stored = matches[leaf].leaf;
         if (!layout_is_value(wanted, leaf))
             r = stored == NO_INDEX ? 0 : plan_shard(planner, rank, shard, &matches[leaf], err);
-        else if (!blobs_add(&rank->values, stored == NO_INDEX
-                                               ? (struct span){0}
-                                               : catalogue_value(planner->catalogue, stored)))
+        else if (!blobs_add(&rank->values,
+                            stored == NO_INDEX
+                                ? (struct span){0}
+                                : checkpoint_index_value(planner->checkpoint_index, stored)))
             r = error_memory(err);
     }
     free(matches);
@@ -234,8 +240,8 @@ static int plan_rank(struct planner *planner, struct rank_load *rank, struct err
 }
 
 static uint64_t file_size(const struct planner *planner, uint32_t file) {
-    size_t count = planner->catalogue->files.count;
-    return file < count ? planner->catalogue->files.at[file].size
+    size_t count = planner->checkpoint_index->files.count;
+    return file < count ? planner->checkpoint_index->files.at[file].size
                         : view_size(&planner->plan->views.at[file - count]);
 }
 
@@ -246,7 +252,7 @@ static int compare_needs(const void *left, const void *right) {
 
 static bool lay_out_stream(const struct planner *planner, vec_needs *needs, vec_segments *segments,
                            uint64_t *stream_size) {
-    uint64_t block = planner->catalogue->block_size;
+    uint64_t block = planner->checkpoint_index->block_size;
     if (needs->count)
         qsort(needs->at, needs->count, sizeof(struct need), compare_needs);
     for (size_t i = 0; i < needs->count; i++) {
@@ -299,19 +305,21 @@ static bool lay_out_for_each_rank(struct planner *planner) {
     return lay_out_stream(planner, all, &plan->segments, &plan->stream_size);
 }
 
-int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, struct store *store,
-                    struct rank_load *ranks, size_t rank_count, struct error *err) {
-    struct planner planner = {.plan = plan, .catalogue = catalogue, .store = store};
-    size_t size = divide_up(catalogue->layout.leaves.count, 8);
+int load_plan_build(struct load_plan *plan, const struct checkpoint_index *checkpoint_index,
+                    struct store *store, struct rank_load *ranks, size_t rank_count,
+                    struct error *err) {
+    struct planner planner = {.plan = plan, .checkpoint_index = checkpoint_index, .store = store};
+    size_t size = divide_up(checkpoint_index->layout.leaves.count, 8);
     if (!buffer_extend(&plan->used, size))
         return error_memory(err);
     memset(plan->used.at, 0, size);
     int r = 0;
     for (size_t i = 0; r == 0 && i < rank_count; i++)
         r = plan_rank(&planner, &ranks[i], err);
-    if (r == 0 && (!lay_out_stream(&planner, &planner.needs, &plan->segments, &plan->stream_size) ||
-                   !lay_out_stream(&planner, &planner.lent, &plan->lent, &(uint64_t){0}) ||
-                   (plan->stream_for_each_rank && !lay_out_for_each_rank(&planner))))
+    if (r == 0 &&
+        (!lay_out_stream(&planner, &planner.needs, &plan->segments, &plan->stream_size) ||
+         !lay_out_stream(&planner, &planner.lent, &plan->direct_segments, &(uint64_t){0}) ||
+         (plan->stream_for_each_rank && !lay_out_for_each_rank(&planner))))
         r = error_memory(err);
     vec_free(&planner.needs);
     vec_free(&planner.lent);
@@ -322,7 +330,7 @@ int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, s
 
 void load_plan_free(struct load_plan *plan) {
     vec_free(&plan->segments);
-    vec_free(&plan->lent);
+    vec_free(&plan->direct_segments);
     vec_free(&plan->views);
     buffer_free(&plan->used);
 }
@@ -330,9 +338,9 @@ void load_plan_free(struct load_plan *plan) {
 void rank_load_free(struct rank_load *rank) {
     vec_free(&rank->pieces);
     vec_free(&rank->segments);
-    for (size_t i = 0; i < rank->loans.count; i++)
-        vec_free(&rank->loans.at[i].pieces);
-    vec_free(&rank->loans);
+    for (size_t i = 0; i < rank->direct_copies.count; i++)
+        vec_free(&rank->direct_copies.at[i].pieces);
+    vec_free(&rank->direct_copies);
     blobs_free(&rank->values);
     vec_free(&rank->missing);
 }

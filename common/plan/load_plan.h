@@ -2,29 +2,30 @@
 #pragma once
 
 #include "common/plan/match.h"
-#include "common/plan/piece.h"
+#include "common/tensor/piece.h"
 
 /* Where a stored file lies in memory that ranks can map. */
-struct residence {
-    uint32_t image; /* NO_INDEX if it does not */
+struct file_location {
+    uint32_t staging; /* NO_INDEX if it does not */
     uint64_t offset;
 };
 
-/* Pieces that a rank copies out of such an image, which is their stream. */
-struct loan {
-    uint32_t image;
+/* Pieces that a rank copies out of such a staging buffer, which is their stream. */
+struct direct_copy {
+    uint32_t staging;
     vec_u64 pieces;
 };
 
 struct rank_load {
     const struct layout *wanted; /* set by the caller, as are the next two */
     struct load_options options;
-    const struct residence *residences; /* for each file; NULL to take everything from the stream */
+    const struct file_location
+        *locations; /* for each file; NULL to take everything from the stream */
 
     vec_u64 pieces;
     vec_segments segments; /* of its own stream, if the plan has one for each rank */
     uint64_t stream_size;
-    VEC(struct loan) loans;
+    VEC(struct direct_copy) direct_copies;
     struct blobs values; /* one for each shard of a value; empty if it is missing */
     vec_u32 missing;     /* leaves */
 };
@@ -36,15 +37,16 @@ struct load_plan {
     bool stream_for_each_rank;
     vec_segments segments; /* each needed block once, ordered by file and offset */
     uint64_t stream_size;
-    vec_segments lent;  /* likewise, the blocks of the loans */
-    vec_views views;    /* numbered as files, after the catalogue's own */
-    struct buffer used; /* a bit for each of the catalogue's leaves that some rank loads */
+    vec_segments direct_segments; /* likewise, the blocks of the loans */
+    vec_views views;              /* numbered as files, after the checkpoint index's own */
+    struct buffer used; /* a bit for each of the checkpoint index's leaves that some rank loads */
 };
 
 /* Fills an otherwise zeroed plan and the ranks, all of which need freeing even on failure. Fails on
  * the first leaf that is missing or differs from the checkpoint's. May block on the folder. */
-int load_plan_build(struct load_plan *plan, const struct catalogue *catalogue, struct store *store,
-                    struct rank_load *ranks, size_t rank_count, struct error *err);
+int load_plan_build(struct load_plan *plan, const struct checkpoint_index *checkpoint_index,
+                    struct store *store, struct rank_load *ranks, size_t rank_count,
+                    struct error *err);
 void load_plan_free(struct load_plan *plan);
 void rank_load_free(struct rank_load *rank);
 

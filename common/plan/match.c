@@ -3,14 +3,15 @@
 #include "common/plan/quantized.h"
 #include "common/source/torch_value.h"
 
-static uint32_t find(const struct catalogue *catalogue, struct span path, bool scaled) {
-    uint32_t leaf = catalogue_find(catalogue, path);
+static uint32_t find(const struct checkpoint_index *checkpoint_index, struct span path,
+                     bool scaled) {
+    uint32_t leaf = checkpoint_index_find(checkpoint_index, path);
     if (leaf != NO_INDEX || !scaled)
         return leaf;
     struct buffer name = {0}, unwrapped = {0};
     path_dotted(path, &name);
     name_unwrapped(buffer_span(&name), &unwrapped);
-    leaf = scheme_find_packed(catalogue, buffer_span(&unwrapped));
+    leaf = scheme_find_packed(checkpoint_index, buffer_span(&unwrapped));
     buffer_free(&name);
     buffer_free(&unwrapped);
     return leaf;
@@ -18,14 +19,15 @@ static uint32_t find(const struct catalogue *catalogue, struct span path, bool s
 
 /* The scale's path is the tensor's, with the end of its last key changed as the stored names
  * differ. */
-static bool wants_scale(const struct catalogue *catalogue, const struct layout *wanted,
-                        uint32_t leaf, uint32_t stored, uint32_t scale) {
+static bool wants_scale(const struct checkpoint_index *checkpoint_index,
+                        const struct layout *wanted, uint32_t leaf, uint32_t stored,
+                        uint32_t scale) {
     if (scale == NO_INDEX)
         return false;
-    if (intern_find(&wanted->paths, layout_path(&catalogue->layout, scale)) != NO_INDEX)
+    if (intern_find(&wanted->paths, layout_path(&checkpoint_index->layout, scale)) != NO_INDEX)
         return true;
-    struct span old = blobs_get(&catalogue->names, stored);
-    struct span new = blobs_get(&catalogue->names, scale);
+    struct span old = blobs_get(&checkpoint_index->names, stored);
+    struct span new = blobs_get(&checkpoint_index->names, scale);
     while (old.size && new.size &&*old.data == *new.data) {
         old = span_from(old, 1);
         new = span_from(new, 1);
@@ -49,31 +51,32 @@ static bool wants_scale(const struct catalogue *catalogue, const struct layout *
 }
 
 /* NULL unless a load into `dtype` applies a scale. One into a tensor's own 8 bits does not. */
-static const struct scheme *scheme_for(const struct catalogue *catalogue, uint32_t leaf,
-                                       unsigned dtype, uint32_t *scale) {
+static const struct scheme *scheme_for(const struct checkpoint_index *checkpoint_index,
+                                       uint32_t leaf, unsigned dtype, uint32_t *scale) {
     if (!dtype_is_float(dtype) ||
-        (dtype == catalogue->layout.leaves.at[leaf].type && dtype_get(dtype)->size == 1))
+        (dtype == checkpoint_index->layout.leaves.at[leaf].type && dtype_get(dtype)->size == 1))
         return NULL;
-    return scheme_of(catalogue, leaf, scale);
+    return scheme_of(checkpoint_index, leaf, scale);
 }
 
-static int match_tensor(const struct catalogue *catalogue, const struct layout *wanted,
-                        uint32_t leaf, const struct load_options *options, struct match *match,
+static int match_tensor(const struct checkpoint_index *checkpoint_index,
+                        const struct layout *wanted, uint32_t leaf,
+                        const struct load_options *options, struct match *match,
                         struct error *err) {
-    const struct layout *stored = &catalogue->layout;
+    const struct layout *stored = &checkpoint_index->layout;
     uint8_t from = stored->leaves.at[match->leaf].type, to = wanted->leaves.at[leaf].type;
     match->view = (struct view){.kind = from == to ? VIEW_NONE : VIEW_CAST, .from = from, .to = to};
 
     uint32_t scale;
     const struct scheme *scheme =
-        options->as_stored ? NULL : scheme_for(catalogue, match->leaf, to, &scale);
-    if (scheme && !wants_scale(catalogue, wanted, leaf, match->leaf, scale)) {
+        options->as_stored ? NULL : scheme_for(checkpoint_index, match->leaf, to, &scale);
+    if (scheme && !wants_scale(checkpoint_index, wanted, leaf, match->leaf, scale)) {
         uint64_t shape[MAX_DIMS];
-        unsigned dims = quantized_shape(catalogue, scheme, match->leaf, shape);
+        unsigned dims = quantized_shape(checkpoint_index, scheme, match->leaf, shape);
         match->scale = scale;
         if (dims == wanted->leaves.at[leaf].dims &&
             memcmp(shape, layout_shape(wanted, leaf), dims * sizeof *shape) == 0)
-            return quantized_view(catalogue, scheme, options, match, err);
+            return quantized_view(checkpoint_index, scheme, options, match, err);
         return error_set(err, -EINVAL,
                          "'%s' was saved quantized with the shape %s and cannot be loaded into %s",
                          show_name(wanted, leaf).text, show_numbers(shape, dims).text,
@@ -87,29 +90,30 @@ static int match_tensor(const struct catalogue *catalogue, const struct layout *
                      show_leaf(wanted, leaf).text);
 }
 
-int match_leaf(const struct catalogue *catalogue, const struct layout *wanted, uint32_t leaf,
-               const struct load_options *options, struct match *match, struct error *err) {
+int match_leaf(const struct checkpoint_index *checkpoint_index, const struct layout *wanted,
+               uint32_t leaf, const struct load_options *options, struct match *match,
+               struct error *err) {
     struct span path = layout_path(wanted, leaf);
-    if (options->world_size && catalogue->world_size &&
-        options->world_size != catalogue->world_size && path_is_rank_local(path))
+    if (options->world_size && checkpoint_index->world_size &&
+        options->world_size != checkpoint_index->world_size && path_is_rank_local(path))
         return error_set(err, -ERANGE,
                          "'%s' is rank-local and was saved by %u ranks, but the job has %u; leave "
                          "it out, or load with DCP_ALLOW_RESIZE",
-                         show_path(path).text, catalogue->world_size, options->world_size);
+                         show_path(path).text, checkpoint_index->world_size, options->world_size);
 
     bool scaled = !options->as_stored && dtype_is_float(wanted->leaves.at[leaf].type);
-    *match = (struct match){.leaf = find(catalogue, path, scaled), .scale = NO_INDEX};
+    *match = (struct match){.leaf = find(checkpoint_index, path, scaled), .scale = NO_INDEX};
     if (match->leaf == NO_INDEX && !options->allow_missing)
         return error_set(err, -ENOKEY,
                          "the checkpoint has no '%s'; `dcpctl inspect` lists its keys",
                          show_path(path).text);
     if (match->leaf == NO_INDEX)
         return 0;
-    int r = torch_check_leaf(catalogue, match->leaf, !layout_is_value(wanted, leaf), err);
+    int r = torch_check_leaf(checkpoint_index, match->leaf, !layout_is_value(wanted, leaf), err);
     if (r < 0 ||
-        (layout_is_value(wanted, leaf) && layout_is_value(&catalogue->layout, match->leaf)))
+        (layout_is_value(wanted, leaf) && layout_is_value(&checkpoint_index->layout, match->leaf)))
         return r;
-    return match_tensor(catalogue, wanted, leaf, options, match, err);
+    return match_tensor(checkpoint_index, wanted, leaf, options, match, err);
 }
 
 static int compare_leaves(const void *left, const void *right) {
@@ -117,14 +121,15 @@ static int compare_leaves(const void *left, const void *right) {
 }
 
 /* In the order in which they were saved. A leaf may be there twice. */
-static bool choose(const struct catalogue *catalogue, const struct blobs *keys, bool scaled,
-                   vec_u32 *leaves) {
+static bool choose(const struct checkpoint_index *checkpoint_index, const struct blobs *keys,
+                   bool scaled, vec_u32 *leaves) {
     bool ok = true;
-    for (uint32_t leaf = 0; ok && !keys && leaf < catalogue->layout.leaves.count; leaf++)
+    for (uint32_t leaf = 0; ok && !keys && leaf < checkpoint_index->layout.leaves.count; leaf++)
         ok = vec_push(leaves, leaf);
     for (size_t i = 0; ok && keys && i < blobs_count(keys); i++) {
-        uint32_t packed = scaled ? scheme_find_packed(catalogue, blobs_get(keys, i)) : NO_INDEX;
-        ok = catalogue_select(catalogue, blobs_get(keys, i), leaves) &&
+        uint32_t packed =
+            scaled ? scheme_find_packed(checkpoint_index, blobs_get(keys, i)) : NO_INDEX;
+        ok = checkpoint_index_select(checkpoint_index, blobs_get(keys, i), leaves) &&
              (packed == NO_INDEX || vec_push(leaves, packed));
     }
     if (keys && leaves->count)
@@ -132,17 +137,18 @@ static bool choose(const struct catalogue *catalogue, const struct blobs *keys, 
     return ok;
 }
 
-static int offer_scaled(const struct catalogue *catalogue, const struct scheme *scheme,
-                        uint32_t leaf, unsigned dtype, struct layout *offer, struct error *err) {
+static int offer_scaled(const struct checkpoint_index *checkpoint_index,
+                        const struct scheme *scheme, uint32_t leaf, unsigned dtype,
+                        struct layout *offer, struct error *err) {
     uint64_t shape[MAX_DIMS];
-    unsigned dims = quantized_shape(catalogue, scheme, leaf, shape);
-    struct span stored = blobs_get(&catalogue->names, leaf);
+    unsigned dims = quantized_shape(checkpoint_index, scheme, leaf, shape);
+    struct span stored = blobs_get(&checkpoint_index->names, leaf);
     struct buffer name = {0}, path = {0};
     buffer_add(&name, stored.data, stored.size - strlen(scheme->data));
     buffer_print(&name, "%s", scheme->scaled);
-    struct span own = layout_path(&catalogue->layout, leaf);
+    struct span own = layout_path(&checkpoint_index->layout, leaf);
     if (span_equal(buffer_span(&name), stored) ||
-        catalogue_find_name(catalogue, buffer_span(&name)) != NO_INDEX)
+        checkpoint_index_find_name(checkpoint_index, buffer_span(&name)) != NO_INDEX)
         buffer_add(&path, own.data, own.size);
     else
         path_append(&path, &(struct key){KEY_NAME, buffer_span(&name), 0});
@@ -161,28 +167,29 @@ enum role {
     ROLE_SCALE_KEPT,
 };
 
-int match_offer(const struct catalogue *catalogue, const struct blobs *keys, unsigned dtype,
-                struct layout *offer, vec_u32 *leaves, struct error *err) {
-    const struct layout *stored = &catalogue->layout;
+int match_offer(const struct checkpoint_index *checkpoint_index, const struct blobs *keys,
+                unsigned dtype, struct layout *offer, vec_u32 *leaves, struct error *err) {
+    const struct layout *stored = &checkpoint_index->layout;
     if (dtype && !dtype_is_float(dtype))
         return error_set(err, -EINVAL, "tensors cannot be cast to %s; give a floating-point dtype",
                          dtype_get(dtype) ? dtype_get(dtype)->name : "that");
     vec_u32 chosen = {0};
     uint8_t *roles = new_array(stored->leaves.count, sizeof *roles);
-    int r = roles && choose(catalogue, keys, dtype, &chosen) ? 0 : error_memory(err);
+    int r = roles && choose(checkpoint_index, keys, dtype, &chosen) ? 0 : error_memory(err);
     uint32_t scale, added;
     for (size_t i = 0; r == 0 && dtype && i < chosen.count; i++)
-        if (scheme_of(catalogue, chosen.at[i], &scale) && scale != NO_INDEX)
-            roles[scale] = scheme_for(catalogue, chosen.at[i], dtype, &scale) ? ROLE_SCALE_APPLIED
-                                                                              : ROLE_SCALE_KEPT;
+        if (scheme_of(checkpoint_index, chosen.at[i], &scale) && scale != NO_INDEX)
+            roles[scale] = scheme_for(checkpoint_index, chosen.at[i], dtype, &scale)
+                               ? ROLE_SCALE_APPLIED
+                               : ROLE_SCALE_KEPT;
 
     for (size_t i = 0; r >= 0 && i < chosen.count; i++) {
         uint32_t leaf = chosen.at[i];
         if (roles[leaf] == ROLE_SCALE_APPLIED)
             continue;
-        const struct scheme *scheme = scheme_for(catalogue, leaf, dtype, &scale);
+        const struct scheme *scheme = scheme_for(checkpoint_index, leaf, dtype, &scale);
         if (scheme && scale != NO_INDEX)
-            r = offer_scaled(catalogue, scheme, leaf, dtype, offer, err);
+            r = offer_scaled(checkpoint_index, scheme, leaf, dtype, offer, err);
         else if ((r = layout_copy_leaf(offer, stored, leaf, &added, err)) > 0 && dtype &&
                  roles[leaf] == ROLE_PLAIN && dtype_is_float(stored->leaves.at[leaf].type))
             offer->leaves.at[added].type = (uint8_t)dtype;

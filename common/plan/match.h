@@ -1,7 +1,7 @@
 /* Which stored leaf a wanted one is loaded from, and how it is converted on the way. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 #include "common/plan/view.h"
 
 struct load_options {
@@ -19,11 +19,12 @@ struct match {
     struct view view; /* without a file, offset or count if it is a cast */
 };
 
-int match_leaf(const struct catalogue *catalogue, const struct layout *wanted, uint32_t leaf,
-               const struct load_options *options, struct match *match, struct error *err);
+int match_leaf(const struct checkpoint_index *checkpoint_index, const struct layout *wanted,
+               uint32_t leaf, const struct load_options *options, struct match *match,
+               struct error *err);
 
 /* Adds the sub-trees with the dotted names `keys`, or all if that is NULL, to an empty layout, as a
  * load without a template would want them. With a `dtype`, floating-point tensors have that, and
  * quantized ones are there as their scaled selves. Appends each one's stored leaf to `leaves`. */
-int match_offer(const struct catalogue *catalogue, const struct blobs *keys, unsigned dtype,
-                struct layout *offer, vec_u32 *leaves, struct error *err);
+int match_offer(const struct checkpoint_index *checkpoint_index, const struct blobs *keys,
+                unsigned dtype, struct layout *offer, vec_u32 *leaves, struct error *err);

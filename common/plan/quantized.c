@@ -13,10 +13,10 @@ static bool is_mxfp4(const struct scheme *scheme) {
     return scheme->kind == SCHEME_GROUPED || scheme->kind == SCHEME_PACKED;
 }
 
-unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme *scheme,
-                         uint32_t leaf, uint64_t *shape) {
-    unsigned dims = catalogue->layout.leaves.at[leaf].dims;
-    memcpy(shape, layout_shape(&catalogue->layout, leaf), dims * sizeof *shape);
+unsigned quantized_shape(const struct checkpoint_index *checkpoint_index,
+                         const struct scheme *scheme, uint32_t leaf, uint64_t *shape) {
+    unsigned dims = checkpoint_index->layout.leaves.at[leaf].dims;
+    memcpy(shape, layout_shape(&checkpoint_index->layout, leaf), dims * sizeof *shape);
     if (dims < 2)
         return dims;
     if (scheme->kind == SCHEME_GROUPED) {
@@ -29,38 +29,40 @@ unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme 
 }
 
 /* NULL unless the tensor is stored in one piece. */
-static const struct place *place_of(const struct catalogue *catalogue, uint32_t leaf) {
-    const uint32_t *start = &catalogue->index.starts[leaf];
-    bool whole = start[1] - start[0] == 1 &&
-                 layout_shard_bytes(&catalogue->layout, catalogue->index.shards[*start]) ==
-                     layout_leaf_bytes(&catalogue->layout, leaf);
-    return whole ? &catalogue->places.at[catalogue->index.shards[*start]] : NULL;
+static const struct place *place_of(const struct checkpoint_index *checkpoint_index,
+                                    uint32_t leaf) {
+    const uint32_t *start = &checkpoint_index->index.starts[leaf];
+    bool whole =
+        start[1] - start[0] == 1 &&
+        layout_shard_bytes(&checkpoint_index->layout, checkpoint_index->index.shards[*start]) ==
+            layout_leaf_bytes(&checkpoint_index->layout, leaf);
+    return whole ? &checkpoint_index->places.at[checkpoint_index->index.shards[*start]] : NULL;
 }
 
-static struct shown file_of(const struct catalogue *catalogue, uint32_t leaf) {
-    const uint32_t *start = &catalogue->index.starts[leaf];
+static struct shown file_of(const struct checkpoint_index *checkpoint_index, uint32_t leaf) {
+    const uint32_t *start = &checkpoint_index->index.starts[leaf];
     if (start[0] == start[1])
         return show_text(span_of("the checkpoint"));
-    uint32_t file = catalogue->places.at[catalogue->index.shards[*start]].file;
-    return show_text(span_of(catalogue->files.at[file].name));
+    uint32_t file = checkpoint_index->places.at[checkpoint_index->index.shards[*start]].file;
+    return show_text(span_of(checkpoint_index->files.at[file].name));
 }
 
 /* Sets the view's blocks, and gives the shape that a scale for each block has. */
-static unsigned lay_blocks(const struct catalogue *catalogue, const struct scheme *scheme,
-                           const struct load_options *options, struct match *match,
-                           uint64_t *grid) {
+static unsigned lay_blocks(const struct checkpoint_index *checkpoint_index,
+                           const struct scheme *scheme, const struct load_options *options,
+                           struct match *match, uint64_t *grid) {
     struct view *view = &match->view;
-    unsigned dims = quantized_shape(catalogue, scheme, match->leaf, grid);
+    unsigned dims = quantized_shape(checkpoint_index, scheme, match->leaf, grid);
     view->count = volume_of(grid, dims);
     view->rows = dims > 1 ? grid[dims - 2] : 1;
     view->columns = dims ? grid[dims - 1] : 1;
     if (is_mxfp4(scheme)) {
         view->block_rows = 1;
         view->block_columns = 2 * (scheme->kind == SCHEME_GROUPED
-                                       ? layout_shape(&catalogue->layout, match->leaf)[dims]
+                                       ? layout_shape(&checkpoint_index->layout, match->leaf)[dims]
                                        : GROUP_BYTES);
     } else {
-        const uint64_t *own = catalogue->scale_block;
+        const uint64_t *own = checkpoint_index->scale_block;
         view->block_rows = options->scale_block ? options->scale_block
                            : *own               ? own[0]
                                                 : DEFAULT_BLOCK;
@@ -97,8 +99,9 @@ static bool fit_last_dimensions(const struct layout *layout, struct match *match
 }
 
 /* One scale for each index of the first dimensions: for all, for each expert, or for each row. */
-static bool fit_first_dimensions(const struct catalogue *catalogue, struct match *match) {
-    const struct layout *layout = &catalogue->layout;
+static bool fit_first_dimensions(const struct checkpoint_index *checkpoint_index,
+                                 struct match *match) {
+    const struct layout *layout = &checkpoint_index->layout;
     const uint64_t *shape = layout_shape(layout, match->leaf);
     const uint64_t *scales = layout_shape(layout, match->scale);
     unsigned dims = layout->leaves.at[match->leaf].dims;
@@ -109,7 +112,7 @@ static bool fit_first_dimensions(const struct catalogue *catalogue, struct match
         return false;
     /* The scales could as well be the columns', except that a layer's weight has them by rows. */
     if (first && first == scale_dims && first < dims && scales[first - 1] == shape[dims - 1] &&
-        (dims > 2 || !span_ends_with(blobs_get(&catalogue->names, match->leaf), "weight")))
+        (dims > 2 || !span_ends_with(blobs_get(&checkpoint_index->names, match->leaf), "weight")))
         return false;
     struct view *view = &match->view;
     view->rows = view->block_rows = 1;
@@ -117,33 +120,35 @@ static bool fit_first_dimensions(const struct catalogue *catalogue, struct match
     return true;
 }
 
-static int refuse(const struct catalogue *catalogue, const struct scheme *scheme,
+static int refuse(const struct checkpoint_index *checkpoint_index, const struct scheme *scheme,
                   const struct match *match, struct error *err) {
-    const struct layout *layout = &catalogue->layout;
-    struct span name = blobs_get(&catalogue->names, match->leaf);
+    const struct layout *layout = &checkpoint_index->layout;
+    struct span name = blobs_get(&checkpoint_index->names, match->leaf);
     name.size -= strlen(scheme->data);
     if (match->scale == NO_INDEX)
         return error_set(err, -ENODATA,
                          "'%s' in %s is quantized, but its scale '%s%s' is missing, or has a name "
                          "that dcpd does not know; restore that, or " AS_STORED,
-                         show_name(layout, match->leaf).text, file_of(catalogue, match->leaf).text,
-                         show_text(name).text, scheme->scale);
+                         show_name(layout, match->leaf).text,
+                         file_of(checkpoint_index, match->leaf).text, show_text(name).text,
+                         scheme->scale);
     return error_set(err, -ENOTSUP,
                      "'%s' in %s is quantized, and dcpd does not know how '%s' applies to it; "
                      "load it into its own dtype, or " AS_STORED,
-                     show_name(layout, match->leaf).text, file_of(catalogue, match->leaf).text,
+                     show_name(layout, match->leaf).text,
+                     file_of(checkpoint_index, match->leaf).text,
                      show_name(layout, match->scale).text);
 }
 
-int quantized_view(const struct catalogue *catalogue, const struct scheme *scheme,
+int quantized_view(const struct checkpoint_index *checkpoint_index, const struct scheme *scheme,
                    const struct load_options *options, struct match *match, struct error *err) {
-    const struct layout *layout = &catalogue->layout;
+    const struct layout *layout = &checkpoint_index->layout;
     if (match->scale == NO_INDEX || scheme->kind == SCHEME_UNKNOWN)
-        return refuse(catalogue, scheme, match, err);
+        return refuse(checkpoint_index, scheme, match, err);
     if (!layout_leaf_bytes(layout, match->leaf))
         return 0;
-    const struct place *data = place_of(catalogue, match->leaf);
-    const struct place *scales = place_of(catalogue, match->scale);
+    const struct place *data = place_of(checkpoint_index, match->leaf);
+    const struct place *scales = place_of(checkpoint_index, match->scale);
     if (!data || !scales)
         return error_set(err, -ENOTSUP,
                          "'%s' is quantized and stored in shards; `dcpctl export` without a dtype "
@@ -153,7 +158,7 @@ int quantized_view(const struct catalogue *catalogue, const struct scheme *schem
     struct view *view = &match->view;
     const struct leaf *scale = &layout->leaves.at[match->scale];
     uint64_t grid[MAX_DIMS];
-    unsigned dims = lay_blocks(catalogue, scheme, options, match, grid);
+    unsigned dims = lay_blocks(checkpoint_index, scheme, options, match, grid);
     view->kind = is_mxfp4(scheme) ? VIEW_MXFP4 : VIEW_SCALED;
     view->file = data->file;
     view->offset = data->offset;
@@ -168,13 +173,14 @@ int quantized_view(const struct catalogue *catalogue, const struct scheme *schem
         fits &= scale->type == DTYPE_UINT8 && view->columns % view->block_columns == 0;
     else
         fits = dtype_is_float(scale->type) && (fits || fit_last_dimensions(layout, match) ||
-                                               fit_first_dimensions(catalogue, match));
+                                               fit_first_dimensions(checkpoint_index, match));
     if (fits)
         return 0;
     return error_set(err, -EINVAL,
                      "the scale '%s' in %s is %s, but blocks of %" PRIu64 " by %" PRIu64
                      " call for %s of shape %s; %s" AS_STORED,
-                     show_name(layout, match->scale).text, file_of(catalogue, match->scale).text,
+                     show_name(layout, match->scale).text,
+                     file_of(checkpoint_index, match->scale).text,
                      show_leaf(layout, match->scale).text, view->block_rows, view->block_columns,
                      is_mxfp4(scheme) ? "uint8" : "floats", show_numbers(grid, dims).text,
                      is_mxfp4(scheme) ? "" : "give the right block_size, or ");

@@ -5,9 +5,9 @@
 #include "common/plan/scheme.h"
 
 /* Gives the shape after scaling, and returns its dimensions. */
-unsigned quantized_shape(const struct catalogue *catalogue, const struct scheme *scheme,
-                         uint32_t leaf, uint64_t *shape);
+unsigned quantized_shape(const struct checkpoint_index *checkpoint_index,
+                         const struct scheme *scheme, uint32_t leaf, uint64_t *shape);
 
 /* Completes the view of a match that has its leaf, scale and dtypes, or says what does not fit. */
-int quantized_view(const struct catalogue *catalogue, const struct scheme *scheme,
+int quantized_view(const struct checkpoint_index *checkpoint_index, const struct scheme *scheme,
                    const struct load_options *options, struct match *match, struct error *err);

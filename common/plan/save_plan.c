@@ -1,7 +1,7 @@
 #include "common/plan/save_plan.h"
 
-#include "common/plan/tiling.h"
-#include "common/state/tree_check.h"
+#include "common/tensor/tiling.h"
+#include "common/tensor/tree_check.h"
 
 enum {
     SIZE_CLASSES = 5

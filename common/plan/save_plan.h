@@ -1,7 +1,7 @@
 /* Who writes which shard, at which place of which file. */
 #pragma once
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 /* A rank's files are told apart by slot. A file holds at most one shard of a tensor, so a rank's
  * nth shard of one goes to slot n * SLOT_KINDS, plus whichever of these apply. */

@@ -1,7 +1,7 @@
 /* The conventions by which checkpoints pair a quantized tensor with its scales. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 
 enum scheme_kind {
     SCHEME_SCALED,  /* floats, which are multiplied by their scales */
@@ -17,7 +17,8 @@ struct scheme {
 };
 
 /* The scheme that a stored leaf's name and dtype fit, or NULL. Sets *scale, perhaps to NO_INDEX. */
-const struct scheme *scheme_of(const struct catalogue *catalogue, uint32_t leaf, uint32_t *scale);
+const struct scheme *scheme_of(const struct checkpoint_index *checkpoint_index, uint32_t leaf,
+                               uint32_t *scale);
 
 /* The packed leaf whose scaled self has this dotted name, or NO_INDEX. */
-uint32_t scheme_find_packed(const struct catalogue *catalogue, struct span name);
+uint32_t scheme_find_packed(const struct checkpoint_index *checkpoint_index, struct span name);

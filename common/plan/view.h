@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/vec.h"
-#include "common/state/dtype.h"
+#include "common/tensor/dtype.h"
 
 enum view_kind {
     VIEW_NONE,

@@ -25,7 +25,7 @@ struct copied_file {
 
 struct copy {
     struct store *from, *to;
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     struct checkpoint_id tag;
     struct planned_file *planned;
     struct copied_file *files;
@@ -44,13 +44,13 @@ struct step {
 
 /* The files get the names that checkpoint_commit() will put in the manifest. */
 static int plan_files(struct copy *copy, struct error *err) {
-    size_t count = copy->catalogue->files.count;
+    size_t count = copy->checkpoint_index->files.count;
     copy->planned = new_array(count, sizeof *copy->planned);
     copy->files = new_array(count, sizeof *copy->files);
     if (!copy->planned || !copy->files)
         return error_memory(err);
     for (size_t i = 0; i < count; i++) {
-        const struct stored_file *stored = &copy->catalogue->files.at[i];
+        const struct stored_file *stored = &copy->checkpoint_index->files.at[i];
         struct checkpoint_id tag;
         if (shard_name_read(stored->name, &tag) == SHARD_NAME_NOT)
             return error_set(err, -EBADMSG, "%s names a file that is no shard", copy->from->path);
@@ -77,7 +77,7 @@ static int open_file(struct copy *copy, uint32_t number, struct error *err) {
     struct copied_file *file = &copy->files[number];
     struct file_name temporary = upload_name(copy->tag, 0, number);
     struct upload_options options = {file->name.text, temporary.text, .bulk_size = file->unwritten};
-    int r = checkpoint_open_file(copy->from, copy->catalogue, number, &file->source, err);
+    int r = checkpoint_open_file(copy->from, copy->checkpoint_index, number, &file->source, err);
     if (r == 0 && (r = copy->to->ops->create(copy->to, &options, &file->upload)) < 0)
         return write_failed(copy, number, r, err);
     return r;
@@ -86,15 +86,15 @@ static int open_file(struct copy *copy, uint32_t number, struct error *err) {
 /* Returns 0 when there is no more to do. */
 static int claim(struct copy *copy, struct step *step, struct error *err) {
     pthread_mutex_lock(&copy->mutex);
-    int r = !copy->error.code && copy->file < copy->catalogue->files.count;
+    int r = !copy->error.code && copy->file < copy->checkpoint_index->files.count;
     if (r && copy->progress->cancelled)
         r = error_set(err, -ECANCELED, "the copy was interrupted");
     if (r > 0 && copy->offset == 0 && open_file(copy, copy->file, err) < 0)
         r = error_code(err);
     if (r > 0) {
-        uint64_t size = copy->catalogue->files.at[copy->file].size;
+        uint64_t size = copy->checkpoint_index->files.at[copy->file].size;
         uint64_t most = copy->to->ops->part_size ? copy->to->ops->part_size(size) : STEP_BYTES;
-        most = round_up(most, copy->catalogue->block_size);
+        most = round_up(most, copy->checkpoint_index->block_size);
         *step = (struct step){copy->file, copy->offset, MIN(most, size - copy->offset)};
         copy->offset = copy->offset + step->size < size ? copy->offset + step->size : 0;
         copy->file += copy->offset == 0;
@@ -124,8 +124,8 @@ static int copy_step(struct copy *copy, struct step step, struct error *err) {
     if (!data)
         return error_memory(err);
     memset(data + step.size, 0, room - step.size);
-    int r = checkpoint_read(file->source, copy->catalogue, step.file, step.offset, data, step.size,
-                            err);
+    int r = checkpoint_read(file->source, copy->checkpoint_index, step.file, step.offset, data,
+                            step.size, err);
     if (r == 0 &&
         (r = copy->to->ops->write(file->upload, (struct span){data, step.size}, step.offset)) < 0)
         r = write_failed(copy, step.file, r, err);
@@ -162,7 +162,7 @@ static int copy_files(struct copy *copy, struct error *err) {
     copy_steps(copy);
     while (started)
         pthread_join(threads[--started], NULL);
-    for (size_t i = 0; i < copy->catalogue->files.count; i++) {
+    for (size_t i = 0; i < copy->checkpoint_index->files.count; i++) {
         upload_release(copy->files[i].upload);
         object_close(copy->files[i].source);
     }
@@ -172,7 +172,7 @@ static int copy_files(struct copy *copy, struct error *err) {
 static int write_and_commit(struct copy *copy, const struct opened_manifest *manifest,
                             struct error *err) {
     struct commit *commit = NULL;
-    struct checkpoint_contents contents = {copy->planned, copy->catalogue->files.count,
+    struct checkpoint_contents contents = {copy->planned, copy->checkpoint_index->files.count,
                                            manifest->parts, .new_folders = NEW_FOLDERS};
     int r = commit_check_store(copy->to, err);
     if (r == 0 &&
@@ -204,9 +204,9 @@ int checkpoint_copy(struct store *from, struct store *to, const struct blobs *pi
     struct error ignored;
     int r = native_read_manifest(from, &bytes, err);
     if (r == 0 && (manifest_open(buffer_span(&bytes), &manifest, err) < 0 ||
-                   manifest_unpack(buffer_span(&bytes), &copy.catalogue, err) < 0))
+                   manifest_unpack(buffer_span(&bytes), &copy.checkpoint_index, err) < 0))
         r = source_blame(from, MANIFEST_NAME, err);
-    bool due = r == 0 && copy.catalogue &&
+    bool due = r == 0 && copy.checkpoint_index &&
                (native_stamp(to, &there, &ignored) < 0 ||
                 !checkpoint_id_equal(there.id, manifest.parts.id));
     if (due && (r = plan_files(&copy, err)) == 0)
@@ -215,7 +215,7 @@ int checkpoint_copy(struct store *from, struct store *to, const struct blobs *pi
         r = add_pins(to, pins, err);
     free(copy.planned);
     free(copy.files);
-    catalogue_unref(copy.catalogue);
+    checkpoint_index_unref(copy.checkpoint_index);
     manifest_close(&manifest);
     buffer_free(&bytes);
     return r < 0 ? r : due;

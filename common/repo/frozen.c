@@ -1,7 +1,7 @@
 #include "common/repo/frozen.h"
 
-#include "common/plan/piece.h"
 #include "common/repo/root.h"
+#include "common/tensor/piece.h"
 
 #define BLOCK BLOCK_SIZE_DEFAULT
 #define READ_SIZE (4 * MIB)

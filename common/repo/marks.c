@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "proto/root.h"
+#include "common/format/root_names.h"
 
 #define PIN_START "pin-"
 #define DAMAGE_START "damaged-"

@@ -40,7 +40,7 @@ int checkpoint_stamp(struct store *store, const char *file, struct checkpoint_st
     return r == -ENOENT && !file && store->ops->open_folder ? explain_if_root(store, err) : r;
 }
 
-int checkpoint_open(struct store *store, const char *file, struct catalogue **out,
+int checkpoint_open(struct store *store, const char *file, struct checkpoint_index **out,
                     struct error *err) {
     int r = source_open(store, file, out, err);
     return r == -ENOENT && !file && store->ops->open_folder ? explain_if_root(store, err) : r;

@@ -8,7 +8,7 @@
 /* As source_stamp() and source_open(). Given a root, they say which steps it has. */
 int checkpoint_stamp(struct store *store, const char *file, struct checkpoint_stamp *stamp,
                      struct error *err);
-int checkpoint_open(struct store *store, const char *file, struct catalogue **out,
+int checkpoint_open(struct store *store, const char *file, struct checkpoint_index **out,
                     struct error *err);
 
 /* Asks retention to leave the checkpoint alone until the result, which may be NULL, is given to

@@ -8,23 +8,24 @@
 /* The most stored bytes that are converted at a time. */
 #define STEP_BYTES (2 * MIB)
 
-int checkpoint_open_file(struct store *store, const struct catalogue *catalogue, uint32_t file,
-                         struct object **out, struct error *err) {
-    const struct stored_file *stored = &catalogue->files.at[file];
+int checkpoint_open_file(struct store *store, const struct checkpoint_index *checkpoint_index,
+                         uint32_t file, struct object **out, struct error *err) {
+    const struct stored_file *stored = &checkpoint_index->files.at[file];
     struct object *object = NULL;
     int r = store_open(store, stored->name,
-                       READ_BULK | (catalogue->kind == SOURCE_NATIVE ? 0 : READ_CACHED), &object);
+                       READ_BULK | (checkpoint_index->kind == SOURCE_NATIVE ? 0 : READ_CACHED),
+                       &object);
     uint64_t size = r == 0 ? object->status.size : 0;
     /* A stock checkpoint says only how far its files reach at least. */
     if (r == 0 &&
-        (size == stored->size || (catalogue->kind == SOURCE_STOCK && size > stored->size))) {
+        (size == stored->size || (checkpoint_index->kind == SOURCE_STOCK && size > stored->size))) {
         *out = object;
         return 0;
     }
     object_close(object);
 
     struct shown name = show_text(span_of(stored->name));
-    struct shown holds = catalogue_show_range(catalogue, file, 0, stored->size);
+    struct shown holds = checkpoint_index_show_range(checkpoint_index, file, 0, stored->size);
     if (r < 0)
         return error_system(err, r, "opening %s/%s, which holds %s", store->path, name.text,
                             holds.text);
@@ -34,65 +35,69 @@ int checkpoint_open_file(struct store *store, const struct catalogue *catalogue,
                      store->path, name.text, holds.text, size, stored->size);
 }
 
-static int compare(const struct store *store, const struct catalogue *catalogue, uint32_t file,
-                   uint64_t at, uint32_t checksum, struct error *err) {
-    const struct stored_file *stored = &catalogue->files.at[file];
-    if (checksum == stored->checksums[at / catalogue->block_size])
+static int compare(const struct store *store, const struct checkpoint_index *checkpoint_index,
+                   uint32_t file, uint64_t at, uint32_t checksum, struct error *err) {
+    const struct stored_file *stored = &checkpoint_index->files.at[file];
+    if (checksum == stored->checksums[at / checkpoint_index->block_size])
         return 0;
-    uint64_t end = MIN(at + catalogue->block_size, stored->size);
+    uint64_t end = MIN(at + checkpoint_index->block_size, stored->size);
     return error_set(err, -EBADMSG,
                      "%s/%s is damaged: the block at byte %" PRIu64
                      ", which holds %s, has the wrong checksum; restore the file or use "
                      "another checkpoint",
                      store->path, show_text(span_of(stored->name)).text, at,
-                     catalogue_show_range(catalogue, file, at, end).text);
+                     checkpoint_index_show_range(checkpoint_index, file, at, end).text);
 }
 
 /* `skipped` is NULL, or says for each block whether to leave it out. */
-static int check_blocks(const struct store *store, const struct catalogue *catalogue, uint32_t file,
-                        uint64_t offset, struct span data, const bool *skipped, struct error *err) {
-    uint64_t size = catalogue->block_size;
+static int check_blocks(const struct store *store, const struct checkpoint_index *checkpoint_index,
+                        uint32_t file, uint64_t offset, struct span data, const bool *skipped,
+                        struct error *err) {
+    uint64_t size = checkpoint_index->block_size;
     int r = 0;
-    for (size_t done = 0; r == 0 && catalogue->files.at[file].checksums && done < data.size;
+    for (size_t done = 0; r == 0 && checkpoint_index->files.at[file].checksums && done < data.size;
          done += size) {
         struct span block = {data.data + done, MIN(data.size - done, size)};
         if (!skipped || !skipped[done / size])
-            r = compare(store, catalogue, file, offset + done, checksum_of(block), err);
+            r = compare(store, checkpoint_index, file, offset + done, checksum_of(block), err);
     }
     return r;
 }
 
-static int read_unchecked(struct object *object, const struct catalogue *catalogue, uint32_t file,
-                          uint64_t offset, uint8_t *data, size_t size, struct error *err) {
+static int read_unchecked(struct object *object, const struct checkpoint_index *checkpoint_index,
+                          uint32_t file, uint64_t offset, uint8_t *data, size_t size,
+                          struct error *err) {
     const struct store *store = object->store;
     int r = object_read(object, data, size, offset);
     if (r < 0)
-        return error_system(err, r, "reading %s from %s/%s",
-                            catalogue_show_range(catalogue, file, offset, offset + size).text,
-                            store->path, show_text(span_of(catalogue->files.at[file].name)).text);
+        return error_system(
+            err, r, "reading %s from %s/%s",
+            checkpoint_index_show_range(checkpoint_index, file, offset, offset + size).text,
+            store->path, show_text(span_of(checkpoint_index->files.at[file].name)).text);
     return 0;
 }
 
-int checkpoint_read(struct object *object, const struct catalogue *catalogue, uint32_t file,
-                    uint64_t offset, uint8_t *data, size_t size, struct error *err) {
-    int r = read_unchecked(object, catalogue, file, offset, data, size, err);
+int checkpoint_read(struct object *object, const struct checkpoint_index *checkpoint_index,
+                    uint32_t file, uint64_t offset, uint8_t *data, size_t size, struct error *err) {
+    int r = read_unchecked(object, checkpoint_index, file, offset, data, size, err);
     return r < 0 ? r
-                 : check_blocks(object->store, catalogue, file, offset, (struct span){data, size},
-                                NULL, err);
+                 : check_blocks(object->store, checkpoint_index, file, offset,
+                                (struct span){data, size}, NULL, err);
 }
 
-bool reader_init(struct reader *reader, struct store *store, const struct catalogue *catalogue,
-                 const vec_views *views) {
+bool reader_init(struct reader *reader, struct store *store,
+                 const struct checkpoint_index *checkpoint_index, const vec_views *views) {
     *reader = (struct reader){.store = store,
-                              .catalogue = catalogue,
+                              .checkpoint_index = checkpoint_index,
                               .views = views,
-                              .objects = new_array(catalogue->files.count, sizeof *reader->objects),
+                              .objects =
+                                  new_array(checkpoint_index->files.count, sizeof *reader->objects),
                               .mutex = PTHREAD_MUTEX_INITIALIZER};
     return reader->objects;
 }
 
 static const struct view *view_of(const struct reader *reader, uint32_t file) {
-    size_t count = reader->catalogue->files.count;
+    size_t count = reader->checkpoint_index->files.count;
     return file < count ? NULL : &reader->views->at[file - count];
 }
 
@@ -106,8 +111,8 @@ int reader_open(struct reader *reader, uint32_t file, struct error *err) {
         return 0;
     if (!vec_reserve(&reader->opened, 1))
         return error_memory(err);
-    int r =
-        checkpoint_open_file(reader->store, reader->catalogue, file, &reader->objects[file], err);
+    int r = checkpoint_open_file(reader->store, reader->checkpoint_index, file,
+                                 &reader->objects[file], err);
     if (r < 0)
         return r;
     reader->opened.at[reader->opened.count++] = file;
@@ -132,8 +137,8 @@ static void give_scratch(struct reader *reader, struct scratch scratch) {
 /* Reads any range of a stored file, and points to it within the scratch memory. */
 static int fetch(struct reader *reader, uint32_t file, struct byte_range range,
                  struct scratch *scratch, const uint8_t **out, struct error *err) {
-    const struct stored_file *stored = &reader->catalogue->files.at[file];
-    uint64_t unit = stored->checksums ? reader->catalogue->block_size : BULK_ALIGNMENT;
+    const struct stored_file *stored = &reader->checkpoint_index->files.at[file];
+    uint64_t unit = stored->checksums ? reader->checkpoint_index->block_size : BULK_ALIGNMENT;
     uint64_t begin = round_down(range.begin, unit), end = round_up(range.end, unit);
     if (scratch->size < end - begin) {
         free(scratch->data);
@@ -173,9 +178,10 @@ int reader_read_but(struct reader *reader, uint32_t file, uint64_t offset, uint8
     const struct view *view = view_of(reader, file);
     if (view)
         return read_view(reader, view, offset, data, size, err);
-    int r = read_unchecked(reader->objects[file], reader->catalogue, file, offset, data, size, err);
+    int r = read_unchecked(reader->objects[file], reader->checkpoint_index, file, offset, data,
+                           size, err);
     return r < 0 ? r
-                 : check_blocks(reader->store, reader->catalogue, file, offset,
+                 : check_blocks(reader->store, reader->checkpoint_index, file, offset,
                                 (struct span){data, size}, unchecked, err);
 }
 
@@ -186,14 +192,14 @@ int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *
 
 int reader_check(const struct reader *reader, uint32_t file, uint64_t offset, struct span data,
                  struct error *err) {
-    return view_of(reader, file)
-               ? 0
-               : check_blocks(reader->store, reader->catalogue, file, offset, data, NULL, err);
+    return view_of(reader, file) ? 0
+                                 : check_blocks(reader->store, reader->checkpoint_index, file,
+                                                offset, data, NULL, err);
 }
 
 int reader_compare(const struct reader *reader, uint32_t file, uint64_t offset, uint32_t checksum,
                    struct error *err) {
-    return compare(reader->store, reader->catalogue, file, offset, checksum, err);
+    return compare(reader->store, reader->checkpoint_index, file, offset, checksum, err);
 }
 
 void reader_close(struct reader *reader) {

@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 #include "common/plan/view.h"
 
 /* Memory for stored bytes on their way into a view. */
@@ -16,8 +16,8 @@ struct scratch {
 /* Borrows what it is given. Reads may run side by side; the other calls run alone. */
 struct reader {
     struct store *store;
-    const struct catalogue *catalogue;
-    const vec_views *views;  /* numbered as files, after the catalogue's own */
+    const struct checkpoint_index *checkpoint_index;
+    const vec_views *views;  /* numbered as files, after the checkpoint index's own */
     struct object **objects; /* for each file; NULL unless it is open */
     vec_u32 opened;
 
@@ -26,8 +26,8 @@ struct reader {
 };
 
 /* False if memory runs out. Needs reader_free() even then, which does nothing to a zeroed one. */
-bool reader_init(struct reader *reader, struct store *store, const struct catalogue *catalogue,
-                 const vec_views *views);
+bool reader_init(struct reader *reader, struct store *store,
+                 const struct checkpoint_index *checkpoint_index, const vec_views *views);
 
 /* Opens a file, or those behind a view, unless that has been done, and checks its size. */
 int reader_open(struct reader *reader, uint32_t file, struct error *err);
@@ -54,7 +54,7 @@ void reader_close(struct reader *reader);
 void reader_free(struct reader *reader);
 
 /* For those who keep their own objects. */
-int checkpoint_open_file(struct store *store, const struct catalogue *catalogue, uint32_t file,
-                         struct object **out, struct error *err);
-int checkpoint_read(struct object *object, const struct catalogue *catalogue, uint32_t file,
-                    uint64_t offset, uint8_t *data, size_t size, struct error *err);
+int checkpoint_open_file(struct store *store, const struct checkpoint_index *checkpoint_index,
+                         uint32_t file, struct object **out, struct error *err);
+int checkpoint_read(struct object *object, const struct checkpoint_index *checkpoint_index,
+                    uint32_t file, uint64_t offset, uint8_t *data, size_t size, struct error *err);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/base/intern.h"
-#include "common/format/catalogue.h"
-#include "proto/root.h"
+#include "common/format/checkpoint_index.h"
+#include "common/format/root_names.h"
 
 /* Holds the id. It is not hidden, so that emptying a root removes it. */
 #define ROOT_FILE "root.dcpd"

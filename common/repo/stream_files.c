@@ -23,10 +23,11 @@ bool stream_files_init_write(struct stream_files *files, struct store *store,
 }
 
 bool stream_files_init_read(struct stream_files *files, struct store *store,
-                            const struct catalogue *catalogue, const struct load_plan *plan) {
+                            const struct checkpoint_index *checkpoint_index,
+                            const struct load_plan *plan) {
     *files = (struct stream_files){
         .store = store, .segments = &plan->segments, .stream_size = plan->stream_size};
-    return reader_init(&files->reader, store, catalogue, &plan->views);
+    return reader_init(&files->reader, store, checkpoint_index, &plan->views);
 }
 
 static struct file_name name_of(const struct stream_files *files, size_t file) {
@@ -122,7 +123,8 @@ int stream_files_move(struct stream_files *files, const struct segment *segment,
     if (!files->writing)
         return reader_read_but(
             &files->reader, file, offset, data, size,
-            files->given ? files->given + at / files->reader.catalogue->block_size : NULL, err);
+            files->given ? files->given + at / files->reader.checkpoint_index->block_size : NULL,
+            err);
     const struct buffer *header = &files->rank_files->files.at[file].header;
     if (offset < header->count)
         memcpy(data, header->at + offset, MIN(size, header->count - offset));

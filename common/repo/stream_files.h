@@ -50,7 +50,8 @@ bool stream_files_init_write(struct stream_files *files, struct store *store,
                              const struct rank_files *rank_files, struct checkpoint_id tag,
                              uint32_t rank);
 bool stream_files_init_read(struct stream_files *files, struct store *store,
-                            const struct catalogue *catalogue, const struct load_plan *plan);
+                            const struct checkpoint_index *checkpoint_index,
+                            const struct load_plan *plan);
 
 bool stream_files_has_frozen(const struct stream_files *files);
 

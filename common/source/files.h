@@ -1,7 +1,7 @@
 /* What the readers of all kinds of checkpoint share. Every function that takes a store blocks. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 
 /* Enough to tell that a checkpoint is one that has been parsed before. */
 struct checkpoint_stamp {

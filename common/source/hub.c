@@ -125,7 +125,8 @@ static int check_index(const struct gathering *gathering, struct store *store, s
     return 0;
 }
 
-static int fill(const struct gathering *gathering, struct catalogue *catalogue, struct error *err) {
+static int fill(const struct gathering *gathering, struct checkpoint_index *checkpoint_index,
+                struct error *err) {
     struct buffer path = {0};
     int r = 0;
     for (size_t i = 0; r >= 0 && i < gathering->tensors.count; i++) {
@@ -135,7 +136,7 @@ static int fill(const struct gathering *gathering, struct catalogue *catalogue, 
         path_append(&path, &(struct key){KEY_NAME, blobs_get(&gathering->names.keys, i), 0});
         r = path.failed
                 ? error_memory(err)
-                : layout_add_leaf(&catalogue->layout, buffer_span(&path), tensor->dtype,
+                : layout_add_leaf(&checkpoint_index->layout, buffer_span(&path), tensor->dtype,
                                   tensor->dims, gathering->shapes.at + tensor->shape, &leaf, err);
     }
     for (size_t i = 0; r >= 0 && i < gathering->shards.count; i++) {
@@ -144,8 +145,9 @@ static int fill(const struct gathering *gathering, struct catalogue *catalogue, 
         unsigned dims = gathering->tensors.at[shard->tensor].dims;
         uint64_t key[1 + 2 * MAX_DIMS];
         memcpy(key, bytes.data, bytes.size);
-        r = catalogue_add_shard(catalogue, shard->tensor,
-                                (struct box){dims, key + 1, key + 1 + dims}, shard->place, err);
+        r = checkpoint_index_add_shard(checkpoint_index, shard->tensor,
+                                       (struct box){dims, key + 1, key + 1 + dims}, shard->place,
+                                       err);
     }
     buffer_free(&path);
     return MIN(r, 0);
@@ -174,34 +176,34 @@ static int read_scale_block(struct store *store, uint64_t *block, struct error *
 }
 
 static int read_safetensors(struct gathering *gathering, struct store *store,
-                            struct catalogue *catalogue, struct error *err) {
+                            struct checkpoint_index *checkpoint_index, struct error *err) {
     int r = 0;
     for (; r == 0 && gathering->file < hub_file_count(&gathering->files); gathering->file++) {
         const char *name = hub_file_name(&gathering->files, gathering->file);
         uint64_t size;
         r = safetensors_read(store, name, &size, note, gathering, err);
         if (r == 0)
-            r = catalogue_add_file(catalogue, span_of(name), size, err);
+            r = checkpoint_index_add_file(checkpoint_index, span_of(name), size, err);
     }
     if (r == 0)
         r = check_index(gathering, store, err);
-    if (r == 0 && (r = fill(gathering, catalogue, err)) < 0)
+    if (r == 0 && (r = fill(gathering, checkpoint_index, err)) < 0)
         error_prefix(err, "%s", store->path);
     return r;
 }
 
 static int read_torch_files(const struct hub_files *files, struct store *store,
-                            struct catalogue *catalogue, struct error *err) {
-    catalogue->kind = SOURCE_TORCH_SAVE;
-    catalogue->locate = torch_locate;
+                            struct checkpoint_index *checkpoint_index, struct error *err) {
+    checkpoint_index->kind = SOURCE_TORCH_SAVE;
+    checkpoint_index->locate = torch_locate;
     int r = 0;
     for (size_t i = 0; r == 0 && i < hub_file_count(files); i++)
-        r = torch_add_file(catalogue, store, hub_file_name(files, i), err);
+        r = torch_add_file(checkpoint_index, store, hub_file_name(files, i), err);
     return r;
 }
 
-static bool may_have_scales(const struct catalogue *catalogue) {
-    const struct layout *layout = &catalogue->layout;
+static bool may_have_scales(const struct checkpoint_index *checkpoint_index) {
+    const struct layout *layout = &checkpoint_index->layout;
     for (uint32_t leaf = 0; leaf < layout->leaves.count; leaf++) {
         struct span path = layout_path(layout, leaf);
         if (memmem(path.data, path.size, "_scale_inv", strlen("_scale_inv")) ||
@@ -211,7 +213,7 @@ static bool may_have_scales(const struct catalogue *catalogue) {
     return false;
 }
 
-int hub_read(struct store *store, const char *file, struct catalogue *catalogue,
+int hub_read(struct store *store, const char *file, struct checkpoint_index *checkpoint_index,
              struct error *err) {
     struct gathering gathering = {0};
     struct buffer start = {0};
@@ -221,10 +223,10 @@ int hub_read(struct store *store, const char *file, struct catalogue *catalogue,
                         err);
     if (r == 0)
         r = torch_file_begins(buffer_span(&start))
-                ? read_torch_files(&gathering.files, store, catalogue, err)
-                : read_safetensors(&gathering, store, catalogue, err);
-    if (r == 0 && may_have_scales(catalogue))
-        r = read_scale_block(store, catalogue->scale_block, err);
+                ? read_torch_files(&gathering.files, store, checkpoint_index, err)
+                : read_safetensors(&gathering, store, checkpoint_index, err);
+    if (r == 0 && may_have_scales(checkpoint_index))
+        r = read_scale_block(store, checkpoint_index->scale_block, err);
 
     buffer_free(&start);
     hub_files_free(&gathering.files);

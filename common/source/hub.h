@@ -11,4 +11,5 @@
 
 int hub_stamp(struct store *store, const char *file, struct checkpoint_stamp *stamp,
               struct error *err);
-int hub_read(struct store *store, const char *file, struct catalogue *catalogue, struct error *err);
+int hub_read(struct store *store, const char *file, struct checkpoint_index *checkpoint_index,
+             struct error *err);

@@ -48,7 +48,7 @@ int native_read_manifest(struct store *store, struct buffer *out, struct error *
     return source_read_whole(store, MANIFEST_NAME, MANIFEST_MAX, out, NULL, err);
 }
 
-int native_open(struct store *store, struct catalogue **out, struct error *err) {
+int native_open(struct store *store, struct checkpoint_index **out, struct error *err) {
     struct buffer bytes = {0};
     int r = native_read_manifest(store, &bytes, err);
     if (r == 0 && manifest_unpack(buffer_span(&bytes), out, err) < 0)

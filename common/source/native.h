@@ -11,7 +11,7 @@
 
 int native_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err);
 int native_read_manifest(struct store *store, struct buffer *out, struct error *err);
-int native_open(struct store *store, struct catalogue **out, struct error *err);
+int native_open(struct store *store, struct checkpoint_index **out, struct error *err);
 
 enum metadata_kind {
     METADATA_OF_PYTORCH,

@@ -3,7 +3,7 @@
 
 #include "common/base/error.h"
 #include "common/base/vec.h"
-#include "common/state/box.h"
+#include "common/tensor/box.h"
 
 enum object_kind {
     OBJECT_ABSENT, /* object 0, which every lookup gives for what is not there */

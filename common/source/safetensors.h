@@ -1,8 +1,8 @@
 /* Reading the header of one safetensors file. */
 #pragma once
 
-#include "common/state/box.h"
 #include "common/store/store.h"
+#include "common/tensor/box.h"
 
 /* Borrowed for the length of a visit. */
 struct safetensor {

@@ -47,7 +47,8 @@ int source_stamp(struct store *store, const char *file, struct checkpoint_stamp 
     return stamp_as(find_kind(store, file, err), store, file, stamp, err);
 }
 
-int source_open(struct store *store, const char *file, struct catalogue **out, struct error *err) {
+int source_open(struct store *store, const char *file, struct checkpoint_index **out,
+                struct error *err) {
     int kind = find_kind(store, file, err);
     if (kind == SOURCE_NATIVE)
         return native_open(store, out, err);
@@ -55,19 +56,19 @@ int source_open(struct store *store, const char *file, struct catalogue **out, s
     int r = stamp_as(kind, store, file, &stamp, err);
     if (r < 0)
         return r;
-    struct catalogue *catalogue = catalogue_new();
-    if (!catalogue)
+    struct checkpoint_index *checkpoint_index = checkpoint_index_new();
+    if (!checkpoint_index)
         return error_memory(err);
-    catalogue->id = stamp.id;
-    catalogue->kind = (enum source_kind)kind;
-    catalogue->block_size = FOREIGN_BLOCK;
-    r = kind == SOURCE_STOCK ? stock_read(store, catalogue, err)
-                             : hub_read(store, file, catalogue, err);
-    if (r == 0 && (r = catalogue_finish(catalogue, err)) < 0)
+    checkpoint_index->id = stamp.id;
+    checkpoint_index->kind = (enum source_kind)kind;
+    checkpoint_index->block_size = FOREIGN_BLOCK;
+    r = kind == SOURCE_STOCK ? stock_read(store, checkpoint_index, err)
+                             : hub_read(store, file, checkpoint_index, err);
+    if (r == 0 && (r = checkpoint_index_finish(checkpoint_index, err)) < 0)
         error_prefix(err, "%s", store->path);
     if (r < 0)
-        catalogue_unref(catalogue);
+        checkpoint_index_unref(checkpoint_index);
     else
-        *out = catalogue;
+        *out = checkpoint_index;
     return r;
 }

@@ -1,4 +1,5 @@
-/* Finding out what kind of checkpoint a folder holds, and reading its catalogue. All of it blocks.
+/* Finding out what kind of checkpoint a folder holds, and reading its checkpoint index. All of it
+ * blocks.
  */
 #pragma once
 
@@ -8,4 +9,5 @@
  * folder holds no checkpoint. On success the caller owns a reference to *out. */
 int source_stamp(struct store *store, const char *file, struct checkpoint_stamp *stamp,
                  struct error *err);
-int source_open(struct store *store, const char *file, struct catalogue **out, struct error *err);
+int source_open(struct store *store, const char *file, struct checkpoint_index **out,
+                struct error *err);

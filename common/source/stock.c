@@ -14,7 +14,7 @@ struct table {
 
 struct importer {
     struct store *store;
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     struct pickle pickle;
     struct table stored; /* by name and offset */
     struct table paths;  /* by name */
@@ -158,9 +158,10 @@ static int find_archive(struct importer *importer, struct span name, const uint6
                                    : "another serialization_format");
     int r = intern_add(&importer->files, file, &place->file);
     if (r != 0 &&
-        (r = r < 0 ? error_memory(err) : catalogue_add_file(importer->catalogue, file, 0, err)) < 0)
+        (r = r < 0 ? error_memory(err)
+                   : checkpoint_index_add_file(importer->checkpoint_index, file, 0, err)) < 0)
         return r;
-    uint64_t *end = &importer->catalogue->files.at[place->file].size;
+    uint64_t *end = &importer->checkpoint_index->files.at[place->file].size;
     *end = MAX(*end, place->offset + *size);
     return 0;
 }
@@ -169,7 +170,7 @@ static int find_archive(struct importer *importer, struct span name, const uint6
 static int add_chunk(struct importer *importer, struct span name, uint32_t leaf, unsigned dims,
                      uint32_t chunk, struct error *err) {
     const struct pickle *pickle = &importer->pickle;
-    struct catalogue *catalogue = importer->catalogue;
+    struct checkpoint_index *checkpoint_index = importer->checkpoint_index;
     uint64_t offset[MAX_DIMS], extent[MAX_DIMS];
     unsigned offsets, extents;
     if (!pickle_sizes(pickle, pickle_attribute(pickle, chunk, "offsets"), offset, &offsets) ||
@@ -183,10 +184,10 @@ static int add_chunk(struct importer *importer, struct span name, uint32_t leaf,
     int r = find_archive(importer, name, offset, dims, &place, &archive.size, err);
     if (r < 0 || leaf == NO_INDEX)
         return r;
-    if ((r = catalogue_add_shard(catalogue, leaf, (struct box){dims, offset, extent}, place, err)) <
-        0)
+    if ((r = checkpoint_index_add_shard(checkpoint_index, leaf, (struct box){dims, offset, extent},
+                                        place, err)) < 0)
         source_blame(importer->store, STOCK_METADATA, err);
-    return r == 0 && !vec_push(&catalogue->archives, archive) ? error_memory(err) : r;
+    return r == 0 && !vec_push(&checkpoint_index->archives, archive) ? error_memory(err) : r;
 }
 
 static int add_chunks(struct importer *importer, struct span name, uint32_t leaf, unsigned dims,
@@ -220,8 +221,8 @@ static int add_tensor(struct importer *importer, struct span name, uint32_t entr
     int r = add_chunks(importer, name, NO_INDEX, dims, entry, err);
     if (r < 0)
         return r;
-    r = layout_add_leaf(&importer->catalogue->layout, buffer_span(&importer->path), dtype, dims,
-                        shape, &leaf, err);
+    r = layout_add_leaf(&importer->checkpoint_index->layout, buffer_span(&importer->path), dtype,
+                        dims, shape, &leaf, err);
     if (r <= 0)
         return r < 0 ? source_blame(importer->store, STOCK_METADATA, err)
                      : malformed(importer, name, err);
@@ -232,10 +233,10 @@ static int add_value(struct importer *importer, struct span name, struct error *
     struct place place = {0};
     uint64_t size = 0;
     int r = find_archive(importer, name, NULL, 0, &place, &size, err);
-    if (r == 0 && (r = torch_add_value(importer->catalogue, importer->store, &importer->path, place,
-                                       size, err)) < 0) {
+    if (r == 0 && (r = torch_add_value(importer->checkpoint_index, importer->store, &importer->path,
+                                       place, size, err)) < 0) {
         error_prefix(err, "'%s'", show_text(name).text);
-        source_blame(importer->store, importer->catalogue->files.at[place.file].name, err);
+        source_blame(importer->store, importer->checkpoint_index->files.at[place.file].name, err);
     }
     /* The checkpoint is there, even if that file is not. */
     return r == -ENOENT ? err->code = -ENODATA : r;
@@ -256,15 +257,16 @@ static int add_entries(struct importer *importer, struct error *err) {
                 ? add_value(importer, name, err)
                 : add_tensor(importer, name, entry, err);
         if (r == -ENOTSUP)
-            r = torch_add_unreadable(importer->catalogue, &importer->path, err->message, err);
+            r = torch_add_unreadable(importer->checkpoint_index, &importer->path, err->message,
+                                     err);
     }
     return r;
 }
 
-int stock_read(struct store *store, struct catalogue *catalogue, struct error *err) {
-    struct importer importer = {.store = store, .catalogue = catalogue};
+int stock_read(struct store *store, struct checkpoint_index *checkpoint_index, struct error *err) {
+    struct importer importer = {.store = store, .checkpoint_index = checkpoint_index};
     struct buffer bytes = {0};
-    catalogue->locate = torch_locate;
+    checkpoint_index->locate = torch_locate;
     int r = source_read_whole(store, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
     if (r == 0 && (pickle_parse(&importer.pickle, buffer_span(&bytes), err) < 0 ||
                    check_globals(&importer.pickle, err) < 0))

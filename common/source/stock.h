@@ -7,4 +7,4 @@
 #define STOCK_METADATA ".metadata"
 
 int stock_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err);
-int stock_read(struct store *store, struct catalogue *catalogue, struct error *err);
+int stock_read(struct store *store, struct checkpoint_index *checkpoint_index, struct error *err);

@@ -1,7 +1,7 @@
 #include "common/source/torch_file.h"
 
 #include "common/source/zip.h"
-#include "common/state/dtype.h"
+#include "common/tensor/dtype.h"
 
 #define LEGACY_MAGIC "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 #define LEGACY_PICKLES_MAX GIB

@@ -4,7 +4,7 @@
 #include "common/source/torch_file.h"
 
 /* Appends an archive with the object and the bytes of the tensors in it. Fails with -ENOTSUP if
- * that would be too large to keep in a catalogue. Blocks. */
+ * that would be too large to keep in a checkpoint index. Blocks. */
 int torch_part_write(const struct torch_file *file, uint32_t object, struct buffer *out,
                      struct error *err);
 

@@ -1,6 +1,6 @@
 /* The tensors in the pickle of a torch.save() archive. */
 #include "common/source/torch_file.h"
-#include "common/state/dtype.h"
+#include "common/tensor/dtype.h"
 
 unsigned torch_dtype(const struct pickle *pickle, uint32_t global) {
     static const char *const storages[][2] = {

@@ -2,12 +2,12 @@
 
 #include "common/source/files.h"
 #include "common/source/torch_part.h"
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 #define MOST_NESTED (MAX_DEPTH / 4)
 
 struct splitter {
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     struct torch_file file;
     struct place place; /* of the archive */
     struct buffer *path;
@@ -65,46 +65,47 @@ static void encode(const struct pickle *pickle, uint32_t number, struct buffer *
         encode(pickle, pickle_next(pickle, &cell), out);
 }
 
-static int add_leaf(struct catalogue *catalogue, const struct buffer *path, unsigned type,
-                    struct box box, struct place place, struct archive archive, struct error *err) {
+static int add_leaf(struct checkpoint_index *checkpoint_index, const struct buffer *path,
+                    unsigned type, struct box box, struct place place, struct archive archive,
+                    struct error *err) {
     uint32_t leaf = 0;
     int r = path->failed ? error_memory(err)
-                         : layout_add_leaf(&catalogue->layout, buffer_span(path), type, box.dims,
-                                           box.extent, &leaf, err);
+                         : layout_add_leaf(&checkpoint_index->layout, buffer_span(path), type,
+                                           box.dims, box.extent, &leaf, err);
     if (r == 0)
         r = error_set(err, -EBADMSG, "it holds '%s' twice", show_path(buffer_span(path)).text);
     /* An unreadable entry has no file that would tell its writer. */
     if (r > 0 && place.file == NO_INDEX)
-        r = vec_push(&catalogue->places, place)
-                ? layout_add_shard(&catalogue->layout, leaf, 0, box.offset, box.extent, err)
+        r = vec_push(&checkpoint_index->places, place)
+                ? layout_add_shard(&checkpoint_index->layout, leaf, 0, box.offset, box.extent, err)
                 : error_memory(err);
     else if (r > 0)
-        r = catalogue_add_shard(catalogue, leaf, box, place, err);
-    return r == 0 && !vec_push(&catalogue->archives, archive) ? error_memory(err) : r;
+        r = checkpoint_index_add_shard(checkpoint_index, leaf, box, place, err);
+    return r == 0 && !vec_push(&checkpoint_index->archives, archive) ? error_memory(err) : r;
 }
 
-/* The encoding has been appended to the catalogue's values. */
-static int add_value(struct catalogue *catalogue, const struct buffer *path, uint32_t file,
-                     struct error *err) {
-    size_t number = blobs_count(&catalogue->values);
-    if (!blobs_add(&catalogue->values, (struct span){0}))
+/* The encoding has been appended to the checkpoint index's values. */
+static int add_value(struct checkpoint_index *checkpoint_index, const struct buffer *path,
+                     uint32_t file, struct error *err) {
+    size_t number = blobs_count(&checkpoint_index->values);
+    if (!blobs_add(&checkpoint_index->values, (struct span){0}))
         return error_memory(err);
-    bool empty = value_is_empty_mapping(blobs_get(&catalogue->values, number));
-    return add_leaf(catalogue, path, empty ? LEAF_EMPTY_MAPPING : LEAF_VALUE, (struct box){0},
-                    (struct place){file, number}, (struct archive){0}, err);
+    bool empty = value_is_empty_mapping(blobs_get(&checkpoint_index->values, number));
+    return add_leaf(checkpoint_index, path, empty ? LEAF_EMPTY_MAPPING : LEAF_VALUE,
+                    (struct box){0}, (struct place){file, number}, (struct archive){0}, err);
 }
 
-static int add_typed(struct catalogue *catalogue, const struct buffer *path, uint32_t file,
-                     const char *type, struct span bytes, struct error *err) {
-    struct buffer *out = &catalogue->values.bytes;
+static int add_typed(struct checkpoint_index *checkpoint_index, const struct buffer *path,
+                     uint32_t file, const char *type, struct span bytes, struct error *err) {
+    struct buffer *out = &checkpoint_index->values.bytes;
     value_append(out, &(struct value_item){.tag = VALUE_TYPED, .bytes = span_of(type)});
     value_append(out, &(struct value_item){.tag = VALUE_BYTES, .bytes = bytes});
-    return add_value(catalogue, path, file, err);
+    return add_value(checkpoint_index, path, file, err);
 }
 
-int torch_add_unreadable(struct catalogue *catalogue, const struct buffer *path, const char *cause,
-                         struct error *err) {
-    return add_typed(catalogue, path, NO_INDEX, TYPE_UNREADABLE, span_of(cause), err);
+int torch_add_unreadable(struct checkpoint_index *checkpoint_index, const struct buffer *path,
+                         const char *cause, struct error *err) {
+    return add_typed(checkpoint_index, path, NO_INDEX, TYPE_UNREADABLE, span_of(cause), err);
 }
 
 /* Only for a tensor in another order than row-major is the archive read again at a load. */
@@ -120,7 +121,7 @@ static int add_tensor(struct splitter *splitter, uint32_t number, struct error *
     for (unsigned d = 0; d < tensor.dims; d++)
         dense &= tensor.shape[d] < 2 || tensor.strides[d] == strides[d];
     struct place place = {splitter->place.file, dense ? tensor.offset : splitter->place.offset};
-    return add_leaf(splitter->catalogue, splitter->path, tensor.dtype,
+    return add_leaf(splitter->checkpoint_index, splitter->path, tensor.dtype,
                     (struct box){tensor.dims, origin, tensor.shape}, place,
                     (struct archive){dense ? 0 : splitter->file.size, number}, err);
 }
@@ -132,10 +133,10 @@ static int add_archive(struct splitter *splitter, uint32_t number, struct error 
     int r = number ? torch_part_write(file, number, &archive, err)
                    : torch_file_read(file, (struct record){0, file->size}, &archive, err);
     if (r == 0)
-        r = add_typed(splitter->catalogue, splitter->path, splitter->place.file, TYPE_ARCHIVE,
-                      buffer_span(&archive), err);
+        r = add_typed(splitter->checkpoint_index, splitter->path, splitter->place.file,
+                      TYPE_ARCHIVE, buffer_span(&archive), err);
     else if (r == -ENOTSUP)
-        r = torch_add_unreadable(splitter->catalogue, splitter->path, err->message, err);
+        r = torch_add_unreadable(splitter->checkpoint_index, splitter->path, err->message, err);
     buffer_free(&archive);
     return r;
 }
@@ -180,14 +181,14 @@ static int split(struct splitter *splitter, uint32_t number, unsigned depth, str
         return split_items(splitter, number, depth, err);
     if (content)
         return add_archive(splitter, number, err);
-    encode(pickle, number, &splitter->catalogue->values.bytes);
-    return add_value(splitter->catalogue, splitter->path, splitter->place.file, err);
+    encode(pickle, number, &splitter->checkpoint_index->values.bytes);
+    return add_value(splitter->checkpoint_index, splitter->path, splitter->place.file, err);
 }
 
-int torch_add_value(struct catalogue *catalogue, struct store *store, struct buffer *path,
-                    struct place place, uint64_t size, struct error *err) {
-    struct splitter splitter = {.catalogue = catalogue, .place = place, .path = path};
-    int r = torch_file_open(&splitter.file, store, catalogue->files.at[place.file].name,
+int torch_add_value(struct checkpoint_index *checkpoint_index, struct store *store,
+                    struct buffer *path, struct place place, uint64_t size, struct error *err) {
+    struct splitter splitter = {.checkpoint_index = checkpoint_index, .place = place, .path = path};
+    int r = torch_file_open(&splitter.file, store, checkpoint_index->files.at[place.file].name,
                             place.offset, size, err);
     if (r == 0) {
         uint32_t top = splitter.file.pickle.top;
@@ -200,11 +201,12 @@ int torch_add_value(struct catalogue *catalogue, struct store *store, struct buf
     return r;
 }
 
-int torch_add_file(struct catalogue *catalogue, struct store *store, const char *name,
+int torch_add_file(struct checkpoint_index *checkpoint_index, struct store *store, const char *name,
                    struct error *err) {
     struct buffer path = {0};
-    struct splitter splitter = {
-        .catalogue = catalogue, .place.file = (uint32_t)catalogue->files.count, .path = &path};
+    struct splitter splitter = {.checkpoint_index = checkpoint_index,
+                                .place.file = (uint32_t)checkpoint_index->files.count,
+                                .path = &path};
     const struct pickle *pickle = &splitter.file.pickle;
     int r = torch_file_open(&splitter.file, store, name, 0, TO_THE_END, err);
     if (r == 0 && (!pickle_entries(pickle, pickle->top) || !has_plain_keys(pickle, pickle->top)))
@@ -212,7 +214,7 @@ int torch_add_file(struct catalogue *catalogue, struct store *store, const char 
                       "it holds no dict with names or numbers as its keys; load it with PyTorch, "
                       "and save a dict such as a state_dict()");
     if (r == 0)
-        r = catalogue_add_file(catalogue, span_of(name), splitter.file.size, err);
+        r = checkpoint_index_add_file(checkpoint_index, span_of(name), splitter.file.size, err);
     /* Each level looks at all that is below it. */
     splitter.budget = MIB + 256 * (uint64_t)pickle->size;
     if (r == 0)
@@ -224,13 +226,13 @@ int torch_add_file(struct catalogue *catalogue, struct store *store, const char 
 
 /* A stock checkpoint's metadata does not say where in its archive a shard's bytes are, or in what
  * order. Looking only when it is wanted spares each node a read of every other node's shards. */
-int torch_locate(const struct catalogue *catalogue, struct store *store, uint32_t shard,
-                 uint64_t *offset, uint64_t *strides, struct error *err) {
-    const struct place *place = &catalogue->places.at[shard];
-    const struct archive *archive = &catalogue->archives.at[shard];
-    const char *name = catalogue->files.at[place->file].name;
-    uint32_t leaf = catalogue->layout.shards.at[shard].leaf;
-    struct box box = layout_box(&catalogue->layout, shard);
+int torch_locate(const struct checkpoint_index *checkpoint_index, struct store *store,
+                 uint32_t shard, uint64_t *offset, uint64_t *strides, struct error *err) {
+    const struct place *place = &checkpoint_index->places.at[shard];
+    const struct archive *archive = &checkpoint_index->archives.at[shard];
+    const char *name = checkpoint_index->files.at[place->file].name;
+    uint32_t leaf = checkpoint_index->layout.shards.at[shard].leaf;
+    struct box box = layout_box(&checkpoint_index->layout, shard);
     if (!archive->size) {
         *offset = place->offset;
         strides_of(box.extent, box.dims, strides);
@@ -239,7 +241,7 @@ int torch_locate(const struct catalogue *catalogue, struct store *store, uint32_
 
     struct torch_file file;
     struct torch_tensor tensor = {0};
-    uint64_t size = catalogue->kind == SOURCE_STOCK ? archive->size : TO_THE_END;
+    uint64_t size = checkpoint_index->kind == SOURCE_STOCK ? archive->size : TO_THE_END;
     int r = torch_file_open(&file, store, name, place->offset, size, err);
     if (r == 0) {
         uint32_t object =
@@ -248,14 +250,14 @@ int torch_locate(const struct catalogue *catalogue, struct store *store, uint32_
     }
     torch_file_close(&file);
     if (r == 0 &&
-        (tensor.dtype != catalogue->layout.leaves.at[leaf].type || tensor.dims != box.dims ||
+        (tensor.dtype != checkpoint_index->layout.leaves.at[leaf].type || tensor.dims != box.dims ||
          memcmp(tensor.shape, box.extent, box.dims * sizeof *box.extent) != 0))
         r = error_set(err, -EBADMSG,
                       "it is stored with another dtype or shape than is listed for it; if it is a "
                       "tensor subclass, load it into one, and otherwise use another checkpoint");
     if (r < 0) {
         error_prefix(err, "%s: '%s'", show_text(span_of(name)).text,
-                     show_name(&catalogue->layout, leaf).text);
+                     show_name(&checkpoint_index->layout, leaf).text);
         return r;
     }
     *offset = tensor.offset;
@@ -263,22 +265,23 @@ int torch_locate(const struct catalogue *catalogue, struct store *store, uint32_
     return 0;
 }
 
-int torch_check_leaf(const struct catalogue *catalogue, uint32_t leaf, bool needed_as_tensor,
-                     struct error *err) {
-    if (catalogue->kind == SOURCE_NATIVE || !layout_is_value(&catalogue->layout, leaf))
+int torch_check_leaf(const struct checkpoint_index *checkpoint_index, uint32_t leaf,
+                     bool needed_as_tensor, struct error *err) {
+    if (checkpoint_index->kind == SOURCE_NATIVE ||
+        !layout_is_value(&checkpoint_index->layout, leaf))
         return 0;
-    struct span rest = catalogue_value(catalogue, leaf);
+    struct span rest = checkpoint_index_value(checkpoint_index, leaf);
     struct value_item type, content;
     if (!value_next(&rest, &type) || type.tag != VALUE_TYPED || !value_next(&rest, &content))
         return 0;
     if (span_equal(type.bytes, span_of(TYPE_UNREADABLE)))
         return error_set(err, -ENOTSUP, "cannot load '%s': %.*s",
-                         show_name(&catalogue->layout, leaf).text, (int)content.bytes.size,
+                         show_name(&checkpoint_index->layout, leaf).text, (int)content.bytes.size,
                          (const char *)content.bytes.data);
     if (needed_as_tensor && torch_part_is_tensor(content.bytes))
         return error_set(err, -ENOTSUP,
                          "'%s' is a sparse, quantized or expanded tensor, or a subclass, which "
                          "only dcpd.read() builds; read it so, or leave it out",
-                         show_name(&catalogue->layout, leaf).text);
+                         show_name(&checkpoint_index->layout, leaf).text);
     return 0;
 }

@@ -1,10 +1,10 @@
 #include "common/store/folder_message.h"
 
 #include "common/base/closer.h"
+#include "common/base/message.h"
 #include "common/base/text.h"
 #include "common/store/posix.h"
 #include "common/store/url.h"
-#include "proto/message.h"
 
 struct span folder_message_file(const Pb__Folder *message) {
     struct span path = from_binary(message->path);

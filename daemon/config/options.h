@@ -1,9 +1,9 @@
 /* What the daemon's settings mean: flags over environment over file over defaults. */
 #pragma once
 
-#include "common/bridge/tls.h"
+#include "common/net/address.h"
+#include "common/net/tls.h"
 #include "daemon/config/settings.h"
-#include "proto/address.h"
 
 typedef VEC(const char *) vec_texts;
 

@@ -8,8 +8,9 @@ const struct setting setting_table[SETTINGS] = {
     [SET_LISTEN] = {"listen", "unix:PATH|tcp:HOST:PORT", IS_LIST, NULL,
                     "where to wait for trainers (default: systemd's socket, or else\n"
                     "/tmp/dcpd-UID/dcpd.sock)"},
-    [SET_MEMORY] = {"memory", "SIZE", 0, "50%",
-                    "the most memory for images, such as 64G or 25% of the machine or cgroup"},
+    [SET_MEMORY] =
+        {"memory", "SIZE", 0, "50%",
+         "the most memory for staging buffers, such as 64G or 25% of the machine or cgroup"},
     [SET_LINGER] = {"linger", "TIME", 0, "10min",
                     "how long the snapshots of a job that has died stay in memory"},
     [SET_IDLE_EXIT] = {"idle-exit", "TIME", 0, "30s", "how long an embedded daemon stays idle"},

@@ -2,11 +2,11 @@
  * orders and work come out through its host. */
 #pragma once
 
+#include "common/base/message.h"
 #include "common/export/export.h"
 #include "common/repo/commit.h"
 #include "daemon/work.h"
 #include "proto/job.pb-c.h"
-#include "proto/message.h"
 
 /* A round's folder as the coordinator's own node has it. */
 struct destination {

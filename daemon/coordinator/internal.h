@@ -39,7 +39,7 @@ struct agenda {
     Pb__Report **joined; /* by position */
     const Pb__RootCall *call;
     Pb__Offers *offers;
-    bool held; /* every member keeps its images as a snapshot */
+    bool held; /* every member keeps its staging buffers as a snapshot */
     struct buffer manifest;
 
     struct work work;

@@ -1,6 +1,6 @@
 #include "daemon/coordinator/job_plan.h"
 
-#include "common/plan/piece.h"
+#include "common/tensor/piece.h"
 #include "daemon/coordinator/replicas.h"
 
 struct job_plan *job_plan_new(size_t member_count, uint32_t world_size) {

@@ -51,7 +51,7 @@ int ledger_plan(struct agenda *agenda, struct error *err) {
         roster_due |= agenda->joined[i]->root->needs_roster;
     ledger->open = true;
     ledger->options = root_options_of(agenda->joined[0]->root->options);
-    if (agenda->call->act == PB__ROOT_CALL__ACT__ADOPT) {
+    if (agenda->call->action == PB__ROOT_CALL__ACTION__ADOPT) {
         ledger->newest = ledger->copying = ledger->replicated = NO_STEP;
         ledger->inherited = true;
     }
@@ -99,7 +99,7 @@ int ledger_check_room(struct agenda *agenda, struct error *err) {
     ledger->replicas = r < 0 ? 0 : replicas;
     if (r < 0 && asked < 0)
         warn_once(ledger, &ledger->warned_of_room, "snapshots are not replicated", err);
-    return asked < 0 || agenda->call->act == PB__ROOT_CALL__ACT__SAVE ? 0 : r;
+    return asked < 0 || agenda->call->action == PB__ROOT_CALL__ACTION__SAVE ? 0 : r;
 }
 
 static bool copy_is_due(const struct coordinator *coordinator) {
@@ -160,7 +160,7 @@ static void note_durable(struct ledger *ledger, uint64_t save) {
 void ledger_saved(struct agenda *agenda, struct keeping_message *message) {
     struct ledger *ledger = &agenda->coordinator->ledger;
     struct step_id step = {agenda->call->step, agenda->id};
-    bool durable = agenda->call->act == PB__ROOT_CALL__ACT__SAVE;
+    bool durable = agenda->call->action == PB__ROOT_CALL__ACTION__SAVE;
     if (durable)
         note_durable(ledger, step.id.save);
     /* A slow save may end after the snapshots that followed it. */
@@ -169,7 +169,7 @@ void ledger_saved(struct agenda *agenda, struct keeping_message *message) {
     if (agenda->held || durable)
         ledger->last_save = MAX(ledger->last_save, step.id.save);
     /* An earlier job's replicas must not be what keeps this one from making progress. */
-    bool skipped = agenda->call->act == PB__ROOT_CALL__ACT__SNAPSHOT && !agenda->held;
+    bool skipped = agenda->call->action == PB__ROOT_CALL__ACTION__SNAPSHOT && !agenda->held;
     if (ledger->newest.step >= 0 && (!ledger->replicas || (skipped && ledger->copy_failed)))
         ledger->inherited = false;
     describe(agenda->coordinator, step, durable ? step : NO_STEP, message);

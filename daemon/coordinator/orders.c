@@ -122,7 +122,7 @@ void agenda_send_success(struct agenda *agenda) {
         order.bytes = bytes;
         if (saves_root) {
             order.keeping = &kept.keeping;
-            order.skipped = agenda->call->act != PB__ROOT_CALL__ACT__SAVE && !agenda->held;
+            order.skipped = agenda->call->action != PB__ROOT_CALL__ACTION__SAVE && !agenda->held;
         }
         if (coordinator->members.at[i].position == 0) {
             if (agenda->plan)

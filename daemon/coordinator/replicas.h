@@ -2,7 +2,7 @@
  * leaf's path, and the others' go under the notes, as docs/format.md describes. */
 #pragma once
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 #include "proto/job.pb-c.h"
 
 struct replica_comparison {

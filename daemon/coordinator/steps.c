@@ -1,7 +1,7 @@
 /* The coordinator's own steps in a round: planning and committing. */
-#include "common/plan/piece.h"
 #include "common/repo/checkpoint.h"
 #include "common/repo/open.h"
+#include "common/tensor/piece.h"
 #include "daemon/coordinator/internal.h"
 #include "daemon/coordinator/offers.h"
 
@@ -99,7 +99,8 @@ void agenda_plan(struct agenda *agenda) {
     agenda->work_result = !agenda->ready || !agenda->finished      ? error_memory(err)
                           : agenda->call && !agenda->call->reading ? ledger_plan(agenda, err)
                                                                    : 0;
-    if (agenda->work_result == 0 && agenda->call && agenda->call->act == PB__ROOT_CALL__ACT__FIND)
+    if (agenda->work_result == 0 && agenda->call &&
+        agenda->call->action == PB__ROOT_CALL__ACTION__FIND)
         agenda->work_result = offers_make(agenda->joined, agenda->round.member_count,
                                           agenda->call->step, &agenda->offers, err);
     if (agenda->work_result < 0) {
@@ -141,13 +142,13 @@ static int collect(const struct agenda *agenda, struct blobs *values, struct fil
 
 static int export_committed(const struct agenda *agenda, struct error *err) {
     const struct destination *destination = &agenda->destination;
-    struct catalogue *catalogue = NULL;
-    int r = checkpoint_open(destination->store, NULL, &catalogue, err);
+    struct checkpoint_index *checkpoint_index = NULL;
+    int r = checkpoint_open(destination->store, NULL, &checkpoint_index, err);
     if (r == 0)
-        r = export_run(destination->export, destination->store, catalogue, err);
+        r = export_run(destination->export, destination->store, checkpoint_index, err);
     if (r < 0)
         error_prefix(err, "%s is durable, but its export failed", destination->store->path);
-    catalogue_unref(catalogue);
+    checkpoint_index_unref(checkpoint_index);
     return r;
 }
 
@@ -183,7 +184,7 @@ static int commit_to_storage(const struct agenda *agenda, struct manifest_parts 
 }
 
 static bool goes_to_storage(const struct agenda *agenda) {
-    return !agenda->call || agenda->call->act == PB__ROOT_CALL__ACT__SAVE;
+    return !agenda->call || agenda->call->action == PB__ROOT_CALL__ACTION__SAVE;
 }
 
 static void commit(struct work *work) {

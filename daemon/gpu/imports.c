@@ -3,9 +3,9 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include "common/base/message.h"
 #include "common/cuda/transport.h"
-#include "proto/frame.h"
-#include "proto/message.h"
+#include "common/net/frame.h"
 
 enum {
     DESCRIPTOR_MS = 30000

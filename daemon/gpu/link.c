@@ -99,21 +99,22 @@ int gpu_link_start(struct daemon *daemon, struct error *err) {
     return daemon->gpu ? 0 : spawn(daemon, err);
 }
 
-void gpu_link_send_image(struct daemon *daemon, const struct image *image, Pb__Image message) {
+void gpu_link_send_staging(struct daemon *daemon, const struct staging_buffer *staging,
+                           Pb__StagingBuffer message) {
     if (daemon->gpu)
-        copier_send_image(&daemon->gpu->copier, image, message);
+        copier_send_staging(&daemon->gpu->copier, staging, message);
 }
 
 static int enclose(struct daemon *daemon, int socket, bool for_relay, struct error *err) {
     int r = gpu_link_start(daemon, err);
     if (r < 0)
         return r;
-    Pb__Enclosure enclosure = PB__ENCLOSURE__INIT;
+    Pb__PassedSocket enclosure = PB__PASSED_SOCKET__INIT;
     enclosure.for_relay = for_relay;
     daemon->gpu->needed_ms = now_ms();
     if (socket >= 0)
-        channel_send(daemon->gpu->copier.channel, FROM_DAEMON(0, ENCLOSURE, enclosure, &enclosure),
-                     socket);
+        channel_send(daemon->gpu->copier.channel,
+                     FROM_DAEMON(0, PASSED_SOCKET, passed_socket, &enclosure), socket);
     return 0;
 }
 
@@ -138,16 +139,16 @@ void gpu_link_cancel(struct daemon *daemon, struct port *port) {
                  -1);
 }
 
-void gpu_link_forget(struct daemon *daemon, uint64_t image) {
+void gpu_link_forget(struct daemon *daemon, uint64_t staging) {
     if (daemon->gpu)
-        copier_forget(&daemon->gpu->copier, image);
+        copier_forget(&daemon->gpu->copier, staging);
 }
 
 /* A trainer's next attempt restores sooner from a snapshot that is still pinned. */
 static bool has_a_snapshot(const struct gpu_link *link) {
-    const struct image *image;
-    TAILQ_FOREACH(image, &link->daemon->images.all, link)
-        if (image->kept && copier_has_mapped(&link->copier, image->id))
+    const struct staging_buffer *staging;
+    TAILQ_FOREACH(staging, &link->daemon->staging_pool.all, link)
+        if (staging->kept && copier_has_mapped(&link->copier, staging->id))
             return true;
     return false;
 }
@@ -159,7 +160,7 @@ void gpu_link_tick(struct daemon *daemon, bool needed) {
     uint64_t now = now_ms();
     if (needed || !TAILQ_EMPTY(&link->copier.ports))
         link->needed_ms = now;
-    bool unwanted = now - link->needed_ms > (has_a_snapshot(link) ? IDLE_IMAGES_MS : UNUSED_MS);
+    bool unwanted = now - link->needed_ms > (has_a_snapshot(link) ? IDLE_BUFFERS_MS : UNUSED_MS);
     const struct port *port;
     TAILQ_FOREACH(port, &link->copier.ports, link)
         unwanted |= port->cancelled_ms && now - port->cancelled_ms > CANCEL_MS;

@@ -8,8 +8,9 @@
 /* Starts the worker if there is none. */
 int gpu_link_start(struct daemon *daemon, struct error *err);
 
-/* As copier_send_image(), if there is a worker. */
-void gpu_link_send_image(struct daemon *daemon, const struct image *image, Pb__Image message);
+/* As copier_send_staging(), if there is a worker. */
+void gpu_link_send_staging(struct daemon *daemon, const struct staging_buffer *staging,
+                           Pb__StagingBuffer message);
 
 /* Borrows the socket of the shards' chunks, which may be -1. */
 int gpu_link_open(struct daemon *daemon, struct port *port, const struct lease *lease,
@@ -22,7 +23,7 @@ int gpu_link_relay(struct daemon *daemon, int socket, struct error *err);
  * doing so. Repeating the call does no harm. */
 void gpu_link_cancel(struct daemon *daemon, struct port *port);
 
-void gpu_link_forget(struct daemon *daemon, uint64_t image);
+void gpu_link_forget(struct daemon *daemon, uint64_t staging);
 
 /* Also ends a worker that no trainer needs, since its contexts take GPU memory. */
 void gpu_link_tick(struct daemon *daemon, bool needed);

@@ -51,7 +51,7 @@ static int measure_bus(struct imports *imports, double *ms_per_byte, struct erro
     struct mapping *scratch = mapping_new_private(size);
     if (!scratch)
         return error_memory(err);
-    /* If this cannot be pinned, neither can the images, and the rate is theirs. */
+    /* If this cannot be pinned, neither can the staging buffers, and the rate is theirs. */
     pin_now(scratch, lane->context, lane->device, err);
     float ms = 0;
     int r = cuda_enter(lane->context, err);
@@ -67,9 +67,10 @@ static int measure_bus(struct imports *imports, double *ms_per_byte, struct erro
 static int count_bytes(const struct imports *imports, const Pb__Transfer *transfer, uint64_t *bytes,
                        struct error *err) {
     int r = 0;
-    for (size_t i = 0; r == 0 && i <= transfer->n_loans; i++) {
+    for (size_t i = 0; r == 0 && i <= transfer->n_direct_copies; i++) {
         struct regions regions = {0};
-        r = imports_find_regions(imports, i ? transfer->loans[i - 1] : transfer, &regions, err);
+        r = imports_find_regions(imports, i ? transfer->direct_copies[i - 1] : transfer, &regions,
+                                 err);
         *bytes += r < 0 ? 0 : regions_size(&regions);
         regions_free(&regions);
     }

@@ -9,10 +9,10 @@
 #include "common/copy/mapping.h"
 #include "common/copy/mover.h"
 #include "common/cuda/pins.h"
+#include "common/net/frame.h"
 #include "daemon/gpu/trial.h"
 #include "daemon/relay/service.h"
 #include "daemon/service/log.h"
-#include "proto/frame.h"
 
 enum {
     MAX_THREADS = 256,
@@ -23,8 +23,8 @@ struct copy {
     struct task opening;
     Pb__FromDaemon *message;
     int socket;
-    struct mapping *image;       /* NULL if the transfer has none */
-    VEC(struct mapping *) loans; /* the image of each */
+    struct mapping *staging;             /* NULL if the transfer has none */
+    VEC(struct mapping *) direct_copies; /* the staging buffer of each */
     struct imports imports;
     struct regions regions;
 
@@ -50,7 +50,7 @@ static void tell(const struct copy *copy, uint64_t done, const struct error *err
     uint64_t request = copy->message->request;
     progress.done = done;
     struct error lost, unpinned;
-    if (copy->image && pin_failure(copy->image, &unpinned) < 0)
+    if (copy->staging && pin_failure(copy->staging, &unpinned) < 0)
         progress.pin_failure = to_binary(span_of(unpinned.message));
     pthread_mutex_lock(&copy->worker->send_mutex);
     if (frame_send(WORKER_SOCKET,
@@ -104,7 +104,7 @@ static int open_shards(struct copy *copy, struct error *err) {
     const Pb__Transfer *transfer = copy->message->transfer;
     struct imports *imports = &copy->imports;
     int r = imports_open_devices(imports, transfer->gpu, err);
-    if (r == 0 && transfer->gpu->on_trial)
+    if (r == 0 && transfer->gpu->decline_if_slow)
         r = trial_run(imports, transfer, copy->socket, err);
     if (r == 0 && (r = imports_open_memory(imports, transfer->gpu, copy->socket, err)) == 0 &&
         (r = imports_check_probes(imports, transfer->gpu, err)) == 0)
@@ -118,21 +118,21 @@ static void make_tracks(struct copy *copy, struct gpu_copy work, struct mover_tr
         tracks[lane] = gpu_lane_track(&copy->imports.lanes.at[lane], lane, work);
 }
 
-/* All of a snapshot's image is there from the start, so this needs no mover. */
-static int copy_loan(struct copy *copy, const Pb__Transfer *loan, struct mapping *image,
+/* All of a snapshot's staging buffer is there from the start, so this needs no mover. */
+static int copy_loan(struct copy *copy, const Pb__Transfer *direct_copy, struct mapping *staging,
                      struct error *err) {
     struct regions regions = {0};
     struct mover_track tracks[MAX_LANES];
     size_t count = copy->imports.lanes.count;
-    int r = loan->chunk_size && loan->stream_size <= image->size
-                ? imports_find_regions(&copy->imports, loan, &regions, err)
+    int r = direct_copy->chunk_size && direct_copy->stream_size <= staging->size
+                ? imports_find_regions(&copy->imports, direct_copy, &regions, err)
                 : error_set(err, -EBADMSG, "a loan does not fit its image");
-    make_tracks(copy, (struct gpu_copy){&regions, image, false}, tracks);
-    for (uint64_t at = 0; r == 0 && at < loan->stream_size; at += loan->chunk_size) {
-        uint64_t end = MIN(at + loan->chunk_size, loan->stream_size);
+    make_tracks(copy, (struct gpu_copy){&regions, staging, false}, tracks);
+    for (uint64_t at = 0; r == 0 && at < direct_copy->stream_size; at += direct_copy->chunk_size) {
+        uint64_t end = MIN(at + direct_copy->chunk_size, direct_copy->stream_size);
         r = check_cancelled(copy, err);
         for (size_t i = 0; r == 0 && i < count; i++)
-            r = tracks[i].copy(tracks[i].context, at, end, image->data + at, err);
+            r = tracks[i].copy(tracks[i].context, at, end, staging->data + at, err);
     }
     for (size_t i = 0; r == 0 && i < count; i++)
         r = tracks[i].drain(tracks[i].context, err);
@@ -146,12 +146,13 @@ static int start_stream(struct copy *copy, struct error *err) {
     const Pb__Transfer *transfer = copy->message->transfer;
     const struct gpu_lane *first = copy->imports.lanes.at;
     struct mover_track tracks[MAX_LANES];
-    pin_in_background(copy->image, transfer->ring_size, first->context, first->device,
+    pin_in_background(copy->staging, transfer->ring_size, first->context, first->device,
                       worker->pool);
-    make_tracks(copy, (struct gpu_copy){&copy->regions, copy->image, transfer->to_image}, tracks);
+    make_tracks(copy, (struct gpu_copy){&copy->regions, copy->staging, transfer->to_staging},
+                tracks);
     pthread_mutex_lock(&worker->mutex);
     int r = copy->cancelled ? cancelled(copy, err)
-                            : mover_new(&copy->mover, transfer, copy->image->data, worker->pool,
+                            : mover_new(&copy->mover, transfer, copy->staging->data, worker->pool,
                                         tracks, copy->imports.lanes.count, &calls, copy, err);
     if (r == 0)
         mover_allow(copy->mover, copy->limit);
@@ -169,9 +170,9 @@ static void open_and_start(struct task *task) {
         copy->imports.keeps_contexts = true;
         tell(copy, 0, NULL);
     }
-    for (size_t i = 0; r == 0 && i < transfer->n_loans; i++)
-        r = copy_loan(copy, transfer->loans[i], copy->loans.at[i], &err);
-    if (r < 0 || !copy->image || (r = start_stream(copy, &err)) < 0)
+    for (size_t i = 0; r == 0 && i < transfer->n_direct_copies; i++)
+        r = copy_loan(copy, transfer->direct_copies[i], copy->direct_copies.at[i], &err);
+    if (r < 0 || !copy->staging || (r = start_stream(copy, &err)) < 0)
         conclude(copy, r < 0 ? &err : NULL);
 }
 
@@ -179,33 +180,33 @@ static int map_images(struct worker *worker, struct copy *copy, struct error *er
     const Pb__Transfer *transfer = copy->message->transfer;
     struct mapping *mapping;
     int descriptor = transfer->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
-    if (transfer->image) {
-        if (mappings_get(&worker->mappings, transfer->image, transfer->image_size, descriptor,
-                         &mapping, err) < 0)
+    if (transfer->staging_id) {
+        if (mappings_get(&worker->mappings, transfer->staging_id, transfer->staging_size,
+                         descriptor, &mapping, err) < 0)
             return error_code(err);
-        copy->image = mapping_ref(mapping);
+        copy->staging = mapping_ref(mapping);
     }
-    if (!vec_reserve(&copy->loans, transfer->n_loans))
+    if (!vec_reserve(&copy->direct_copies, transfer->n_direct_copies))
         return error_memory(err);
-    for (size_t i = 0; i < transfer->n_loans; i++) {
-        if (!(mapping = mappings_find(&worker->mappings, transfer->loans[i]->image)))
+    for (size_t i = 0; i < transfer->n_direct_copies; i++) {
+        if (!(mapping = mappings_find(&worker->mappings, transfer->direct_copies[i]->staging_id)))
             return error_set(err, -ENOMEM, "the CUDA worker could not map a snapshot");
-        copy->loans.at[copy->loans.count++] = mapping_ref(mapping);
+        copy->direct_copies.at[copy->direct_copies.count++] = mapping_ref(mapping);
     }
     return 0;
 }
 
 /* Whatever fails here is tried again, and reported, by the transfer that needs it. */
-static void take_image(struct worker *worker, const Pb__Image *image) {
+static void take_staging(struct worker *worker, const Pb__StagingBuffer *staging) {
     struct error ignored;
     struct mapping *mapping;
     CUdevice device = 0;
     CUcontext context;
-    int descriptor = image->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
-    if (mappings_get(&worker->mappings, image->id, image->size, descriptor, &mapping, &ignored) ==
-            0 &&
-        image->preparation == PB__IMAGE__PREPARATION__PIN && cuda_load(&ignored) == 0 &&
-        cuda_find_device(from_binary(image->gpu), &device, &ignored) == 0 &&
+    int descriptor = staging->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
+    if (mappings_get(&worker->mappings, staging->id, staging->size, descriptor, &mapping,
+                     &ignored) == 0 &&
+        staging->preparation == PB__STAGING_BUFFER__PREPARATION__PIN && cuda_load(&ignored) == 0 &&
+        cuda_find_device(from_binary(staging->gpu), &device, &ignored) == 0 &&
         cuda_has_context(device) && cuda_primary_context(device, &context, &ignored) == 0)
         pin_in_background(mapping, mapping->size, context, device, worker->pool);
 }
@@ -262,10 +263,10 @@ static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemo
     TAILQ_REMOVE(&worker->copies, copy, link);
     if (copy->socket >= 0)
         close(copy->socket);
-    mapping_unref(copy->image);
-    for (size_t i = 0; i < copy->loans.count; i++)
-        mapping_unref(copy->loans.at[i]);
-    vec_free(&copy->loans);
+    mapping_unref(copy->staging);
+    for (size_t i = 0; i < copy->direct_copies.count; i++)
+        mapping_unref(copy->direct_copies.at[i]);
+    vec_free(&copy->direct_copies);
     regions_free(&copy->regions);
     message_free(copy->message);
     free(copy);
@@ -280,13 +281,13 @@ static void handle(struct worker *worker, Pb__FromDaemon *message) {
         start(worker, message);
         return;
     }
-    if (message->body_case == PB__FROM_DAEMON__BODY_FORGET) {
-        mappings_drop(&worker->mappings, message->forget->image);
-    } else if (message->body_case == PB__FROM_DAEMON__BODY_IMAGE) {
-        take_image(worker, message->image);
-    } else if (message->body_case == PB__FROM_DAEMON__BODY_ENCLOSURE) {
+    if (message->body_case == PB__FROM_DAEMON__BODY_DROP_BUFFER) {
+        mappings_drop(&worker->mappings, message->drop_buffer->staging_id);
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_STAGING_BUFFER) {
+        take_staging(worker, message->staging_buffer);
+    } else if (message->body_case == PB__FROM_DAEMON__BODY_PASSED_SOCKET) {
         int socket = frame_take_descriptor(&worker->reader);
-        if (message->enclosure->for_relay)
+        if (message->passed_socket->for_relay)
             relay_service_start(socket);
         else
             worker->enclosed = socket;

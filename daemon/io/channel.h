@@ -3,7 +3,7 @@
 
 #include <uv.h>
 
-#include "proto/frame.h"
+#include "common/net/frame.h"
 
 struct channel;
 

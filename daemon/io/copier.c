@@ -5,46 +5,47 @@ void copier_init(struct copier *copier, struct channel *channel) {
     TAILQ_INIT(&copier->ports);
 }
 
-static uint64_t *find_mapped(const struct copier *copier, uint64_t image) {
+static uint64_t *find_mapped(const struct copier *copier, uint64_t staging) {
     for (size_t i = 0; i < copier->mapped.count; i++)
-        if (copier->mapped.at[i] == image)
+        if (copier->mapped.at[i] == staging)
             return &copier->mapped.at[i];
     return NULL;
 }
 
-bool copier_has_mapped(const struct copier *copier, uint64_t image) {
-    return find_mapped(copier, image);
+bool copier_has_mapped(const struct copier *copier, uint64_t staging) {
+    return find_mapped(copier, staging);
 }
 
 /* Without memory to note it, the descriptor is merely sent again next time. */
-static bool needs_descriptor(struct copier *copier, const struct image *image) {
-    if (find_mapped(copier, image->id))
+static bool needs_descriptor(struct copier *copier, const struct staging_buffer *staging) {
+    if (find_mapped(copier, staging->id))
         return false;
-    (void)vec_push(&copier->mapped, image->id);
+    (void)vec_push(&copier->mapped, staging->id);
     return true;
 }
 
-void transfer_set_image(Pb__Transfer *transfer, const struct lease *lease) {
-    transfer->image = lease->image->id;
-    transfer->image_size = lease->image->size;
+void transfer_set_staging(Pb__Transfer *transfer, const struct lease *lease) {
+    transfer->staging_id = lease->staging->id;
+    transfer->staging_size = lease->staging->size;
     transfer->ring_size = lease->ring_size;
     transfer->chunk_size = lease->chunk_size;
 }
 
-void copier_send_image(struct copier *copier, const struct image *image, Pb__Image message) {
-    message.id = image->id;
-    message.size = image->size;
-    message.has_descriptor = needs_descriptor(copier, image);
-    channel_send(copier->channel, FROM_DAEMON(0, IMAGE, image, &message),
-                 message.has_descriptor ? image->descriptor : -1);
+void copier_send_staging(struct copier *copier, const struct staging_buffer *staging,
+                         Pb__StagingBuffer message) {
+    message.id = staging->id;
+    message.size = staging->size;
+    message.has_descriptor = needs_descriptor(copier, staging);
+    channel_send(copier->channel, FROM_DAEMON(0, STAGING_BUFFER, staging_buffer, &message),
+                 message.has_descriptor ? staging->descriptor : -1);
 }
 
 void copier_open(struct copier *copier, struct port *port, uint64_t request,
                  const struct lease *lease, Pb__Transfer *transfer) {
     int descriptor =
-        lease && needs_descriptor(copier, lease->image) ? lease->image->descriptor : -1;
+        lease && needs_descriptor(copier, lease->staging) ? lease->staging->descriptor : -1;
     if (lease)
-        transfer_set_image(transfer, lease);
+        transfer_set_staging(transfer, lease);
     transfer->has_descriptor = descriptor >= 0;
     port->state = PORT_OPEN;
     port->done = 0;
@@ -82,14 +83,14 @@ bool copier_receive(struct copier *copier, const Pb__ToDaemon *message) {
     return true;
 }
 
-void copier_forget(struct copier *copier, uint64_t image) {
-    uint64_t *mapped = find_mapped(copier, image);
+void copier_forget(struct copier *copier, uint64_t staging) {
+    uint64_t *mapped = find_mapped(copier, staging);
     if (!mapped)
         return;
     *mapped = copier->mapped.at[--copier->mapped.count];
-    Pb__Forget forget = PB__FORGET__INIT;
-    forget.image = image;
-    channel_send(copier->channel, FROM_DAEMON(0, FORGET, forget, &forget), -1);
+    Pb__DropBuffer drop_buffer = PB__DROP_BUFFER__INIT;
+    drop_buffer.staging_id = staging;
+    channel_send(copier->channel, FROM_DAEMON(0, DROP_BUFFER, drop_buffer, &drop_buffer), -1);
 }
 
 void copier_lose(struct copier *copier, const struct error *cause) {

@@ -1,5 +1,5 @@
-/* The daemon's side of a process that copies between shards and images: a trainer's libdcp, or the
- * CUDA worker. Each copy in progress is a port. */
+/* The daemon's side of a process that copies between shards and staging buffers: a trainer's
+ * libdcp, or the CUDA worker. Each copy in progress is a port. */
 #pragma once
 
 #include "daemon/io/channel.h"
@@ -30,27 +30,28 @@ struct port {
 
 struct copier {
     struct channel *channel;
-    vec_u64 mapped; /* the images that it has been sent */
+    vec_u64 mapped; /* the staging buffers that it has been sent */
     TAILQ_HEAD(, port) ports;
 };
 
 void copier_init(struct copier *copier, struct channel *channel);
 
 /* Fills in what the lease says. */
-void transfer_set_image(Pb__Transfer *transfer, const struct lease *lease);
+void transfer_set_staging(Pb__Transfer *transfer, const struct lease *lease);
 
-/* Has the process map an image ahead of its use. `message` says what else to do. */
-void copier_send_image(struct copier *copier, const struct image *image, Pb__Image message);
+/* Has the process map a staging buffer ahead of its use. `message` says what else to do. */
+void copier_send_staging(struct copier *copier, const struct staging_buffer *staging,
+                         Pb__StagingBuffer message);
 
-/* Sends the transfer. `lease` is NULL for one without an image. */
+/* Sends the transfer. `lease` is NULL for one without a staging buffer. */
 void copier_open(struct copier *copier, struct port *port, uint64_t request,
                  const struct lease *lease, Pb__Transfer *transfer);
 
 /* Handles a Progress or Failure. False if no open port has that request. */
 bool copier_receive(struct copier *copier, const Pb__ToDaemon *message);
 
-bool copier_has_mapped(const struct copier *copier, uint64_t image);
-void copier_forget(struct copier *copier, uint64_t image);
+bool copier_has_mapped(const struct copier *copier, uint64_t staging);
+void copier_forget(struct copier *copier, uint64_t staging);
 
 /* Fails the open ports and frees the copier's memory, but not its channel. */
 void copier_lose(struct copier *copier, const struct error *cause);

@@ -1,9 +1,9 @@
 #include "daemon/io/folders.h"
 
 #include "common/base/machine.h"
+#include "common/base/message.h"
 #include "common/repo/open.h"
 #include "common/store/folder_message.h"
-#include "proto/message.h"
 
 /* Long enough to span the ranks' questions about a checkpoint and the load that follows. */
 enum {
@@ -18,7 +18,7 @@ struct known_folder {
     TAILQ_ENTRY(known_folder) link;
 
     pthread_mutex_t mutex; /* for the rest */
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     uint64_t changed;
     struct object *kept; /* NULL, or as from checkpoint_keep() */
 };
@@ -120,13 +120,14 @@ void turn_close(struct turn *turn) {
     if (--turn->known->users == 0 && !turn->heralds)
         let_go(turn->known);
     turn->known->expires_ms =
-        turn->known->users || turn->known->catalogue ? now_ms() + LINGER_MS : 0;
+        turn->known->users || turn->known->checkpoint_index ? now_ms() + LINGER_MS : 0;
     store_unref(turn->store);
     free(turn->file);
     *turn = (struct turn){0};
 }
 
-int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err) {
+int turn_checkpoint_index(const struct turn *turn, struct checkpoint_index **out,
+                          struct error *err) {
     struct known_folder *known = turn->known;
     struct checkpoint_stamp stamp;
     /* A snapshot is kept by its vault, and must be free to go once its load has ended. */
@@ -135,15 +136,16 @@ int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error
     pthread_mutex_lock(&known->mutex);
     let_go(known);
     known->kept = kept;
-    if (r == 0 && (!known->catalogue || !checkpoint_id_equal(known->catalogue->id, stamp.id) ||
-                   known->changed != stamp.changed)) {
-        catalogue_unref(known->catalogue);
-        known->catalogue = NULL;
+    if (r == 0 &&
+        (!known->checkpoint_index || !checkpoint_id_equal(known->checkpoint_index->id, stamp.id) ||
+         known->changed != stamp.changed)) {
+        checkpoint_index_unref(known->checkpoint_index);
+        known->checkpoint_index = NULL;
         known->changed = stamp.changed;
-        r = checkpoint_open(turn->store, turn->file, &known->catalogue, err);
+        r = checkpoint_open(turn->store, turn->file, &known->checkpoint_index, err);
     }
     if (r == 0)
-        *out = catalogue_ref(known->catalogue);
+        *out = checkpoint_index_ref(known->checkpoint_index);
     pthread_mutex_unlock(&known->mutex);
     return r;
 }
@@ -155,7 +157,7 @@ void folders_expire(struct folders *folders, uint64_t time_ms) {
             continue;
         TAILQ_REMOVE(&folders->all, known, link);
         let_go(known);
-        catalogue_unref(known->catalogue);
+        checkpoint_index_unref(known->checkpoint_index);
         pthread_mutex_destroy(&known->mutex);
         free(known);
     }

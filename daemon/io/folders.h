@@ -2,7 +2,7 @@
  * saves before it, and its manifest is parsed once however many ranks ask. */
 #pragma once
 
-#include "common/format/catalogue.h"
+#include "common/format/checkpoint_index.h"
 #include "proto/client.pb-c.h"
 
 struct known_folder;
@@ -42,7 +42,8 @@ void turn_close(struct turn *turn);
 
 /* A reference to what the folder holds now, which retention then leaves alone. Blocks; callable
  * from any thread. */
-int turn_catalogue(const struct turn *turn, struct catalogue **out, struct error *err);
+int turn_checkpoint_index(const struct turn *turn, struct checkpoint_index **out,
+                          struct error *err);
 
 /* Forgets the folders that nobody has used for a while before then. */
 void folders_expire(struct folders *folders, uint64_t time_ms);

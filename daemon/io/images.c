@@ -21,121 +21,122 @@ enum {
     MEASURE_AGAIN_MS = 1000,
 };
 
-static void grant_waiting(struct images *store);
+static void grant_waiting(struct staging_pool *store);
 
-void images_init(struct images *store, struct workers *workers, uint64_t budget,
-                 const struct image_calls *calls, void *context) {
-    *store = (struct images){
+void staging_pool_init(struct staging_pool *store, struct workers *workers, uint64_t budget,
+                       const struct staging_calls *calls, void *context) {
+    *store = (struct staging_pool){
         .workers = workers, .budget = budget, .limit = budget, .calls = calls, .context = context};
     TAILQ_INIT(&store->all);
     TAILQ_INIT(&store->waiting);
 }
 
 /* Takes the descriptor. */
-static int wrap(struct images *store, int descriptor, bool aside, struct image **out,
+static int wrap(struct staging_pool *store, int descriptor, bool aside, struct staging_buffer **out,
                 struct error *err) {
-    struct image *image = malloc(sizeof *image);
+    struct staging_buffer *staging = malloc(sizeof *staging);
     struct stat status = {0};
     void *data = MAP_FAILED;
-    if (image && fstat(descriptor, &status) == 0)
-        data = image_map(descriptor, (size_t)status.st_size);
+    if (staging && fstat(descriptor, &status) == 0)
+        data = staging_map(descriptor, (size_t)status.st_size);
     uint64_t size = (uint64_t)status.st_size;
     if (data == MAP_FAILED) {
-        int r = error_system(err, -errno, "mapping an image of %s", show_size(size).text);
+        int r = error_system(err, -errno, "mapping a staging buffer of %s", show_size(size).text);
         close(descriptor);
-        free(image);
+        free(staging);
         return r;
     }
-    *image = (struct image){.id = ++store->next_id,
-                            .size = size,
-                            .descriptor = descriptor,
-                            .data = data,
-                            .inode = status.st_ino,
-                            .store = store,
-                            .aside = aside};
+    *staging = (struct staging_buffer){.id = ++store->next_id,
+                                       .size = size,
+                                       .descriptor = descriptor,
+                                       .data = data,
+                                       .inode = status.st_ino,
+                                       .store = store,
+                                       .aside = aside};
     if (!aside) {
         store->held += size;
-        TAILQ_INSERT_TAIL(&store->all, image, link);
+        TAILQ_INSERT_TAIL(&store->all, staging, link);
     }
-    *out = image;
+    *out = staging;
     return 0;
 }
 
-static int create(struct images *store, uint64_t size, bool aside, struct image **out,
-                  struct error *err) {
+static int create(struct staging_pool *store, uint64_t size, bool aside,
+                  struct staging_buffer **out, struct error *err) {
     int descriptor =
-        memfd_create(aside ? "dcpd-manifest" : "dcpd-image", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+        memfd_create(aside ? "dcpd-manifest" : "dcpd-staging", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     /* Sealed, since a client that shrank it would kill the daemon with SIGBUS. */
     if (descriptor >= 0 && ftruncate(descriptor, (off_t)size) == 0 &&
         fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
         return wrap(store, descriptor, aside, out, err);
-    int r = error_system(err, -errno, "creating an image of %s", show_size(size).text);
+    int r = error_system(err, -errno, "creating a staging buffer of %s", show_size(size).text);
     if (descriptor >= 0)
         close(descriptor);
     return r;
 }
 
-int image_new_aside(struct images *store, uint64_t size, struct image **out, struct error *err) {
+int staging_new_aside(struct staging_pool *store, uint64_t size, struct staging_buffer **out,
+                      struct error *err) {
     return create(store, size, true, out, err);
 }
 
-int image_adopt(struct images *store, int descriptor, uint32_t rank, bool aside, struct image **out,
-                struct error *err) {
+int staging_adopt(struct staging_pool *store, int descriptor, uint32_t rank, bool aside,
+                  struct staging_buffer **out, struct error *err) {
     int r = wrap(store, descriptor, aside, out, err);
     if (r != 0 || aside)
         return r;
-    struct image *image = *out;
-    image->rank = rank;
-    image->busy = image->kept = image->touched = true;
-    store->busy += image->size;
+    struct staging_buffer *staging = *out;
+    staging->rank = rank;
+    staging->busy = staging->kept = staging->touched = true;
+    store->busy += staging->size;
     store->limit = MIN(MAX(store->limit, store->held), store->budget);
     if (store->busy <= store->budget)
         return 0;
-    image_release(image, true);
+    staging_release(staging, true);
     return error_set(err, -ENOMEM, "it does not fit into --memory");
 }
 
 static void free_pages(struct work *work) {
-    struct image *image = CONTAINER_OF(work, struct image, work);
-    munmap(image->data, image->size);
+    struct staging_buffer *staging = CONTAINER_OF(work, struct staging_buffer, work);
+    munmap(staging->data, staging->size);
     /* Frees the memory even while a stopped client still has it mapped. */
-    if (!image->spared)
-        fallocate(image->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                  (off_t)image->size);
-    close(image->descriptor);
+    if (!staging->spared)
+        fallocate(staging->descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                  (off_t)staging->size);
+    close(staging->descriptor);
 }
 
 static void destroyed(struct work *work) {
-    struct image *image = CONTAINER_OF(work, struct image, work);
-    struct images *store = image->store;
-    store->held -= image->aside ? 0 : image->size;
-    vec_free(&image->borrowers);
-    free(image);
+    struct staging_buffer *staging = CONTAINER_OF(work, struct staging_buffer, work);
+    struct staging_pool *store = staging->store;
+    store->held -= staging->aside ? 0 : staging->size;
+    vec_free(&staging->borrowers);
+    free(staging);
     grant_waiting(store);
 }
 
 /* Its bytes count as held until they are really free. */
-static void destroy(struct image *image) {
-    struct images *store = image->store;
-    if (!image->aside) {
-        TAILQ_REMOVE(&store->all, image, link);
-        store->calls->forget(store->context, image->id);
+static void destroy(struct staging_buffer *staging) {
+    struct staging_pool *store = staging->store;
+    if (!staging->aside) {
+        TAILQ_REMOVE(&store->all, staging, link);
+        store->calls->forget(store->context, staging->id);
     }
-    image->work = (struct work){.run = free_pages, .done = destroyed};
-    work_submit(store->workers, &image->work);
+    staging->work = (struct work){.run = free_pages, .done = destroyed};
+    work_submit(store->workers, &staging->work);
 }
 
-struct lease lease_of(struct image *image, uint64_t stream_size) {
-    return (struct lease){.image = image, .ring_size = stream_size, .chunk_size = CHUNK_MAX};
+struct lease lease_of(struct staging_buffer *staging, uint64_t stream_size) {
+    return (struct lease){.staging = staging, .ring_size = stream_size, .chunk_size = CHUNK_MAX};
 }
 
-static uint64_t least_ring(const struct image_request *request, const struct lease *lease) {
+static uint64_t least_ring(const struct staging_request *request, const struct lease *lease) {
     return MIN(lease->wanted, RING_CHUNKS * request->unit);
 }
 
 /* Shares out `available` bytes, in proportion if they are too few. Returns the bytes used. */
-static uint64_t size_rings(const struct image_request *request, uint64_t available, uint64_t wanted,
-                           uint64_t least) {
+static uint64_t size_rings(const struct staging_request *request, uint64_t available,
+                           uint64_t wanted, uint64_t least) {
     uint64_t used = 0;
     for (size_t i = 0; i < request->count; i++) {
         struct lease *lease = &request->leases[i];
@@ -157,118 +158,123 @@ static bool has_exited(pid_t pid) {
     return pid > 0 && kill(pid, 0) < 0 && errno == ESRCH;
 }
 
-void image_lend(struct image *image, pid_t pid) {
-    for (size_t i = 0; i < image->borrowers.count; i++)
-        if (image->borrowers.at[i] == pid)
+void staging_lend(struct staging_buffer *staging, pid_t pid) {
+    for (size_t i = 0; i < staging->borrowers.count; i++)
+        if (staging->borrowers.at[i] == pid)
             return;
-    for (size_t i = image->borrowers.count; i--;)
-        if (has_exited(image->borrowers.at[i]))
-            image->borrowers.at[i] = image->borrowers.at[--image->borrowers.count];
-    image->untracked |= !vec_push(&image->borrowers, pid);
+    for (size_t i = staging->borrowers.count; i--;)
+        if (has_exited(staging->borrowers.at[i]))
+            staging->borrowers.at[i] = staging->borrowers.at[--staging->borrowers.count];
+    staging->untracked |= !vec_push(&staging->borrowers, pid);
 }
 
 /* A mapping cannot be taken back, and a stray write through it would damage another job's bytes.
  * A process of another PID namespace is taken to have ended with its job. */
-static bool may_pass_to(const struct image *image, const void *owner) {
-    for (size_t i = 0; i < image->borrowers.count; i++) {
-        pid_t pid = image->borrowers.at[i];
-        if (pid ? !image->store->calls->has_process(owner, pid) && !has_exited(pid)
-                : image->owner && image->owner != owner)
+static bool may_pass_to(const struct staging_buffer *staging, const void *owner) {
+    for (size_t i = 0; i < staging->borrowers.count; i++) {
+        pid_t pid = staging->borrowers.at[i];
+        if (pid ? !staging->store->calls->has_process(owner, pid) && !has_exited(pid)
+                : staging->owner && staging->owner != owner)
             return false;
     }
-    return !image->untracked;
+    return !staging->untracked;
 }
 
 /* The closest fit, from among those that this rank has mapped already if there are any. */
-static struct image *find_idle(const struct images *store, const struct image_request *request,
-                               const struct lease *lease, uint64_t slack) {
-    struct image *image, *best = NULL;
+static struct staging_buffer *find_idle(const struct staging_pool *store,
+                                        const struct staging_request *request,
+                                        const struct lease *lease, uint64_t slack) {
+    struct staging_buffer *staging, *best = NULL;
     bool best_is_own = false;
     if (!request->brief)
         slack = MIN(slack, lease->ring_size);
-    TAILQ_FOREACH(image, &store->all, link) {
-        if (image->busy || image->chosen || image->size < lease->ring_size ||
-            image->size - lease->ring_size > slack)
+    TAILQ_FOREACH(staging, &store->all, link) {
+        if (staging->busy || staging->chosen || staging->size < lease->ring_size ||
+            staging->size - lease->ring_size > slack)
             continue;
-        bool own = image->owner == request->owner && image->rank == lease->rank;
-        /* Taking one from a running rank would only move the cost of a new image to that rank. */
-        if ((!own && image->owner && !request->brief) || !may_pass_to(image, request->owner))
+        bool own = staging->owner == request->owner && staging->rank == lease->rank;
+        /* Taking one from a running rank would only move the cost of a new staging buffer to that
+         * rank. */
+        if ((!own && staging->owner && !request->brief) || !may_pass_to(staging, request->owner))
             continue;
-        if (!best || own > best_is_own || (own == best_is_own && image->size <= best->size)) {
-            best = image;
+        if (!best || own > best_is_own || (own == best_is_own && staging->size <= best->size)) {
+            best = staging;
             best_is_own = own;
         }
     }
     return best;
 }
 
-/* Whether `fresh` more bytes fit now. If not, they will once the images dropped here are gone. */
-static bool make_room(struct images *store, uint64_t fresh) {
-    struct image *image, *next;
+/* Whether `fresh` more bytes fit now. If not, they will once the staging buffers dropped here are
+ * gone. */
+static bool make_room(struct staging_pool *store, uint64_t fresh) {
+    struct staging_buffer *staging, *next;
     uint64_t staying = 0;
-    TAILQ_FOREACH(image, &store->all, link)
-        staying += image->size;
-    TAILQ_FOREACH_SAFE(image, &store->all, link, next) {
-        if (staying + fresh > store->limit && !image->busy && !image->chosen) {
-            staying -= image->size;
-            destroy(image);
+    TAILQ_FOREACH(staging, &store->all, link)
+        staying += staging->size;
+    TAILQ_FOREACH_SAFE(staging, &store->all, link, next) {
+        if (staying + fresh > store->limit && !staging->busy && !staging->chosen) {
+            staying -= staging->size;
+            destroy(staging);
         }
     }
     return store->held + fresh <= store->limit;
 }
 
-static bool holds_any(const struct images *store, const void *owner) {
-    const struct image *image;
-    TAILQ_FOREACH(image, &store->all, link)
-        if (image->busy && !image->kept && image->owner == owner)
+static bool holds_any(const struct staging_pool *store, const void *owner) {
+    const struct staging_buffer *staging;
+    TAILQ_FOREACH(staging, &store->all, link)
+        if (staging->busy && !staging->kept && staging->owner == owner)
             return true;
     return false;
 }
 
-static int take(struct images *store, struct image_request *request, uint64_t slack,
+static int take(struct staging_pool *store, struct staging_request *request, uint64_t slack,
                 struct error *err) {
     uint64_t fresh = 0;
     for (size_t i = 0; i < request->count; i++) {
         struct lease *lease = &request->leases[i];
-        lease->image = lease->ring_size ? find_idle(store, request, lease, slack) : NULL;
-        if (lease->image) {
-            lease->image->chosen = true;
-            slack -= lease->image->size - lease->ring_size;
+        lease->staging = lease->ring_size ? find_idle(store, request, lease, slack) : NULL;
+        if (lease->staging) {
+            lease->staging->chosen = true;
+            slack -= lease->staging->size - lease->ring_size;
         } else {
             fresh += lease->ring_size;
         }
     }
     int r = make_room(store, fresh) ? 0 : -EAGAIN;
     for (size_t i = 0; r == 0 && i < request->count; i++)
-        if (request->leases[i].ring_size && !request->leases[i].image)
-            r = create(store, request->leases[i].ring_size, false, &request->leases[i].image, err);
+        if (request->leases[i].ring_size && !request->leases[i].staging)
+            r = create(store, request->leases[i].ring_size, false, &request->leases[i].staging,
+                       err);
     for (size_t i = 0; i < request->count; i++) {
-        struct image *image = request->leases[i].image;
-        if (!image)
+        struct staging_buffer *staging = request->leases[i].staging;
+        if (!staging)
             continue;
-        image->chosen = false;
+        staging->chosen = false;
         if (r < 0) {
-            request->leases[i].image = NULL;
+            request->leases[i].staging = NULL;
             continue;
         }
-        /* A brief use leaves an image with the rank that saves through it. */
-        if (!request->brief || image->owner != request->owner)
-            image->rank = request->leases[i].rank;
-        image->owner = request->owner;
-        image->busy = true;
-        store->busy += image->size;
+        /* A brief use leaves a staging buffer with the rank that saves through it. */
+        if (!request->brief || staging->owner != request->owner)
+            staging->rank = request->leases[i].rank;
+        staging->owner = request->owner;
+        staging->busy = true;
+        store->busy += staging->size;
     }
     return r;
 }
 
-/* A job whose storage hangs, or whose rank stops in its copy, keeps its images. Enough stays free
- * for other jobs to stream through. */
-static uint64_t reserve_of(const struct images *store) {
+/* A job whose storage hangs, or whose rank stops in its copy, keeps its staging buffers. Enough
+ * stays free for other jobs to stream through. */
+static uint64_t reserve_of(const struct staging_pool *store) {
     return MIN(store->limit / 16, RESERVE_MAX);
 }
 
-static uint64_t available_to(const struct images *store, const struct image_request *request,
-                             uint64_t wanted, uint64_t least) {
+static uint64_t available_to(const struct staging_pool *store,
+                             const struct staging_request *request, uint64_t wanted,
+                             uint64_t least) {
     uint64_t unused = store->limit - store->busy;
     if (request->whole || (request->lasting && wanted <= unused))
         return unused;
@@ -277,14 +283,14 @@ static uint64_t available_to(const struct images *store, const struct image_requ
     return MAX(unused - MIN(unused / 2, reserve_of(store)), MIN(least, unused));
 }
 
-void images_measure(struct images *store, const void *owner) {
+void staging_pool_measure(struct staging_pool *store, const void *owner) {
     /* Pages that have yet to be touched are promised, but the system still counts them as free. */
     uint64_t untouched = 0;
-    const struct image *image;
-    TAILQ_FOREACH(image, &store->all, link) {
+    const struct staging_buffer *staging;
+    TAILQ_FOREACH(staging, &store->all, link) {
         struct stat status;
-        if (fstat(image->descriptor, &status) == 0)
-            untouched += image->size - MIN(image->size, (uint64_t)status.st_blocks * 512);
+        if (fstat(staging->descriptor, &status) == 0)
+            untouched += staging->size - MIN(staging->size, (uint64_t)status.st_blocks * 512);
     }
     int64_t spare = store->calls->memory_to_spare(owner) - (int64_t)untouched;
     uint64_t possible = store->held + (uint64_t)MAX(spare, 0);
@@ -292,62 +298,67 @@ void images_measure(struct images *store, const void *owner) {
 }
 
 /* A snapshot that a resume has loaded is still the earlier attempt's, or nobody's. */
-static bool will_serve(const struct image *image, const void *owner, const struct lease *lease) {
-    return image->rank == lease->rank && image->size >= lease->wanted &&
-           image->size - lease->wanted <= lease->wanted &&
-           (image->owner == owner || (!image->owner && may_pass_to(image, owner)));
+static bool will_serve(const struct staging_buffer *staging, const void *owner,
+                       const struct lease *lease) {
+    return staging->rank == lease->rank && staging->size >= lease->wanted &&
+           staging->size - lease->wanted <= lease->wanted &&
+           (staging->owner == owner || (!staging->owner && may_pass_to(staging, owner)));
 }
 
-void images_provide(struct images *store, const void *owner, const struct lease *lease,
-                    unsigned count, void (*visit)(void *context, struct image *image),
-                    void *context) {
-    struct image *image;
-    TAILQ_FOREACH(image, &store->all, link) {
-        if (count && will_serve(image, owner, lease)) {
-            image->owner = owner;
-            visit(context, image);
+void staging_pool_provide(struct staging_pool *store, const void *owner, const struct lease *lease,
+                          unsigned count,
+                          void (*visit)(void *context, struct staging_buffer *staging),
+                          void *context) {
+    struct staging_buffer *staging;
+    TAILQ_FOREACH(staging, &store->all, link) {
+        if (count && will_serve(staging, owner, lease)) {
+            staging->owner = owner;
+            visit(context, staging);
             count--;
         }
     }
     struct error ignored;
     for (; count && store->held + lease->wanted + reserve_of(store) <= store->limit &&
-           create(store, lease->wanted, false, &image, &ignored) == 0;
+           create(store, lease->wanted, false, &staging, &ignored) == 0;
          count--) {
-        image->owner = owner;
-        image->rank = lease->rank;
-        image->touched = true;
-        visit(context, image);
+        staging->owner = owner;
+        staging->rank = lease->rank;
+        staging->touched = true;
+        visit(context, staging);
     }
 }
 
-static bool fits_idle_images(const struct images *store, const struct image_request *request) {
+static bool fits_idle_buffers(const struct staging_pool *store,
+                              const struct staging_request *request) {
     bool fits = true;
     for (size_t i = 0; fits && i < request->count; i++) {
         struct lease whole = request->leases[i];
         whole.ring_size = whole.wanted;
-        struct image *idle = whole.wanted ? find_idle(store, request, &whole, UINT64_MAX) : NULL;
+        struct staging_buffer *idle =
+            whole.wanted ? find_idle(store, request, &whole, UINT64_MAX) : NULL;
         if (idle)
             idle->chosen = true;
         fits = idle || !whole.wanted;
     }
-    struct image *image;
-    TAILQ_FOREACH(image, &store->all, link)
-        image->chosen = false;
+    struct staging_buffer *staging;
+    TAILQ_FOREACH(staging, &store->all, link)
+        staging->chosen = false;
     return fits;
 }
 
 /* Returns 0, -EAGAIN to wait, or an error. */
-static int try_grant(struct images *store, struct image_request *request, struct error *err) {
+static int try_grant(struct staging_pool *store, struct staging_request *request,
+                     struct error *err) {
     uint64_t wanted = 0, least = 0;
     for (size_t i = 0; i < request->count; i++) {
         wanted += request->leases[i].wanted;
         least += least_ring(request, &request->leases[i]);
     }
-    /* A steady save reuses its images, and does not pay for measuring. */
+    /* A steady save reuses its staging buffers, and does not pay for measuring. */
     if ((wanted > available_to(store, request, wanted, least) ||
-         !fits_idle_images(store, request)) &&
+         !fits_idle_buffers(store, request)) &&
         (!request->measured_ms || now_ms() - request->measured_ms >= MEASURE_AGAIN_MS)) {
-        images_measure(store, request->owner);
+        staging_pool_measure(store, request->owner);
         request->measured_ms = now_ms();
     }
     store->limit = MIN(MAX(store->limit, store->busy + least), store->budget);
@@ -369,20 +380,20 @@ static int try_grant(struct images *store, struct image_request *request, struct
     return take(store, request, available - size_rings(request, available, wanted, least), err);
 }
 
-static void grant_waiting(struct images *store) {
+static void grant_waiting(struct staging_pool *store) {
     store->again = true;
     if (store->paused)
         return;
     store->paused++;
     while (store->again) {
         store->again = false;
-        struct image_request *request;
+        struct staging_request *request;
         TAILQ_FOREACH(request, &store->waiting, link) {
             struct error err;
             int r = try_grant(store, request, &err);
             if (r != -EAGAIN) {
                 /* The answer may change the list in any way, so the search starts over. */
-                images_cancel(store, request);
+                staging_pool_cancel(store, request);
                 request->answer(request, r < 0 ? &err : NULL);
                 store->again = true;
                 break;
@@ -392,71 +403,72 @@ static void grant_waiting(struct images *store) {
     store->paused--;
 }
 
-void images_pause(struct images *store) {
+void staging_pool_pause(struct staging_pool *store) {
     store->paused++;
 }
 
-void images_resume(struct images *store) {
+void staging_pool_resume(struct staging_pool *store) {
     if (--store->paused == 0)
         grant_waiting(store);
 }
 
-void images_request(struct images *store, struct image_request *request) {
+void staging_pool_request(struct staging_pool *store, struct staging_request *request) {
     request->waiting = true;
     request->measured_ms = 0;
     TAILQ_INSERT_TAIL(&store->waiting, request, link);
     grant_waiting(store);
 }
 
-void images_cancel(struct images *store, struct image_request *request) {
+void staging_pool_cancel(struct staging_pool *store, struct staging_request *request) {
     if (request->waiting)
         TAILQ_REMOVE(&store->waiting, request, link);
     request->waiting = false;
 }
 
-/* A layout that keeps growing must not leave a trail of images that are too small. */
-static void drop_surplus(struct images *store, const struct image *like) {
-    struct image *image, *oldest = NULL;
+/* A layout that keeps growing must not leave a trail of staging buffers that are too small. */
+static void drop_surplus(struct staging_pool *store, const struct staging_buffer *like) {
+    struct staging_buffer *staging, *oldest = NULL;
     unsigned idle = 0;
-    TAILQ_FOREACH(image, &store->all, link)
-        if (!image->busy && image->owner == like->owner && image->rank == like->rank && !idle++)
-            oldest = image;
+    TAILQ_FOREACH(staging, &store->all, link)
+        if (!staging->busy && staging->owner == like->owner && staging->rank == like->rank &&
+            !idle++)
+            oldest = staging;
     if (idle > IDLE_PER_RANK)
         destroy(oldest);
 }
 
-void image_release(struct image *image, bool tainted) {
-    struct images *store = image->store;
-    if (image->aside) {
-        destroy(image);
+void staging_release(struct staging_buffer *staging, bool tainted) {
+    struct staging_pool *store = staging->store;
+    if (staging->aside) {
+        destroy(staging);
         return;
     }
-    image->busy = image->kept = false;
-    image->touched = true;
-    store->busy -= image->size;
-    if (tainted || image->spared) {
-        destroy(image);
+    staging->busy = staging->kept = false;
+    staging->touched = true;
+    store->busy -= staging->size;
+    if (tainted || staging->spared) {
+        destroy(staging);
     } else {
-        TAILQ_REMOVE(&store->all, image, link);
-        TAILQ_INSERT_TAIL(&store->all, image, link);
-        drop_surplus(store, image);
+        TAILQ_REMOVE(&store->all, staging, link);
+        TAILQ_INSERT_TAIL(&store->all, staging, link);
+        drop_surplus(store, staging);
     }
     grant_waiting(store);
 }
 
-void images_disown(struct images *store, const void *owner, uint64_t linger_ms) {
-    struct image *image;
-    TAILQ_FOREACH(image, &store->all, link) {
-        if (image->owner == owner) {
-            image->owner = NULL;
-            image->expires_ms = now_ms() + linger_ms;
+void staging_pool_disown(struct staging_pool *store, const void *owner, uint64_t linger_ms) {
+    struct staging_buffer *staging;
+    TAILQ_FOREACH(staging, &store->all, link) {
+        if (staging->owner == owner) {
+            staging->owner = NULL;
+            staging->expires_ms = now_ms() + linger_ms;
         }
     }
 }
 
-void images_expire(struct images *store, uint64_t time_ms) {
-    struct image *image, *next;
-    TAILQ_FOREACH_SAFE(image, &store->all, link, next)
-        if (!image->busy && !image->owner && image->expires_ms <= time_ms)
-            destroy(image);
+void staging_pool_expire(struct staging_pool *store, uint64_t time_ms) {
+    struct staging_buffer *staging, *next;
+    TAILQ_FOREACH_SAFE(staging, &store->all, link, next)
+        if (!staging->busy && !staging->owner && staging->expires_ms <= time_ms)
+            destroy(staging);
 }

@@ -8,12 +8,12 @@
 #include "common/base/vec.h"
 #include "daemon/work.h"
 
-/* How long a job's idle images wait for its next attempt. */
+/* How long a job's idle staging buffers wait for its next attempt. */
 enum {
-    IDLE_IMAGES_MS = 60000
+    IDLE_BUFFERS_MS = 60000
 };
 
-struct image {
+struct staging_buffer {
     uint64_t id, size;
     int descriptor;
     uint8_t *data;
@@ -22,7 +22,7 @@ struct image {
     bool spared; /* the descriptor store has it, so its pages stay when it goes */
 
     /* The rest belongs to the store. */
-    struct images *store;
+    struct staging_pool *store;
     const void *owner; /* the job that uses it or last did, until that job ends */
     uint32_t rank;
     bool busy, chosen, aside;
@@ -31,92 +31,98 @@ struct image {
     bool untracked;       /* and one more, which there was no memory to note */
     uint64_t expires_ms;
     struct work work;
-    TAILQ_ENTRY(image) link;
+    TAILQ_ENTRY(staging_buffer) link;
 };
 
 /* The room for one stream. */
 struct lease {
     uint32_t rank;
-    uint64_t wanted; /* a multiple of the request's unit; 0 needs no image */
+    uint64_t wanted; /* a multiple of the request's unit; 0 needs no staging buffer */
     /* Set when granted. A ring smaller than `wanted` is a multiple of the chunk. */
-    struct image *image;
+    struct staging_buffer *staging;
     uint64_t ring_size, chunk_size;
 };
 
-/* For an image that holds all of a stream. */
-struct lease lease_of(struct image *image, uint64_t stream_size);
+/* For a staging buffer that holds all of a stream. */
+struct lease lease_of(struct staging_buffer *staging, uint64_t stream_size);
 
 /* Granted whole or not at all, so that a round never holds some while it waits for more. */
-struct image_request {
+struct staging_request {
     const void *owner;
     struct lease *leases;
     size_t count;
     uint64_t unit; /* a power of two */
-    bool brief;    /* so short-lived that any larger idle image will do */
+    bool brief;    /* so short-lived that any larger idle staging buffer will do */
     bool whole;    /* fails with -ENOSPC where another would wait or stream */
     bool lasting;  /* for a snapshot, if it gets all that it wants */
-    /* May be called within images_request(). With `err`, nothing was granted. */
-    void (*answer)(struct image_request *request, const struct error *err);
+    /* May be called within staging_pool_request(). With `err`, nothing was granted. */
+    void (*answer)(struct staging_request *request, const struct error *err);
     bool waiting;
     uint64_t measured_ms; /* when the free memory was last measured for it */
-    TAILQ_ENTRY(image_request) link;
+    TAILQ_ENTRY(staging_request) link;
 };
 
-struct image_calls {
-    /* Told of an image that is about to go, so that it can be unmapped elsewhere. */
+struct staging_calls {
+    /* Told of a staging buffer that is about to go, so that it can be unmapped elsewhere. */
     void (*forget)(void *context, uint64_t id);
-    void (*reclaim)(void *context); /* asks for images that can be spared, when room is short */
+    void (*reclaim)(
+        void *context); /* asks for staging buffers that can be spared, when room is short */
     bool (*has_process)(const void *owner, pid_t pid);
     int64_t (*memory_to_spare)(const void *owner); /* may be negative */
 };
 
-struct images {
+struct staging_pool {
     struct workers *workers;
     uint64_t budget; /* --memory */
     uint64_t limit;  /* the budget, or less if less was free when that was last measured */
     uint64_t held, busy, next_id;
-    const struct image_calls *calls;
+    const struct staging_calls *calls;
     void *context;
-    TAILQ_HEAD(, image) all; /* least recently used first */
-    TAILQ_HEAD(, image_request) waiting;
+    TAILQ_HEAD(, staging_buffer) all; /* least recently used first */
+    TAILQ_HEAD(, staging_request) waiting;
     unsigned paused;
     bool again;
 };
 
-void images_init(struct images *store, struct workers *workers, uint64_t budget,
-                 const struct image_calls *calls, void *context);
+void staging_pool_init(struct staging_pool *store, struct workers *workers, uint64_t budget,
+                       const struct staging_calls *calls, void *context);
 
-/* Sets the limit by what is free now, as any request does that needs a new image. */
-void images_measure(struct images *store, const void *owner);
+/* Sets the limit by what is free now, as any request does that needs a new staging buffer. */
+void staging_pool_measure(struct staging_pool *store, const void *owner);
 
-void images_request(struct images *store, struct image_request *request);
-void images_cancel(struct images *store, struct image_request *request);
+void staging_pool_request(struct staging_pool *store, struct staging_request *request);
+void staging_pool_cancel(struct staging_pool *store, struct staging_request *request);
 
-/* Sees to it that the lease's rank has `count` images that hold all that it wants, busy ones
- * included, as far as memory is free. Calls `visit` for each. */
-void images_provide(struct images *store, const void *owner, const struct lease *lease,
-                    unsigned count, void (*visit)(void *context, struct image *image),
-                    void *context);
+/* Sees to it that the lease's rank has `count` staging buffers that hold all that it wants, busy
+ * ones included, as far as memory is free. Calls `visit` for each. */
+void staging_pool_provide(struct staging_pool *store, const void *owner, const struct lease *lease,
+                          unsigned count,
+                          void (*visit)(void *context, struct staging_buffer *staging),
+                          void *context);
 
-/* While that trainer lives, the image goes to no job that it is not a rank of. */
-void image_lend(struct image *image, pid_t pid);
+/* While that trainer lives, the staging buffer goes to no job that it is not a rank of. */
+void staging_lend(struct staging_buffer *staging, pid_t pid);
 
-/* An image that another process may still be copying into is `tainted`, and is never used again. */
-void image_release(struct image *image, bool tainted);
+/* A staging buffer that another process may still be copying into is `tainted`, and is never used
+ * again. */
+void staging_release(struct staging_buffer *staging, bool tainted);
 
 /* No request is answered between these two. */
-void images_pause(struct images *store);
-void images_resume(struct images *store);
+void staging_pool_pause(struct staging_pool *store);
+void staging_pool_resume(struct staging_pool *store);
 
-/* A kept image for a manifest, which is outside the budget like the daemon's other records. */
-int image_new_aside(struct images *store, uint64_t size, struct image **out, struct error *err);
+/* A kept staging buffer for a manifest, which is outside the budget like the daemon's other
+ * records. */
+int staging_new_aside(struct staging_pool *store, uint64_t size, struct staging_buffer **out,
+                      struct error *err);
 
-/* A kept image of a descriptor, which it takes, from an earlier run of the daemon. */
-int image_adopt(struct images *store, int descriptor, uint32_t rank, bool aside, struct image **out,
-                struct error *err);
+/* A kept staging buffer of a descriptor, which it takes, from an earlier run of the daemon. */
+int staging_adopt(struct staging_pool *store, int descriptor, uint32_t rank, bool aside,
+                  struct staging_buffer **out, struct error *err);
 
-/* The owner's images stay this much longer, for any other. With NULL, those without an owner. */
-void images_disown(struct images *store, const void *owner, uint64_t linger_ms);
+/* The owner's staging buffers stay this much longer, for any other. With NULL, those without an
+ * owner. */
+void staging_pool_disown(struct staging_pool *store, const void *owner, uint64_t linger_ms);
 
-/* Drops the idle images that have expired by then. */
-void images_expire(struct images *store, uint64_t time_ms);
+/* Drops the idle staging buffers that have expired by then. */
+void staging_pool_expire(struct staging_pool *store, uint64_t time_ms);

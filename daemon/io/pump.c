@@ -9,7 +9,7 @@ static struct pump_step *step_of(struct work *work) {
 static void run_step(struct work *work) {
     struct pump_step *step = step_of(work);
     const struct pump *pump = step->pump;
-    uint8_t *data = pump->lease->image->data + step->begin % pump->lease->ring_size;
+    uint8_t *data = pump->lease->staging->data + step->begin % pump->lease->ring_size;
     size_t size = step->end - step->begin;
     step->result =
         pump->move
@@ -86,7 +86,8 @@ static const struct segment *next_segment(struct pump *pump) {
     return NULL;
 }
 
-/* A store that takes whole parts gets them straight from the image, if that has the room. */
+/* A store that takes whole parts gets them straight from the staging buffer, if that has the room.
+ */
 static uint64_t end_of_step(const struct pump *pump, const struct segment *segment) {
     const struct stream_files *files = pump->files;
     uint64_t chunk = pump->lease->chunk_size, ring = pump->lease->ring_size;

@@ -1,5 +1,5 @@
-/* Moves one stream between an image and storage, a few chunks at a time on worker threads, keeping
- * pace with the ports that fill or empty the image. */
+/* Moves one stream between a staging buffer and storage, a few chunks at a time on worker threads,
+ * keeping pace with the ports that fill or empty the staging buffer. */
 #pragma once
 
 #include "common/repo/stream_files.h"
@@ -59,13 +59,13 @@ static inline unsigned pump_share(unsigned io_threads, const struct store *store
 /* Opens the files. None of these functions calls back. */
 void pump_start(struct pump *pump);
 
-/* The ports have copied the stream up to `copied` into or out of the lease's image. */
+/* The ports have copied the stream up to `copied` into or out of the lease's staging buffer. */
 void pump_feed(struct pump *pump, const struct lease *lease, uint64_t copied);
 
 /* How far the ports may copy. */
 uint64_t pump_limit(const struct pump *pump, const struct lease *lease);
 
-/* Whether the pump is done with the image. */
+/* Whether the pump is done with the staging buffer. */
 bool pump_drained(const struct pump *pump);
 
 /* Leads to PUMP_STOPPED, with the files removed that are not in place yet. Also valid when it is

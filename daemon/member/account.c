@@ -27,7 +27,7 @@ void account_staged(const struct part *part) {
     if (part->skipped)
         return;
     histogram_add(&tally->stall[operation_of(part)], part->times.staged - part->times.called);
-    tally_career(tally, part->job->name)->staged = step_of(part);
+    tally_job_statistics(tally, part->job->name)->staged = step_of(part);
     bool streamed = false;
     for (size_t i = 0; i < part->stream_count; i++)
         streamed |= part->streams[i].lease->ring_size < part->streams[i].lease->wanted;
@@ -98,20 +98,21 @@ static void count_failure(const struct part *part) {
 
 static void count_durable(const struct part *part) {
     struct job *job = part->job;
-    struct career *career = tally_career(&job->daemon->tally, job->name);
+    struct job_statistics *job_statistics = tally_job_statistics(&job->daemon->tally, job->name);
     job->saves++;
     free(job->last_durable);
     job->last_durable = strdup(part->turn.store->path);
-    career->durable = step_of(part);
-    career->durable_ms = part->times.ended / 1000;
-    career->saved_us = part->times.ended - part->times.called;
-    career->saved_bytes = 0;
+    job_statistics->durable = step_of(part);
+    job_statistics->durable_ms = part->times.ended / 1000;
+    job_statistics->saved_us = part->times.ended - part->times.called;
+    job_statistics->saved_bytes = 0;
     for (size_t i = 0; i < part->stream_count; i++)
-        career->saved_bytes += bytes_of(&part->streams[i]);
-    histogram_add(&job->daemon->tally.durable, career->saved_us);
+        job_statistics->saved_bytes += bytes_of(&part->streams[i]);
+    histogram_add(&job->daemon->tally.durable, job_statistics->saved_us);
     log_about(LOG_INFO, account_subject(part, -1),
               "%s is durable, with %s from this node, after %s", part->turn.store->path,
-              show_size(career->saved_bytes).text, show_duration(career->saved_us / 1000).text);
+              show_size(job_statistics->saved_bytes).text,
+              show_duration(job_statistics->saved_us / 1000).text);
 }
 
 void account_close(const struct part *part) {
@@ -126,7 +127,7 @@ void account_close(const struct part *part) {
     } else if (operation_of(part) == OP_LOAD) {
         part->job->loads++;
         histogram_add(&tally->load, part->times.ended - part->times.called);
-    } else if (part->root && part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT) {
+    } else if (part->root && part->root->action == PB__ROOT_CALL__ACTION__SNAPSHOT) {
         tally->fallbacks[FALLBACK_SKIPPED] += part->skipped;
     }
 }

@@ -14,16 +14,16 @@ static void mark_covered(const struct layout *wanted, const vec_u64 *pieces, uin
 
 bool delegation_make(struct delegation *delegation, struct stream_files *files,
                      const struct layout *wanted, const vec_u64 *pieces) {
-    const struct catalogue *catalogue = files->reader.catalogue;
-    uint64_t block_size = catalogue->block_size, count = files->stream_size / block_size;
+    const struct checkpoint_index *checkpoint_index = files->reader.checkpoint_index;
+    uint64_t block_size = checkpoint_index->block_size, count = files->stream_size / block_size;
     bool *covered = new_array(count, sizeof *covered);
     bool ok = covered && (files->given || (files->given = new_array(count, sizeof *files->given)));
     if (ok)
         mark_covered(wanted, pieces, block_size, covered);
     for (size_t i = 0; ok && i < files->segments->count; i++) {
         const struct segment *segment = &files->segments->at[i];
-        bool stored =
-            segment->file < catalogue->files.count && catalogue->files.at[segment->file].checksums;
+        bool stored = segment->file < checkpoint_index->files.count &&
+                      checkpoint_index->files.at[segment->file].checksums;
         for (uint64_t at = 0; ok && stored && at + block_size <= segment->size; at += block_size) {
             uint64_t block = (segment->stream_offset + at) / block_size;
             if (!covered[block] || files->given[block] || block >= NO_INDEX)
@@ -40,7 +40,7 @@ bool delegation_make(struct delegation *delegation, struct stream_files *files,
 
 int delegation_confirm(struct delegation *delegation, const struct stream_files *files,
                        const Pb__Progress *progress, struct error *err) {
-    uint64_t end = progress->done / files->reader.catalogue->block_size;
+    uint64_t end = progress->done / files->reader.checkpoint_index->block_size;
     for (size_t next = 0; delegation->confirmed < delegation->blocks.count &&
                           delegation->blocks.at[delegation->confirmed] < end;
          next++, delegation->confirmed++) {

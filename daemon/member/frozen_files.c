@@ -38,7 +38,7 @@ static bool offer_to_stream(const struct job *job, struct stream *stream) {
             files->sharing[file].file = *earlier;
             store_ref(earlier->folder);
         }
-        /* A stream that passes through a smaller image cannot be read a second time. */
+        /* A stream that passes through a smaller staging buffer cannot be read a second time. */
         if (files->rank_files->files.at[file].slot & SLOT_FROZEN &&
             stream->lease->ring_size >= files->stream_size)
             files->sharing[file].plan = WRITE_UNLESS_SHARED;

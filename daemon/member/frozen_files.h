@@ -4,7 +4,8 @@
 
 #include "daemon/member/part.h"
 
-/* Whether the planned save may share a file. It must then have its images before it opens any. */
+/* Whether the planned save may share a file. It must then have its staging buffers before it opens
+ * any. */
 bool frozen_files_apply(const struct part *part);
 
 /* Before a save's pumps start. False if memory runs out. */

@@ -18,10 +18,11 @@ void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome *outc
     Pb__Failure failure;
     if (err) {
         failure = error_to_message(err);
+        outcome->result_case = PB__OUTCOME__RESULT_FAILURE;
         outcome->failure = &failure;
     }
     channel_send(trainer->copier.channel, FROM_DAEMON(request, OUTCOME, outcome, outcome), -1);
-    outcome->failure = NULL;
+    *outcome = (Pb__Outcome)PB__OUTCOME__INIT;
     trainer->waiting--;
 }
 
@@ -33,7 +34,7 @@ static void job_free(struct job *job) {
     TAILQ_FOREACH_SAFE(part, &job->parts, link, next)
         part_free(part);
     TAILQ_REMOVE(&job->daemon->jobs, job, link);
-    images_disown(&job->daemon->images, job, IDLE_IMAGES_MS);
+    staging_pool_disown(&job->daemon->staging_pool, job, IDLE_BUFFERS_MS);
     post_close(job);
     node_layout_free(job->layout);
     node_plan_unref(job->plan);
@@ -185,7 +186,7 @@ void job_leave(struct trainer *trainer) {
     error_format(&cause, -ECONNRESET, 0, "rank %u (pid %d) has exited or disconnected",
                  trainer->rank, trainer->pid);
     if (job) {
-        steering_set_beacon(trainer, -1);
+        steering_set_step_page(trainer, -1);
         TAILQ_REMOVE(&job->trainers, trainer, link);
         job->bereft = true;
         /* Ranks that are still starting up should learn why they cannot save. */
@@ -381,7 +382,7 @@ bool jobs_in_flight(const struct daemon *daemon) {
 static void limit_rejoining(struct job *job, uint64_t now) {
     if (!job->rejoined || job->complete || job->abandoned || !job_in_flight(job))
         job->waiting_since_ms = now;
-    uint64_t patience_ms = rejoin_patience_ms(job->silence_ms);
+    uint64_t patience_ms = rejoin_timeout_ms(job->silence_ms);
     if (now - job->waiting_since_ms < patience_ms)
         return;
     struct error cause;

@@ -3,7 +3,7 @@
 
 #include "common/cuda/transport.h"
 #include "common/export/export.h"
-#include "common/state/shared_layout.h"
+#include "common/tensor/shared_layout.h"
 #include "daemon/daemon.h"
 #include "daemon/io/copier.h"
 #include "proto/job.pb-c.h"
@@ -24,12 +24,12 @@ struct trainer {
     struct job *job; /* NULL unless it is seated */
     uint32_t rank;
     uint64_t next_sequence;
-    struct beacon *beacon;    /* while it counts steps */
-    uint64_t generation;      /* how many beacons it has had */
-    struct root *root;        /* that it has open */
-    struct error root_error;  /* or why it could not */
-    bool needs_no_gpu_worker; /* it has copied its GPU shards itself at its last save */
-    uint64_t prepared_size;   /* of the images that have been made ready for it */
+    struct step_page *step_page; /* while it counts steps */
+    uint64_t generation;         /* how many step pages it has had */
+    struct root *root;           /* that it has open */
+    struct error root_error;     /* or why it could not */
+    bool needs_no_gpu_worker;    /* it has copied its GPU shards itself at its last save */
+    uint64_t prepared_size;      /* of the staging buffers that have been made ready for it */
     enum copier_kind prepared_for;
     TAILQ_ENTRY(trainer) link;
 };

@@ -10,23 +10,23 @@ enum {
     MAX_THREADS = 64
 };
 
-int lending_locate(struct lending *lending, struct store *store, const struct catalogue *catalogue,
-                   struct error *err) {
-    lending->residences = new_array(catalogue->files.count, sizeof *lending->residences);
-    if (!lending->residences)
+int lending_locate(struct lending *lending, struct store *store,
+                   const struct checkpoint_index *checkpoint_index, struct error *err) {
+    lending->locations = new_array(checkpoint_index->files.count, sizeof *lending->locations);
+    if (!lending->locations)
         return error_memory(err);
-    for (size_t i = 0; i < catalogue->files.count; i++) {
-        struct residence *residence = &lending->residences[i];
-        const struct stored_file *file = &catalogue->files.at[i];
-        struct piece *piece = memory_store_locate(store, file->name, &residence->offset);
-        residence->image = NO_INDEX;
-        if (!piece || file->size > piece->size - residence->offset)
+    for (size_t i = 0; i < checkpoint_index->files.count; i++) {
+        struct file_location *location = &lending->locations[i];
+        const struct stored_file *file = &checkpoint_index->files.at[i];
+        struct piece *piece = memory_store_locate(store, file->name, &location->offset);
+        location->staging = NO_INDEX;
+        if (!piece || file->size > piece->size - location->offset)
             continue;
         /* A rank's files are listed together. */
         if ((!lending->pieces.count || *vec_last(&lending->pieces) != piece) &&
             !vec_push(&lending->pieces, piece))
             return error_memory(err);
-        residence->image = (uint32_t)lending->pieces.count - 1;
+        location->staging = (uint32_t)lending->pieces.count - 1;
     }
     return 0;
 }
@@ -58,8 +58,9 @@ static void inspect(struct task *task) {
             inspection->done = 0;
         }
         pthread_mutex_unlock(&inspection->mutex);
-        struct residence home = inspection->lending->residences[segment->file];
-        const uint8_t *file = inspection->lending->pieces.at[home.image]->image->data + home.offset;
+        struct file_location home = inspection->lending->locations[segment->file];
+        const uint8_t *file =
+            inspection->lending->pieces.at[home.staging]->staging->data + home.offset;
         struct error err;
         int r = reader_check(&inspection->reader, segment->file, offset,
                              (struct span){file + offset, size}, &err);
@@ -71,14 +72,15 @@ static void inspect(struct task *task) {
 }
 
 int lending_check(const struct lending *lending, struct store *store,
-                  const struct catalogue *catalogue, const struct load_plan *plan, unsigned cpus,
-                  struct error *err) {
-    struct inspection inspection = {.lending = lending,
-                                    .reader = {.store = store, .catalogue = catalogue},
-                                    .segments = &plan->lent,
-                                    .mutex = PTHREAD_MUTEX_INITIALIZER};
+                  const struct checkpoint_index *checkpoint_index, const struct load_plan *plan,
+                  unsigned cpus, struct error *err) {
+    struct inspection inspection = {
+        .lending = lending,
+        .reader = {.store = store, .checkpoint_index = checkpoint_index},
+        .segments = &plan->direct_segments,
+        .mutex = PTHREAD_MUTEX_INITIALIZER};
     struct inspector inspectors[MAX_THREADS];
-    struct pool *pool = plan->lent.count ? pool_new(MAX_THREADS) : NULL;
+    struct pool *pool = plan->direct_segments.count ? pool_new(MAX_THREADS) : NULL;
     for (unsigned i = 1; pool && i < MIN(cpus, MAX_THREADS); i++) {
         inspectors[i] = (struct inspector){.task.run = inspect, .inspection = &inspection};
         pool_submit(pool, &inspectors[i].task);
@@ -89,15 +91,15 @@ int lending_check(const struct lending *lending, struct store *store,
     return inspection.error.code ? error_copy(err, &inspection.error) : 0;
 }
 
-static Pb__Transfer transfer_of(const struct lending *lending, const struct loan *loan,
-                                struct lease *lease) {
-    const struct piece *piece = lending->pieces.at[loan->image];
+static Pb__Transfer transfer_of(const struct lending *lending,
+                                const struct direct_copy *direct_copy, struct lease *lease) {
+    const struct piece *piece = lending->pieces.at[direct_copy->staging];
     Pb__Transfer transfer = PB__TRANSFER__INIT;
-    *lease = lease_of(piece->image, piece->size);
-    transfer_set_image(&transfer, lease);
+    *lease = lease_of(piece->staging, piece->size);
+    transfer_set_staging(&transfer, lease);
     transfer.stream_size = transfer.limit = piece->size;
-    transfer.pieces = to_binary(pieces_span(&loan->pieces));
-    transfer.lent = true;
+    transfer.pieces = to_binary(pieces_span(&direct_copy->pieces));
+    transfer.is_snapshot = true;
     return transfer;
 }
 
@@ -106,27 +108,29 @@ static bool offer_to_gpu_worker(const struct lending *lending, struct call *call
                                 const struct rank_load *rank) {
     const Pb__GpuShards *gpu = call->message->call->gpu;
     struct daemon *daemon = call->part->job->daemon;
-    size_t count = gpu && !call->gpu_asked ? rank->loans.count : 0;
-    Pb__Transfer transfer = streams_transfer_of(call), *loans = new_array(count, sizeof *loans);
-    transfer.loans = new_array(count, sizeof *transfer.loans);
+    size_t count = gpu && !call->gpu_asked ? rank->direct_copies.count : 0;
+    Pb__Transfer transfer = streams_transfer_of(call),
+                 *direct_copies = new_array(count, sizeof *direct_copies);
+    transfer.direct_copies = new_array(count, sizeof *transfer.direct_copies);
     struct error ignored;
     if (count && !gpu->needs_existing_context)
         gpu_link_start(daemon, &ignored);
     bool decided = false;
-    if (loans && transfer.loans) {
+    if (direct_copies && transfer.direct_copies) {
         for (size_t i = 0; i < count; i++) {
             struct lease lease;
-            loans[i] = transfer_of(lending, &rank->loans.at[i], &lease);
-            transfer.loans[transfer.n_loans++] = &loans[i];
-            gpu_link_send_image(daemon, lease.image, (Pb__Image)PB__IMAGE__INIT);
+            direct_copies[i] = transfer_of(lending, &rank->direct_copies.at[i], &lease);
+            transfer.direct_copies[transfer.n_direct_copies++] = &direct_copies[i];
+            gpu_link_send_staging(daemon, lease.staging,
+                                  (Pb__StagingBuffer)PB__STAGING_BUFFER__INIT);
         }
         decided =
             streams_offer_to_gpu_worker(call, call->stream ? call->stream->lease : NULL, transfer);
     } else {
         part_fail_for_memory(call->part);
     }
-    free(loans);
-    free(transfer.loans);
+    free(direct_copies);
+    free(transfer.direct_copies);
     return decided;
 }
 
@@ -135,17 +139,18 @@ void lending_advance(const struct lending *lending, struct call *call,
     if (!call->borrowing || call->host.state == PORT_OPEN || !call->trainer ||
         !offer_to_gpu_worker(lending, call, rank))
         return;
-    if (call->loans == rank->loans.count) {
+    if (call->direct_copies == rank->direct_copies.count) {
         call->borrowing = false;
         part_advance(call->part);
         return;
     }
     struct lease lease;
-    Pb__Transfer transfer = transfer_of(lending, &rank->loans.at[call->loans++], &lease);
+    Pb__Transfer transfer =
+        transfer_of(lending, &rank->direct_copies.at[call->direct_copies++], &lease);
     streams_open_host(call, &lease, &transfer);
 }
 
 void lending_free(struct lending *lending) {
     vec_free(&lending->pieces);
-    free(lending->residences);
+    free(lending->locations);
 }

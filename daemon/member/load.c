@@ -12,7 +12,7 @@
 struct load {
     struct work work;
     struct part *part;
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     struct load_plan plan;
     struct relaying relaying;
     struct lending lending;
@@ -30,12 +30,12 @@ static int join(struct part *part, Pb__Report *report, struct buffer *scratch, s
     return 0;
 }
 
-static int check_identity(const struct part *part, const struct catalogue *catalogue,
+static int check_identity(const struct part *part, const struct checkpoint_index *checkpoint_index,
                           struct error *err) {
-    bool same = checkpoint_id_equal(catalogue->id, part->id);
+    bool same = checkpoint_id_equal(checkpoint_index->id, part->id);
     for (size_t i = 0; i < part->calls.count; i++) {
-        struct span expected = from_binary(part->calls.at[i]->message->call->checkpoint_id);
-        same &= !expected.size || span_equal(expected, checkpoint_id_span(&catalogue->id));
+        struct span expected = from_binary(part->calls.at[i]->message->call->load->checkpoint_id);
+        same &= !expected.size || span_equal(expected, checkpoint_id_span(&checkpoint_index->id));
     }
     if (same)
         return 0;
@@ -45,13 +45,13 @@ static int check_identity(const struct part *part, const struct catalogue *catal
                      part->turn.store->path);
 }
 
-/* Over TCP a whole image would travel. */
+/* Over TCP a whole staging buffer would travel. */
 static int offer_loans(struct load *load, struct error *err) {
     const struct part *part = load->part;
-    int r = lending_locate(&load->lending, part->turn.store, load->catalogue, err);
+    int r = lending_locate(&load->lending, part->turn.store, load->checkpoint_index, err);
     for (size_t i = 0; r == 0 && i < load->rank_count; i++)
         if (!part->calls.at[i]->message->call->folder->confined)
-            load->ranks[i].residences = load->lending.residences;
+            load->ranks[i].locations = load->lending.locations;
     return r;
 }
 
@@ -59,16 +59,16 @@ static void plan(struct work *work) {
     struct load *load = CONTAINER_OF(work, struct load, work);
     const struct part *part = load->part;
     struct error *err = &load->error;
-    int r = turn_catalogue(&part->turn, &load->catalogue, err);
+    int r = turn_checkpoint_index(&part->turn, &load->checkpoint_index, err);
     if (r == 0)
-        r = check_identity(part, load->catalogue, err);
+        r = check_identity(part, load->checkpoint_index, err);
     if (r == 0 && turn_is_for_snapshot(&part->turn))
         r = offer_loans(load, err);
-    if (r == 0 && (r = load_plan_build(&load->plan, load->catalogue, part->turn.store, load->ranks,
-                                       load->rank_count, err)) < 0)
+    if (r == 0 && (r = load_plan_build(&load->plan, load->checkpoint_index, part->turn.store,
+                                       load->ranks, load->rank_count, err)) < 0)
         error_prefix(err, "%s", part->turn.store->path);
     if (r == 0)
-        r = lending_check(&load->lending, part->turn.store, load->catalogue, &load->plan,
+        r = lending_check(&load->lending, part->turn.store, load->checkpoint_index, &load->plan,
                           MIN(part->job->daemon->cpus, part->job->daemon->io_threads), err);
     load->result = r;
 }
@@ -82,7 +82,8 @@ static bool checks_its_blocks(const struct call *call) {
 static bool prepare_stream(struct part *part, size_t number) {
     const struct load *load = part->load;
     struct stream *stream = &part->streams[number];
-    if (!stream_files_init_read(&stream->files, part->turn.store, load->catalogue, &load->plan))
+    if (!stream_files_init_read(&stream->files, part->turn.store, load->checkpoint_index,
+                                &load->plan))
         return false;
     if (load->plan.stream_for_each_rank) {
         stream->files.segments = &load->ranks[number].segments;
@@ -112,7 +113,7 @@ static int prepare(struct part *part, struct error *err) {
         struct stream *stream = &part->streams[separate ? i : 0];
         call->pieces = pieces_span(&load->ranks[i].pieces);
         call->stream = call->pieces.size ? stream : NULL;
-        call->borrowing = load->ranks[i].loans.count;
+        call->borrowing = load->ranks[i].direct_copies.count;
         if (checks_its_blocks(call) &&
             !delegation_make(&call->delegation, &stream->files, load->ranks[i].wanted,
                              &load->ranks[i].pieces))
@@ -128,11 +129,11 @@ static void planned(struct work *work) {
     if (load->result < 0 || (!part->failed && prepare(part, &load->error) < 0))
         part_fail(part, &load->error);
     if (!part->failed)
-        streams_start(part, load->catalogue->block_size);
+        streams_start(part, load->checkpoint_index->block_size);
     part_advance(part);
 }
 
-static struct load_options options_of(const struct part *part, const Pb__Call *call) {
+static struct load_options options_of(const struct part *part, const Pb__LoadCall *call) {
     struct load_options options = {.allow_missing = call->allow_missing,
                                    .world_size = call->allow_resize ? 0 : part->job->world_size};
     if (call->scaling) {
@@ -169,7 +170,7 @@ static void start(struct part *part, const Pb__Order *order) {
     load->plan.stream_for_each_rank = feeds_several_gpus(part);
     for (size_t i = 0; i < load->rank_count; i++) {
         load->ranks[i].wanted = &part->calls.at[i]->layout->layout;
-        load->ranks[i].options = options_of(part, part->calls.at[i]->message->call);
+        load->ranks[i].options = options_of(part, part->calls.at[i]->message->call->load);
     }
     part->load = load;
     part->working = true;
@@ -205,20 +206,22 @@ static void report(struct part *part) {
 
 static void hear(struct part *part, const Pb__Order *order) {
     relaying_obey(&part->load->relaying, order);
-    const struct layout *stored = &part->load->catalogue->layout;
+    const struct layout *stored = &part->load->checkpoint_index->layout;
     for (uint32_t leaf = 0; order->used.len && leaf < stored->leaves.count; leaf++)
         if (!load_plan_uses(from_binary(order->used), leaf))
             path_list(layout_path(stored, leaf), &part->names);
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    union outcome_parts *scratch) {
+                    struct outcome_parts *scratch) {
     const struct rank_load *rank = &part->load->ranks[call];
     scratch->values = blobs_to_message(&rank->values);
-    outcome->values = &scratch->values;
-    outcome->names = to_binary(buffer_span(&part->names));
-    outcome->missing = rank->missing.at;
-    outcome->n_missing = rank->missing.count;
+    pb__load_result__init(outcome->load = &scratch->load);
+    outcome->result_case = PB__OUTCOME__RESULT_LOAD;
+    outcome->load->values = &scratch->values;
+    outcome->load->unused = to_binary(buffer_span(&part->names));
+    outcome->load->missing = rank->missing.at;
+    outcome->load->n_missing = rank->missing.count;
 }
 
 static void release(struct part *part) {
@@ -230,7 +233,7 @@ static void release(struct part *part) {
     lending_free(&load->lending);
     relaying_end(&load->relaying);
     load_plan_free(&load->plan);
-    catalogue_unref(load->catalogue);
+    checkpoint_index_unref(load->checkpoint_index);
     free(load);
 }
 

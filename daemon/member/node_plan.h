@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/format/shard_file.h"
-#include "common/state/shared_layout.h"
+#include "common/tensor/shared_layout.h"
 #include "proto/job.pb-c.h"
 
 struct node_layout {

@@ -4,8 +4,8 @@
 
 #include "common/base/closer.h"
 #include "common/base/machine.h"
-#include "common/state/value.h"
 #include "common/store/folder_message.h"
+#include "common/tensor/value.h"
 #include "daemon/member/account.h"
 #include "daemon/member/post.h"
 #include "daemon/member/rooted.h"
@@ -74,7 +74,7 @@ void part_fail_for_rank(struct part *part, uint32_t rank, const struct error *ca
 }
 
 static int check_values(struct call *call, struct error *err) {
-    bool sound = blobs_view(call->message->call->values, &call->values) &&
+    bool sound = blobs_view(call->message->call->save->values, &call->values) &&
                  blobs_count(&call->values) == call->layout->value_count;
     for (size_t i = 0; sound && i < blobs_count(&call->values); i++)
         sound = value_is_valid(blobs_get(&call->values, i));
@@ -84,9 +84,9 @@ static int check_values(struct call *call, struct error *err) {
 /* Takes the descriptor. */
 static int accept_call(struct part *part, struct call *call, int descriptor, struct error *err) {
     const Pb__Call *message = call->message->call;
-    const struct part_kind *kind = message->kind == PB__CALL__KIND__LOAD   ? &part_load
-                                   : message->kind == PB__CALL__KIND__SAVE ? &part_save
-                                                                           : &part_resume;
+    const struct part_kind *kind = message->kind_case == PB__CALL__KIND_LOAD   ? &part_load
+                                   : message->kind_case == PB__CALL__KIND_SAVE ? &part_save
+                                                                               : &part_resume;
     if (!part->kind) {
         int r =
             turn_open(&part->turn, &part->job->daemon->folders, message->folder, descriptor, err);
@@ -131,7 +131,7 @@ static bool is_worth_repeating(const struct part *part) {
 
 static void answer(struct part *part, struct trainer *trainer, uint64_t request, size_t call) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
-    union outcome_parts scratch;
+    struct outcome_parts scratch;
     outcome.sequence = part->sequence;
     struct job *job = part->job;
     outcome.interrupted =
@@ -141,7 +141,7 @@ static void answer(struct part *part, struct trainer *trainer, uint64_t request,
     if (!part->failed)
         part->kind->outcome(part, call, &outcome, &scratch);
     if (warns)
-        outcome.warnings = to_binary(buffer_span(&job->warnings));
+        outcome.save->warnings = to_binary(buffer_span(&job->warnings));
     trainer_answer(trainer, request, &outcome, part->failed ? &part->error : NULL);
     if (warns)
         buffer_free(&job->warnings);

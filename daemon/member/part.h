@@ -29,11 +29,11 @@ struct call {
     bool gpu_decided;            /* the rank has been told who copies its GPU shards */
     bool told_copied, confirmed; /* of a lazy save */
     bool borrowing;              /* it has loans to copy, before its stream */
-    size_t loans;                /* that have been started */
+    size_t direct_copies;        /* that have been started */
 };
 
-/* An image between storage and the calls that use it: one a rank in a save, and in a load one in
- * all or one a rank. */
+/* A staging buffer between storage and the calls that use it: one a rank in a save, and in a load
+ * one in all or one a rank. */
 struct stream {
     struct stream_files files;
     struct pump pump;
@@ -67,7 +67,7 @@ struct part {
     struct checkpoint_id id;
     struct stream *streams;
     size_t stream_count;
-    struct image_request memory;
+    struct staging_request memory;
     bool advancing, again;
 
     struct node_plan *plan; /* of a save */
@@ -86,15 +86,17 @@ struct part {
     struct work scanning;             /* in the place of a task, for a reader */
     bool root_prepared, root_adopted; /* its task before joining, or after, has been started */
     Pb__Offers *offers;
-    bool holds;   /* its images are to stay as a snapshot */
+    bool holds;   /* its staging buffers are to stay as a snapshot */
     bool skipped; /* a snapshot that is not taken */
     TAILQ_ENTRY(part) link;
 };
 
 /* What an outcome points to. */
-union outcome_parts {
+struct outcome_parts {
     Pb__Blobs values;
     Pb__Phases phases;
+    Pb__SaveResult save;
+    Pb__LoadResult load;
 };
 
 /* How the kinds of round differ. */
@@ -110,11 +112,15 @@ struct part_kind {
     void (*hear)(struct part *part, const Pb__Order *order);
     /* Adds to a successful call's outcome. What it borrows goes into `scratch`. */
     void (*outcome)(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    union outcome_parts *scratch);
+                    struct outcome_parts *scratch);
     void (*release)(struct part *part);
 };
 
 extern const struct part_kind part_save, part_load, part_resume;
+
+static inline bool call_is_lazy(const struct call *call) {
+    return call->message->call->kind_case == PB__CALL__KIND_SAVE && call->message->call->save->lazy;
+}
 
 /* Of a part that has its calls. */
 static inline bool part_has_rank_0(const struct part *part) {

@@ -20,27 +20,28 @@ static enum copier_kind copier_of(const struct call *call) {
                                                 : COPIED_FROM_GPU_BY_TRAINER;
 }
 
-static void prepare(void *context, struct image *image) {
+static void prepare(void *context, struct staging_buffer *staging) {
     const struct call *call = context;
-    Pb__Image message = PB__IMAGE__INIT;
-    message.preparation = copier_of(call) == COPIED_ON_HOST ? PB__IMAGE__PREPARATION__POPULATE
-                                                            : PB__IMAGE__PREPARATION__PIN;
+    Pb__StagingBuffer message = PB__STAGING_BUFFER__INIT;
+    message.preparation = copier_of(call) == COPIED_ON_HOST
+                              ? PB__STAGING_BUFFER__PREPARATION__POPULATE
+                              : PB__STAGING_BUFFER__PREPARATION__PIN;
     if (copier_of(call) == COPIED_BY_GPU_WORKER) {
         message.gpu = call->message->call->gpu->devices[0]->uuid;
-        gpu_link_send_image(call->part->job->daemon, image, message);
+        gpu_link_send_staging(call->part->job->daemon, staging, message);
     } else {
-        image_lend(image, call->trainer->pid);
-        copier_send_image(&call->trainer->copier, image, message);
+        staging_lend(staging, call->trainer->pid);
+        copier_send_staging(&call->trainer->copier, staging, message);
     }
 }
 
 void preparation_start(struct part *part, unsigned count) {
-    struct images *images = &part->job->daemon->images;
+    struct staging_pool *staging_pool = &part->job->daemon->staging_pool;
     bool measured = false;
     for (size_t i = 0; i < part->calls.count; i++) {
         struct call *call = part->calls.at[i];
         struct trainer *trainer = call->trainer;
-        /* A trainer on TCP has no image of this node's. */
+        /* A trainer on TCP has no staging buffer of this node's. */
         if (!trainer || !call->stream || trainer->pid == getpid())
             continue;
         const struct lease *lease = call->stream->lease;
@@ -49,10 +50,10 @@ void preparation_start(struct part *part, unsigned count) {
         if (!count || (trainer->prepared_size == lease->wanted && trainer->prepared_for == copier))
             continue;
         if (!measured)
-            images_measure(images, part->job);
+            staging_pool_measure(staging_pool, part->job);
         measured = true;
         trainer->prepared_size = lease->wanted;
         trainer->prepared_for = copier;
-        images_provide(images, part->job, lease, count, prepare, call);
+        staging_pool_provide(staging_pool, part->job, lease, count, prepare, call);
     }
 }

@@ -73,7 +73,7 @@ static const char *waiting_for_room(const struct part *part) {
     const struct part *other;
     TAILQ_FOREACH(other, &part->job->parts, link)
         earlier += other->sequence < part->sequence && other->root && !other->ended &&
-                   other->root->act == PB__ROOT_CALL__ACT__SAVE;
+                   other->root->action == PB__ROOT_CALL__ACTION__SAVE;
     if (earlier >= SAVES_WRITTEN_AT_ONCE)
         return "storage to finish earlier saves";
     return maintenance_is_sweeping(vault->maintenance) ? "the deletion of old checkpoints" : NULL;

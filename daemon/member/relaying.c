@@ -2,9 +2,9 @@
 
 #include <unistd.h>
 
+#include "common/base/message.h"
 #include "daemon/gpu/link.h"
 #include "daemon/member/account.h"
-#include "proto/message.h"
 
 /* Of all members together, so that the coordinator's choice stays quick. */
 #define MAX_STRETCHES (1 << 20)
@@ -20,7 +20,7 @@ void relaying_offer(struct relaying *relaying, struct part *part, const struct l
     uint64_t nodes = divide_up(part->job->world_size, MAX(part->calls.count, 1));
     part->may_relay =
         allowed && relaying->gpu && nodes > 1 && plan->segments.count * nodes <= MAX_STRETCHES &&
-        relay_list_wanted(plan, part->streams->files.reader.catalogue, &relaying->words);
+        relay_list_wanted(plan, part->streams->files.reader.checkpoint_index, &relaying->words);
     relaying->wanted.words = relaying->words.at;
     relaying->wanted.n_words = relaying->words.count;
     relaying->wanted.eager = relaying->gpu && relaying->gpu->relay == PB__GPU_SHARDS__RELAY__ON;

@@ -34,10 +34,11 @@ static void adopt(const struct part *part) {
     vault->replicated = NO_STEP;
     replicas_cancel(vault);
     memory_stores_adopt(vault, from_memory ? chosen : NO_STEP);
-    struct career *career = tally_career(&vault->daemon->tally, part->job->name);
-    career->staged = chosen.step;
-    career->replicated = -1;
-    career->durable = from_memory ? MIN(career->durable, chosen.step) : chosen.step;
+    struct job_statistics *job_statistics =
+        tally_job_statistics(&vault->daemon->tally, part->job->name);
+    job_statistics->staged = chosen.step;
+    job_statistics->replicated = -1;
+    job_statistics->durable = from_memory ? MIN(job_statistics->durable, chosen.step) : chosen.step;
 }
 
 static void log_resumed(const struct part *part) {
@@ -50,7 +51,7 @@ static void log_resumed(const struct part *part) {
 
 static void start(struct part *part, const Pb__Order *order) {
     bool ok = streams_allocate(part, 0);
-    if (ok && part->root->act == PB__ROOT_CALL__ACT__FIND) {
+    if (ok && part->root->action == PB__ROOT_CALL__ACTION__FIND) {
         ok = take_offers(part, order->offers);
     } else if (ok) {
         if (rooted_claims(part))
@@ -69,8 +70,8 @@ static void report(struct part *part) {
         part_report(part, &report);
     }
     /* Storage changes only once no node has a later snapshot that it could flush. */
-    if (part->all_ready && part->root->act == PB__ROOT_CALL__ACT__ADOPT && rooted_claims(part) &&
-        part_has_rank_0(part) && !part->root_adopted && part->job->vault) {
+    if (part->all_ready && part->root->action == PB__ROOT_CALL__ACTION__ADOPT &&
+        rooted_claims(part) && part_has_rank_0(part) && !part->root_adopted && part->job->vault) {
         part->root_adopted = true;
         part->task.kind = TASK_ADOPT;
         rooted_queue_task(part);
@@ -88,9 +89,10 @@ static void hear(struct part *part, const Pb__Order *order) {
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    union outcome_parts *scratch) {
+                    struct outcome_parts *scratch) {
     (void)call;
     (void)scratch;
+    outcome->result_case = part->offers ? PB__OUTCOME__RESULT_OFFERS : PB__OUTCOME__RESULT__NOT_SET;
     outcome->offers = part->offers;
 }
 

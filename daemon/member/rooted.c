@@ -7,8 +7,8 @@
 #include "daemon/snapshot/shelf.h"
 
 bool rooted_in_memory(const struct part *part) {
-    return part->root && (part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT ||
-                          part->root->act == PB__ROOT_CALL__ACT__REHEARSE);
+    return part->root && (part->root->action == PB__ROOT_CALL__ACTION__SNAPSHOT ||
+                          part->root->action == PB__ROOT_CALL__ACTION__DRY_RUN);
 }
 
 bool rooted_claims(const struct part *part) {
@@ -21,10 +21,10 @@ int rooted_accept(struct part *part, const struct call *call, struct error *err)
         return error_set(err, -EINVAL,
                          "it is at another step than the other ranks; every rank must make the "
                          "same calls");
-    bool resumes = root && root->act >= PB__ROOT_CALL__ACT__FIND;
+    bool resumes = root && root->action >= PB__ROOT_CALL__ACTION__FIND;
     if (resumes != (part->kind == &part_resume) || (root && part->kind == &part_load) ||
-        (root && (root->act > PB__ROOT_CALL__ACT__ADOPT ||
-                  (root->reading && !resumes && root->act != PB__ROOT_CALL__ACT__REHEARSE) ||
+        (root && (root->action > PB__ROOT_CALL__ACTION__ADOPT ||
+                  (root->reading && !resumes && root->action != PB__ROOT_CALL__ACTION__DRY_RUN) ||
                   root->step < -resumes)))
         return error_set(err, -EBADMSG, "a call of a root is malformed");
     if (root && !call->trainer->root)
@@ -33,7 +33,7 @@ int rooted_accept(struct part *part, const struct call *call, struct error *err)
     return root && *root->pin ? pin_check(root->pin, err) : 0;
 }
 
-/* One at a time: then two images a rank are enough, and they end in order. */
+/* One at a time: then two staging buffers a rank are enough, and they end in order. */
 static bool follows_a_snapshot(const struct part *part) {
     const struct part *other;
     TAILQ_FOREACH(other, &part->job->parts, link)
@@ -70,7 +70,7 @@ static const struct part *earlier_plain_save(const struct part *finding) {
 }
 
 static bool is_finding(const struct part *part) {
-    return part->root->act == PB__ROOT_CALL__ACT__FIND;
+    return part->root->action == PB__ROOT_CALL__ACTION__FIND;
 }
 
 /* The vault of the root that the part's ranks have open, whoever has claimed it; or NULL. */
@@ -263,9 +263,9 @@ static struct piece *piece_of(struct stream *stream) {
             record.slots[i] = files->rank_files->files.at[i].slot;
             record.sizes[i] = files->rank_files->files.at[i].size;
         }
-        struct image *image = stream->lease->image;
-        stream->lease->image = NULL;
-        piece = piece_new(&record, image);
+        struct staging_buffer *staging = stream->lease->staging;
+        stream->lease->staging = NULL;
+        piece = piece_new(&record, staging);
     }
     free(hashes);
     free(record.slots);
@@ -289,7 +289,8 @@ int rooted_add_manifest(struct job *job, struct checkpoint_id id, struct span ma
     if (!snapshot)
         return error_set(err, -ECANCELED, "the coordinator's own node has left the round");
     struct piece *piece = NULL;
-    int r = piece_from_bytes(&job->daemon->images, snapshot->world_size, manifest, &piece, err);
+    int r =
+        piece_from_bytes(&job->daemon->staging_pool, snapshot->world_size, manifest, &piece, err);
     if (r < 0 || !shelf_put(snapshot, piece))
         return r < 0 ? r : error_memory(err);
     snapshot->label = maintenance_label(job->vault->maintenance);
@@ -306,8 +307,8 @@ void rooted_retire(struct part *part) {
     /* Without a coordinator, nobody knows whether it has become complete. */
     if (snapshot && snapshot->pending && !part->job->abandoned)
         shelf_drop(vault, snapshot);
-    if (part->root->act == PB__ROOT_CALL__ACT__SAVE)
+    if (part->root->action == PB__ROOT_CALL__ACTION__SAVE)
         maintenance_note_saved(vault->maintenance, part->failed || *part->root->pin);
-    else if (part->root->act == PB__ROOT_CALL__ACT__SNAPSHOT && !part->failed)
+    else if (part->root->action == PB__ROOT_CALL__ACTION__SNAPSHOT && !part->failed)
         ++*(part->skipped ? &vault->skipped : &vault->taken);
 }

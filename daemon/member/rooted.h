@@ -29,7 +29,7 @@ void rooted_wake(struct daemon *daemon);
 /* Appends the steps that are on their way to storage. `job` may be NULL. */
 bool rooted_busy_steps(const struct job *job, vec_u64 *steps);
 
-/* Moves a save's images into the vault, as a snapshot that is pending. */
+/* Moves a save's staging buffers into the vault, as a snapshot that is pending. */
 bool rooted_shelve(struct part *part);
 
 /* Completes it. */

@@ -1,6 +1,6 @@
 /* A node's part in a save. */
 #include "common/base/machine.h"
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 #include "daemon/member/account.h"
 #include "daemon/member/frozen_files.h"
 #include "daemon/member/node_plan.h"
@@ -44,7 +44,7 @@ static bool merge_digests(const struct part *part, vec_u64 *merged) {
     } *firsts = new_array(layout->merged.leaves.count, sizeof *firsts);
     bool ok = firsts;
     for (size_t i = 0, begin = 0; ok && i < layout->rank_count; i++) {
-        const Pb__Call *call = part->calls.at[i]->message->call;
+        const Pb__SaveCall *call = part->calls.at[i]->message->call->save;
         size_t count = layout->ranks[i]->layout.shards.count;
         for (size_t d = 0; ok && d < call->n_digests && call->digests[d] >> 32 < count; d++) {
             uint32_t leaf = layout->merged.shards.at[begin + (call->digests[d] >> 32)].leaf;
@@ -90,7 +90,7 @@ static int prepare(struct part *part, struct error *err) {
     return 0;
 }
 
-static uint64_t image_bytes(const struct part *part) {
+static uint64_t staged_bytes(const struct part *part) {
     uint64_t size = 0;
     for (size_t i = 0; i < part->stream_count; i++)
         size += part->streams[i].files.stream_size;
@@ -103,7 +103,7 @@ static bool takes_snapshots(const struct part *part) {
 
 /* The newest snapshot stays whole until the next one is. */
 static int check_budget(const struct part *part, struct error *err) {
-    uint64_t needed = 2 * image_bytes(part), limit = part->job->daemon->images.budget;
+    uint64_t needed = 2 * staged_bytes(part), limit = part->job->daemon->staging_pool.budget;
     if (!rooted_in_memory(part) || !takes_snapshots(part) || needed <= limit)
         return 0;
     return error_set(err, -ENOMEM,
@@ -131,19 +131,19 @@ static void note_waiting(struct part *part) {
 
 static void note_short_memory(struct part *part) {
     const struct daemon *daemon = part->job->daemon;
-    uint64_t limit = daemon->images.limit;
-    if (limit < MIN(image_bytes(part), daemon->images.budget))
+    uint64_t limit = daemon->staging_pool.limit;
+    if (limit < MIN(staged_bytes(part), daemon->staging_pool.budget))
         job_warn(part->job, WARNED_OF_MEMORY,
                  "training waits for storage on node %s: its share of a save is %s, and only %s of "
                  "memory can be spared; give the job more memory",
-                 daemon->node, show_size(image_bytes(part)).text, show_size(limit).text);
+                 daemon->node, show_size(staged_bytes(part)).text, show_size(limit).text);
 }
 
 /* Replicas that were asked for fail by the budget alone, since what is free comes and goes. */
 static uint64_t memory_for_snapshots(const struct part *part) {
-    const struct images *images = &part->job->daemon->images;
+    const struct staging_pool *staging_pool = &part->job->daemon->staging_pool;
     const struct vault *vault = part->job->vault;
-    return vault && vault->root.options.replicas < 0 ? images->limit : images->budget;
+    return vault && vault->root.options.replicas < 0 ? staging_pool->limit : staging_pool->budget;
 }
 
 static void start(struct part *part, const Pb__Order *order) {
@@ -155,10 +155,10 @@ static void start(struct part *part, const Pb__Order *order) {
     }
     if (rooted_claims(part))
         memory_stores_withdraw(part->job->vault);
-    part->skipped = part->root && part->root->act == PB__ROOT_CALL__ACT__REHEARSE;
+    part->skipped = part->root && part->root->action == PB__ROOT_CALL__ACTION__DRY_RUN;
     part->holds = takes_snapshots(part) && !part->skipped;
     if (part->skipped)
-        images_measure(&part->job->daemon->images, part->job);
+        staging_pool_measure(&part->job->daemon->staging_pool, part->job);
     else
         streams_start(part, BLOCK_SIZE_DEFAULT);
     if (!rooted_in_memory(part))
@@ -179,7 +179,7 @@ static bool report_values(struct part *part) {
     Pb__Report report = PB__REPORT__INIT;
     report.kind = PB__REPORT__KIND__READY;
     report.values = &message;
-    report.size = image_bytes(part);
+    report.size = staged_bytes(part);
     report.memory_limit = memory_for_snapshots(part);
     report.held = part->holds;
     if (ok)
@@ -223,11 +223,12 @@ static bool report_files(struct part *part) {
 }
 
 static bool rehearses_to_prepare(const struct part *part) {
-    return part->root && part->root->act == PB__ROOT_CALL__ACT__REHEARSE && part->root->prepare;
+    return part->root && part->root->action == PB__ROOT_CALL__ACTION__DRY_RUN &&
+           part->root->prepare;
 }
 
 /* The newest snapshot stays whole while the next one is copied. */
-static unsigned images_to_prepare(const struct part *part) {
+static unsigned staging_pool_to_prepare(const struct part *part) {
     if (!part->holds && !rehearses_to_prepare(part))
         return 0;
     return takes_snapshots(part) ? 2 : 1;
@@ -242,7 +243,7 @@ static void report(struct part *part) {
         return;
     bool ok = true;
     if (!part->ready && !part->memory.waiting && streams_copied(part)) {
-        preparation_start(part, images_to_prepare(part));
+        preparation_start(part, staging_pool_to_prepare(part));
         ok = part->ready = report_values(part);
     }
     if (part->ready && !part->times.written && streams_done(part)) {
@@ -264,12 +265,14 @@ static void hear(struct part *part, const Pb__Order *order) {
 }
 
 static void outcome(const struct part *part, size_t call, Pb__Outcome *outcome,
-                    union outcome_parts *scratch) {
+                    struct outcome_parts *scratch) {
     scratch->phases = account_phases(part, call);
-    outcome->phases = &scratch->phases;
-    outcome->skipped = part->skipped;
+    pb__save_result__init(outcome->save = &scratch->save);
+    outcome->result_case = PB__OUTCOME__RESULT_SAVE;
+    outcome->save->phases = &scratch->phases;
+    outcome->save->skipped = part->skipped;
     if (part->calls.at[call]->rank == 0)
-        outcome->names = to_binary(buffer_span(&part->names));
+        outcome->save->differing = to_binary(buffer_span(&part->names));
 }
 
 static void release(struct part *part) {

@@ -7,10 +7,10 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/net/step_page.h"
 #include "daemon/member/part.h"
 #include "daemon/member/post.h"
 #include "daemon/snapshot/vault.h"
-#include "proto/beacon.h"
 
 struct waiter {
     struct asker asker;
@@ -64,7 +64,7 @@ static struct waiter *add_waiter(struct job *job, struct asker asker) {
 static bool is_counting(const struct job *job) {
     const struct trainer *trainer;
     TAILQ_FOREACH(trainer, &job->trainers, link)
-        if (trainer->beacon)
+        if (trainer->step_page)
             return true;
     return false;
 }
@@ -196,14 +196,14 @@ static void fail_uncalled(struct job *job, const struct error *cause) {
             finish(job, waiter, NULL, cause);
 }
 
-void steering_set_beacon(struct trainer *trainer, int descriptor) {
-    if (trainer->beacon) {
+void steering_set_step_page(struct trainer *trainer, int descriptor) {
+    if (trainer->step_page) {
         struct error cause;
         error_format(&cause, -ECANCELED, 0, "rank %u stopped training before the step to be saved",
                      trainer->rank);
-        atomic_store(&trainer->beacon->held, 0);
-        munmap(trainer->beacon, sizeof *trainer->beacon);
-        trainer->beacon = NULL;
+        atomic_store(&trainer->step_page->held, 0);
+        munmap(trainer->step_page, sizeof *trainer->step_page);
+        trainer->step_page = NULL;
         fail_uncalled(trainer->job, &cause);
     }
     if (descriptor < 0)
@@ -212,30 +212,30 @@ void steering_set_beacon(struct trainer *trainer, int descriptor) {
     int seals = fcntl(descriptor, F_GET_SEALS);
     /* Unless it is sealed, the trainer could kill the daemon with SIGBUS. */
     if (seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(descriptor, &status) == 0 &&
-        (size_t)status.st_size >= sizeof(struct beacon)) {
+        (size_t)status.st_size >= sizeof(struct step_page)) {
         void *page =
-            mmap(NULL, sizeof(struct beacon), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-        trainer->beacon = page == MAP_FAILED ? NULL : page;
+            mmap(NULL, sizeof(struct step_page), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+        trainer->step_page = page == MAP_FAILED ? NULL : page;
         trainer->generation++;
     }
     close(descriptor);
 }
 
 static int hold_rank(const struct trainer *trainer, Pb__Report *report, struct error *err) {
-    struct beacon *beacon = trainer->beacon;
-    if (!beacon)
+    struct step_page *step_page = trainer->step_page;
+    if (!step_page)
         return error_set(err, -EINVAL,
                          "rank %u is not counting steps; that takes a Checkpointer or dcp_step(), "
                          "on the daemon's Unix socket",
                          trainer->rank);
-    if (beacon->posted - beacon->taken >= BEACON_TARGETS)
+    if (step_page->posted - step_page->taken >= STEP_TARGETS_MAX)
         return error_set(err, -EAGAIN, "rank %u has yet to make %d saves that were asked for",
-                         trainer->rank, BEACON_TARGETS);
+                         trainer->rank, STEP_TARGETS_MAX);
     if (report->generation && report->generation != trainer->generation)
         return error_set(err, -EAGAIN, "the ranks are starting to count anew; ask again");
     report->generation = trainer->generation;
-    atomic_store(&beacon->held, 1);
-    int64_t step = atomic_load(&beacon->step);
+    atomic_store(&step_page->held, 1);
+    int64_t step = atomic_load(&step_page->step);
     report->step = MAX(report->step, step);
     return 0;
 }
@@ -256,20 +256,21 @@ static void hold(struct job *job, uint64_t number) {
     post_report(job, &report);
 }
 
-/* Only a beacon that was held gets the target: one that is newer belongs to another count. */
-static void release(struct job *job, const struct beacon_target *target) {
+/* Only a step page that was held gets the target: one that is newer belongs to another count. */
+static void release(struct job *job, const struct step_target *target) {
     const struct trainer *trainer;
     TAILQ_FOREACH(trainer, &job->trainers, link) {
-        struct beacon *beacon = trainer->beacon;
-        if (!beacon || !beacon->held)
+        struct step_page *step_page = trainer->step_page;
+        if (!step_page || !step_page->held)
             continue;
-        const struct beacon_target *last = &beacon->targets[(beacon->posted - 1) % BEACON_TARGETS];
+        const struct step_target *last =
+            &step_page->targets[(step_page->posted - 1) % STEP_TARGETS_MAX];
         if (target &&
-            !(beacon->posted && last->step == target->step && last->stop >= target->stop)) {
-            beacon->targets[beacon->posted % BEACON_TARGETS] = *target;
-            atomic_fetch_add(&beacon->posted, 1);
+            !(step_page->posted && last->step == target->step && last->stop >= target->stop)) {
+            step_page->targets[step_page->posted % STEP_TARGETS_MAX] = *target;
+            atomic_fetch_add(&step_page->posted, 1);
         }
-        atomic_store(&beacon->held, 0);
+        atomic_store(&step_page->held, 0);
     }
     job->holding = false;
 }
@@ -287,7 +288,7 @@ void steering_obey(struct job *job, const Pb__Order *order) {
     struct error err;
     if (order->failure)
         error_from_message(order->failure, &err);
-    release(job, order->failure ? NULL : &(struct beacon_target){order->step, order->stop});
+    release(job, order->failure ? NULL : &(struct step_target){order->step, order->stop});
     struct waiter *waiter, *next;
     TAILQ_FOREACH_SAFE(waiter, &job->waiters, link, next) {
         /* One that wants a stop has asked too late for this target, and gets the next. */
@@ -332,11 +333,11 @@ static void ask_for_ranks(struct job *job) {
     uint32_t wanted = 0;
     const struct trainer *trainer;
     TAILQ_FOREACH(trainer, &job->trainers, link)
-        wanted |= trainer->beacon ? beacon_unserved(trainer->beacon) : 0;
+        wanted |= trainer->step_page ? step_page_unserved(trainer->step_page) : 0;
     if (!wanted || steering_busy(job))
         return;
     Dcpd__SaveRequest request = DCPD__SAVE_REQUEST__INIT;
-    request.stop = (wanted & BEACON_STOP) != 0;
+    request.stop = (wanted & REQUESTED_STOP) != 0;
     steering_save_job(job, &request, (struct asker){0});
 }
 

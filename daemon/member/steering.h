@@ -1,4 +1,4 @@
-/* Saves that are asked for from outside a job: the ranks' beacons, and those who wait. */
+/* Saves that are asked for from outside a job: the ranks' step pages, and those who wait. */
 #pragma once
 
 #include "daemon/member/job.h"
@@ -21,9 +21,10 @@ void steering_flush(struct daemon *daemon, const Dcpd__FlushRequest *request, st
 /* No asker with this context is answered any more. */
 void steering_drop(struct daemon *daemon, const void *context);
 
-/* The trainer starts counting steps with this beacon, whose descriptor is taken; or with -1 stops.
+/* The trainer starts counting steps with this step page, whose descriptor is taken; or with -1
+ * stops.
  */
-void steering_set_beacon(struct trainer *trainer, int descriptor);
+void steering_set_step_page(struct trainer *trainer, int descriptor);
 
 /* A HOLD or a TARGET. */
 void steering_obey(struct job *job, const Pb__Order *order);

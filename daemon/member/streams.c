@@ -99,7 +99,7 @@ static void start_pumps(struct part *part) {
         streams_open_files(part);
 }
 
-static void on_memory(struct image_request *request, const struct error *err) {
+static void on_memory(struct staging_request *request, const struct error *err) {
     struct part *part = CONTAINER_OF(request, struct part, memory);
     part->skipped = request->whole && err && err->code == -ENOSPC;
     for (size_t i = 0; i < request->count; i++)
@@ -120,7 +120,7 @@ void streams_start(struct part *part, uint64_t block_size) {
     part->memory.lasting = part->holds;
     part->memory.brief = part->kind == &part_load;
     part->memory.answer = on_memory;
-    images_request(&daemon->images, &part->memory);
+    staging_pool_request(&daemon->staging_pool, &part->memory);
 }
 
 static int note_pinning(struct port *port, const Pb__Progress *progress, struct error *err) {
@@ -161,10 +161,10 @@ void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfe
     transfer->node_ranks = (uint32_t)call->part->calls.count;
     call->host = (struct port){.changed = on_port, .context = call};
     if (transfer->block_size)
-        call->host.inspect = transfer->to_image ? take_checksums : confirm_checksums;
+        call->host.inspect = transfer->to_staging ? take_checksums : confirm_checksums;
     /* For a trainer on TCP, the one that copies is a thread of this process. */
     if (call->trainer->pid != getpid())
-        image_lend(lease->image, call->trainer->pid);
+        staging_lend(lease->staging, call->trainer->pid);
     copier_open(&call->trainer->copier, &call->host, call->message->request, lease, transfer);
 }
 
@@ -200,17 +200,17 @@ bool streams_offer_to_gpu_worker(struct call *call, const struct lease *lease,
 
 Pb__Transfer streams_transfer_of(const struct call *call) {
     Pb__Transfer transfer = PB__TRANSFER__INIT;
-    transfer.to_image = call->part->kind == &part_save;
+    transfer.to_staging = call->part->kind == &part_save;
     /* The worker needs some end to report. */
     transfer.stream_size = call->stream ? call->stream->files.stream_size : 1;
     transfer.pieces = to_binary(call->pieces);
     return transfer;
 }
 
-/* A lazy save's rank checks the image as it goes, so it must stay behind the worker. */
+/* A lazy save's rank checks the staging buffer as it goes, so it must stay behind the worker. */
 static uint64_t host_limit(const struct call *call, uint64_t limit) {
-    return call->message->call->lazy && call->gpu.state != PORT_UNUSED ? MIN(limit, call->gpu.done)
-                                                                       : limit;
+    return call_is_lazy(call) && call->gpu.state != PORT_UNUSED ? MIN(limit, call->gpu.done)
+                                                                : limit;
 }
 
 static void start_copy(struct call *call, uint64_t limit) {
@@ -221,7 +221,7 @@ static void start_copy(struct call *call, uint64_t limit) {
     transfer.limit = host_limit(call, limit);
     transfer.blocks_to_check = call->delegation.blocks.at;
     transfer.n_blocks_to_check = call->delegation.blocks.count;
-    if (transfer.to_image || transfer.n_blocks_to_check)
+    if (transfer.to_staging || transfer.n_blocks_to_check)
         transfer.block_size = (uint32_t)call->part->memory.unit;
     call->copy_started = true;
     streams_open_host(call, call->stream->lease, &transfer);
@@ -241,13 +241,12 @@ static bool has_moved_its_bytes(const struct call *call) {
 bool call_is_copied(const struct call *call) {
     if (call->part->skipped)
         return call->gpu.state != PORT_OPEN;
-    return has_moved_its_bytes(call) && (call->confirmed || !call->message->call->lazy);
+    return has_moved_its_bytes(call) && (call->confirmed || !call_is_lazy(call));
 }
 
 /* The rank's optimizer need not wait for the other ranks' copies. */
 static void tell_copied(struct call *call) {
-    if (!call->message->call->lazy || call->told_copied || !call->trainer ||
-        !has_moved_its_bytes(call))
+    if (!call_is_lazy(call) || call->told_copied || !call->trainer || !has_moved_its_bytes(call))
         return;
     Pb__Copied copied = PB__COPIED__INIT;
     tell_rank(call, FROM_DAEMON(call->message->request, COPIED, copied, &copied));
@@ -255,17 +254,18 @@ static void tell_copied(struct call *call) {
 }
 
 static void release(struct stream *stream, bool tainted) {
-    struct image *image = stream->lease->image;
-    stream->lease->image = NULL;
-    if (image)
-        image_release(image, tainted);
+    struct staging_buffer *staging = stream->lease->staging;
+    stream->lease->staging = NULL;
+    if (staging)
+        staging_release(staging, tainted);
 }
 
 /* A rank with a single core stalls for every moment that checksums and writes take from it, so on
  * such a node they wait for a copy that is going to be quick. */
 static bool yields_to_copy(const struct part *part, const struct stream *stream) {
     return stream->files.writing && part->job->daemon->cpus < 2 * part->calls.count &&
-           stream->lease->image->touched && stream->lease->ring_size >= stream->files.stream_size &&
+           stream->lease->staging->touched &&
+           stream->lease->ring_size >= stream->files.stream_size &&
            !part->calls.at[0]->message->call->gpu && !streams_copied(part);
 }
 
@@ -294,7 +294,7 @@ static void advance(struct part *part, struct stream *stream) {
 
 void streams_advance(struct part *part) {
     for (size_t i = 0; i < part->stream_count; i++)
-        if (part->streams[i].lease->image && (!part->may_relay || part->all_ready))
+        if (part->streams[i].lease->staging && (!part->may_relay || part->all_ready))
             advance(part, &part->streams[i]);
     for (size_t i = 0; !part->failed && i < part->calls.count; i++)
         tell_copied(part->calls.at[i]);
@@ -302,7 +302,7 @@ void streams_advance(struct part *part) {
 
 bool streams_stop(struct part *part) {
     bool quiet = true, tainted = false;
-    images_cancel(&part->job->daemon->images, &part->memory);
+    staging_pool_cancel(&part->job->daemon->staging_pool, &part->memory);
     for (size_t i = 0; i < part->calls.count; i++) {
         struct call *call = part->calls.at[i];
         port_abandon(&call->host);
@@ -337,7 +337,7 @@ bool streams_done(const struct part *part) {
 
 void streams_tell_progress(const struct part *part) {
     const struct call *first = part->calls.at[0];
-    Pb__Written progress = PB__WRITTEN__INIT;
+    Pb__RequestProgress progress = PB__REQUEST_PROGRESS__INIT;
     for (size_t i = 0; i < part->calls.count; i++) {
         const struct call *call = part->calls.at[i];
         progress.done += call->stream ? copied_by(call) : 0;
@@ -349,7 +349,8 @@ void streams_tell_progress(const struct part *part) {
         progress.total = part->streams->files.stream_size;
     }
     if (first->rank == 0 && first->trainer)
-        tell_rank(first, FROM_DAEMON(first->message->request, WRITTEN, written, &progress));
+        tell_rank(first, FROM_DAEMON(first->message->request, REQUEST_PROGRESS, request_progress,
+                                     &progress));
 }
 
 const char *streams_blame_rank(const struct part *part, struct shown *scratch) {

@@ -1,5 +1,5 @@
-/* The bytes of a part: its images, the ports that copy on one side of them and the pumps on the
- * other. */
+/* The bytes of a part: its staging buffers, the ports that copy on one side of them and the pumps
+ * on the other. */
 #pragma once
 
 #include "daemon/member/part.h"
@@ -7,21 +7,21 @@
 /* Gives the part zeroed streams, each with a lease. False if memory runs out. */
 bool streams_allocate(struct part *part, size_t count);
 
-/* The streams' files, the leases' wishes and the calls' pieces are set: asks for images, and opens
- * the files unless they are to be written to storage. */
+/* The streams' files, the leases' wishes and the calls' pieces are set: asks for staging buffers,
+ * and opens the files unless they are to be written to storage. */
 void streams_start(struct part *part, uint64_t block_size);
 
 /* For those, once their commit has begun. */
 void streams_open_files(struct part *part);
 
 /* Starts the copies that may start, passes progress between ports and pumps, and gives back the
- * images that are done with. */
+ * staging buffers that are done with. */
 void streams_advance(struct part *part);
 
 /* Stops everything. Returns whether it has all come to rest. */
 bool streams_stop(struct part *part);
 
-/* Has the rank copy between its host shards and the lease's image. */
+/* Has the rank copy between its host shards and the lease's staging buffer. */
 void streams_open_host(struct call *call, const struct lease *lease, Pb__Transfer *transfer);
 
 /* Offers the call's GPU shards to the CUDA worker, once, with this transfer. Returns whether the

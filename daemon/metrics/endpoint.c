@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "daemon/io/tcp.h"
+#include "common/net/tcp.h"
 #include "daemon/metrics/exposition.h"
 
 enum {

@@ -110,7 +110,7 @@ static bool is_current(const struct daemon *daemon, const char *name) {
 }
 
 /* `job` is Prometheus's own label. */
-static void write_careers(struct page *page, const struct daemon *daemon) {
+static void write_job_statistics(struct page *page, const struct daemon *daemon) {
     static const char *const gauges[][2] = {
         {"staged_step", "The newest step that was staged."},
         {"replicated_step", "The newest step that was replicated."},
@@ -119,12 +119,13 @@ static void write_careers(struct page *page, const struct daemon *daemon) {
     };
     for (size_t gauge = 0; gauge < COUNT_OF(gauges); gauge++) {
         family(page, gauges[gauge][0], "gauge", "training_job", gauges[gauge][1]);
-        for (size_t i = 0; i < daemon->tally.careers.count; i++) {
-            const struct career *career = &daemon->tally.careers.at[i];
-            int64_t numbers[] = {career->staged, career->replicated, career->durable,
-                                 (int64_t)(now_ms() - career->durable_ms) / 1000};
-            if (numbers[gauge] >= 0 && is_current(daemon, career->name))
-                count(page, career->name, (uint64_t)numbers[gauge]);
+        for (size_t i = 0; i < daemon->tally.job_statistics.count; i++) {
+            const struct job_statistics *job_statistics = &daemon->tally.job_statistics.at[i];
+            int64_t numbers[] = {job_statistics->staged, job_statistics->replicated,
+                                 job_statistics->durable,
+                                 (int64_t)(now_ms() - job_statistics->durable_ms) / 1000};
+            if (numbers[gauge] >= 0 && is_current(daemon, job_statistics->name))
+                count(page, job_statistics->name, (uint64_t)numbers[gauge]);
         }
     }
 }
@@ -133,13 +134,13 @@ void exposition_write(struct daemon *daemon, struct buffer *out) {
     struct page page = {.out = out};
     family(&page, "build_info", "gauge", "version", "The release that is running.");
     count(&page, DCPD_VERSION, 1);
-    family(&page, "memory_limit_bytes", "gauge", NULL, "The most memory for images.");
-    count(&page, NULL, daemon->images.budget);
-    family(&page, "memory_held_bytes", "gauge", NULL, "Memory in images.");
-    count(&page, NULL, daemon->images.held);
-    family(&page, "memory_busy_bytes", "gauge", NULL, "Memory in images that are in use.");
-    count(&page, NULL, daemon->images.busy);
+    family(&page, "memory_limit_bytes", "gauge", NULL, "The most memory for staging buffers.");
+    count(&page, NULL, daemon->staging_pool.budget);
+    family(&page, "memory_held_bytes", "gauge", NULL, "Memory in staging buffers.");
+    count(&page, NULL, daemon->staging_pool.held);
+    family(&page, "memory_busy_bytes", "gauge", NULL, "Memory in staging buffers that are in use.");
+    count(&page, NULL, daemon->staging_pool.busy);
     write_times(&page, &daemon->tally);
     write_counters(&page, &daemon->tally);
-    write_careers(&page, daemon);
+    write_job_statistics(&page, daemon);
 }

@@ -4,7 +4,7 @@
 
 enum {
     SAMPLE_MS = 2500,
-    CAREER_MS = 600000, /* that a job may take to start again */
+    JOB_STATISTICS_MS = 600000, /* that a job may take to start again */
 };
 
 const uint64_t bucket_bounds[BUCKETS] = {1000,     5000,     25000,     100000,    250000,
@@ -18,29 +18,29 @@ void histogram_add(struct histogram *histogram, uint64_t us) {
     histogram->sum_us += us;
 }
 
-struct career *tally_career(struct tally *tally, const char *job) {
+struct job_statistics *tally_job_statistics(struct tally *tally, const char *job) {
     uint64_t now = now_ms();
-    for (size_t i = 0; i < tally->careers.count; i++) {
-        if (strcmp(tally->careers.at[i].name, job) == 0) {
-            tally->careers.at[i].seen_ms = now;
-            return &tally->careers.at[i];
+    for (size_t i = 0; i < tally->job_statistics.count; i++) {
+        if (strcmp(tally->job_statistics.at[i].name, job) == 0) {
+            tally->job_statistics.at[i].seen_ms = now;
+            return &tally->job_statistics.at[i];
         }
     }
-    struct career career = {strdup(job), -1, -1, -1, now, now, 0, 0};
-    if (career.name && vec_push(&tally->careers, career))
-        return vec_last(&tally->careers);
-    free(career.name);
-    career.name = NULL;
-    tally->spare = career;
+    struct job_statistics job_statistics = {strdup(job), -1, -1, -1, now, now, 0, 0};
+    if (job_statistics.name && vec_push(&tally->job_statistics, job_statistics))
+        return vec_last(&tally->job_statistics);
+    free(job_statistics.name);
+    job_statistics.name = NULL;
+    tally->spare = job_statistics;
     return &tally->spare;
 }
 
 void tally_flushed(struct tally *tally, const char *job, int64_t step) {
-    struct career *career = tally_career(tally, job);
-    if (step <= career->durable)
+    struct job_statistics *job_statistics = tally_job_statistics(tally, job);
+    if (step <= job_statistics->durable)
         return;
-    career->durable = step;
-    career->durable_ms = now_ms();
+    job_statistics->durable = step;
+    job_statistics->durable_ms = now_ms();
 }
 
 void tally_tick(struct tally *tally, uint64_t now) {
@@ -51,10 +51,10 @@ void tally_tick(struct tally *tally, uint64_t now) {
         tally->samples[0] = age > 2 * (uint64_t)SAMPLE_MS ? fresh : tally->samples[1];
         tally->samples[1] = fresh;
     }
-    for (size_t i = tally->careers.count; i--;) {
-        if (now > tally->careers.at[i].seen_ms + CAREER_MS) {
-            free(tally->careers.at[i].name);
-            tally->careers.at[i] = tally->careers.at[--tally->careers.count];
+    for (size_t i = tally->job_statistics.count; i--;) {
+        if (now > tally->job_statistics.at[i].seen_ms + JOB_STATISTICS_MS) {
+            free(tally->job_statistics.at[i].name);
+            tally->job_statistics.at[i] = tally->job_statistics.at[--tally->job_statistics.count];
         }
     }
 }
@@ -67,7 +67,7 @@ struct sample tally_rates(const struct tally *tally, uint64_t now) {
 }
 
 void tally_free(struct tally *tally) {
-    while (tally->careers.count)
-        free(tally->careers.at[--tally->careers.count].name);
-    vec_free(&tally->careers);
+    while (tally->job_statistics.count)
+        free(tally->job_statistics.at[--tally->job_statistics.count].name);
+    vec_free(&tally->job_statistics);
 }

@@ -34,7 +34,7 @@ enum fallback {
 };
 
 /* Of all jobs with one name, so that it goes on through restarts and rejoinings. -1 is no step. */
-struct career {
+struct job_statistics {
     char *name;
     int64_t staged, replicated, durable;
     uint64_t durable_ms; /* or until then, when the name was first seen */
@@ -51,19 +51,19 @@ struct tally {
     uint64_t bytes_written, bytes_read, bytes_relayed, bytes_replicated, gpu_bytes[TRANSPORTS];
     uint64_t failures[OPERATIONS], fallbacks[FALLBACKS];
     struct histogram stall[OP_SNAPSHOT + 1], durable, load;
-    VEC(struct career) careers;
-    struct career spare;      /* takes what there is no memory to keep */
-    struct sample samples[2]; /* the older first */
+    VEC(struct job_statistics) job_statistics;
+    struct job_statistics spare; /* takes what there is no memory to keep */
+    struct sample samples[2];    /* the older first */
 };
 
 void histogram_add(struct histogram *histogram, uint64_t us);
 
 /* Finds or begins it, and notes that it is in use. Valid until the next call. */
-struct career *tally_career(struct tally *tally, const char *job);
+struct job_statistics *tally_job_statistics(struct tally *tally, const char *job);
 
 /* Keeps a name from being forgotten. */
 static inline void tally_note_use(struct tally *tally, const char *job) {
-    tally_career(tally, job);
+    tally_job_statistics(tally, job);
 }
 
 /* A flush may be heard of more than once. */

@@ -1,10 +1,10 @@
 #include "daemon/peer/downlink.h"
 
 #include "common/base/machine.h"
+#include "common/net/address.h"
 #include "daemon/coordinator/coordinator.h"
 #include "daemon/peer/patience.h"
 #include "daemon/peer/wire.h"
-#include "proto/address.h"
 
 struct held_call {
     struct rpc_incoming *call;

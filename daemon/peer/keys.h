@@ -1,9 +1,9 @@
 /* Credentials for peers: read from files, or made for one attempt of a job. */
 #pragma once
 
-#include "common/bridge/tls.h"
+#include "common/net/interfaces.h"
+#include "common/net/tls.h"
 #include "daemon/peer/rpc.h"
-#include "proto/network.h"
 
 /* These fill zeroed credentials, which need credentials_free() even on failure. */
 int credentials_read(struct credentials *credentials, const struct tls_files *files,

@@ -2,12 +2,12 @@
 
 #include <stdio.h>
 
+#include "common/net/address.h"
 #include "daemon/peer/control.h"
 #include "daemon/peer/downlink.h"
 #include "daemon/peer/keys.h"
 #include "daemon/peer/ticket.h"
 #include "daemon/peer/uplink.h"
-#include "proto/address.h"
 
 const char *const peer_methods[PEER_METHODS] = {
     [PEER_PUSH] = "/dcpd.Peer/Push",

@@ -12,7 +12,7 @@
 #endif
 
 #include "common/base/machine.h"
-#include "proto/message.h"
+#include "common/base/message.h"
 
 /* Calls that a server can take before the loop has seen to the earlier ones. */
 enum {

@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
-#include "proto/address.h"
-#include "proto/message.h"
+#include "common/base/message.h"
+#include "common/net/address.h"
 #include "proto/peer.pb-c.h"
 
 #define PREFIX "dcpd:"

@@ -1,13 +1,13 @@
 #include "daemon/peer/uplink.h"
 
 #include "common/base/machine.h"
+#include "common/net/address.h"
 #include "daemon/member/steering.h"
 #include "daemon/peer/keys.h"
 #include "daemon/peer/patience.h"
 #include "daemon/peer/peers.h"
 #include "daemon/peer/wire.h"
 #include "daemon/snapshot/vault.h"
-#include "proto/address.h"
 
 /* How long an address gets to answer before the next is tried. It doubles each time round, since a
  * coordinator with thousands of members may be slow. */

@@ -1,9 +1,9 @@
 /* A member's link to a coordinator in another daemon. */
 #pragma once
 
+#include "common/net/interfaces.h"
 #include "daemon/member/job.h"
 #include "daemon/peer/rpc.h"
-#include "proto/network.h"
 
 /* Tries the hosts in turn until the coordinator answers at one, and keeps job->host at that. */
 int uplink_open(struct job *job, const vec_hosts *hosts, const char *port,

@@ -2,7 +2,7 @@
  * reordered. There is no I/O here. A zeroed wire is ready for use. */
 #pragma once
 
-#include "proto/frame.h"
+#include "common/net/frame.h"
 #include "proto/peer.pb-c.h"
 
 /* Well under the 4 MiB that gRPC accepts. */

@@ -6,8 +6,8 @@
 
 #include "common/base/hash.h"
 #include "common/base/machine.h"
+#include "common/net/frame.h"
 #include "daemon/relay/commands.h"
-#include "proto/frame.h"
 
 #define PARCEL_BYTES (32 * MIB)
 
@@ -42,21 +42,22 @@ struct relay {
     struct relay_totals totals;
 };
 
-static uint64_t fingerprint_of(const struct load_plan *plan, const struct catalogue *catalogue,
-                               uint64_t file) {
-    if (file < catalogue->files.count)
+static uint64_t fingerprint_of(const struct load_plan *plan,
+                               const struct checkpoint_index *checkpoint_index, uint64_t file) {
+    if (file < checkpoint_index->files.count)
         return 0;
-    return hash_short((struct span){(const uint8_t *)&plan->views.at[file - catalogue->files.count],
-                                    sizeof(struct view)});
+    return hash_short(
+        (struct span){(const uint8_t *)&plan->views.at[file - checkpoint_index->files.count],
+                      sizeof(struct view)});
 }
 
-bool relay_list_wanted(const struct load_plan *plan, const struct catalogue *catalogue,
-                       vec_u64 *words) {
+bool relay_list_wanted(const struct load_plan *plan,
+                       const struct checkpoint_index *checkpoint_index, vec_u64 *words) {
     for (size_t i = 0; i < plan->segments.count; i++) {
         const struct segment *at = &plan->segments.at[i];
-        if (!stretch_add(words,
-                         (struct stretch){at->file, fingerprint_of(plan, catalogue, at->file),
-                                          at->file_offset, at->file_offset + at->size}))
+        if (!stretch_add(words, (struct stretch){at->file,
+                                                 fingerprint_of(plan, checkpoint_index, at->file),
+                                                 at->file_offset, at->file_offset + at->size}))
             return false;
     }
     return true;
@@ -76,7 +77,7 @@ static bool lay_out(struct relay *relay, const Pb__Stretches *message,
         if (segment == end || at.begin < MAX(segment->file_offset, reached) || at.begin >= at.end ||
             at.begin % relay->block ||
             (at.end % relay->block && at.end != segment->file_offset + segment->size) ||
-            at.fingerprint != fingerprint_of(plan, relay->reader->catalogue, at.file) ||
+            at.fingerprint != fingerprint_of(plan, relay->reader->checkpoint_index, at.file) ||
             !vec_push(&relay->shared,
                       (struct shared){segment->file, at.begin, at.end, relay->total}))
             return false;
@@ -120,7 +121,7 @@ int relay_new(const Pb__RelayPart *part, const Pb__GpuShards *gpu, const struct 
     if (!relay)
         return error_memory(err);
     *relay = (struct relay){.reader = reader,
-                            .block = reader->catalogue->block_size,
+                            .block = reader->checkpoint_index->block_size,
                             .socket = -1,
                             .memory = -1,
                             .parcel = MAP_FAILED,

@@ -11,8 +11,8 @@
 struct relay;
 
 /* Appends what the plan reads. */
-bool relay_list_wanted(const struct load_plan *plan, const struct catalogue *catalogue,
-                       vec_u64 *words);
+bool relay_list_wanted(const struct load_plan *plan,
+                       const struct checkpoint_index *checkpoint_index, vec_u64 *words);
 
 /* Borrows the reader. Gives the caller the socket for the CUDA worker. */
 int relay_new(const Pb__RelayPart *part, const Pb__GpuShards *gpu, const struct load_plan *plan,

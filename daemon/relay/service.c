@@ -9,8 +9,8 @@
 #include "common/base/symbols.h"
 #include "common/cuda/lane.h"
 #include "common/cuda/pins.h"
+#include "common/net/frame.h"
 #include "daemon/relay/commands.h"
-#include "proto/frame.h"
 
 _Static_assert(sizeof(ncclUniqueId) == INVITATION_BYTES, "an invitation is NCCL's id");
 

@@ -6,11 +6,11 @@
 #include "common/base/machine.h"
 #include "common/bridge/bridge.h"
 #include "common/copy/mapping.h"
-#include "daemon/io/tcp.h"
+#include "common/net/address.h"
+#include "common/net/tcp.h"
 #include "daemon/server/roots.h"
 #include "daemon/server/session.h"
 #include "daemon/service/log.h"
-#include "proto/address.h"
 
 enum {
     MAX_CONNECTIONS = 4096,
@@ -39,12 +39,12 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
         struct mapping *mapping;
         int descriptor =
             transfer->has_descriptor ? frame_take_descriptor(&bridge->local_reader) : -1;
-        int r = mappings_get(&connection->mappings, transfer->image, transfer->image_size,
+        int r = mappings_get(&connection->mappings, transfer->staging_id, transfer->staging_size,
                              descriptor, &mapping, err);
         if (r == 0)
             r = bridge_mirror(bridge, message->request, transfer, mapping->data,
-                              !transfer->to_image, err);
-        if (r < 0 || transfer->to_image)
+                              !transfer->to_staging, err);
+        if (r < 0 || transfer->to_staging)
             return r < 0 ? r : bridge_forward(bridge, message, 0, err);
         /* The other end needs the transfer before the bytes, and its limit after them. */
         Pb__Window window = PB__WINDOW__INIT;
@@ -65,10 +65,10 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
 /* Returns 1 if the message has been sent on with its folders, or 0 with a refusal. */
 static int open_and_send(struct connection *connection, Pb__ToDaemon *message, Pb__Call *call,
                          struct error *refusal, struct error *err) {
-    Pb__Export *export = call ? call->export : message->query->export;
+    Pb__Export *export = call ? call_export(call) : query_export(message->query);
     Pb__Folder *folders[] = {call ? call->folder : message->query->folder,
                              export ? export->out : NULL, export ? export->copy_from : NULL};
-    bool creates[] = {call && call->kind == PB__CALL__KIND__SAVE, true, false};
+    bool creates[] = {call && call->kind_case == PB__CALL__KIND_SAVE, true, false};
     int descriptors[COUNT_OF(folders)], r = 0;
     size_t count = 0;
     if (!folders[0] || (call && call->gpu))
@@ -99,16 +99,14 @@ static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message
     if (r != 0)
         return MIN(r, 0);
     Pb__Failure failure = error_to_message(&refusal);
-    Pb__Outcome outcome = PB__OUTCOME__INIT;
-    outcome.failure = &failure;
+    Pb__Outcome outcome = OUTCOME(FAILURE, failure, &failure);
     if (!call)
         return bridge_answer(bridge, FROM_DAEMON(message->request, OUTCOME, outcome, &outcome),
                              err);
     Pb__Call refused = *call;
-    refused.kind = PB__CALL__KIND__REFUSE;
+    refused.kind_case = PB__CALL__KIND_REFUSAL;
     refused.folder = NULL;
-    refused.export = NULL;
-    refused.failure = &failure;
+    refused.refusal = &failure;
     return frame_send(bridge->local, TO_DAEMON(message->request, CALL, call, &refused), -1, err);
 }
 
@@ -141,9 +139,9 @@ static int from_client(struct bridge *bridge, void *any, struct error *err) {
     if (body == PB__TO_DAEMON__BODY_ROOT)
         return pass_root(connection, message, err);
     if (body == PB__TO_DAEMON__BODY_QUERY ||
-        (body == PB__TO_DAEMON__BODY_CALL && message->call->kind != PB__CALL__KIND__REFUSE))
+        (body == PB__TO_DAEMON__BODY_CALL && message->call->kind_case != PB__CALL__KIND_REFUSAL))
         return pass_with_folder(connection, message, err);
-    /* An image may hold another job's bytes, which must not be saved as this rank's. */
+    /* A staging buffer may hold another job's bytes, which must not be saved as this rank's. */
     if (body == PB__TO_DAEMON__BODY_PROGRESS && !mirror->sending &&
         (message->request != mirror->request || message->progress->done > mirror->done))
         return 0;

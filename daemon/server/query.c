@@ -5,7 +5,7 @@
 #include "common/plan/match.h"
 #include "common/repo/cleanup.h"
 #include "common/repo/root.h"
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 #include "daemon/snapshot/memory_store.h"
 
 struct query {
@@ -30,33 +30,33 @@ struct query {
     TAILQ_ENTRY(query) link;
 };
 
-static int describe(struct query *query, const struct catalogue *catalogue, struct error *err) {
-    const Pb__Query *message = query->message->query;
+static int describe(struct query *query, const struct checkpoint_index *checkpoint_index,
+                    struct error *err) {
+    const Pb__Describe *message = query->message->query->describe;
     struct blobs keys;
     if (!blobs_view(message->keys, &keys))
         return error_set(err, -EBADMSG, "a list of keys is malformed");
-    query->id = catalogue->id;
-    query->world_size = catalogue->world_size;
+    query->id = checkpoint_index->id;
+    query->world_size = checkpoint_index->world_size;
     vec_u32 leaves = {0};
-    int r = match_offer(catalogue, message->keys ? &keys : NULL, message->dtype, &query->found,
-                        &leaves, err);
+    int r = match_offer(checkpoint_index, message->keys ? &keys : NULL, message->dtype,
+                        &query->found, &leaves, err);
     for (uint32_t i = 0; r == 0 && i < leaves.count; i++)
         if (layout_is_value(&query->found, i) &&
-            !blobs_add(&query->values, catalogue_value(catalogue, leaves.at[i])))
+            !blobs_add(&query->values, checkpoint_index_value(checkpoint_index, leaves.at[i])))
             r = error_memory(err);
     vec_free(&leaves);
     return r;
 }
 
 static int list(struct query *query, struct error *err) {
-    const Pb__Query *message = query->message->query;
+    const Pb__List *message = query->message->query->list;
     struct store *store = query->turn.store;
     struct blobs names = {0};
     vec_u64 steps = {0};
-    const char *pin = message->listing == PB__QUERY__LISTING__PINNED_STEP ? message->pin : NULL;
-    int r = message->listing == PB__QUERY__LISTING__NAMES
-                ? list_folder(store, &names, err)
-                : root_list_committed(store, pin, &steps, err);
+    const char *pin = message->kind == PB__LIST__KIND__PINNED_STEP ? message->pin : NULL;
+    int r = message->kind == PB__LIST__KIND__NAMES ? list_folder(store, &names, err)
+                                                   : root_list_committed(store, pin, &steps, err);
     for (size_t i = 0; i < blobs_count(&names); i++)
         buffer_add(&query->names, listed_name(&names, i), blobs_get(&names, i).size);
     for (size_t i = 0; i < steps.count; i++) {
@@ -71,17 +71,18 @@ static int list(struct query *query, struct error *err) {
 static void look(struct work *work) {
     struct query *query = CONTAINER_OF(work, struct query, work);
     struct error *err = &query->error;
-    struct catalogue *catalogue;
-    if (query->message->query->listing) {
+    struct checkpoint_index *checkpoint_index;
+    if (query->message->query->kind_case == PB__QUERY__KIND_LIST) {
         query->result = list(query, err);
         return;
     }
-    query->result = turn_catalogue(&query->turn, &catalogue, err);
+    query->result = turn_checkpoint_index(&query->turn, &checkpoint_index, err);
     if (query->result < 0)
         return;
-    query->result = query->export ? export_run(query->export, query->turn.store, catalogue, err)
-                                  : describe(query, catalogue, err);
-    catalogue_unref(catalogue);
+    query->result = query->export
+                        ? export_run(query->export, query->turn.store, checkpoint_index, err)
+                        : describe(query, checkpoint_index, err);
+    checkpoint_index_unref(checkpoint_index);
 }
 
 static void query_free(struct query *query) {
@@ -116,12 +117,16 @@ static void looked(struct work *work) {
         query->result = error_memory(&query->error);
     if (query->trainer && query->result == 0) {
         Pb__Blobs values = blobs_to_message(&query->values);
-        Pb__Outcome outcome = PB__OUTCOME__INIT;
-        outcome.tree = &found.tree;
-        outcome.values = &values;
-        outcome.names = to_binary(buffer_span(&query->names));
-        outcome.world_size = query->world_size;
-        outcome.checkpoint_id = to_binary(checkpoint_id_span(&query->id));
+        Pb__Description description = PB__DESCRIPTION__INIT;
+        description.tree = &found.tree;
+        description.values = &values;
+        description.world_size = query->world_size;
+        description.checkpoint_id = to_binary(checkpoint_id_span(&query->id));
+        Pb__Listing listing = PB__LISTING__INIT;
+        listing.names = to_binary(buffer_span(&query->names));
+        Pb__Outcome outcome = query->message->query->kind_case == PB__QUERY__KIND_DESCRIBE
+                                  ? OUTCOME(DESCRIPTION, description, &description)
+                                  : OUTCOME(LISTING, listing, &listing);
         trainer_answer(query->trainer, query->message->request, &outcome, NULL);
         query->trainer = NULL;
     }
@@ -149,8 +154,9 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
     struct error err;
     trainer->waiting++;
     struct export *export = NULL;
-    int r = message->query->export
-                ? query_take_export(trainer, message->query->export, &export, &err)
+    int r = !message->query->kind_case ? error_set(&err, -EBADMSG, "a query asks for nothing")
+            : query_export(message->query)
+                ? query_take_export(trainer, query_export(message->query), &export, &err)
                 : 0;
     struct query *query = r < 0 ? NULL : calloc(1, sizeof *query);
     if (!query) {
@@ -175,7 +181,7 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
         give_up(query, &err);
         return;
     }
-    query->turn.heralds = !export && !message->query->listing;
+    query->turn.heralds = message->query->kind_case == PB__QUERY__KIND_DESCRIBE;
     turn_queue(&query->turn, false, granted);
     if (query->turn.held)
         granted(&query->turn);
@@ -198,7 +204,7 @@ void queries_drop(struct daemon *daemon, const struct trainer *trainer) {
 }
 
 static void note_progress(struct query *query) {
-    Pb__Written written = PB__WRITTEN__INIT;
+    Pb__RequestProgress written = PB__REQUEST_PROGRESS__INIT;
     written.done = query->export->done;
     written.total = query->export->total;
     if (written.done == query->exported)
@@ -207,7 +213,8 @@ static void note_progress(struct query *query) {
     query->since_ms = query->daemon->progress_ms = now_ms();
     turn_note_progress(&query->turn, query->since_ms);
     channel_send(query->trainer->copier.channel,
-                 FROM_DAEMON(query->message->request, WRITTEN, written, &written), -1);
+                 FROM_DAEMON(query->message->request, REQUEST_PROGRESS, request_progress, &written),
+                 -1);
 }
 
 void queries_tick(struct daemon *daemon) {

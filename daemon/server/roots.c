@@ -4,9 +4,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/message.h"
 #include "common/base/text.h"
 #include "common/store/posix.h"
-#include "proto/message.h"
 
 /* What follows the root in the path, or NULL. */
 static char *below(char *path, const char *root) {

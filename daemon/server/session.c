@@ -4,6 +4,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/machine.h"
+#include "common/net/address.h"
 #include "common/store/folder_message.h"
 #include "daemon/member/steering.h"
 #include "daemon/peer/probe.h"
@@ -11,7 +12,6 @@
 #include "daemon/server/status.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/vault.h"
-#include "proto/address.h"
 
 enum {
     HELLO_MS = 30000,
@@ -97,7 +97,7 @@ static int greet(struct session *session, const Pb__Hello *hello, struct error *
 
 static int find_layout(struct session *session, Pb__Call *call, struct shared_layout **out,
                        struct error *err) {
-    struct cached_layout *cached = &session->layouts[call->kind == PB__CALL__KIND__LOAD];
+    struct cached_layout *cached = &session->layouts[call->kind_case == PB__CALL__KIND_LOAD];
     struct span hash = from_binary(call->layout_hash);
     if (hash.size != sizeof cached->hash)
         return error_set(err, -EBADMSG, "a call came without its layout");
@@ -122,14 +122,14 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
     struct attachments attachments = {NULL, -1};
     struct error err;
     int r;
-    if (call->export &&
-        query_take_export(&session->trainer, call->export, &attachments.export, &err) < 0)
+    if (call_export(call) &&
+        query_take_export(&session->trainer, call_export(call), &attachments.export, &err) < 0)
         r = error_code(&err);
-    else if (call->kind == PB__CALL__KIND__REFUSE)
-        r = error_from_message(call->failure, &err);
-    else if ((unsigned)call->kind > PB__CALL__KIND__RESUME)
+    else if (call->kind_case == PB__CALL__KIND_REFUSAL)
+        r = error_from_message(call->refusal, &err);
+    else if (call->kind_case == PB__CALL__KIND__NOT_SET)
         r = error_set(&err, -ENOTSUP, "dcpd " DCPD_VERSION " does not know this call; upgrade it");
-    else if (call->kind == PB__CALL__KIND__RESUME)
+    else if (call->kind_case == PB__CALL__KIND_RESUME)
         r = 0;
     else
         r = find_layout(session, call, &layout, &err);
@@ -142,8 +142,7 @@ static void take_call(struct session *session, Pb__ToDaemon *message) {
 
 static void answer_saved(void *trainer, uint64_t request, const Dcpd__SaveReply *reply,
                          const struct error *err) {
-    Pb__Outcome outcome = PB__OUTCOME__INIT;
-    outcome.saved = (Dcpd__SaveReply *)reply;
+    Pb__Outcome outcome = OUTCOME(DURABLE, durable, (Dcpd__SaveReply *)reply);
     trainer_answer(trainer, request, &outcome, err);
 }
 
@@ -240,9 +239,9 @@ static int dispatch(struct session *session, Pb__ToDaemon *message, struct error
         query_start(session->daemon, trainer, message);
         return 1;
     case PB__TO_DAEMON__BODY_STEPS:
-        steering_set_beacon(trainer, message->steps->counting
-                                         ? channel_take_descriptor(trainer->copier.channel)
-                                         : -1);
+        steering_set_step_page(trainer, message->steps->counting
+                                            ? channel_take_descriptor(trainer->copier.channel)
+                                            : -1);
         return 0;
     case PB__TO_DAEMON__BODY_ROOT:
         take_root(trainer, message);
@@ -376,10 +375,10 @@ void sessions_tick(struct daemon *daemon) {
     }
 }
 
-void sessions_forget(struct daemon *daemon, uint64_t image) {
+void sessions_forget(struct daemon *daemon, uint64_t staging) {
     struct session *session;
     TAILQ_FOREACH(session, &daemon->sessions, link)
-        copier_forget(&session->trainer.copier, image);
+        copier_forget(&session->trainer.copier, staging);
 }
 
 void sessions_close(struct daemon *daemon) {

@@ -13,15 +13,16 @@
 #include "daemon/service/manager.h"
 #include "daemon/snapshot/vault.h"
 
-static Pb__Status__Career describe_career(const struct job *job) {
-    const struct career *career = tally_career(&job->daemon->tally, job->name);
-    Pb__Status__Career out = PB__STATUS__CAREER__INIT;
-    out.staged = career->staged;
-    out.replicated = career->replicated;
-    out.durable = career->durable;
-    out.durable_age_ms = now_ms() - career->durable_ms;
-    out.saved_bytes = career->saved_bytes;
-    out.saved_us = career->saved_us;
+static Pb__Status__JobStatistics describe_job_statistics(const struct job *job) {
+    const struct job_statistics *job_statistics =
+        tally_job_statistics(&job->daemon->tally, job->name);
+    Pb__Status__JobStatistics out = PB__STATUS__JOB_STATISTICS__INIT;
+    out.staged = job_statistics->staged;
+    out.replicated = job_statistics->replicated;
+    out.durable = job_statistics->durable;
+    out.durable_age_ms = now_ms() - job_statistics->durable_ms;
+    out.saved_bytes = job_statistics->saved_bytes;
+    out.saved_us = job_statistics->saved_us;
     return out;
 }
 
@@ -49,7 +50,7 @@ static Pb__Status__Job *copy_with_members(const struct job *job, Pb__Status__Job
 /* Needs message_free(). NULL if memory runs out. */
 static Pb__Status__Job *describe_job(const struct job *job) {
     Pb__Status__Job out = PB__STATUS__JOB__INIT;
-    Pb__Status__Career career = describe_career(job);
+    Pb__Status__JobStatistics job_statistics = describe_job_statistics(job);
     out.name = to_binary(span_of(job->name));
     out.world_size = job->world_size;
     const struct trainer *trainer;
@@ -69,7 +70,7 @@ static Pb__Status__Job *describe_job(const struct job *job) {
         out.coordinator = to_binary(span_of(uplink_address(job->uplink)));
     out.last_durable = to_binary(span_of(job->last_durable ? job->last_durable : ""));
     out.last_error = to_binary(span_of(job->last_error.message));
-    out.career = &career;
+    out.job_statistics = &job_statistics;
     return copy_with_members(job, out);
 }
 
@@ -140,9 +141,9 @@ void status_report(struct daemon *daemon, status_answer *answer, void *context) 
     status.node = to_binary(span_of(daemon->node));
     status.pid = (uint32_t)getpid();
     status.setup = &setup;
-    status.memory_limit = daemon->images.budget;
-    status.memory_held = daemon->images.held;
-    status.memory_busy = daemon->images.busy;
+    status.memory_limit = daemon->staging_pool.budget;
+    status.memory_held = daemon->staging_pool.held;
+    status.memory_busy = daemon->staging_pool.busy;
     status.bytes_written = daemon->tally.bytes_written;
     status.bytes_read = daemon->tally.bytes_read;
     status.bytes_relayed = daemon->tally.bytes_relayed;

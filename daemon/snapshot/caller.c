@@ -47,7 +47,7 @@ static int ask_into(struct caller *caller, Pb__Ask ask, struct step_id step, uin
         struct errand errand = {caller->vault, &ask, NULL, NULL};
         errand_run(&errand);
         if (errand.piece && data)
-            memcpy(data, errand.piece->image->data + ask.offset, ask.size);
+            memcpy(data, errand.piece->staging->data + ask.offset, ask.size);
         answer = errand.answer;
         errand.answer = NULL;
         errand_end(&errand);

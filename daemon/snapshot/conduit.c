@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "daemon/io/tcp.h"
-#include "proto/frame.h"
+#include "common/net/frame.h"
+#include "common/net/tcp.h"
 
 enum {
     SLICE_MS = 100,

@@ -4,9 +4,9 @@
 
 #include <stdatomic.h>
 
-#include "common/bridge/tls.h"
-#include "proto/address.h"
-#include "proto/message.h"
+#include "common/base/message.h"
+#include "common/net/address.h"
+#include "common/net/tls.h"
 #include "proto/root.pb-c.h"
 
 struct conduit {

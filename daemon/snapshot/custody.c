@@ -79,9 +79,9 @@ void custody_store(struct vault *vault, struct snapshot *snapshot) {
             store_to_message(vault->root.store, &(Pb__Folder){0}));
     vault->in_custody = true;
     for (; snapshot->stored < snapshot->pieces.count; snapshot->stored++) {
-        const struct image *image = snapshot->pieces.at[snapshot->stored]->image;
-        if (image)
-            put(snapshot_name(IMAGE, snapshot), image->descriptor);
+        const struct staging_buffer *staging = snapshot->pieces.at[snapshot->stored]->staging;
+        if (staging)
+            put(snapshot_name(IMAGE, snapshot), staging->descriptor);
     }
     snapshot->records++;
     put_record(vault, snapshot);
@@ -106,8 +106,8 @@ void custody_leave(struct vault *vault) {
     TAILQ_FOREACH(snapshot, &vault->shelf, link) {
         snapshot->records = 0;
         for (size_t i = 0; i < snapshot->pieces.count; i++)
-            if (snapshot->pieces.at[i]->image)
-                snapshot->pieces.at[i]->image->spared = true;
+            if (snapshot->pieces.at[i]->staging)
+                snapshot->pieces.at[i]->staging->spared = true;
     }
     shelf_clear(vault);
 }
@@ -191,18 +191,18 @@ static int restore_vault(const struct estate *estate, const Pb__Record *record, 
 static int restore_piece(const struct estate *estate, struct snapshot *snapshot,
                          const Pb__Piece *record, struct error *err) {
     uint64_t size = piece_size_of(record);
-    struct image *image = NULL;
+    struct staging_buffer *staging = NULL;
     struct entry *entry = find_entry(estate, snapshot_name(IMAGE, snapshot), record->inode);
     if (size && (!entry || (uint64_t)entry->status.st_size < size))
-        return error_set(err, -ENOENT, "an image is missing; raise FileDescriptorStoreMax");
+        return error_set(err, -ENOENT, "a staging buffer is missing; raise FileDescriptorStoreMax");
     if (size) {
         int descriptor = entry->descriptor;
         entry->descriptor = -1;
-        if (image_adopt(&estate->daemon->images, descriptor, record->rank,
-                        record->rank == snapshot->world_size, &image, err) < 0)
+        if (staging_adopt(&estate->daemon->staging_pool, descriptor, record->rank,
+                          record->rank == snapshot->world_size, &staging, err) < 0)
             return error_code(err);
     }
-    return shelf_put(snapshot, piece_new(record, image)) ? 0 : error_memory(err);
+    return shelf_put(snapshot, piece_new(record, staging)) ? 0 : error_memory(err);
 }
 
 /* The other nodes know this one by the port that it had. */
@@ -244,7 +244,8 @@ static void restore_snapshot(const struct estate *estate, const Pb__Record *reco
         restore_depot(vault, record);
     want(estate, snapshot_name(RECORD, snapshot));
     want(estate, snapshot_name(IMAGE, snapshot));
-    tally_career(&estate->daemon->tally, record->job)->staged = shelf_newest(vault)->step.step;
+    tally_job_statistics(&estate->daemon->tally, record->job)->staged =
+        shelf_newest(vault)->step.step;
     if (snapshot->durable)
         tally_flushed(&estate->daemon->tally, record->job, step.step);
     log_about(LOG_INFO, about_step(record->job, step.step),

@@ -11,7 +11,7 @@ void custody_restore(struct daemon *daemon, vec_passed *passed);
 /* Hands over the pieces that are new, and a record of the snapshot as it is now. */
 void custody_store(struct vault *vault, struct snapshot *snapshot);
 
-/* Before its images are used for anything else. */
+/* Before its staging buffers are used for anything else. */
 void custody_remove(const struct snapshot *snapshot);
 
 /* The vault is empty. */

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/net/tcp.h"
 #include "daemon/io/acceptor.h"
-#include "daemon/io/tcp.h"
 #include "daemon/snapshot/conduit.h"
 
 #define ASK_MAX (8 * MIB)
@@ -57,8 +57,8 @@ static int serve_one(struct connection *connection, struct error *err) {
     r = errand.answer ? conduit_send_message(conduit, errand.answer, err) : -EACCES;
     if (r == 0 && errand.piece)
         r = conduit_send_file(conduit,
-                              (struct span){errand.piece->image->data + ask->offset, ask->size},
-                              errand.piece->image->descriptor, ask->offset, err);
+                              (struct span){errand.piece->staging->data + ask->offset, ask->size},
+                              errand.piece->staging->descriptor, ask->offset, err);
     errand_end(&errand);
     message_free(ask);
     return r;

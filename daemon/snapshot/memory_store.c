@@ -126,7 +126,7 @@ static int memory_read(struct object *object, void *data, size_t size, uint64_t 
     if (!size)
         return 0;
     if (file->piece) {
-        memcpy(data, file->piece->image->data + file->offset + offset, size);
+        memcpy(data, file->piece->staging->data + file->offset + offset, size);
         return 0;
     }
     struct caller caller = take_caller(memory, file->rank);
@@ -158,8 +158,8 @@ struct piece *memory_store_locate(struct store *store, const char *name, uint64_
         store->ops == &memory_ops && find_rank(memory_of(store), name, &rank, &slot)
             ? snapshot_piece(&memory_of(store)->local, rank)
             : NULL;
-    return piece && piece->image && piece_find_file(piece->record, slot, offset, &size) ? piece
-                                                                                        : NULL;
+    return piece && piece->staging && piece_find_file(piece->record, slot, offset, &size) ? piece
+                                                                                          : NULL;
 }
 
 static struct memory_store *find(const struct vault *vault, struct checkpoint_id id) {

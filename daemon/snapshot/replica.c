@@ -19,7 +19,7 @@ struct fetch {
     uint32_t from;
     Pb__Piece *record;
     struct piece *earlier; /* the same rank's of an earlier step, for its frozen files; or NULL */
-    struct image *image;
+    struct staging_buffer *staging;
     struct error error;
 };
 
@@ -35,7 +35,7 @@ struct copy {
     struct work work;
     VEC(Pb__Answer *) answers;
     VEC(struct fetch) fetches;
-    struct image_request memory;
+    struct staging_request memory;
     size_t running;
     struct error error;
     TAILQ_ENTRY(copy) link;
@@ -74,9 +74,9 @@ static void shelve(struct copy *copy, struct snapshot *snapshot) {
     for (size_t i = 0; i < copy->fetches.count; i++) {
         struct fetch *fetch = &copy->fetches.at[i];
         fetch->record->replica = true;
-        if (!shelf_put(snapshot, piece_new(fetch->record, fetch->image)))
+        if (!shelf_put(snapshot, piece_new(fetch->record, fetch->staging)))
             (void)error_memory(&copy->error);
-        fetch->image = NULL;
+        fetch->staging = NULL;
     }
     shelf_settle(copy->vault, snapshot);
     copy->vault->bytes_replicated += copy->received;
@@ -94,8 +94,8 @@ static void finish(struct copy *copy) {
     TAILQ_REMOVE(&vault->copies, copy, link);
     for (size_t i = 0; i < copy->fetches.count; i++) {
         piece_unref(copy->fetches.at[i].earlier);
-        if (copy->fetches.at[i].image)
-            image_release(copy->fetches.at[i].image, false);
+        if (copy->fetches.at[i].staging)
+            staging_release(copy->fetches.at[i].staging, false);
     }
     for (size_t i = 0; i < copy->answers.count; i++)
         message_free(copy->answers.at[i]);
@@ -114,9 +114,9 @@ static void keep_to_rate(struct copy *copy, uint64_t more) {
         usleep(1000 * (useconds_t)MIN(due_ms - now, 100));
 }
 
-static void populate_ahead(const struct image *image, uint64_t at) {
-    if (!image->touched && at % POPULATE_AHEAD == 0)
-        image_populate(image->data + at, MIN(POPULATE_AHEAD, image->size - at));
+static void populate_ahead(const struct staging_buffer *staging, uint64_t at) {
+    if (!staging->touched && at % POPULATE_AHEAD == 0)
+        staging_populate(staging->data + at, MIN(POPULATE_AHEAD, staging->size - at));
 }
 
 static bool copy_from_earlier(const struct fetch *fetch, size_t file, uint64_t begin,
@@ -125,11 +125,11 @@ static bool copy_from_earlier(const struct fetch *fetch, size_t file, uint64_t b
     bool sound =
         fetch->earlier && piece_find_twin(fetch->record, file, fetch->earlier->record, &source);
     for (uint64_t done = 0; sound && done < size; done += BITE) {
-        populate_ahead(fetch->image, begin + done);
-        memcpy(fetch->image->data + begin + done, fetch->earlier->image->data + source + done,
+        populate_ahead(fetch->staging, begin + done);
+        memcpy(fetch->staging->data + begin + done, fetch->earlier->staging->data + source + done,
                BITE);
         sound = !fetch->copy->cancelled &&
-                piece_is_sound(fetch->record, fetch->image->data, begin + done, BITE);
+                piece_is_sound(fetch->record, fetch->staging->data, begin + done, BITE);
     }
     return sound;
 }
@@ -138,11 +138,11 @@ static int receive_file(struct fetch *fetch, struct caller *caller, uint64_t beg
     uint32_t rank = fetch->record->rank;
     int r = caller_begin_read(caller, fetch->copy->step, rank, begin, size, &fetch->error);
     for (uint64_t at = begin; r == 0 && at < begin + size; at += BITE) {
-        populate_ahead(fetch->image, at);
-        r = caller_receive(caller, fetch->image->data + at, BITE, &fetch->error);
-        if (r == 0 && !piece_is_sound(fetch->record, fetch->image->data, at, BITE))
+        populate_ahead(fetch->staging, at);
+        r = caller_receive(caller, fetch->staging->data + at, BITE, &fetch->error);
+        if (r == 0 && !piece_is_sound(fetch->record, fetch->staging->data, at, BITE))
             r = error_set(&fetch->error, -EBADMSG,
-                          "the image of rank %u arrived with a wrong checksum", rank);
+                          "the staging buffer of rank %u arrived with a wrong checksum", rank);
         keep_to_rate(fetch->copy, BITE);
     }
     return r;
@@ -162,7 +162,7 @@ static void fetch_piece(struct work *work) {
     caller_close(&caller);
 }
 
-/* Only one that has a file to offer, since the reference keeps its image. */
+/* Only one that has a file to offer, since the reference keeps its staging buffer. */
 static struct piece *find_earlier(const struct vault *vault, const Pb__Piece *record) {
     const struct snapshot *snapshot;
     uint64_t offset;
@@ -184,15 +184,15 @@ static void fetched(struct work *work) {
         finish(copy);
 }
 
-static void granted(struct image_request *request, const struct error *err) {
+static void granted(struct staging_request *request, const struct error *err) {
     struct copy *copy = CONTAINER_OF(request, struct copy, memory);
     if (err)
         copy->error = *err;
     for (size_t i = 0; !err && i < copy->fetches.count; i++) {
         struct fetch *fetch = &copy->fetches.at[i];
-        if (request->leases[i].image) {
-            fetch->image = request->leases[i].image;
-            fetch->image->kept = true;
+        if (request->leases[i].staging) {
+            fetch->staging = request->leases[i].staging;
+            fetch->staging->kept = true;
         }
         fetch->earlier = find_earlier(copy->vault, fetch->record);
         fetch->work = (struct work){.run = fetch_piece, .done = fetched};
@@ -215,31 +215,32 @@ static int list_fetches(struct copy *copy, const struct snapshot *snapshot) {
                 return error_memory(&copy->error);
         }
         if (!sound)
-            return error_set(&copy->error, -EPROTO, "a node's list of its images is malformed");
+            return error_set(&copy->error, -EPROTO,
+                             "a node's list of its staging buffers is malformed");
     }
     return 0;
 }
 
-static int ask_for_images(struct copy *copy, const struct snapshot *snapshot) {
-    struct images *images = &copy->vault->daemon->images;
+static int request_buffers(struct copy *copy, const struct snapshot *snapshot) {
+    struct staging_pool *staging_pool = &copy->vault->daemon->staging_pool;
     struct lease *leases = new_array(copy->fetches.count, sizeof *leases);
-    copy->memory = (struct image_request){.owner = copy->vault->job,
-                                          .leases = leases,
-                                          .count = copy->fetches.count,
-                                          .unit = BLOCK_SIZE_DEFAULT,
-                                          .whole = true,
-                                          .answer = granted};
+    copy->memory = (struct staging_request){.owner = copy->vault->job,
+                                            .leases = leases,
+                                            .count = copy->fetches.count,
+                                            .unit = BLOCK_SIZE_DEFAULT,
+                                            .whole = true,
+                                            .answer = granted};
     int r = leases ? 0 : error_memory(&copy->error);
     for (size_t i = 0; r == 0 && i < copy->fetches.count; i++) {
         struct fetch *fetch = &copy->fetches.at[i];
         uint64_t size = piece_size_of(fetch->record);
         if (fetch->record->rank == snapshot->world_size)
-            r = image_new_aside(images, size, &fetch->image, &copy->error);
+            r = staging_new_aside(staging_pool, size, &fetch->staging, &copy->error);
         else
             leases[i] = (struct lease){.rank = fetch->record->rank, .wanted = size};
     }
     if (r == 0)
-        images_request(images, &copy->memory);
+        staging_pool_request(staging_pool, &copy->memory);
     return r;
 }
 
@@ -262,7 +263,7 @@ static void described(struct work *work) {
     if (!snapshot)
         error_format(&copy->error, -ENOENT, 0, "the step has been dropped");
     if (!snapshot || copy->error.code || list_fetches(copy, snapshot) < 0 ||
-        ask_for_images(copy, snapshot) < 0)
+        request_buffers(copy, snapshot) < 0)
         finish(copy);
 }
 
@@ -293,7 +294,7 @@ void replicas_cancel(struct vault *vault) {
     TAILQ_FOREACH_SAFE(copy, &vault->copies, link, next) {
         copy->cancelled = true;
         if (copy->memory.waiting) {
-            images_cancel(&vault->daemon->images, &copy->memory);
+            staging_pool_cancel(&vault->daemon->staging_pool, &copy->memory);
             finish(copy);
         }
     }

@@ -1,4 +1,4 @@
-/* Fetching replicas: each member takes the images of the members before it, in a ring. */
+/* Fetching replicas: each member takes the staging buffers of the members before it, in a ring. */
 #pragma once
 
 #include "daemon/snapshot/vault.h"

@@ -53,30 +53,31 @@ bool shelf_put(struct snapshot *snapshot, struct piece *piece) {
 void shelf_settle(struct vault *vault, struct snapshot *snapshot) {
     snapshot->pending = false;
     for (size_t i = 0; i < snapshot->pieces.count; i++)
-        if (snapshot->pieces.at[i]->image)
-            snapshot->pieces.at[i]->image->kept = true;
+        if (snapshot->pieces.at[i]->staging)
+            snapshot->pieces.at[i]->staging->kept = true;
     custody_store(vault, snapshot);
 }
 
 void shelf_drop(struct vault *vault, struct snapshot *snapshot) {
     custody_remove(snapshot);
     TAILQ_REMOVE(&vault->shelf, snapshot, link);
-    images_pause(&vault->daemon->images);
+    staging_pool_pause(&vault->daemon->staging_pool);
     snapshot_empty(snapshot);
     free(snapshot);
-    images_resume(&vault->daemon->images);
+    staging_pool_resume(&vault->daemon->staging_pool);
 }
 
-/* Requests for the freed images wait until all are free, and so do not change the shelf meanwhile.
+/* Requests for the freed staging buffers wait until all are free, and so do not change the shelf
+ * meanwhile.
  */
 static void drop_where(struct vault *vault, bool (*goes)(const struct snapshot *, const void *),
                        const void *context) {
     struct snapshot *snapshot, *next;
-    images_pause(&vault->daemon->images);
+    staging_pool_pause(&vault->daemon->staging_pool);
     TAILQ_FOREACH_SAFE(snapshot, &vault->shelf, link, next)
         if (!goes || goes(snapshot, context))
             shelf_drop(vault, snapshot);
-    images_resume(&vault->daemon->images);
+    staging_pool_resume(&vault->daemon->staging_pool);
 }
 
 void shelf_clear(struct vault *vault) {

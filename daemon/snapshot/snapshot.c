@@ -13,22 +13,22 @@ uint64_t piece_size_of(const Pb__Piece *record) {
                                                                                : UINT64_MAX;
 }
 
-struct piece *piece_new(const Pb__Piece *record, struct image *image) {
+struct piece *piece_new(const Pb__Piece *record, struct staging_buffer *staging) {
     struct piece *piece = malloc(sizeof *piece);
     Pb__Piece *copy = message_copy(record);
     if (piece && copy) {
-        *piece = (struct piece){1, copy, piece_size_of(record), image};
+        *piece = (struct piece){1, copy, piece_size_of(record), staging};
         return piece;
     }
     free(piece);
     message_free(copy);
-    if (image)
-        image_release(image, false);
+    if (staging)
+        staging_release(staging, false);
     return NULL;
 }
 
-int piece_from_bytes(struct images *images, uint32_t rank, struct span bytes, struct piece **out,
-                     struct error *err) {
+int piece_from_bytes(struct staging_pool *staging_pool, uint32_t rank, struct span bytes,
+                     struct piece **out, struct error *err) {
     Pb__Piece record = PB__PIECE__INIT;
     record.rank = rank;
     record.n_slots = record.n_sizes = 1;
@@ -36,15 +36,16 @@ int piece_from_bytes(struct images *images, uint32_t rank, struct span bytes, st
     record.sizes = (uint64_t[]){bytes.size};
     record.n_checksums = divide_up(bytes.size, BLOCK);
     record.checksums = new_array(record.n_checksums, sizeof *record.checksums);
-    struct image *image = NULL;
-    int r = record.checksums ? image_new_aside(images, record.n_checksums * BLOCK, &image, err)
-                             : error_memory(err);
+    struct staging_buffer *staging = NULL;
+    int r = record.checksums
+                ? staging_new_aside(staging_pool, record.n_checksums * BLOCK, &staging, err)
+                : error_memory(err);
     for (size_t done = 0; r == 0 && done < bytes.size; done += BLOCK) {
         struct span block = {bytes.data + done, MIN(BLOCK, bytes.size - done)};
         record.checksums[done / BLOCK] = checksum_of(block);
-        memcpy(image->data + done, block.data, block.size);
+        memcpy(staging->data + done, block.data, block.size);
     }
-    if (r == 0 && !(*out = piece_new(&record, image)))
+    if (r == 0 && !(*out = piece_new(&record, staging)))
         r = error_memory(err);
     free(record.checksums);
     return r;
@@ -58,11 +59,11 @@ struct piece *piece_ref(struct piece *piece) {
 void piece_unref(struct piece *piece) {
     if (!piece || --piece->references)
         return;
-    struct image *image = piece->image;
+    struct staging_buffer *staging = piece->staging;
     message_free(piece->record);
     free(piece);
-    if (image)
-        image_release(image, false);
+    if (staging)
+        staging_release(staging, false);
 }
 
 bool piece_find_file(const Pb__Piece *record, uint32_t slot, uint64_t *offset, uint64_t *size) {
@@ -138,7 +139,7 @@ Pb__Holding *snapshot_describe(const struct snapshot *snapshot, struct selection
     for (size_t i = 0; holding.pieces && records && i < snapshot->pieces.count; i++) {
         const struct piece *piece = snapshot->pieces.at[i];
         records[i] = *piece->record;
-        records[i].inode = piece->image ? piece->image->inode : 0;
+        records[i].inode = piece->staging ? piece->staging->inode : 0;
         if (selection.brief)
             records[i].n_slots = records[i].n_sizes = records[i].n_checksums =
                 records[i].hashes.len = 0;

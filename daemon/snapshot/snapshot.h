@@ -2,26 +2,26 @@
  * read a piece that is kept for it. */
 #pragma once
 
-#include "common/plan/piece.h"
+#include "common/tensor/piece.h"
 #include "daemon/io/images.h"
 #include "daemon/snapshot/survey.h"
 
 struct piece {
     unsigned references;
     Pb__Piece *record;
-    uint64_t size;       /* of its files, each rounded up to a block */
-    struct image *image; /* NULL if that is 0 */
+    uint64_t size;                  /* of its files, each rounded up to a block */
+    struct staging_buffer *staging; /* NULL if that is 0 */
 };
 
 /* The size that a piece of these files has, or UINT64_MAX if the record is malformed. */
 uint64_t piece_size_of(const Pb__Piece *record);
 
-/* Copies the record. Takes the image, even when it gives NULL for lack of memory. */
-struct piece *piece_new(const Pb__Piece *record, struct image *image);
+/* Copies the record. Takes the staging buffer, even when it gives NULL for lack of memory. */
+struct piece *piece_new(const Pb__Piece *record, struct staging_buffer *staging);
 
 /* A manifest's. */
-int piece_from_bytes(struct images *images, uint32_t rank, struct span bytes, struct piece **out,
-                     struct error *err);
+int piece_from_bytes(struct staging_pool *staging_pool, uint32_t rank, struct span bytes,
+                     struct piece **out, struct error *err);
 struct piece *piece_ref(struct piece *piece);
 void piece_unref(struct piece *piece);
 

@@ -2,8 +2,8 @@
  * here. */
 #pragma once
 
+#include "common/base/message.h"
 #include "common/repo/root.h"
-#include "proto/message.h"
 #include "proto/root.pb-c.h"
 
 /* A save of a root. The step of none is -1. */

@@ -121,8 +121,8 @@ static void inherit(struct vault *vault, struct job *job) {
     TAILQ_FOREACH(snapshot, &vault->shelf, link) {
         snapshot->inherited = true;
         for (size_t i = 0; i < snapshot->pieces.count; i++)
-            if (snapshot->pieces.at[i]->image)
-                snapshot->pieces.at[i]->image->owner = job;
+            if (snapshot->pieces.at[i]->staging)
+                snapshot->pieces.at[i]->staging->owner = job;
     }
     vault->job = job;
     vault->roster_due = true;
@@ -164,7 +164,7 @@ static void detach(struct vault *vault) {
     struct flush_waiter *waiter;
     TAILQ_FOREACH(waiter, &vault->waiters, link)
         waiter->ticket = 0;
-    images_disown(&vault->daemon->images, vault->job, IDLE_IMAGES_MS);
+    staging_pool_disown(&vault->daemon->staging_pool, vault->job, IDLE_BUFFERS_MS);
     vault->job->vault = NULL;
     vault->job = NULL;
     vault->expires_ms = now_ms() + vault->daemon->options.linger_ms;
@@ -221,8 +221,8 @@ static uint64_t ask_for_flush(struct vault *vault, bool closing) {
 static void release(struct vault *vault) {
     shelf_clear(vault);
     vault->clean_closes = 0;
-    images_disown(&vault->daemon->images, NULL, 0);
-    images_expire(&vault->daemon->images, now_ms());
+    staging_pool_disown(&vault->daemon->staging_pool, NULL, 0);
+    staging_pool_expire(&vault->daemon->staging_pool, now_ms());
 }
 
 void vault_advance(struct vault *vault) {
@@ -293,7 +293,7 @@ void vault_obey(struct vault *vault, const Pb__Order *order) {
         if (keeping->durable)
             shelf_note_durable(vault, step_from_message(keeping->durable));
         vault->replicated = step_from_message(keeping->replicated);
-        tally_career(&vault->daemon->tally, vault->tenant.name)->replicated =
+        tally_job_statistics(&vault->daemon->tally, vault->tenant.name)->replicated =
             vault->replicated.step;
         shelf_keep(vault, keeping);
         if (keeping->copy)

@@ -61,7 +61,7 @@ static void advance(void *context, const struct error *err) {
             return;
         if (!is_sound(outflow))
             error_format(&writing->error, -EBADMSG, 0,
-                         "the image of rank %u has changed in memory since step %" PRId64,
+                         "the staging buffer of rank %u has changed in memory since step %" PRId64,
                          outflow->piece->record->rank, writing->step);
     }
     bool quiet = !writing->opening;
@@ -73,7 +73,7 @@ static void advance(void *context, const struct error *err) {
         release(writing);
 }
 
-/* The headers are in the image already. */
+/* The headers are in the staging buffer already. */
 static bool start_outflow(struct writing *writing, struct outflow *outflow) {
     const Pb__Piece *record = outflow->piece->record;
     struct rank_files *planned = &outflow->planned;
@@ -87,7 +87,7 @@ static bool start_outflow(struct writing *writing, struct outflow *outflow) {
     if (!stream_files_init_write(&outflow->files, writing->folder, planned, writing->tag,
                                  record->rank))
         return false;
-    outflow->lease = lease_of(outflow->piece->image, planned->stream_size);
+    outflow->lease = lease_of(outflow->piece->staging, planned->stream_size);
     outflow->pump = (struct pump){
         .workers = writing->vault->daemon->workers,
         .files = &outflow->files,

@@ -8,10 +8,10 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "common/plan/piece.h"
 #include "common/repo/checkpoint.h"
 #include "common/repo/root.h"
 #include "common/store/posix.h"
+#include "common/tensor/piece.h"
 
 #define REAL linux_file_system
 

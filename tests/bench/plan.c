@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 #include "daemon/coordinator/coordinator.h"
 
 enum {

@@ -55,7 +55,7 @@ class Daemon:
         total = 0
         for descriptor in pathlib.Path(f"/proc/{self.process.pid}/fd").iterdir():
             with contextlib.suppress(OSError):
-                if "dcpd-image" in os.readlink(descriptor):
+                if "dcpd-staging" in os.readlink(descriptor):
                     total += 512 * descriptor.stat().st_blocks
         return total
 

@@ -84,12 +84,12 @@ static void send_message(const struct stage *stage, int socket, struct span byte
     const Pb__Export *export = NULL;
     if (message->body_case == PB__TO_DAEMON__BODY_CALL) {
         folders[0] = message->call->folder;
-        export = message->call->export;
+        export = call_export(message->call);
         if (message->call->root)
             name_snapshot(stage, message->call->root->snapshot);
     } else if (message->body_case == PB__TO_DAEMON__BODY_QUERY) {
         folders[0] = message->query->folder;
-        export = message->query->export;
+        export = query_export(message->query);
     } else if (message->body_case == PB__TO_DAEMON__BODY_ROOT) {
         folders[0] = message->root->folder;
     }
@@ -137,7 +137,8 @@ struct asking {
 static void run_errand(struct work *work) {
     struct errand *errand = &CONTAINER_OF(work, struct asking, work)->errand;
     errand_run(errand);
-    INSIST(!errand->piece || errand->ask->offset + errand->ask->size <= errand->piece->image->size);
+    INSIST(!errand->piece ||
+           errand->ask->offset + errand->ask->size <= errand->piece->staging->size);
     errand_end(errand);
 }
 
@@ -222,7 +223,7 @@ static void end(struct stage *stage) {
         pass_time(stage, ticks < 2 ? HEARTBEAT_MS : OVER_A_YEAR_MS);
     }
     uv_run(&daemon->loop, UV_RUN_DEFAULT);
-    INSIST(!daemon->images.held);
+    INSIST(!daemon->staging_pool.held);
     daemon_free(daemon);
     for (size_t i = 0; i < COUNT_OF(stage->sockets); i++)
         close(stage->sockets[i]);

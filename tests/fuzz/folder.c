@@ -94,7 +94,7 @@ static void add_manifest(struct span input) {
 
 struct target {
     const struct layout *wanted;
-    uint8_t **tensors, *image;
+    uint8_t **tensors, *staging;
     int64_t (*strides)[MAX_DIMS];
 };
 
@@ -117,12 +117,12 @@ static int locate(void *context, uint64_t shard, struct shard_memory *memory) {
 
 static int copy_rows(void *context, const struct rows *rows) {
     const struct target *target = context;
-    host_copy_rows(copy_kernel_best(), rows, target->image + rows->stream, false);
+    host_copy_rows(copy_kernel_best(), rows, target->staging + rows->stream, false);
     return 0;
 }
 
 /* Copies even after a wrong checksum, as a rank does that checks its own blocks. */
-static void transfer(const struct catalogue *catalogue, const struct load_plan *plan,
+static void transfer(const struct checkpoint_index *checkpoint_index, const struct load_plan *plan,
                      const struct rank_load *rank) {
     size_t count = rank->wanted->shards.count;
     struct target target = {rank->wanted, new_array(count, sizeof *target.tensors),
@@ -131,13 +131,13 @@ static void transfer(const struct catalogue *catalogue, const struct load_plan *
     struct stream_files files;
     struct regions regions = {0};
     struct error err;
-    INSIST(target.tensors && target.image && target.strides &&
-           stream_files_init_read(&files, &folder, catalogue, plan));
+    INSIST(target.tensors && target.staging && target.strides &&
+           stream_files_init_read(&files, &folder, checkpoint_index, plan));
     if (stream_files_open(&files, &err) == 0) {
         for (size_t i = 0; i < plan->segments.count; i++) {
             const struct segment *segment = &plan->segments.at[i];
             stream_files_move(&files, segment, segment->stream_offset,
-                              target.image + segment->stream_offset, segment->size, &err);
+                              target.staging + segment->stream_offset, segment->size, &err);
         }
         if (regions_build(&regions, pieces_span(&rank->pieces), plan->stream_size, locate, &target,
                           &err) == 0)
@@ -150,10 +150,10 @@ static void transfer(const struct catalogue *catalogue, const struct load_plan *
         free(target.tensors[--count]);
     free(target.tensors);
     free(target.strides);
-    free(target.image);
+    free(target.staging);
 }
 
-static void load_all(const struct catalogue *catalogue, unsigned dtype) {
+static void load_all(const struct checkpoint_index *checkpoint_index, unsigned dtype) {
     static const uint64_t origin[MAX_DIMS];
     struct layout wanted = {0};
     vec_u32 leaves = {0};
@@ -161,14 +161,14 @@ static void load_all(const struct catalogue *catalogue, unsigned dtype) {
     struct rank_load rank = {.wanted = &wanted};
     struct error err;
     uint64_t bytes = 0;
-    int r = match_offer(catalogue, NULL, dtype, &wanted, &leaves, &err);
+    int r = match_offer(checkpoint_index, NULL, dtype, &wanted, &leaves, &err);
     for (uint32_t leaf = 0; r == 0 && leaf < wanted.leaves.count; leaf++) {
         bytes += layout_leaf_bytes(&wanted, leaf);
         r = layout_add_shard(&wanted, leaf, 0, origin, layout_shape(&wanted, leaf), &err);
     }
-    if (r == 0 && load_plan_build(&plan, catalogue, &folder, &rank, 1, &err) == 0 &&
+    if (r == 0 && load_plan_build(&plan, checkpoint_index, &folder, &rank, 1, &err) == 0 &&
         plan.stream_size && MAX(plan.stream_size, bytes) <= BYTES_MAX)
-        transfer(catalogue, &plan, &rank);
+        transfer(checkpoint_index, &plan, &rank);
     rank_load_free(&rank);
     load_plan_free(&plan);
     layout_free(&wanted);
@@ -181,12 +181,12 @@ void fuzz_folder(struct span input) {
         if (file.number == PART_FILE && field_next(&file.bytes, &name) &&
             field_next(&file.bytes, &bytes))
             add_file(name.bytes, bytes.bytes);
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     struct error err;
-    if (checkpoint_open(&folder, NULL, &catalogue, &err) == 0) {
-        load_all(catalogue, 0);
-        load_all(catalogue, DCP_FLOAT32);
-        catalogue_unref(catalogue);
+    if (checkpoint_open(&folder, NULL, &checkpoint_index, &err) == 0) {
+        load_all(checkpoint_index, 0);
+        load_all(checkpoint_index, DCP_FLOAT32);
+        checkpoint_index_unref(checkpoint_index);
     } else {
         fprintf(stderr, "refused: %s\n", err.message);
     }

@@ -1,4 +1,4 @@
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 #include "dcp.h"
 #include "tests/fuzz/fuzz.h"

@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "common/net/frame.h"
 #include "daemon/snapshot/conduit.h"
-#include "proto/frame.h"
 #include "proto/job.pb-c.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/rig/trap.h"

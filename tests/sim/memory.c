@@ -203,14 +203,14 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     return CUDA_SUCCESS;
 }
 
-static bool is_an_image(void *data) {
+static bool is_an_staging(void *data) {
     char line[512];
     FILE *maps = fopen("/proc/self/maps", "re");
     bool found = false;
     while (maps && !found && fgets(line, sizeof line, maps)) {
         char *end;
         uintptr_t low = strtoul(line, &end, 16), high = strtoul(end + 1, NULL, 16);
-        found = low <= (uintptr_t)data && (uintptr_t)data < high && strstr(line, "dcpd-image");
+        found = low <= (uintptr_t)data && (uintptr_t)data < high && strstr(line, "dcpd-staging");
     }
     if (maps)
         fclose(maps);
@@ -222,7 +222,7 @@ CUresult cuMemHostRegister(void *data, size_t size, unsigned flags) {
     if (range_find((uintptr_t)data, 1, false) || range_find((uintptr_t)data + size - 1, 1, false))
         return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     if (!(flags & CU_MEMHOSTREGISTER_PORTABLE))
-        violation("an image serves every GPU, so it must be pinned as portable");
+        violation("a staging buffer serves every GPU, so it must be pinned as portable");
     if (size > (size_t)number_in("pin-limit-mib", 2048) * MIB)
         return CUDA_ERROR_INVALID_VALUE;
     check_capture_mode();
@@ -237,7 +237,7 @@ CUresult cuMemHostRegister(void *data, size_t size, unsigned flags) {
     pthread_mutex_lock(&mutex);
     TAILQ_INSERT_TAIL(&ranges, range, link);
     pthread_mutex_unlock(&mutex);
-    trace(is_an_image(data) ? "pin" : "pin-other");
+    trace(is_an_staging(data) ? "pin" : "pin-other");
     return CUDA_SUCCESS;
 }
 

@@ -13,7 +13,7 @@ import tempfile
 from harness import ROOT
 
 UINT8 = 2
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 @functools.cache
@@ -66,7 +66,8 @@ class Client:
         status = os.fstat(descriptor)
         place = {"path": bytes(folder), "device": status.st_dev, "inode": status.st_ino}
         call = {"layout": layout, "layout_hash": hashlib.sha256(layout).digest()[:16]}
-        call |= {"sequence": self.calls, "folder": place | {"file_mode": 0o600}} | fields
+        call |= {"sequence": self.calls, "folder": place | {"file_mode": 0o600}, "save": {}}
+        call |= fields
         self.calls += 1
         sent = self.send([descriptor, *more], request=self.calls, call=call)
         os.close(descriptor)

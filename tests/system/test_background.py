@@ -147,7 +147,7 @@ def test_forked_children_hold_neither_images_nor_the_connection(daemon, tmp_path
 
         def __getitem__(self, index):
             maps = pathlib.Path("/proc/self/maps").read_text()
-            return "dcpd-image" in maps + subprocess.getoutput(f"ls -l /proc/{os.getpid()}/fd")
+            return "dcpd-staging" in maps + subprocess.getoutput(f"ls -l /proc/{os.getpid()}/fd")
 
     def trainer(rank):
         dcpd.save({"w": numbered(999)}, tmp_path / "1")

@@ -21,7 +21,7 @@ def test_status_shows_memory_and_jobs(daemon, tmp_path, monkeypatch):
         dcpd.save({"w": sharded(numbered(8))}, tmp_path)
         if rank == 0:
             text = dcpctl("status", "--job", "llama").stdout
-            assert f"pid {daemon.pid}" in text and "512.0 KiB in images" in text
+            assert f"pid {daemon.pid}" in text and "512.0 KiB in staging buffers" in text
             assert re.search(rf"llama +2 of 2 +0 +1 +0 +1 +{tmp_path}\n", text)
             assert re.search(r"last error of llama: rank \d: there is no checkpoint", text)
             assert "no job 'other'" in dcpctl("status", "--job", "other", check=False).stderr

@@ -208,7 +208,7 @@ def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulat
     # its trial opens two of those once more.
     assert calls == {"context-0": 1, "context-1": 1, "pin": 3, "open": 14, "close": 14}
     if (policies := pathlib.Path(f"/proc/{worker}/numa_maps")).exists():
-        images = [line for line in policies.read_text().splitlines() if "dcpd-image" in line]
+        images = [line for line in policies.read_text().splitlines() if "dcpd-staging" in line]
         assert [line.split()[1] for line in images] == ["prefer:0"] * 3
 
 

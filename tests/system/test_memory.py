@@ -16,7 +16,7 @@ def image_bytes(daemon):
         try:
             with (
                 open(link, "rb", buffering=0)
-                if "dcpd-image" in os.readlink(link)
+                if "dcpd-staging" in os.readlink(link)
                 else open(os.devnull) as file
             ):
                 status = os.fstat(file.fileno())

@@ -64,7 +64,7 @@ def flood_with_calls(daemon, folder):
 def run_far_ahead(daemon, folder):
     client = raw.Client(daemon, ranks=2)
     for number in range(4200):
-        client.send(request=1, call={"kind": "REFUSE", "sequence": number})
+        client.send(request=1, call={"refusal": {}, "sequence": number})
         if "at most 4096 calls ahead" in client.complaint():
             break
     assert number == 4096

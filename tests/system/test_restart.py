@@ -197,7 +197,7 @@ def test_a_store_that_was_too_small_gives_no_half_snapshot(new_store, start_daem
     await_root(daemon, in_use=False)
     store.lose("image-")
     restart(daemon, signal.SIGKILL)
-    assert "step 1 is lost: an image is missing" in daemon.log.read_text()
+    assert "step 1 is lost: a staging buffer is missing" in daemon.log.read_text()
     assert run(1, tmp_path, 0) == (0, None)
     wait_until(lambda: not store.entries)
 

@@ -209,7 +209,7 @@ def test_an_image_that_has_changed_is_neither_flushed_nor_loaded(daemon, tmp_pat
     def scribble(rank):
         await_root(daemon, snapshots=[3])
         for descriptor in os.scandir(f"/proc/{daemon.pid}/fd"):
-            if "dcpd-image" in os.readlink(descriptor):
+            if "dcpd-staging" in os.readlink(descriptor):
                 with open(descriptor, "r+b") as image:
                     os.pwrite(image.fileno(), b"oops", 500_000)
 

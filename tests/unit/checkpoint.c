@@ -9,8 +9,8 @@
 #include "common/copy/host.h"
 #include "common/repo/open.h"
 #include "common/repo/stream_files.h"
-#include "common/state/value.h"
 #include "common/store/posix.h"
+#include "common/tensor/value.h"
 #include "daemon/coordinator/job_plan.h"
 #include "dcp.h"
 
@@ -146,7 +146,7 @@ static int locate(void *held, uint64_t shard, struct shard_memory *memory) {
     return 1;
 }
 
-struct image {
+struct staging_buffer {
     uint8_t *data;
     bool filling;
     const struct copy_kernel *kernel;
@@ -155,42 +155,42 @@ struct image {
 };
 
 static int copy_rows(void *context, const struct rows *rows) {
-    const struct image *image = context;
+    const struct staging_buffer *staging = context;
     uint64_t end = rows->stream + (rows->count - 1) * rows->stream_pitch + rows->width;
-    if (rows->stream < image->begin || end > image->end)
+    if (rows->stream < staging->begin || end > staging->end)
         ck_abort_msg("a copy left its chunk");
     for (uint64_t block = rows->stream / BLOCK_SIZE_DEFAULT; block * BLOCK_SIZE_DEFAULT < end;
          block++)
-        image->touched[block] = true;
-    host_copy_rows(image->kernel, rows, image->data + rows->stream, image->filling);
+        staging->touched[block] = true;
+    host_copy_rows(staging->kernel, rows, staging->data + rows->stream, staging->filling);
     return 0;
 }
 
-static struct image image_new(uint64_t size, bool filling) {
-    return (struct image){
+static struct staging_buffer staging_new(uint64_t size, bool filling) {
+    return (struct staging_buffer){
         aligned_alloc(BULK_ALIGNMENT, size + BULK_ALIGNMENT), filling, copy_kernel_best(), 0, 0,
         new_array(size / BLOCK_SIZE_DEFAULT, sizeof(bool))};
 }
 
 /* In chunks that end anywhere, even within an element. */
-static void copy_stream(struct image *image, uint64_t size, const vec_u64 *pieces,
+static void copy_stream(struct staging_buffer *staging, uint64_t size, const vec_u64 *pieces,
                         struct held *held) {
     struct regions regions = {0};
     MUST(regions_build(&regions, pieces_span(pieces), size, locate, held, &err));
-    for (image->begin = 0; image->begin < size; image->begin = image->end) {
-        image->end = image->begin + 1 + draw(60000);
-        regions_walk(&regions, image->begin, image->end, copy_rows, image);
+    for (staging->begin = 0; staging->begin < size; staging->begin = staging->end) {
+        staging->end = staging->begin + 1 + draw(60000);
+        regions_walk(&regions, staging->begin, staging->end, copy_rows, staging);
     }
     copy_fence();
     regions_free(&regions);
 }
 
-static int move_all(struct stream_files *files, uint8_t *image) {
+static int move_all(struct stream_files *files, uint8_t *staging) {
     int r = stream_files_open(files, &err);
     for (size_t i = 0; r == 0 && i < files->segments->count; i++) {
         const struct segment *segment = &files->segments->at[i];
         r = stream_files_move(files, segment, segment->stream_offset,
-                              image + segment->stream_offset, segment->size, &err);
+                              staging + segment->stream_offset, segment->size, &err);
     }
     return r < 0 ? r : stream_files_close(files, &err);
 }
@@ -198,10 +198,10 @@ static int move_all(struct stream_files *files, uint8_t *image) {
 static int write_rank(const struct layout *layout, struct stream_files *files, uint8_t salt,
                       struct file_list *list) {
     struct held *held = hold(layout);
-    struct image image = image_new(files->stream_size, true);
+    struct staging_buffer staging = staging_new(files->stream_size, true);
     visit_bytes(layout, held, salt, true);
-    copy_stream(&image, files->stream_size, &files->rank_files->pieces, held);
-    int r = move_all(files, image.data);
+    copy_stream(&staging, files->stream_size, &files->rank_files->pieces, held);
+    int r = move_all(files, staging.data);
     ck_assert(
         vec_append(&list->checksums, files->checksums, files->stream_size / BLOCK_SIZE_DEFAULT));
     for (size_t i = 0; i < files->file_count; i++) {
@@ -209,8 +209,8 @@ static int write_rank(const struct layout *layout, struct stream_files *files, u
         ck_assert(vec_push(&list->sizes, file->size) &&
                   vec_push(&list->data_offsets, file->header.count));
     }
-    free(image.data);
-    free(image.touched);
+    free(staging.data);
+    free(staging.touched);
     let_go(layout, held);
     return r;
 }
@@ -279,49 +279,49 @@ int save_state(const struct test_state *state, struct store *folder, uint8_t sal
 }
 
 static int check_ranks(const struct test_state *state, const struct rank_load *ranks,
-                       struct image *image, uint64_t size) {
+                       struct staging_buffer *staging, uint64_t size) {
     struct value_item salt;
     struct span value = blobs_get(&ranks[0].values, 0);
     ck_assert(value_next(&value, &salt));
     for (uint32_t rank = 0; rank < state->world_size; rank++) {
         struct held *held = hold(&state->ranks[rank]);
-        copy_stream(image, size, &ranks[rank].pieces, held);
+        copy_stream(staging, size, &ranks[rank].pieces, held);
         ck_assert_uint_eq(visit_bytes(&state->ranks[rank], held, (uint8_t)salt.integer, false), 0);
         let_go(&state->ranks[rank], held);
     }
     for (uint64_t block = 0; block < size / BLOCK_SIZE_DEFAULT; block++)
-        ck_assert_msg(image->touched && image->touched[block],
+        ck_assert_msg(staging->touched && staging->touched[block],
                       "a block was read that no rank needs");
     return (int)salt.integer;
 }
 
 int load_state(const struct test_state *state, struct store *folder) {
-    struct catalogue *catalogue;
-    int r = checkpoint_open(folder, NULL, &catalogue, &err);
+    struct checkpoint_index *checkpoint_index;
+    int r = checkpoint_open(folder, NULL, &checkpoint_index, &err);
     if (r < 0)
         return r;
     struct rank_load ranks[COUNT_OF(state->ranks)] = {0};
     struct load_plan plan = {0};
     for (uint32_t rank = 0; rank < state->world_size; rank++)
         ranks[rank].wanted = &state->ranks[rank];
-    MUST(load_plan_build(&plan, catalogue, folder, ranks, state->world_size, &err));
+    MUST(load_plan_build(&plan, checkpoint_index, folder, ranks, state->world_size, &err));
     for (size_t i = 1; i < plan.segments.count; i++) {
         const struct segment *a = &plan.segments.at[i - 1], *b = &plan.segments.at[i];
         ck_assert_msg(a->file < b->file || a->file_offset + a->size < b->file_offset,
                       "a block is read twice");
     }
     struct stream_files files;
-    struct image image = image_new(plan.stream_size, false);
-    ck_assert(stream_files_init_read(&files, folder, catalogue, &plan));
-    if ((r = move_all(&files, image.data)) == 0)
-        r = check_ranks(state, ranks, &image, plan.stream_size);
+    struct staging_buffer staging = staging_new(plan.stream_size, false);
+    ck_assert(stream_files_init_read(&files, folder, checkpoint_index, &plan));
+    if ((r = move_all(&files, staging.data)) == 0)
+        r = check_ranks(state, ranks, &staging, plan.stream_size);
     stream_files_discard(&files);
     stream_files_free(&files);
-    free(image.data);
-    free(image.touched);
+    free(staging.data);
+    free(staging.touched);
     for (uint32_t rank = 0; rank < state->world_size; rank++)
         rank_load_free(&ranks[rank]);
     load_plan_free(&plan);
-    catalogue_unref(catalogue);
+    checkpoint_index_unref(checkpoint_index);
     return r;
 }

@@ -1,6 +1,6 @@
 #include "tests/unit/simulation.h"
 
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 #include "dcp.h"
 
 struct flight {
@@ -153,7 +153,7 @@ void world_sweep(void) {
             coordinator_lose(world.coordinator, node->member, &(struct error){-EIO, "lost"});
         }
         if (!node->dead)
-            world.behaviour->act(node);
+            world.behaviour->action(node);
         if (!node->dead) {
             launch(node, true);
             launch(node, false);

@@ -22,7 +22,7 @@ struct node {
 
 /* What the members do. */
 struct behaviour {
-    void (*act)(struct node *node);
+    void (*action)(struct node *node);
     void (*obey)(struct node *node, const Pb__Order *order);
     int (*destination)(void *context, uint64_t sequence, struct destination *out,
                        struct error *err);

@@ -3,7 +3,7 @@
 
 #include <check.h>
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 /* Registers a file's tests. Each runs `seeds` times, with _i as its seed. */
 struct test {

@@ -84,7 +84,7 @@ static int host_destination(void *context, uint64_t sequence, struct destination
 }
 
 /* Does the next thing that a member would in one of the rounds. */
-static void act(struct node *node) {
+static void action(struct node *node) {
     if ((node->dead = node->member != NO_INDEX && goes_wrong() && draw(30) == 0))
         return;
     uint64_t sequence = draw(ROUNDS);
@@ -136,7 +136,7 @@ static bool is_over(void) {
 
 /* Returns how many rounds were committed. */
 static int simulate(uint32_t count, unsigned trouble) {
-    static const struct behaviour behaviour = {act, obey, host_destination, NULL};
+    static const struct behaviour behaviour = {action, obey, host_destination, NULL};
     memset(stages, 0, sizeof stages);
     memset(committed, 0, sizeof committed);
     for (world_begin(count, trouble, &behaviour); !is_over(); world_sweep())

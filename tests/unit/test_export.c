@@ -14,29 +14,30 @@ static int export_to(struct store *from, struct store *out, bool faulty, uint64_
     options.out = &folder;
     options.max_file_size = file_size;
     struct export *export;
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     MUST(export_new(&options, dup(posix_store_descriptor(out)), -1, &export, &err));
-    MUST(checkpoint_open(from, NULL, &catalogue, &err));
+    MUST(checkpoint_open(from, NULL, &checkpoint_index, &err));
     if (faulty) {
         store_unref(export->out);
         export->out = faulty_store(out);
     }
-    int r = export_run(export, from, catalogue, &err);
-    catalogue_unref(catalogue);
+    int r = export_run(export, from, checkpoint_index, &err);
+    checkpoint_index_unref(checkpoint_index);
     export_free(export);
     return r;
 }
 
 /* Of the files that a load would read. */
 static uint64_t fingerprint(struct store *folder) {
-    struct catalogue *catalogue;
+    struct checkpoint_index *checkpoint_index;
     struct buffer bytes = {0};
-    MUST(checkpoint_open(folder, NULL, &catalogue, &err));
-    for (size_t i = 0; i < catalogue->files.count; i++)
-        ck_assert_int_eq(store_read(folder, catalogue->files.at[i].name, GIB, &bytes, NULL), 0);
+    MUST(checkpoint_open(folder, NULL, &checkpoint_index, &err));
+    for (size_t i = 0; i < checkpoint_index->files.count; i++)
+        ck_assert_int_eq(store_read(folder, checkpoint_index->files.at[i].name, GIB, &bytes, NULL),
+                         0);
     uint64_t hash = hash_short(buffer_span(&bytes));
     buffer_free(&bytes);
-    catalogue_unref(catalogue);
+    checkpoint_index_unref(checkpoint_index);
     return hash;
 }
 

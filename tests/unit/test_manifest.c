@@ -1,5 +1,5 @@
 #include "common/copy/crc.h"
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 #include "dcp.h"
 #include "tests/unit/checkpoint.h"
 
@@ -34,9 +34,9 @@ static void build(struct buffer *out, const char *file_name, uint64_t file_size)
 }
 
 static int unpack(struct span bytes) {
-    struct catalogue *catalogue = NULL;
-    int r = manifest_unpack(bytes, &catalogue, &err);
-    catalogue_unref(catalogue);
+    struct checkpoint_index *checkpoint_index = NULL;
+    int r = manifest_unpack(bytes, &checkpoint_index, &err);
+    checkpoint_index_unref(checkpoint_index);
     return r;
 }
 

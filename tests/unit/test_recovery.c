@@ -1,6 +1,6 @@
 /* Snapshots, replicas and resumes in the simulation. Machines outlive attempts, which are cut off
- * at any moment and start again on any of them. What an image really holds is recorded beside the
- * ids that the coordinator goes by. */
+ * at any moment and start again on any of them. What a staging buffer really holds is recorded
+ * beside the ids that the coordinator goes by. */
 #include "daemon/snapshot/survey.h"
 #include "tests/unit/simulation.h"
 
@@ -55,7 +55,7 @@ static bool same_content(struct content a, struct content b) {
     return a.attempt == b.attempt && a.step == b.step;
 }
 
-/* By what the images hold, among the job's machines but one; or 0. */
+/* By what the staging buffers hold, among the job's machines but one; or 0. */
 static int64_t newest_whole(uint32_t without) {
     int64_t newest = 0;
     for (uint32_t n = 0; n < world.count; n++) {
@@ -109,9 +109,9 @@ static void join(struct node *node, const struct member *member) {
     options.memory = true;
     options.replicas = -1;
     Pb__RootCall call = PB__ROOT_CALL__INIT;
-    call.act = member->sequence == FIND    ? PB__ROOT_CALL__ACT__FIND
-               : member->sequence == ADOPT ? PB__ROOT_CALL__ACT__ADOPT
-                                           : PB__ROOT_CALL__ACT__SNAPSHOT;
+    call.action = member->sequence == FIND    ? PB__ROOT_CALL__ACTION__FIND
+                  : member->sequence == ADOPT ? PB__ROOT_CALL__ACTION__ADOPT
+                                              : PB__ROOT_CALL__ACTION__SNAPSHOT;
     call.step = step_of(member->sequence);
     Pb__Inventory inventory = PB__INVENTORY__INIT;
     list_shelf(member->machine, &inventory);
@@ -163,7 +163,7 @@ static void finish(struct node *node, const struct member *member) {
     node_finish(node, member->sequence);
 }
 
-static void act(struct node *node) {
+static void action(struct node *node) {
     struct member *member = &members[node->rank];
     if (!one_is_lost && member->sequence > ADOPT && goes_wrong() && draw(20) == 0) {
         node->dead = one_is_lost = true;
@@ -291,7 +291,7 @@ static void check_promises(void) {
 }
 
 static void run_attempt(uint32_t count) {
-    static const struct behaviour behaviour = {act, obey, NULL, keep_manifest};
+    static const struct behaviour behaviour = {action, obey, NULL, keep_manifest};
     for (uint32_t i = 0, first = (uint32_t)draw(MACHINES) * !draw(3); i < count; i++) {
         struct machine *machine = &machines[(first + i) % MACHINES];
         members[i] = (struct member){machine, .saving = NO_STEP, .copying = NO_STEP};

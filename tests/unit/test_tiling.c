@@ -1,4 +1,4 @@
-#include "common/plan/tiling.h"
+#include "common/tensor/tiling.h"
 #include "dcp.h"
 #include "tests/unit/support.h"
 

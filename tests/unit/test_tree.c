@@ -1,5 +1,5 @@
 #include "client/lib/state.h"
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 #include "dcp.h"
 #include "tests/unit/support.h"
 

@@ -1,4 +1,4 @@
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 #include "tests/unit/support.h"
 
 static void draw_value(struct buffer *out, unsigned depth) {

@@ -82,12 +82,13 @@ static void check_limits(struct exam *exam, const Pb__Status *status) {
                   show_size(setup->locked_memory).text);
     if (status->memory_limit > setup->machine_memory / 10 * 9)
         exam_note(exam, "limits", VERDICT_WARNING, "lower `memory` (DCPD_MEMORY)",
-                  "images may take %s of the %s that the machine or cgroup has, and leave trainers "
+                  "staging buffers may take %s of the %s that the machine or cgroup has, and leave "
+                  "trainers "
                   "none",
                   show_size(status->memory_limit).text, show_size(setup->machine_memory).text);
     if (json_array_size(exam->findings) == before)
         exam_note(exam, "limits", VERDICT_OK, NULL,
-                  "%s of %s for images, and %" PRIu64 " open files",
+                  "%s of %s for staging buffers, and %" PRIu64 " open files",
                   show_size(status->memory_limit).text, show_size(setup->machine_memory).text,
                   setup->open_files);
 }

@@ -24,7 +24,7 @@ struct gpu_choice {
     struct error slower, fault; /* what the worker said, when it declined and when it failed */
     bool warned;
 
-    /* Where this process pins images ahead of their use. */
+    /* Where this process pins staging buffers ahead of their use. */
     CUcontext context;
     CUdevice device;
 };

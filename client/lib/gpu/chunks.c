@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "client/lib/gpu/internal.h"
-#include "proto/frame.h"
+#include "common/net/frame.h"
 
 /* False for a chunk without a descriptor, such as one with a fabric handle or of a pool. */
 static bool find_chunk(CUdeviceptr address, struct chunk *chunk) {

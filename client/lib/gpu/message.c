@@ -5,7 +5,7 @@
 
 #include "client/lib/gpu/internal.h"
 #include "client/lib/state_wire.h"
-#include "proto/message.h"
+#include "common/base/message.h"
 
 int share_ipc(struct gpu_shards *gpu, uint32_t source, CUdeviceptr base, uint64_t probe,
               struct error *err) {
@@ -118,7 +118,8 @@ int message_build(struct gpu_shards *gpu, bool for_load, struct error *err) {
         r = add_relay(&gpu->message, err);
     gpu->handles = MAX(first_run + gpu->chunks.count, 1);
     if (gpu->forced == TRANSPORTS && gpu->message.relay == PB__GPU_SHARDS__RELAY__OFF) {
-        gpu->message.on_trial = choice_needs_trial(gpu->choice, gpu->total_bytes, gpu->handles);
+        gpu->message.decline_if_slow =
+            choice_needs_trial(gpu->choice, gpu->total_bytes, gpu->handles);
         /* Before training has reached its peak, a GPU only seems to have memory to spare. */
         gpu->message.needs_existing_context = for_load;
     }

@@ -2,7 +2,7 @@
 
 #include "client/lib/gpu/internal.h"
 #include "client/lib/state_wire.h"
-#include "proto/message.h"
+#include "common/base/message.h"
 
 #define FORCED "DCPD_GPU_TRANSPORT says so"
 
@@ -277,7 +277,7 @@ static void learn(struct gpu_shards *gpu, const Pb__Failure *refusal) {
         return;
     if (refusal) {
         error_from_message(refusal, &choice->fault);
-    } else if (gpu->message.on_trial) {
+    } else if (gpu->message.decline_if_slow) {
         choice->slower_at_bytes = 0;
         choice->bytes_per_handle = MAX(gpu->total_bytes / gpu->handles, 1);
     }

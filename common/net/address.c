@@ -1,4 +1,4 @@
-#include "proto/address.h"
+#include "common/net/address.h"
 
 #include <arpa/inet.h>
 #include <glob.h>
@@ -11,7 +11,7 @@
 
 #include "common/base/hash.h"
 #include "common/base/machine.h"
-#include "proto/frame.h"
+#include "common/net/frame.h"
 
 int address_parse(const char *text, struct sockaddr_un *address, struct error *err) {
     bool prefixed = strncmp(text, "unix:", 5) == 0;

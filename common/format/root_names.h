@@ -1,8 +1,8 @@
 /* What both ends know about the messages of a root. */
 #pragma once
 
+#include "common/base/message.h"
 #include "common/base/text.h"
-#include "proto/message.h"
 #include "proto/root.pb-c.h"
 
 enum {

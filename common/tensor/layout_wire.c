@@ -1,4 +1,4 @@
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 
 bool layout_to_message(const struct layout *layout, struct layout_message *message) {
     *message = (struct layout_message){PB__LAYOUT__INIT, PB__TREE__INIT,

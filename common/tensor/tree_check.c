@@ -1,4 +1,4 @@
-#include "common/state/tree_check.h"
+#include "common/tensor/tree_check.h"
 
 struct containers {
     struct intern paths;

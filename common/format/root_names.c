@@ -1,4 +1,4 @@
-#include "proto/root.h"
+#include "common/format/root_names.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -21,7 +21,7 @@ Pb__RootOptions root_options_of(const Pb__RootOptions *message) {
 bool root_calls_agree(const Pb__RootCall *a, const Pb__RootCall *b) {
     if (!a || !b)
         return a == b;
-    return a->act == b->act && a->reading == b->reading && a->step == b->step &&
+    return a->action == b->action && a->reading == b->reading && a->step == b->step &&
            span_equal(from_binary(a->snapshot), from_binary(b->snapshot));
 }
 

@@ -3,7 +3,7 @@
 
 #include <netdb.h>
 
-#include "proto/address.h"
+#include "common/net/address.h"
 
 /* The caller frees *found with freeaddrinfo(). Blocks. */
 int tcp_resolve(const char *host, uint16_t port, struct addrinfo **found, struct error *err);

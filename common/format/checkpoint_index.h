@@ -3,8 +3,8 @@
 
 #include <stdatomic.h>
 
-#include "common/state/layout.h"
 #include "common/store/store.h"
+#include "common/tensor/layout.h"
 
 /* New for each save. `daemon` is the same for all saves that one run of a daemon coordinates.
  * The high half of `save` is the same within a job, and the low half counts its calls. */
@@ -63,8 +63,8 @@ struct archive {
     uint32_t object; /* the tensor's number in the archive's pickle, or 0 for the top one */
 };
 
-/* Immutable once catalogue_finish() has passed, and from then on usable from any thread. */
-struct catalogue {
+/* Immutable once checkpoint_index_finish() has passed, and from then on usable from any thread. */
+struct checkpoint_index {
     atomic_uint references;
     struct checkpoint_id id;
     uint32_t version, world_size, block_size;
@@ -80,41 +80,43 @@ struct catalogue {
     uint64_t scale_block[2];      /* the rows and columns under one scale, if config.json says */
     VEC(struct archive) archives; /* for each shard */
     /* If set, finds where a shard's first element is and its strides. Blocks. */
-    int (*locate)(const struct catalogue *catalogue, struct store *store, uint32_t shard,
-                  uint64_t *offset, uint64_t *strides, struct error *err);
+    int (*locate)(const struct checkpoint_index *checkpoint_index, struct store *store,
+                  uint32_t shard, uint64_t *offset, uint64_t *strides, struct error *err);
 
-    /* Derived by catalogue_finish(). */
+    /* Derived by checkpoint_index_finish(). */
     struct leaf_index index;
     struct blobs names; /* each leaf's dotted name */
     uint32_t *by_name;
 };
 
-struct catalogue *catalogue_new(void);
-struct catalogue *catalogue_ref(struct catalogue *catalogue);
-void catalogue_unref(struct catalogue *catalogue);
+struct checkpoint_index *checkpoint_index_new(void);
+struct checkpoint_index *checkpoint_index_ref(struct checkpoint_index *checkpoint_index);
+void checkpoint_index_unref(struct checkpoint_index *checkpoint_index);
 
 /* For the readers of foreign checkpoints. The first needs a plain name. */
-int catalogue_add_file(struct catalogue *catalogue, struct span name, uint64_t size,
-                       struct error *err);
-int catalogue_add_shard(struct catalogue *catalogue, uint32_t leaf, struct box box,
-                        struct place place, struct error *err);
+int checkpoint_index_add_file(struct checkpoint_index *checkpoint_index, struct span name,
+                              uint64_t size, struct error *err);
+int checkpoint_index_add_shard(struct checkpoint_index *checkpoint_index, uint32_t leaf,
+                               struct box box, struct place place, struct error *err);
 
 /* Builds the indexes, and checks that the leaves form a tree and that every shard lies inside its
  * file. In a native checkpoint, also that every element is stored once. */
-int catalogue_finish(struct catalogue *catalogue, struct error *err);
+int checkpoint_index_finish(struct checkpoint_index *checkpoint_index, struct error *err);
 
 /* The only leaf with this dotted name, or NO_INDEX. */
-uint32_t catalogue_find_name(const struct catalogue *catalogue, struct span name);
+uint32_t checkpoint_index_find_name(const struct checkpoint_index *checkpoint_index,
+                                    struct span name);
 
 /* The leaf with this key path, or else with the same dotted name, or else with that name less its
  * wrappers' levels; or NO_INDEX. */
-uint32_t catalogue_find(const struct catalogue *catalogue, struct span path);
+uint32_t checkpoint_index_find(const struct checkpoint_index *checkpoint_index, struct span path);
 
 /* Appends the leaves whose dotted name is `key` or goes on from it with a dot. */
-bool catalogue_select(const struct catalogue *catalogue, struct span key, vec_u32 *leaves);
+bool checkpoint_index_select(const struct checkpoint_index *checkpoint_index, struct span key,
+                             vec_u32 *leaves);
 
-struct span catalogue_value(const struct catalogue *catalogue, uint32_t leaf);
+struct span checkpoint_index_value(const struct checkpoint_index *checkpoint_index, uint32_t leaf);
 
 /* "tensor 'a'", "tensors 'a', 'b' and 3 more" or "its header": what a stretch of a file holds. */
-struct shown catalogue_show_range(const struct catalogue *catalogue, uint32_t file, uint64_t begin,
-                                  uint64_t end);
+struct shown checkpoint_index_show_range(const struct checkpoint_index *checkpoint_index,
+                                         uint32_t file, uint64_t begin, uint64_t end);

@@ -1,4 +1,4 @@
-#include "common/plan/tiling.h"
+#include "common/tensor/tiling.h"
 
 static int compare_tiles(const void *left, const void *right) {
     const struct tile *a = left, *b = right;

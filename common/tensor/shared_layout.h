@@ -1,7 +1,7 @@
 /* A layout that never changes, so that caches can tell it by its address. */
 #pragma once
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 /* References are counted on one thread; any thread may read the layout. */
 struct shared_layout {

@@ -1,4 +1,4 @@
-#include "proto/message.h"
+#include "common/base/message.h"
 
 void message_pack(const void *message, struct buffer *out) {
     uint8_t *to = buffer_extend(out, protobuf_c_message_get_packed_size(message));

@@ -1,7 +1,7 @@
 /* Whether shards cover a tensor exactly. */
 #pragma once
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 struct tile {
     struct box box;

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "common/base/intern.h"
-#include "common/state/box.h"
-#include "common/state/dtype.h"
-#include "common/state/path.h"
-#include "proto/message.h"
+#include "common/base/message.h"
+#include "common/tensor/box.h"
+#include "common/tensor/dtype.h"
+#include "common/tensor/path.h"
 
 enum {
     MAX_RANKS = 1 << 20,

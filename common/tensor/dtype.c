@@ -1,4 +1,4 @@
-#include "common/state/dtype.h"
+#include "common/tensor/dtype.h"
 
 #include "common/base/util.h"
 

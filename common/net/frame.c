@@ -1,4 +1,4 @@
-#include "proto/frame.h"
+#include "common/net/frame.h"
 
 #include <sys/socket.h>
 #include <unistd.h>

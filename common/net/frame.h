@@ -4,18 +4,18 @@
 #include <sys/types.h>
 #include <sys/un.h>
 
+#include "common/base/message.h"
 #include "proto/client.pb-c.h"
-#include "proto/message.h"
 
 enum {
-    PROTOCOL = 4, /* the client and the daemon must speak the same */
+    PROTOCOL = 5, /* clients and daemons work together only if theirs are equal */
     FRAME_MAX = 1 << 30,
     REQUESTS_MAX = 256, /* of one connection, without an outcome */
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */
 };
 
 /* How long a call waits for a daemon that has gone to come back. */
-static inline uint64_t rejoin_patience_ms(uint64_t silence_ms) {
+static inline uint64_t rejoin_timeout_ms(uint64_t silence_ms) {
     return silence_ms / 3;
 }
 
@@ -26,6 +26,25 @@ static inline uint64_t rejoin_patience_ms(uint64_t silence_ms) {
 #define TO_DAEMON(id, KIND, field, pointer)                                                \
     (&(Pb__ToDaemon){PROTOBUF_C_MESSAGE_INIT(&pb__to_daemon__descriptor), .request = (id), \
                      .body_case = PB__TO_DAEMON__BODY_##KIND, .field = (pointer)})
+
+/* An outcome with one result: OUTCOME(LOAD, load, &loaded). */
+#define OUTCOME(KIND, field, pointer)                                 \
+    ((Pb__Outcome){PROTOBUF_C_MESSAGE_INIT(&pb__outcome__descriptor), \
+                   .result_case = PB__OUTCOME__RESULT_##KIND, .field = (pointer)})
+
+/* NULL unless the request has failed. */
+static inline const Pb__Failure *outcome_failure(const Pb__Outcome *outcome) {
+    return outcome->result_case == PB__OUTCOME__RESULT_FAILURE ? outcome->failure : NULL;
+}
+
+/* These two give NULL unless the message asks for an export. */
+static inline Pb__Export *call_export(const Pb__Call *call) {
+    return call->kind_case == PB__CALL__KIND_SAVE ? call->save->export : NULL;
+}
+
+static inline Pb__Export *query_export(const Pb__Query *query) {
+    return query->kind_case == PB__QUERY__KIND_EXPORT ? query->export : NULL;
+}
 
 /* Appends a frame. Fails if the message is over FRAME_MAX. */
 int frame_pack(const void *message, struct buffer *out, struct error *err);

@@ -1,11 +1,11 @@
-#include "common/bridge/tls.h"
+#include "common/net/tls.h"
 
 #include <dlfcn.h>
 #include <poll.h>
 #include <stdio.h>
 
 #include "common/base/machine.h"
-#include "common/bridge/openssl.h"
+#include "common/net/openssl.h"
 
 static struct openssl ssl;
 static bool loaded;

@@ -1,7 +1,7 @@
 /* Layouts as the messages of layout.proto. */
 #pragma once
 
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 /* A message that borrows from its layout and owns a few columns. It points into itself, so it must
  * not be moved. */

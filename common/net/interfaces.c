@@ -1,11 +1,11 @@
-#include "proto/network.h"
+#include "common/net/interfaces.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <unistd.h>
 
-#include "proto/address.h"
+#include "common/net/address.h"
 
 static const int families[] = {AF_INET, AF_INET6};
 

@@ -1,4 +1,4 @@
-#include "common/state/path.h"
+#include "common/tensor/path.h"
 
 #include <inttypes.h>
 

@@ -1,6 +1,6 @@
-#include "common/state/shared_layout.h"
+#include "common/tensor/shared_layout.h"
 
-#include "common/state/layout_wire.h"
+#include "common/tensor/layout_wire.h"
 
 int shared_layout_unpack(struct span bytes, struct shared_layout **out, struct error *err) {
     struct shared_layout *shared = calloc(1, sizeof *shared);

@@ -1,8 +1,8 @@
-#include "common/state/value.h"
+#include "common/tensor/value.h"
 
 #include <inttypes.h>
 
-#include "common/state/path.h"
+#include "common/tensor/path.h"
 
 static bool has_word(enum value_tag tag) {
     return tag != VALUE_NONE && tag != VALUE_FALSE && tag != VALUE_TRUE;

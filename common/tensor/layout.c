@@ -1,4 +1,4 @@
-#include "common/state/layout.h"
+#include "common/tensor/layout.h"
 
 #include <stdio.h>
 

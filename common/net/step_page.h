@@ -11,15 +11,15 @@
 #include <stdint.h>
 
 enum {
-    BEACON_TARGETS = 16
+    STEP_TARGETS_MAX = 16
 };
 
-struct beacon_target {
+struct step_target {
     int64_t step; /* save at the first step from this on */
     bool stop;
 };
 
-struct beacon {
+struct step_page {
     /* Written by the rank. */
     _Atomic int64_t step; /* -1 before the first */
     _Atomic uint32_t taken;
@@ -32,20 +32,20 @@ struct beacon {
      * restart, and ranks that have yet to count. */
     _Atomic uint32_t wanted;
 
-    struct beacon_target targets[BEACON_TARGETS]; /* written by the daemon */
+    struct step_target targets[STEP_TARGETS_MAX]; /* written by the daemon */
 };
 
 enum {
-    BEACON_SAVE = 1,
-    BEACON_STOP = 2
+    REQUESTED_SAVE = 1,
+    REQUESTED_STOP = 2
 };
 
 /* What the rank wants and no target ahead of it gives. The rank clears `wanted` before it advances
  * `taken`, so reading them in the other order never shows a request that has been served. */
-static inline uint32_t beacon_unserved(const struct beacon *beacon) {
-    uint32_t next = beacon->taken;
-    uint32_t wanted = beacon->wanted;
-    for (int i = 0; wanted && i < BEACON_TARGETS && next != beacon->posted; i++, next++)
-        wanted &= beacon->targets[next % BEACON_TARGETS].stop ? 0 : BEACON_STOP;
+static inline uint32_t step_page_unserved(const struct step_page *step_page) {
+    uint32_t next = step_page->taken;
+    uint32_t wanted = step_page->wanted;
+    for (int i = 0; wanted && i < STEP_TARGETS_MAX && next != step_page->posted; i++, next++)
+        wanted &= step_page->targets[next % STEP_TARGETS_MAX].stop ? 0 : REQUESTED_STOP;
     return wanted;
 }

@@ -1,4 +1,4 @@
-#include "daemon/io/tcp.h"
+#include "common/net/tcp.h"
 
 #include <netinet/tcp.h>
 #include <stdio.h>
