@@ -11,16 +11,17 @@
 #include "common/net/openssl.h"
 #include "common/store/s3/s3.h"
 #include "daemon/config/command.h"
+#include "daemon/daemon.h"
 #include "daemon/gpu/worker.h"
-#include "daemon/metrics/endpoint.h"
-#include "daemon/peer/peers.h"
+#include "daemon/rpc/peers.h"
 #include "daemon/server/listener.h"
+#include "daemon/server/metrics_endpoint.h"
 #include "daemon/service/detach.h"
 #include "daemon/service/log.h"
-#include "daemon/snapshot/custody.h"
+#include "daemon/snapshot/fd_store.h"
 
 /* As long as DCPD_TIMEOUT lets storage make no progress, and a little more. */
-#define STOP_PATIENCE_US 660000000
+#define STOP_TIMEOUT_US 660000000
 
 struct program {
     struct daemon daemon;
@@ -33,16 +34,16 @@ struct program {
 };
 
 static void stop(struct daemon *daemon) {
-    manager_notify(-1, "STOPPING=1\nSTATUS=Finishing saves and flushing snapshots");
+    systemd_notify(-1, "STOPPING=1\nSTATUS=Finishing saves and flushing snapshots");
     daemon_stop(daemon);
 }
 
 static void on_signal(uv_signal_t *handle, int number) {
     struct daemon *daemon = handle->data;
     /* A terminal that closes sends more than one. */
-    if (daemon->stopping && number == SIGHUP)
+    if (daemon->node.stopping && number == SIGHUP)
         return;
-    if (daemon->stopping) {
+    if (daemon->node.stopping) {
         log_line(LOG_WARNING, "exiting at once on a second signal");
         _exit(1);
     }
@@ -71,7 +72,7 @@ static void wind_down(struct program *program) {
     uv_close((uv_handle_t *)&program->waking, NULL);
     for (size_t i = 0; i < COUNT_OF(program->signals); i++)
         uv_close((uv_handle_t *)&program->signals[i], NULL);
-    if (daemon->options.tethered)
+    if (daemon->node.options.tethered)
         uv_close((uv_handle_t *)&program->tether, NULL);
 }
 
@@ -81,16 +82,17 @@ static void on_tick(uv_timer_t *tick) {
     uint64_t now = now_ms();
     daemon_tick(daemon);
     bool in_flight = daemon_in_flight(daemon);
-    if (in_flight || !TAILQ_EMPTY(&daemon->sessions))
+    if (in_flight || !TAILQ_EMPTY(&daemon->clients.all))
         program->busy_ms = now;
-    if (daemon->options.embedded && !daemon->stopping && TAILQ_EMPTY(&daemon->vaults) &&
-        now - program->busy_ms > daemon->options.idle_exit_ms)
+    if (daemon->node.options.embedded && !daemon->node.stopping &&
+        TAILQ_EMPTY(&daemon->caches.all) &&
+        now - program->busy_ms > daemon->node.options.idle_exit_ms)
         stop(daemon);
-    if (daemon->stopping && daemon->progress_ms > program->extended_ms) {
-        program->extended_ms = daemon->progress_ms;
-        manager_notify(-1, "EXTEND_TIMEOUT_USEC=%d", STOP_PATIENCE_US);
+    if (daemon->node.stopping && daemon->node.progress_ms > program->extended_ms) {
+        program->extended_ms = daemon->node.progress_ms;
+        systemd_notify(-1, "EXTEND_TIMEOUT_USEC=%d", STOP_TIMEOUT_US);
     }
-    if (daemon->stopping && !in_flight)
+    if (daemon->node.stopping && !in_flight)
         wind_down(program);
     else if (daemon_at_rest(daemon))
         uv_timer_stop(tick);
@@ -100,13 +102,13 @@ static void before_waiting(uv_prepare_t *waking) {
     struct program *program = CONTAINER_OF(waking, struct program, waking);
     if (uv_is_active((uv_handle_t *)&program->tick) || daemon_at_rest(&program->daemon))
         return;
-    tally_tick(&program->daemon.tally, now_ms());
+    metrics_tick(&program->daemon.node.metrics, now_ms());
     uv_timer_start(&program->tick, on_tick, HEARTBEAT_MS, HEARTBEAT_MS);
 }
 
 static void on_watchdog(uv_timer_t *watchdog) {
     (void)watchdog;
-    manager_notify(-1, "WATCHDOG=1");
+    systemd_notify(-1, "WATCHDOG=1");
 }
 
 static void prepare_process(void) {
@@ -131,17 +133,17 @@ static int listen_for_the_end(struct program *program, struct error *err) {
     struct daemon *daemon = &program->daemon;
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
         struct sigaction present;
-        uv_signal_init(&daemon->loop, &program->signals[i]);
+        uv_signal_init(&daemon->node.loop, &program->signals[i]);
         program->signals[i].data = daemon;
         sigaction(numbers[i], NULL, &present);
-        if (daemon->options.tethered)
+        if (daemon->node.options.tethered)
             signal(numbers[i], SIG_IGN);
         else if (numbers[i] != SIGHUP || present.sa_handler != SIG_IGN)
             uv_signal_start(&program->signals[i], on_signal, numbers[i]);
     }
-    if (!daemon->options.tethered)
+    if (!daemon->node.options.tethered)
         return 0;
-    if (uv_poll_init(&daemon->loop, &program->tether, STDIN_FILENO) < 0)
+    if (uv_poll_init(&daemon->node.loop, &program->tether, STDIN_FILENO) < 0)
         return error_set(err, -EINVAL, "--tethered needs a pipe or socket for standard input");
     program->tether.data = daemon;
     uv_poll_start(&program->tether, UV_READABLE | UV_DISCONNECT, on_tether);
@@ -149,56 +151,56 @@ static int listen_for_the_end(struct program *program, struct error *err) {
 }
 
 static void start_clocks(struct program *program) {
-    uv_loop_t *loop = &program->daemon.loop;
+    uv_loop_t *loop = &program->daemon.node.loop;
     uv_timer_init(loop, &program->tick);
     program->tick.data = program;
     program->busy_ms = now_ms();
     uv_prepare_init(loop, &program->waking);
     uv_prepare_start(&program->waking, before_waiting);
     uv_timer_init(loop, &program->watchdog);
-    if (manager_watchdog_ms())
-        uv_timer_start(&program->watchdog, on_watchdog, 0, manager_watchdog_ms());
+    if (systemd_watchdog_ms())
+        uv_timer_start(&program->watchdog, on_watchdog, 0, systemd_watchdog_ms());
 }
 
-static int open_doors(struct daemon *daemon, struct error *err) {
+static int start_listening(struct daemon *daemon, struct error *err) {
     vec_passed passed = {0};
-    manager_take_passed(&passed);
-    int r = options_check_guards(&daemon->options, err);
+    systemd_take_passed(&passed);
+    int r = options_check_guards(&daemon->node.options, err);
     if (r == 0)
-        r = peers_start(daemon, err);
+        r = peers_start(&daemon->peers, err);
     if (r == 0)
-        r = listeners_open(daemon, &passed, err);
+        r = listeners_open(&daemon->listeners, &passed, err);
     if (r == 0)
-        r = endpoint_start(daemon, err);
+        r = metrics_endpoint_start(&daemon->metrics_endpoint, &daemon->jobs, err);
     if (r == 0)
-        custody_restore(daemon, &passed);
+        fd_store_restore(&daemon->caches, &passed);
     else
-        listeners_close(daemon);
-    manager_free_passed(&passed);
+        listeners_close(&daemon->listeners);
+    systemd_free_passed(&passed);
     return r;
 }
 
 static void announce(const struct daemon *daemon) {
-    const char *path = daemon->address.sun_path;
-    if (daemon->options.embedded) {
-        char log_path[sizeof daemon->address.sun_path + 8];
+    const char *path = daemon->listeners.address.sun_path;
+    if (daemon->node.options.embedded) {
+        char log_path[sizeof daemon->listeners.address.sun_path + 8];
         snprintf(log_path, sizeof log_path, "%s.log", path);
         detach_ready(log_path);
         detach_remove_old_files(path);
     }
     log_line(LOG_INFO, "dcpd " DCPD_VERSION " (pid %d) is listening on unix:%s, with %s of memory",
-             getpid(), path, show_size(daemon->options.memory).text);
-    manager_notify(-1, "READY=1\nSTATUS=Listening on unix:%s", path);
-    if (daemon->options.tethered)
+             getpid(), path, show_size(daemon->node.options.memory).text);
+    systemd_notify(-1, "READY=1\nSTATUS=Listening on unix:%s", path);
+    if (daemon->node.options.tethered)
         (void)!write(STDIN_FILENO, "", 1);
 }
 
 static int start(struct program *program, struct error *err) {
     struct daemon *daemon = &program->daemon;
     /* The manager of the trainer or launcher that has started it is not its own. */
-    int r = daemon->options.embedded   ? detach(err)
-            : daemon->options.tethered ? 0
-                                       : manager_open(err);
+    int r = daemon->node.options.embedded   ? detach(err)
+            : daemon->node.options.tethered ? 0
+                                            : systemd_open(err);
     if (r < 0)
         return r;
     prepare_process();
@@ -207,7 +209,7 @@ static int start(struct program *program, struct error *err) {
     if ((r = daemon_init(daemon, err)) < 0)
         return r;
     start_clocks(program);
-    if ((r = listen_for_the_end(program, err)) < 0 || (r = open_doors(daemon, err)) < 0)
+    if ((r = listen_for_the_end(program, err)) < 0 || (r = start_listening(daemon, err)) < 0)
         return r;
     /* Keeps no file system from being unmounted. */
     (void)!chdir("/");
@@ -221,21 +223,21 @@ int main(int argc, char **argv) {
     struct error err;
     s3_start(argc, argv);
     tls_use(&(struct openssl){SSL_FUNCTIONS(SYMBOL_LINKED)});
-    int r = command_read(&daemon->options, argc, argv, &err);
+    int r = command_read(&daemon->node.options, argc, argv, &err);
     if (r != 0) {
         if (r < 0)
             fprintf(stderr, "dcpd: %s\n", err.message);
         return r < 0 ? 2 : 0;
     }
-    if (daemon->options.cuda_worker)
+    if (daemon->node.options.cuda_worker)
         return gpu_worker_main();
     if (start(&program, &err) < 0) {
         fprintf(stderr, "dcpd: %s\n", err.message);
         return 1;
     }
-    uv_run(&daemon->loop, UV_RUN_DEFAULT);
-    daemon_free(daemon);
+    uv_run(&daemon->node.loop, UV_RUN_DEFAULT);
+    node_free(&daemon->node);
     closer_stop();
     log_line(LOG_INFO, "stopped");
-    return daemon->options.tethered && daemon->unwritten;
+    return daemon->node.options.tethered && daemon->node.lost_a_step;
 }

@@ -1,9 +1,13 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
 
-file(GLOB units CONFIGURE_DEPENDS unit/*.c)
+file(GLOB units CONFIGURE_DEPENDS unit/*.c simulation/*.c)
 add_executable(unit-tests ${units})
 target_link_libraries(unit-tests PRIVATE dcpd_daemon dcp_objects PkgConfig::CHECK)
+# The simulation puts faults into the member through these.
+foreach(function member_state_step member_round_step snapshots_keep_only)
+  target_link_options(unit-tests PRIVATE LINKER:--wrap=${function})
+endforeach()
 add_test(NAME unit COMMAND unit-tests)
 
 # These are loaded into Python too, which has no sanitizer runtime.

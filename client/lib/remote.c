@@ -1,9 +1,8 @@
 #include "client/lib/remote.h"
 
 #include <fcntl.h>
-#include <netdb.h>
-#include <netinet/tcp.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/base/machine.h"
@@ -98,41 +97,29 @@ static void *serve(void *argument) {
     struct bridge *bridge = &remote->bridge;
     const char *name = remote->address.host;
     struct error err, ignored;
-    if (tls_open(remote->tls, bridge->remote, false, &name, 1, remote->timeout_ms, &bridge->tls,
-                 &err) == 0)
+    struct tls_handshake handshake = {
+        .timeout_ms = remote->timeout_ms, .context = remote->tls, .names = &name, .name_count = 1};
+    if (connection_secure(&bridge->remote, &handshake, &err) == 0)
         bridge_run(bridge, &err);
     error_prefix(&err, "dcpd at tcp:%s", show_host_port(name, remote->address.port).text);
     Pb__Failure failure = error_to_message(&err);
     Pb__Outcome outcome = OUTCOME(FAILURE, failure, &failure);
     frame_send(bridge->local, FROM_DAEMON(0, OUTCOME, outcome, &outcome), -1, &ignored);
     shutdown(bridge->local, SHUT_RDWR);
-    shutdown(bridge->remote, SHUT_RDWR);
+    shutdown(bridge->remote.socket, SHUT_RDWR);
     return NULL;
 }
 
-static int connect_to(const struct host_port *address, uint64_t timeout_ms, struct error *err) {
+static int dial(struct remote *remote, struct error *err) {
+    const struct host_port *address = &remote->address;
     struct shown shown = show_host_port(address->host, address->port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
-    int r =
-        *address->port ? getaddrinfo(address->host, address->port, &hints, &found) : EAI_SERVICE;
-    if (r != 0)
-        return error_set(err, -EINVAL, "cannot reach dcpd at tcp:%s: %s", shown.text,
-                         *address->port ? gai_strerror(r) : "it needs a port");
-    struct timeval limit = {(time_t)divide_up(timeout_ms, 1000), 0};
-    r = -ECONNREFUSED;
-    for (const struct addrinfo *at = found; at && r < 0; at = at->ai_next) {
-        int trial = socket(at->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-        bool connected = trial >= 0 &&
-                         setsockopt(trial, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) == 0 &&
-                         connect(trial, at->ai_addr, at->ai_addrlen) == 0 &&
-                         setsockopt(trial, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0 &&
-                         fcntl(trial, F_SETFL, O_NONBLOCK) == 0;
-        r = connected ? trial : errno == EINPROGRESS ? -ETIMEDOUT : -errno;
-        if (!connected && trial >= 0)
-            close(trial);
-    }
-    freeaddrinfo(found);
-    return r < 0 ? error_system(err, r, "no dcpd answers at tcp:%s", shown.text) : r;
+    if (!*address->port)
+        return error_set(err, -EINVAL, "cannot reach dcpd at tcp:%s: it needs a port", shown.text);
+    int r = connection_dial(&remote->bridge.remote, address->host,
+                            (uint16_t)strtoul(address->port, NULL, 10), remote->timeout_ms, err);
+    if (r < 0)
+        error_prefix(err, "no dcpd answers at tcp:%s", shown.text);
+    return r;
 }
 
 static void release(struct remote *remote) {
@@ -149,7 +136,7 @@ int remote_open(const char *address, uint64_t timeout_ms, struct remote **out, i
     struct remote *remote = malloc(sizeof *remote);
     if (!remote)
         return error_memory(err);
-    *remote = (struct remote){.bridge = {.end = &end, .local = -1, .remote = -1},
+    *remote = (struct remote){.bridge = {.end = &end, .local = -1, .remote.socket = -1},
                               .timeout_ms = timeout_ms};
     struct tls_files files = {getenv("DCPD_TLS_CA"), getenv("DCPD_TLS_CERT"),
                               getenv("DCPD_TLS_KEY")};
@@ -157,7 +144,7 @@ int remote_open(const char *address, uint64_t timeout_ms, struct remote **out, i
     if (r == 0)
         r = tls_context_new(&files, &remote->tls, err);
     if (r == 0)
-        r = remote->bridge.remote = connect_to(&remote->address, timeout_ms, err);
+        r = dial(remote, err);
     if (r >= 0 && socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         r = error_system(err, -errno, "making a socket");
     remote->bridge.local = ends[1];
@@ -176,7 +163,7 @@ int remote_open(const char *address, uint64_t timeout_ms, struct remote **out, i
 
 void remote_drop_descriptors(struct remote *remote) {
     close(remote->bridge.local);
-    close(remote->bridge.remote);
+    close(remote->bridge.remote.socket);
 }
 
 void remote_close(struct remote *remote) {

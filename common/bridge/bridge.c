@@ -91,7 +91,7 @@ static int step_outward(struct bridge *bridge, struct error *err) {
     struct buffer *out = &bridge->out;
     if (bridge->out_sent < out->count) {
         struct span rest = {out->at + bridge->out_sent, out->count - bridge->out_sent};
-        ssize_t sent = tls_write(bridge->tls, rest, err);
+        ssize_t sent = connection_write_some(&bridge->remote, rest, err);
         if (sent < 0)
             return sent == -EAGAIN ? 0 : (int)sent;
         bridge->out_sent += (size_t)sent;
@@ -117,7 +117,7 @@ static int step_inward(struct bridge *bridge, struct error *err) {
     if (r != 0)
         return r;
     uint8_t bytes[16 * KIB];
-    ssize_t got = tls_read(bridge->tls, bytes, sizeof bytes, err);
+    ssize_t got = connection_read_some(&bridge->remote, bytes, sizeof bytes, err);
     if (got < 0)
         return got == -EAGAIN ? 0 : (int)got;
     return frame_feed(&bridge->remote_reader, (struct span){bytes, (size_t)got})
@@ -132,8 +132,9 @@ int bridge_run(struct bridge *bridge, struct error *err) {
         if (outward < 0)
             return outward;
         bool writing = bridge->out_sent < bridge->out.count;
-        struct pollfd waits[] = {{bridge->remote, (short)(POLLIN | (writing ? POLLOUT : 0)), 0},
-                                 {bridge->local, writing ? 0 : POLLIN, 0}};
+        struct pollfd waits[] = {
+            {bridge->remote.socket, (short)(POLLIN | (writing ? POLLOUT : 0)), 0},
+            {bridge->local, writing ? 0 : POLLIN, 0}};
         if (!inward && !outward && poll(waits, COUNT_OF(waits), -1) > 0 && writing &&
             (waits[1].revents & POLLHUP))
             return error_set(err, -ECONNRESET, "the connection was closed");
@@ -141,11 +142,10 @@ int bridge_run(struct bridge *bridge, struct error *err) {
 }
 
 void bridge_close(struct bridge *bridge) {
-    tls_close(bridge->tls);
+    connection_close(&bridge->remote);
     if (bridge->local >= 0)
         close(bridge->local);
-    if (bridge->remote >= 0)
-        close(bridge->remote);
+
     frame_reader_free(&bridge->local_reader);
     frame_reader_free(&bridge->remote_reader);
     buffer_free(&bridge->held);

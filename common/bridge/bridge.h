@@ -4,8 +4,8 @@
 #pragma once
 
 #include "common/copy/mapping.h"
+#include "common/net/connection.h"
 #include "common/net/frame.h"
-#include "common/net/tls.h"
 #include "proto/client.pb-c.h"
 
 /* A request's stream, and this end's staging buffer of it. */
@@ -30,8 +30,8 @@ struct bridge_end {
 
 struct bridge {
     const struct bridge_end *end;
-    int local, remote;
-    struct tls *tls;
+    int local;
+    struct connection remote;
     struct frame_reader local_reader, remote_reader;
 
     /* A rank copies for one request at a time. `request` is 0 between those. */

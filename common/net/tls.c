@@ -107,13 +107,14 @@ static int shake_hands(SSL *connection, bool ready, int socket, bool as_server, 
     return MIN(r, 0);
 }
 
-int tls_open(struct tls_context *context, int socket, bool as_server, const char *const *names,
-             size_t name_count, uint64_t timeout_ms, struct tls **out, struct error *err) {
-    SSL *connection = ssl.SSL_new((SSL_CTX *)context);
+static int open_with_certificates(int socket, const struct tls_handshake *handshake,
+                                  struct tls **out, struct error *err) {
+    SSL *connection = ssl.SSL_new((SSL_CTX *)handshake->context);
     bool ready = connection;
-    for (size_t i = 0; ready && i < name_count; i++)
-        ready = ssl.SSL_add1_host(connection, names[i]) == 1;
-    return shake_hands(connection, ready, socket, as_server, timeout_ms, out, err);
+    for (size_t i = 0; ready && i < handshake->name_count; i++)
+        ready = ssl.SSL_add1_host(connection, handshake->names[i]) == 1;
+    return shake_hands(connection, ready, socket, handshake->as_server, handshake->timeout_ms, out,
+                       err);
 }
 
 static unsigned give_key(SSL *connection, const char *identity, uint8_t *out, unsigned room) {
@@ -132,13 +133,14 @@ static unsigned offer_key(SSL *connection, const char *hint, char *identity, uns
 }
 
 /* The context trusts no CA and has no certificate, so the key is the only way in. */
-int tls_open_shared(int socket, bool as_server, struct span key, uint64_t timeout_ms,
-                    struct tls **out, struct error *err) {
+static int open_with_key(int socket, const struct tls_handshake *handshake, struct tls **out,
+                         struct error *err) {
+    struct span key = handshake->key;
     SSL_CTX *context = NULL;
     int r = new_context(&context, err);
     if (r < 0)
         return r;
-    if (as_server)
+    if (handshake->as_server)
         ssl.SSL_CTX_set_verify(context, SSL_VERIFY_NONE, NULL);
     ssl.SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
     ssl.SSL_CTX_set_psk_server_callback(context, give_key);
@@ -146,10 +148,17 @@ int tls_open_shared(int socket, bool as_server, struct span key, uint64_t timeou
     SSL *connection = ssl.SSL_new(context);
     ssl.SSL_CTX_free(context);
     bool ready = connection && ssl.SSL_set_ex_data(connection, 0, &key) == 1;
-    r = shake_hands(connection, ready, socket, as_server, timeout_ms, out, err);
+    r = shake_hands(connection, ready, socket, handshake->as_server, handshake->timeout_ms, out,
+                    err);
     if (r == 0)
         ssl.SSL_set_ex_data(connection, 0, NULL);
     return r;
+}
+
+int tls_open(int socket, const struct tls_handshake *handshake, struct tls **out,
+             struct error *err) {
+    return (handshake->context ? open_with_certificates : open_with_key)(socket, handshake, out,
+                                                                         err);
 }
 
 ssize_t tls_read(struct tls *tls, void *data, size_t size, struct error *err) {

@@ -1,5 +1,5 @@
-/* Mutual TLS for clients over TCP, and between depots. OpenSSL is opened on demand, so that libdcp
- * needs only libc. */
+/* TLS 1.3 under connection.h, in which both ends prove who they are. OpenSSL is opened on demand,
+ * so that libdcp needs only libc. */
 #pragma once
 
 #include <sys/types.h>
@@ -18,15 +18,23 @@ struct tls;
 int tls_context_new(const struct tls_files *files, struct tls_context **out, struct error *err);
 void tls_context_free(struct tls_context *context);
 
-/* Shakes hands on a non-blocking socket, which it borrows. The other end's certificate must be
- * signed by the CA and, unless `names` is empty, bear one of those. The thread must block SIGPIPE.
- */
-int tls_open(struct tls_context *context, int socket, bool as_server, const char *const *names,
-             size_t name_count, uint64_t timeout_ms, struct tls **out, struct error *err);
+struct tls_handshake {
+    bool as_server;
+    uint64_t timeout_ms;
 
-/* Likewise without certificates: both ends prove that they have the key. */
-int tls_open_shared(int socket, bool as_server, struct span key, uint64_t timeout_ms,
-                    struct tls **out, struct error *err);
+    /* With a context, the other end's certificate must be signed by the CA and, if there are
+     * `names`, bear one of them. */
+    struct tls_context *context;
+    const char *const *names;
+    size_t name_count;
+
+    /* Without a context, both ends prove that they have this key. */
+    struct span key;
+};
+
+/* Borrows the socket, which is non-blocking. */
+int tls_open(int socket, const struct tls_handshake *handshake, struct tls **out,
+             struct error *err);
 
 /* These return bytes, -EAGAIN, or an error. */
 ssize_t tls_read(struct tls *tls, void *data, size_t size, struct error *err);

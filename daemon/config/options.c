@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "daemon/work.h"
+#include "daemon/runtime/workers.h"
 
 static int read_ports(const char *text, uint16_t *ports, struct error *err) {
     char *end;

@@ -8,22 +8,22 @@
 #include "common/base/util.h"
 
 enum {
-    INVITATION_BYTES = 128
+    NCCL_ID_BYTES = 128
 };
 
 struct relay_command {
     enum {
-        RELAY_INVITE, /* replies with an invitation */
-        RELAY_JOIN,   /* comes with the descriptor of the parcel, shared memory of `size` slices */
-        RELAY_EXCHANGE, /* the parcel holds this rank's slice, and is to hold all */
+        RELAY_MAKE_ID,  /* replies with an invitation */
+        RELAY_JOIN,     /* comes with the descriptor of the batch, shared memory of `size` slices */
+        RELAY_EXCHANGE, /* the batch holds this rank's slice, and is to hold all */
     } kind;
     uint32_t rank, size;
     uint64_t slice, timeout_ms;
-    uint8_t uuid[16], invitation[INVITATION_BYTES];
+    uint8_t uuid[16], nccl_id[NCCL_ID_BYTES];
     char library[PATH_MAX];
 };
 
 struct relay_reply {
     struct error error;
-    uint8_t invitation[INVITATION_BYTES];
+    uint8_t nccl_id[NCCL_ID_BYTES];
 };

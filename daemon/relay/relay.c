@@ -9,14 +9,14 @@
 #include "common/net/frame.h"
 #include "daemon/relay/commands.h"
 
-#define PARCEL_BYTES (32 * MIB)
+#define BATCH_BYTES (32 * MIB)
 
 enum {
     /* The worker has the same deadline, and knows better what it was waiting for. */
     GRACE_MS = 1000
 };
 
-/* The shared stretches are laid end to end, each from a block on, and that is cut into parcels. */
+/* The shared ranges are laid end to end, each from a block on, and that is cut into batches. */
 struct shared {
     uint32_t file;
     uint64_t begin, end;
@@ -28,16 +28,16 @@ struct relay {
     VEC(struct shared) shared;
     uint64_t block, total;
     int socket, memory;
-    uint8_t *parcel;
-    uint64_t parcel_size;
+    uint8_t *batch;
+    uint64_t batch_size;
     struct relay_command command; /* of whoever is fetching */
     bool joined;
 
     pthread_mutex_t mutex; /* for the rest */
     pthread_cond_t changed;
-    uint8_t invitation[INVITATION_BYTES];
+    uint8_t nccl_id[NCCL_ID_BYTES];
     bool invited, fetching;
-    uint64_t fetched; /* the place where the parcel at hand ends */
+    uint64_t fetched; /* the place where the batch at hand ends */
     uint64_t left;    /* of that, yet to be taken */
     struct relay_totals totals;
 };
@@ -55,21 +55,21 @@ bool relay_list_wanted(const struct load_plan *plan,
                        const struct checkpoint_index *checkpoint_index, vec_u64 *words) {
     for (size_t i = 0; i < plan->segments.count; i++) {
         const struct segment *at = &plan->segments.at[i];
-        if (!stretch_add(words, (struct stretch){at->file,
-                                                 fingerprint_of(plan, checkpoint_index, at->file),
-                                                 at->file_offset, at->file_offset + at->size}))
+        if (!file_range_add(words, (struct file_range){
+                                       at->file, fingerprint_of(plan, checkpoint_index, at->file),
+                                       at->file_offset, at->file_offset + at->size}))
             return false;
     }
     return true;
 }
 
 /* Each must be whole blocks of a segment, and come after the last. */
-static bool lay_out(struct relay *relay, const Pb__Stretches *message,
+static bool lay_out(struct relay *relay, const Pb__FileRanges *message,
                     const struct load_plan *plan) {
     const struct segment *segment = plan->segments.at, *end = segment + plan->segments.count;
     uint64_t reached = 0;
-    for (size_t i = 0; i < stretch_count(message); i++) {
-        struct stretch at = stretch_at(message, i);
+    for (size_t i = 0; i < file_range_count(message); i++) {
+        struct file_range at = file_range_at(message, i);
         for (; segment < end &&
                (segment->file != at.file || segment->file_offset + segment->size < at.end);
              segment++)
@@ -87,7 +87,7 @@ static bool lay_out(struct relay *relay, const Pb__Stretches *message,
     return true;
 }
 
-static int set_up(struct relay *relay, const Pb__RelayPart *part, const Pb__GpuShards *gpu,
+static int set_up(struct relay *relay, const Pb__RelayRole *part, const Pb__GpuShards *gpu,
                   const struct load_plan *plan, int *socket, struct error *err) {
     struct relay_command *command = &relay->command;
     if (part->size > MAX_RELAY || part->rank >= part->size || !gpu->n_devices ||
@@ -96,17 +96,17 @@ static int set_up(struct relay *relay, const Pb__RelayPart *part, const Pb__GpuS
         return error_set(err, -EBADMSG, "the coordinator's relay does not fit this node's load");
     command->rank = part->rank;
     command->size = part->size;
-    command->slice = round_up(divide_up(MIN(relay->total, PARCEL_BYTES), part->size), relay->block);
+    command->slice = round_up(divide_up(MIN(relay->total, BATCH_BYTES), part->size), relay->block);
     memcpy(command->uuid, gpu->devices[0]->uuid.data, sizeof command->uuid);
     if (gpu->nccl_library.len && gpu->nccl_library.len < sizeof command->library)
         memcpy(command->library, gpu->nccl_library.data, gpu->nccl_library.len);
 
-    relay->parcel_size = command->slice * part->size;
+    relay->batch_size = command->slice * part->size;
     int ends[2];
-    if ((relay->memory = memfd_create("dcpd-parcel", MFD_CLOEXEC)) < 0 ||
-        ftruncate(relay->memory, (off_t)relay->parcel_size) < 0 ||
-        (relay->parcel = mmap(NULL, relay->parcel_size, PROT_READ | PROT_WRITE, MAP_SHARED,
-                              relay->memory, 0)) == MAP_FAILED ||
+    if ((relay->memory = memfd_create("dcpd-batch", MFD_CLOEXEC)) < 0 ||
+        ftruncate(relay->memory, (off_t)relay->batch_size) < 0 ||
+        (relay->batch = mmap(NULL, relay->batch_size, PROT_READ | PROT_WRITE, MAP_SHARED,
+                             relay->memory, 0)) == MAP_FAILED ||
         socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return error_system(err, -errno, "setting up a relay");
     relay->socket = ends[0];
@@ -114,7 +114,7 @@ static int set_up(struct relay *relay, const Pb__RelayPart *part, const Pb__GpuS
     return 0;
 }
 
-int relay_new(const Pb__RelayPart *part, const Pb__GpuShards *gpu, const struct load_plan *plan,
+int relay_new(const Pb__RelayRole *part, const Pb__GpuShards *gpu, const struct load_plan *plan,
               struct reader *reader, uint64_t timeout_ms, struct relay **out, int *socket,
               struct error *err) {
     struct relay *relay = malloc(sizeof *relay);
@@ -124,7 +124,7 @@ int relay_new(const Pb__RelayPart *part, const Pb__GpuShards *gpu, const struct 
                             .block = reader->checkpoint_index->block_size,
                             .socket = -1,
                             .memory = -1,
-                            .parcel = MAP_FAILED,
+                            .batch = MAP_FAILED,
                             .command.timeout_ms = timeout_ms,
                             .mutex = PTHREAD_MUTEX_INITIALIZER};
     condition_init(&relay->changed);
@@ -165,20 +165,20 @@ static int ask(struct relay *relay, int kind, struct relay_reply *reply) {
     return reply->error.code;
 }
 
-void relay_make_invitation(struct relay *relay, struct buffer *out) {
+void relay_make_id(struct relay *relay, struct buffer *out) {
     struct relay_reply reply;
-    if (ask(relay, RELAY_INVITE, &reply) < 0)
+    if (ask(relay, RELAY_MAKE_ID, &reply) < 0)
         fail(relay, &reply.error);
     else
-        buffer_add(out, reply.invitation, sizeof reply.invitation);
+        buffer_add(out, reply.nccl_id, sizeof reply.nccl_id);
 }
 
-void relay_accept(struct relay *relay, struct span invitation) {
+void relay_accept(struct relay *relay, struct span nccl_id) {
     pthread_mutex_lock(&relay->mutex);
-    if (invitation.size != sizeof relay->invitation)
+    if (nccl_id.size != sizeof relay->nccl_id)
         give_up(relay, &(struct error){-ENODEV, "the first node of the relay cannot use NCCL"});
     else if (!relay->invited)
-        memcpy(relay->invitation, invitation.data, invitation.size);
+        memcpy(relay->nccl_id, nccl_id.data, nccl_id.size);
     relay->invited = true;
     pthread_cond_broadcast(&relay->changed);
     pthread_mutex_unlock(&relay->mutex);
@@ -194,7 +194,7 @@ static int read_slice(struct relay *relay, uint64_t start, uint64_t *bytes, stru
         if (from >= to)
             continue;
         r = reader_read(relay->reader, at->file, at->begin + from - at->place,
-                        relay->parcel + (from - start), to - from, err);
+                        relay->batch + (from - start), to - from, err);
         *bytes += to - from;
     }
     return r;
@@ -214,7 +214,7 @@ static void fetch(struct relay *relay) {
     pthread_mutex_unlock(&relay->mutex);
 
     struct relay_reply reply;
-    memcpy(relay->command.invitation, relay->invitation, sizeof relay->invitation);
+    memcpy(relay->command.nccl_id, relay->nccl_id, sizeof relay->nccl_id);
     int r = relay->joined ? 0 : ask(relay, RELAY_JOIN, &reply);
     relay->joined = true;
     if (r == 0 && (r = read_slice(relay, start, &bytes, &reply.error)) == 0)
@@ -223,14 +223,14 @@ static void fetch(struct relay *relay) {
     pthread_mutex_lock(&relay->mutex);
     relay->totals.read += bytes;
     relay->fetching = false;
-    relay->left = MIN(relay->parcel_size, relay->total - start);
-    relay->fetched += relay->parcel_size;
+    relay->left = MIN(relay->batch_size, relay->total - start);
+    relay->fetched += relay->batch_size;
     if (r < 0)
         give_up(relay, &reply.error);
     pthread_cond_broadcast(&relay->changed);
 }
 
-/* Takes bytes that lie within one parcel. False if they are to be read from storage. */
+/* Takes bytes that lie within one batch. False if they are to be read from storage. */
 static bool take(struct relay *relay, const struct shared *at, uint64_t offset, uint8_t *data,
                  size_t size) {
     uint64_t place = at->place + offset - at->begin;
@@ -247,7 +247,7 @@ static bool take(struct relay *relay, const struct shared *at, uint64_t offset, 
         return false;
 
     struct error err;
-    memcpy(data, relay->parcel + place % relay->parcel_size, size);
+    memcpy(data, relay->batch + place % relay->batch_size, size);
     sound = reader_check(relay->reader, at->file, offset, (struct span){data, size}, &err) == 0;
     pthread_mutex_lock(&relay->mutex);
     if (!sound)
@@ -281,12 +281,12 @@ int relay_read(struct relay *relay, uint32_t file, uint64_t offset, uint8_t *dat
         bool shared = at && at->begin <= offset;
         part = at ? MIN(size, (shared ? at->end : at->begin) - offset) : size;
         if (shared)
-            part = MIN(part,
-                       relay->parcel_size - (at->place + offset - at->begin) % relay->parcel_size);
+            part =
+                MIN(part, relay->batch_size - (at->place + offset - at->begin) % relay->batch_size);
         if (shared && take(relay, at, offset, data, part))
             continue;
         if (reader_read(relay->reader, file, offset, data, part, err) < 0) {
-            /* Later reads would wait for this one's share of the parcel. */
+            /* Later reads would wait for this one's share of the batch. */
             fail(relay, err);
             return error_code(err);
         }
@@ -303,8 +303,8 @@ void relay_free(struct relay *relay, struct relay_totals *totals) {
         close(relay->socket);
     if (relay->memory >= 0)
         close(relay->memory);
-    if (relay->parcel != MAP_FAILED)
-        munmap(relay->parcel, relay->parcel_size);
+    if (relay->batch != MAP_FAILED)
+        munmap(relay->batch, relay->batch_size);
     pthread_cond_destroy(&relay->changed);
     vec_free(&relay->shared);
     free(relay);

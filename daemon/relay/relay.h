@@ -1,11 +1,11 @@
-/* A node's part in reading stretches together with other nodes. They go through those a parcel at a
+/* A node's part in reading ranges together with other nodes. They go through those a batch at a
  * time: each reads one slice of it from storage, and their CUDA workers exchange the slices. At the
  * first fault or silence, a node reads the rest by itself. */
 #pragma once
 
 #include "common/plan/load_plan.h"
 #include "common/repo/reader.h"
-#include "daemon/relay/stretch.h"
+#include "daemon/core/file_ranges.h"
 #include "proto/client.pb-c.h"
 
 struct relay;
@@ -15,15 +15,15 @@ bool relay_list_wanted(const struct load_plan *plan,
                        const struct checkpoint_index *checkpoint_index, vec_u64 *words);
 
 /* Borrows the reader. Gives the caller the socket for the CUDA worker. */
-int relay_new(const Pb__RelayPart *part, const Pb__GpuShards *gpu, const struct load_plan *plan,
+int relay_new(const Pb__RelayRole *part, const Pb__GpuShards *gpu, const struct load_plan *plan,
               struct reader *reader, uint64_t timeout_ms, struct relay **out, int *socket,
               struct error *err);
 
 /* For its rank 0: appends an invitation, unless there is none to be had. Blocks. */
-void relay_make_invitation(struct relay *relay, struct buffer *out);
+void relay_make_id(struct relay *relay, struct buffer *out);
 
 /* An empty invitation ends the relay. */
-void relay_accept(struct relay *relay, struct span invitation);
+void relay_accept(struct relay *relay, struct span nccl_id);
 
 /* As reader_read(), for all of the plan's blocks, each once. Calls must start in stream order. */
 int relay_read(struct relay *relay, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
@@ -33,7 +33,7 @@ int relay_read(struct relay *relay, uint32_t file, uint64_t offset, uint8_t *dat
 void relay_interrupt(struct relay *relay);
 
 struct relay_totals {
-    uint64_t taken; /* out of parcels */
+    uint64_t taken; /* out of batches */
     uint64_t read;  /* into them */
     uint64_t read_alone;
     struct error fault;

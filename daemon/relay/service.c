@@ -12,7 +12,7 @@
 #include "common/net/frame.h"
 #include "daemon/relay/commands.h"
 
-_Static_assert(sizeof(ncclUniqueId) == INVITATION_BYTES, "an invitation is NCCL's id");
+_Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "an invitation is NCCL's id");
 
 /* clang-format off */
 #define NCCL_FUNCTIONS(X) \
@@ -29,7 +29,7 @@ struct service {
     uint64_t deadline_ms;
 
     struct gpu_lane lane; /* its context is current once it has one */
-    struct mappings parcel;
+    struct mappings batch;
     CUdeviceptr on_gpu;
     ncclComm_t communicator;
 };
@@ -90,15 +90,15 @@ static int enter_gpu(struct service *service, struct error *err) {
 static int join(struct service *service, struct error *err) {
     const struct relay_command *command = &service->command;
     uint64_t size = command->slice * command->size;
-    struct mapping *parcel;
-    int r = mappings_get(&service->parcel, 0, size, frame_take_descriptor(&service->reader),
-                         &parcel, err);
+    struct mapping *batch;
+    int r = mappings_get(&service->batch, 0, size, frame_take_descriptor(&service->reader), &batch,
+                         err);
     /* A copy to memory that is not pinned would wait for the stream, with no deadline. */
-    if (r < 0 || (r = pin_now(parcel, service->lane.context, service->lane.device, err)) < 0 ||
+    if (r < 0 || (r = pin_now(batch, service->lane.context, service->lane.device, err)) < 0 ||
         (r = CUDA_CALL(err, cuMemAlloc, &service->on_gpu, size)) < 0)
         return r;
     ncclUniqueId id;
-    memcpy(&id, command->invitation, sizeof id);
+    memcpy(&id, command->nccl_id, sizeof id);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     r = NCCL_CALL(err, ncclCommInitRankConfig, &service->communicator, (int)command->size, id,
@@ -108,18 +108,18 @@ static int join(struct service *service, struct error *err) {
 
 /* Every node broadcasts its slice. */
 static int exchange(struct service *service, struct error *err) {
-    const struct mapping *parcel = service->parcel.list.at[0];
+    const struct mapping *batch = service->batch.list.at[0];
     CUstream stream = service->lane.stream;
     uint64_t slice = service->command.slice, own = slice * service->command.rank;
     int r =
-        CUDA_CALL(err, cuMemcpyHtoDAsync, service->on_gpu + own, parcel->data + own, slice, stream);
+        CUDA_CALL(err, cuMemcpyHtoDAsync, service->on_gpu + own, batch->data + own, slice, stream);
     if (r == 0)
         r = NCCL_CALL(err, ncclAllGather, (void *)(uintptr_t)(service->on_gpu + own),
                       (void *)(uintptr_t)service->on_gpu, slice, ncclUint8, service->communicator,
                       stream);
     /* Only then is the operation on the stream. */
     if (r == 0 && (r = await(service, false, err)) == 0)
-        r = CUDA_CALL(err, cuMemcpyDtoHAsync, parcel->data, service->on_gpu, parcel->size, stream);
+        r = CUDA_CALL(err, cuMemcpyDtoHAsync, batch->data, service->on_gpu, batch->size, stream);
     return r < 0 ? r : await(service, true, err);
 }
 
@@ -129,9 +129,9 @@ static int obey(struct service *service, struct relay_reply *reply) {
     int r = enter_gpu(service, err);
     if (r < 0)
         return r;
-    if (service->command.kind != RELAY_INVITE)
+    if (service->command.kind != RELAY_MAKE_ID)
         return service->command.kind == RELAY_JOIN ? join(service, err) : exchange(service, err);
-    return NCCL_CALL(err, ncclGetUniqueId, (ncclUniqueId *)reply->invitation);
+    return NCCL_CALL(err, ncclGetUniqueId, (ncclUniqueId *)reply->nccl_id);
 }
 
 static bool receive(struct service *service) {
@@ -154,7 +154,7 @@ static void *serve(void *argument) {
         r = obey(service, &reply);
         frame_send_packed(service->socket, (struct span){(uint8_t *)&reply, sizeof reply}, -1);
     }
-    /* This may block, but nobody waits for it, and only the parcel can still be written to. */
+    /* This may block, but nobody waits for it, and only the batch can still be written to. */
     if (service->communicator)
         nccl.ncclCommAbort(service->communicator);
     if (service->lane.context) {
@@ -163,7 +163,7 @@ static void *serve(void *argument) {
             cuda.cuMemFree(service->on_gpu);
         cuda_leave();
     }
-    mappings_free(&service->parcel);
+    mappings_free(&service->batch);
     frame_reader_free(&service->reader);
     close(service->socket);
     free(service);

@@ -8,8 +8,8 @@
 #include "common/copy/mapping.h"
 #include "common/net/address.h"
 #include "common/net/tcp.h"
-#include "daemon/server/roots.h"
-#include "daemon/server/session.h"
+#include "daemon/server/client.h"
+#include "daemon/server/confinement.h"
 #include "daemon/service/log.h"
 
 enum {
@@ -17,21 +17,16 @@ enum {
     HANDSHAKE_MS = 10000
 };
 
-struct gateway {
-    struct tls_context *tls;
-    unsigned connections;
-};
-
-struct connection {
+struct tcp_client {
     struct bridge bridge;
-    struct daemon *daemon; /* only its options and its TLS context are the thread's to use */
+    struct gateway *gateway;
     struct mappings mappings;
     pthread_t thread;
     struct work ended;
 };
 
 static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
-    struct connection *connection = CONTAINER_OF(bridge, struct connection, bridge);
+    struct tcp_client *client = CONTAINER_OF(bridge, struct tcp_client, bridge);
     Pb__FromDaemon *message = any;
     struct mirror *mirror = &bridge->mirror;
     if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
@@ -39,7 +34,7 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
         struct mapping *mapping;
         int descriptor =
             transfer->has_descriptor ? frame_take_descriptor(&bridge->local_reader) : -1;
-        int r = mappings_get(&connection->mappings, transfer->staging_id, transfer->staging_size,
+        int r = mappings_get(&client->mappings, transfer->staging_id, transfer->staging_size,
                              descriptor, &mapping, err);
         if (r == 0)
             r = bridge_mirror(bridge, message->request, transfer, mapping->data,
@@ -56,14 +51,14 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
                    : bridge_forward(bridge, FROM_DAEMON(message->request, WINDOW, window, &window),
                                     window.limit, err);
     }
-    bridge_note(bridge, &connection->mappings, message);
+    bridge_note(bridge, &client->mappings, message);
     bool window =
         message->request == mirror->request && message->body_case == PB__FROM_DAEMON__BODY_WINDOW;
     return bridge_forward(bridge, message, window ? message->window->limit : 0, err);
 }
 
 /* Returns 1 if the message has been sent on with its folders, or 0 with a refusal. */
-static int open_and_send(struct connection *connection, Pb__ToDaemon *message, Pb__Call *call,
+static int open_and_send(struct tcp_client *client, Pb__ToDaemon *message, Pb__Call *call,
                          struct error *refusal, struct error *err) {
     Pb__Export *export = call ? call_export(call) : query_export(message->query);
     Pb__Folder *folders[] = {call ? call->folder : message->query->folder,
@@ -74,14 +69,14 @@ static int open_and_send(struct connection *connection, Pb__ToDaemon *message, P
     if (!folders[0] || (call && call->gpu))
         r = error_set(refusal, -EINVAL, "over TCP, a call has a folder and no GPU handles");
     for (size_t i = 0; r >= 0 && i < COUNT_OF(folders); i++)
-        if (folders[i] &&
-            (r = roots_open(&connection->daemon->options, folders[i], creates[i], refusal)) >= 0)
+        if (folders[i] && (r = confined_open(&client->gateway->node->options, folders[i],
+                                             creates[i], refusal)) >= 0)
             descriptors[count++] = r;
 
     struct buffer frame = {0};
     int sent = r < 0 ? 0 : frame_pack(message, &frame, err);
     if (r >= 0 && sent == 0) {
-        sent = frame_send_with(connection->bridge.local, buffer_span(&frame), descriptors, count);
+        sent = frame_send_with(client->bridge.local, buffer_span(&frame), descriptors, count);
         sent = sent < 0 ? error_system(err, sent, "sending to dcpd") : 1;
     }
     buffer_free(&frame);
@@ -90,12 +85,11 @@ static int open_and_send(struct connection *connection, Pb__ToDaemon *message, P
     return sent;
 }
 
-static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message,
-                            struct error *err) {
-    struct bridge *bridge = &connection->bridge;
+static int pass_with_folder(struct tcp_client *client, Pb__ToDaemon *message, struct error *err) {
+    struct bridge *bridge = &client->bridge;
     Pb__Call *call = message->body_case == PB__TO_DAEMON__BODY_CALL ? message->call : NULL;
     struct error refusal;
-    int r = open_and_send(connection, message, call, &refusal, err);
+    int r = open_and_send(client, message, call, &refusal, err);
     if (r != 0)
         return MIN(r, 0);
     Pb__Failure failure = error_to_message(&refusal);
@@ -110,19 +104,19 @@ static int pass_with_folder(struct connection *connection, Pb__ToDaemon *message
     return frame_send(bridge->local, TO_DAEMON(message->request, CALL, call, &refused), -1, err);
 }
 
-static int pass_root(struct connection *connection, Pb__ToDaemon *message, struct error *err) {
+static int pass_root(struct tcp_client *client, Pb__ToDaemon *message, struct error *err) {
     Pb__Root root = *message->root;
     struct error refusal;
-    int descriptor = root.folder
-                         ? roots_open(&connection->daemon->options, root.folder, true, &refusal)
-                         : error_set(&refusal, -EINVAL, "a root came without its folder");
+    int descriptor =
+        root.folder ? confined_open(&client->gateway->node->options, root.folder, true, &refusal)
+                    : error_set(&refusal, -EINVAL, "a root came without its folder");
     Pb__Failure failure;
     root.failure = NULL;
     if (descriptor < 0) {
         failure = error_to_message(&refusal);
         root.failure = &failure;
     }
-    int r = frame_send(connection->bridge.local, TO_DAEMON(message->request, ROOT, root, &root),
+    int r = frame_send(client->bridge.local, TO_DAEMON(message->request, ROOT, root, &root),
                        MAX(descriptor, -1), err);
     if (descriptor >= 0)
         close(descriptor);
@@ -130,17 +124,17 @@ static int pass_root(struct connection *connection, Pb__ToDaemon *message, struc
 }
 
 static int from_client(struct bridge *bridge, void *any, struct error *err) {
-    struct connection *connection = CONTAINER_OF(bridge, struct connection, bridge);
+    struct tcp_client *client = CONTAINER_OF(bridge, struct tcp_client, bridge);
     Pb__ToDaemon *message = any;
     const struct mirror *mirror = &bridge->mirror;
     Pb__ToDaemon__BodyCase body = message->body_case;
     if (body == PB__TO_DAEMON__BODY_DATA)
         return bridge_take_data(bridge, message->request, message->data, err);
     if (body == PB__TO_DAEMON__BODY_ROOT)
-        return pass_root(connection, message, err);
+        return pass_root(client, message, err);
     if (body == PB__TO_DAEMON__BODY_QUERY ||
         (body == PB__TO_DAEMON__BODY_CALL && message->call->kind_case != PB__CALL__KIND_REFUSAL))
-        return pass_with_folder(connection, message, err);
+        return pass_with_folder(client, message, err);
     /* A staging buffer may hold another job's bytes, which must not be saved as this rank's. */
     if (body == PB__TO_DAEMON__BODY_PROGRESS && !mirror->sending &&
         (message->request != mirror->request || message->progress->done > mirror->done))
@@ -149,29 +143,33 @@ static int from_client(struct bridge *bridge, void *any, struct error *err) {
 }
 
 static void on_ended(struct work *work) {
-    struct connection *connection = CONTAINER_OF(work, struct connection, ended);
-    pthread_join(connection->thread, NULL);
-    connection->daemon->gateway->connections--;
-    free(connection);
+    struct tcp_client *client = CONTAINER_OF(work, struct tcp_client, ended);
+    pthread_join(client->thread, NULL);
+    client->gateway->connections--;
+    free(client);
 }
 
 static void *serve(void *argument) {
-    struct connection *connection = argument;
-    struct bridge *bridge = &connection->bridge;
-    const struct options *options = &connection->daemon->options;
+    struct tcp_client *client = argument;
+    struct bridge *bridge = &client->bridge;
+    const struct options *options = &client->gateway->node->options;
     struct error err;
-    if (tls_open(connection->daemon->gateway->tls, bridge->remote, true, options->allowed.at,
-                 options->allowed.count, HANDSHAKE_MS, &bridge->tls, &err) < 0)
+    struct tls_handshake handshake = {.as_server = true,
+                                      .timeout_ms = HANDSHAKE_MS,
+                                      .context = client->gateway->tls,
+                                      .names = options->allowed.at,
+                                      .name_count = options->allowed.count};
+    if (connection_secure(&bridge->remote, &handshake, &err) < 0)
         log_line(LOG_WARNING, "refused a client over TCP: %s", err.message);
     else
         bridge_run(bridge, &err);
     bridge_close(bridge);
-    mappings_free(&connection->mappings);
-    work_submit(connection->daemon->workers, &connection->ended);
+    mappings_free(&client->mappings);
+    work_submit(client->gateway->node->workers, &client->ended);
     return NULL;
 }
 
-/* A client whose node has died must not hold its seat for ever. */
+/* A client whose node has died must not stay in its job for ever. */
 static void tune(int socket) {
     static const int settings[][3] = {{IPPROTO_TCP, TCP_NODELAY, 1},
                                       {SOL_SOCKET, SO_KEEPALIVE, 1},
@@ -182,45 +180,44 @@ static void tune(int socket) {
         setsockopt(socket, settings[i][0], settings[i][1], &settings[i][2], sizeof(int));
 }
 
-void gateway_accept(struct daemon *daemon, int socket) {
+void gateway_accept(struct gateway *gateway, int socket) {
     static const struct bridge_end end = {&pb__from_daemon__descriptor, &pb__to_daemon__descriptor,
                                           from_daemon, from_client, NULL};
     int ends[2];
-    struct connection *connection =
-        daemon->gateway->connections < MAX_CONNECTIONS ? malloc(sizeof *connection) : NULL;
-    if (!connection || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
-        free(connection);
+    struct tcp_client *client =
+        gateway->connections < MAX_CONNECTIONS ? malloc(sizeof *client) : NULL;
+    if (!client || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0) {
+        free(client);
         close(socket);
         return;
     }
     tune(socket);
-    *connection = (struct connection){.bridge = {.end = &end, .local = ends[1], .remote = socket},
-                                      .daemon = daemon,
-                                      .ended.done = on_ended};
-    session_open(daemon, ends[0]);
-    if (thread_start(&connection->thread, serve, connection) == 0) {
-        daemon->gateway->connections++;
+    *client =
+        (struct tcp_client){.bridge = {.end = &end, .local = ends[1], .remote.socket = socket},
+                            .gateway = gateway,
+                            .ended.done = on_ended};
+    client_open(gateway->clients, ends[0]);
+    if (thread_start(&client->thread, serve, client) == 0) {
+        gateway->connections++;
     } else {
-        bridge_close(&connection->bridge);
-        free(connection);
+        bridge_close(&client->bridge);
+        free(client);
     }
 }
 
-int gateway_listen(struct daemon *daemon, const char *text, struct error *err) {
-    if (!daemon->gateway && !(daemon->gateway = calloc(1, sizeof *daemon->gateway)))
-        return error_memory(err);
+int gateway_listen(struct gateway *gateway, const char *text, struct error *err) {
+
     struct host_port address;
     int r = host_port_parse(text, &address, err);
-    if (r == 0 && !daemon->gateway->tls)
-        r = tls_context_new(&daemon->options.tls, &daemon->gateway->tls, err);
+    if (r == 0 && !gateway->tls)
+        r = tls_context_new(&gateway->node->options.tls, &gateway->tls, err);
     return r < 0 ? r : tcp_listen_at(&address, err);
 }
 
-bool gateway_stop(struct daemon *daemon) {
-    if (daemon->gateway && !daemon->gateway->connections) {
-        tls_context_free(daemon->gateway->tls);
-        free(daemon->gateway);
-        daemon->gateway = NULL;
-    }
-    return !daemon->gateway;
+bool gateway_stop(struct gateway *gateway) {
+    if (gateway->connections)
+        return false;
+    tls_context_free(gateway->tls);
+    gateway->tls = NULL;
+    return true;
 }

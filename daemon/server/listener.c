@@ -7,33 +7,36 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/io/acceptor.h"
+#include "daemon/runtime/acceptor.h"
+#include "daemon/server/client.h"
 #include "daemon/server/gateway.h"
-#include "daemon/server/session.h"
 
 struct listener {
     struct acceptor acceptor;
-    struct daemon *daemon;
+    struct listeners *listeners;
     int socket, lock;
     char *path; /* absolute, once the socket is there */
-    void (*accepted)(struct daemon *daemon, int socket);
+    bool is_tcp;
     TAILQ_ENTRY(listener) link;
 };
 
 static void on_connection(struct acceptor *acceptor, int socket) {
     struct listener *listener = CONTAINER_OF(acceptor, struct listener, acceptor);
-    listener->accepted(listener->daemon, socket);
+    if (listener->is_tcp)
+        gateway_accept(listener->listeners->gateway, socket);
+    else
+        client_open(listener->listeners->clients, socket);
 }
 
-void listeners_tick(struct daemon *daemon) {
+void listeners_tick(struct listeners *listeners) {
     struct listener *listener;
-    TAILQ_FOREACH(listener, &daemon->listeners, link)
+    TAILQ_FOREACH(listener, &listeners->all, link)
         acceptor_tick(&listener->acceptor);
 }
 
-bool listeners_paused(const struct daemon *daemon) {
+bool listeners_paused(const struct listeners *listeners) {
     const struct listener *listener;
-    TAILQ_FOREACH(listener, &daemon->listeners, link)
+    TAILQ_FOREACH(listener, &listeners->all, link)
         if (listener->acceptor.paused)
             return true;
     return false;
@@ -100,9 +103,9 @@ static int start(const struct listener *opened, int result, struct error *err) {
     struct listener *listener = result < 0 ? NULL : malloc(sizeof *listener);
     if (listener) {
         *listener = *opened;
-        if (acceptor_start(&listener->acceptor, &listener->daemon->loop, listener->socket,
+        if (acceptor_start(&listener->acceptor, &listener->listeners->node->loop, listener->socket,
                            on_connection) == 0) {
-            TAILQ_INSERT_TAIL(&listener->daemon->listeners, listener, link);
+            TAILQ_INSERT_TAIL(&listener->listeners->all, listener, link);
             return 0;
         }
     }
@@ -112,22 +115,22 @@ static int start(const struct listener *opened, int result, struct error *err) {
     return result < 0 ? result : error_memory(err);
 }
 
-static int open_unix(struct daemon *daemon, const struct sockaddr_un *address, struct error *err) {
-    struct listener opened = {.daemon = daemon, .socket = -1, .lock = -1, .accepted = session_open};
+static int open_unix(struct listeners *listeners, const struct sockaddr_un *address,
+                     struct error *err) {
+    struct listener opened = {.listeners = listeners, .socket = -1, .lock = -1};
     int r = take_path(&opened, address->sun_path, err);
     return start(&opened, r < 0 ? r : bind_socket(&opened, address, err), err);
 }
 
-static int open_tcp(struct daemon *daemon, const char *address, struct error *err) {
-    struct listener opened = {.daemon = daemon, .lock = -1, .accepted = gateway_accept};
-    opened.socket = gateway_listen(daemon, address, err);
+static int open_tcp(struct listeners *listeners, const char *address, struct error *err) {
+    struct listener opened = {.listeners = listeners, .lock = -1, .is_tcp = true};
+    opened.socket = gateway_listen(listeners->gateway, address, err);
     return start(&opened, opened.socket, err);
 }
 
 /* The path stays systemd's, so callers queue there while the daemon is restarted. */
-static int adopt(struct daemon *daemon, struct passed *passed, struct error *err) {
-    struct listener opened = {
-        .daemon = daemon, .socket = passed->descriptor, .lock = -1, .accepted = session_open};
+static int adopt(struct listeners *listeners, struct passed *passed, struct error *err) {
+    struct listener opened = {.listeners = listeners, .socket = passed->descriptor, .lock = -1};
     struct sockaddr_un address = {0};
     socklen_t size = sizeof address - 1;
     passed->descriptor = -1;
@@ -139,7 +142,7 @@ static int adopt(struct daemon *daemon, struct passed *passed, struct error *err
                             "%s must be a Unix stream socket with Accept=no; for TCP, set `listen` "
                             "in the configuration file",
                             passed->name);
-    daemon->address = address;
+    listeners->address = address;
     return start(&opened, r, err);
 }
 
@@ -148,36 +151,36 @@ static bool is_socket(int descriptor) {
     return descriptor >= 0 && fstat(descriptor, &status) == 0 && S_ISSOCK(status.st_mode);
 }
 
-static int open_named(struct daemon *daemon, const char *text, struct error *err) {
+static int open_named(struct listeners *listeners, const char *text, struct error *err) {
     if (strncmp(text, "tcp:", 4) == 0)
-        return open_tcp(daemon, text + 4, err);
+        return open_tcp(listeners, text + 4, err);
     struct sockaddr_un address;
     int r = address_parse(text, &address, err);
-    if (r < 0 || strcmp(address.sun_path, daemon->address.sun_path) == 0)
+    if (r < 0 || strcmp(address.sun_path, listeners->address.sun_path) == 0)
         return r;
-    if (!*daemon->address.sun_path)
-        daemon->address = address;
-    return open_unix(daemon, &address, err);
+    if (!*listeners->address.sun_path)
+        listeners->address = address;
+    return open_unix(listeners, &address, err);
 }
 
-int listeners_open(struct daemon *daemon, vec_passed *passed, struct error *err) {
-    const struct options *options = &daemon->options;
+int listeners_open(struct listeners *listeners, vec_passed *passed, struct error *err) {
+    const struct options *options = &listeners->node->options;
     int r = 0;
     for (size_t i = 0; r == 0 && i < passed->count; i++)
         if (is_socket(passed->at[i].descriptor))
-            r = adopt(daemon, &passed->at[i], err);
+            r = adopt(listeners, &passed->at[i], err);
     for (size_t i = 0; r == 0 && i < options->listen.count; i++)
-        r = open_named(daemon, options->listen.at[i], err);
-    if (r < 0 || daemon->address.sun_family)
+        r = open_named(listeners, options->listen.at[i], err);
+    if (r < 0 || listeners->address.sun_family)
         return r;
-    r = address_default(options->embedded ? DAEMON_EMBEDDED : DAEMON_SERVICE, &daemon->address,
+    r = address_default(options->embedded ? DAEMON_EMBEDDED : DAEMON_SERVICE, &listeners->address,
                         err);
-    return r < 0 ? r : open_unix(daemon, &daemon->address, err);
+    return r < 0 ? r : open_unix(listeners, &listeners->address, err);
 }
 
-void listeners_close(struct daemon *daemon) {
-    for (struct listener *listener; (listener = TAILQ_FIRST(&daemon->listeners));) {
-        TAILQ_REMOVE(&daemon->listeners, listener, link);
+void listeners_close(struct listeners *listeners) {
+    for (struct listener *listener; (listener = TAILQ_FIRST(&listeners->all));) {
+        TAILQ_REMOVE(&listeners->all, listener, link);
         give_up_path(listener);
         uv_close((uv_handle_t *)&listener->acceptor.poll, release);
     }

@@ -1,14 +1,23 @@
-/* The sockets on which trainers arrive. */
+/* The sockets on which clients arrive. */
 #pragma once
 
-#include "daemon/daemon.h"
-#include "daemon/service/manager.h"
+#include "daemon/server/gateway.h"
+#include "daemon/service/systemd.h"
 
-/* Those that systemd has passed and those of the settings; without a Unix socket among them, the
- * default one too. Replaces the socket of a daemon that has died, but not of one that runs. */
-int listeners_open(struct daemon *daemon, vec_passed *passed, struct error *err);
+struct listeners {
+    struct node *node;
+    struct clients *clients;
+    struct gateway *gateway;
+    struct sockaddr_un address; /* of the first Unix socket */
+    TAILQ_HEAD(, listener) all;
+};
 
-/* Whether one needs a tick to go on. */
-bool listeners_paused(const struct daemon *daemon);
-void listeners_tick(struct daemon *daemon);
-void listeners_close(struct daemon *daemon);
+/* Listens on the sockets that systemd has passed and on those of the settings. If there is no Unix
+ * socket among them, it opens the default one too. It replaces the socket of a daemon that has
+ * died, but not of one that is running. */
+int listeners_open(struct listeners *listeners, vec_passed *passed, struct error *err);
+
+/* Whether a listener has run out of descriptors, and needs a tick to go on. */
+bool listeners_paused(const struct listeners *listeners);
+void listeners_tick(struct listeners *listeners);
+void listeners_close(struct listeners *listeners);

@@ -2,6 +2,7 @@
 
 #include "common/base/closer.h"
 #include "common/base/machine.h"
+#include "common/format/root_names.h"
 #include "common/plan/match.h"
 #include "common/repo/cleanup.h"
 #include "common/repo/root.h"
@@ -9,10 +10,11 @@
 #include "daemon/snapshot/memory_store.h"
 
 struct query {
-    struct daemon *daemon;
+    struct queries *queries;
+    struct node *node;
     struct trainer *trainer; /* NULL once it has been answered or has gone */
     Pb__ToDaemon *message;
-    struct turn turn;
+    struct folder_access access;
     uint64_t since_ms;
     uint64_t timeout_ms;
     struct export *export;
@@ -51,7 +53,7 @@ static int describe(struct query *query, const struct checkpoint_index *checkpoi
 
 static int list(struct query *query, struct error *err) {
     const Pb__List *message = query->message->query->list;
-    struct store *store = query->turn.store;
+    struct store *store = query->access.store;
     struct blobs names = {0};
     vec_u64 steps = {0};
     const char *pin = message->kind == PB__LIST__KIND__PINNED_STEP ? message->pin : NULL;
@@ -76,18 +78,18 @@ static void look(struct work *work) {
         query->result = list(query, err);
         return;
     }
-    query->result = turn_checkpoint_index(&query->turn, &checkpoint_index, err);
+    query->result = folder_access_checkpoint_index(&query->access, &checkpoint_index, err);
     if (query->result < 0)
         return;
     query->result = query->export
-                        ? export_run(query->export, query->turn.store, checkpoint_index, err)
+                        ? export_run(query->export, query->access.store, checkpoint_index, err)
                         : describe(query, checkpoint_index, err);
     checkpoint_index_unref(checkpoint_index);
 }
 
 static void query_free(struct query *query) {
-    TAILQ_REMOVE(&query->daemon->queries, query, link);
-    turn_close(&query->turn);
+    TAILQ_REMOVE(query->queries, query, link);
+    folder_access_close(&query->access);
     export_free(query->export);
     message_free(query->message);
     layout_free(&query->found);
@@ -99,12 +101,12 @@ static void query_free(struct query *query) {
 static void give_up(struct query *query, const struct error *err) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
     if (query->trainer && err)
-        trainer_answer(query->trainer, query->message->request, &outcome, err);
+        trainer_answer(query->trainer, query->message->request, outcome, err);
     query->trainer = NULL;
     if (query->export)
         query->export->cancelled = true;
     if (query->working)
-        turn_leave(&query->turn);
+        folder_access_leave(&query->access);
     else
         query_free(query);
 }
@@ -127,19 +129,19 @@ static void looked(struct work *work) {
         Pb__Outcome outcome = query->message->query->kind_case == PB__QUERY__KIND_DESCRIBE
                                   ? OUTCOME(DESCRIPTION, description, &description)
                                   : OUTCOME(LISTING, listing, &listing);
-        trainer_answer(query->trainer, query->message->request, &outcome, NULL);
+        trainer_answer(query->trainer, query->message->request, outcome, NULL);
         query->trainer = NULL;
     }
     layout_message_free(&found);
     give_up(query, &query->error);
 }
 
-static void granted(struct turn *turn) {
-    struct query *query = CONTAINER_OF(turn, struct query, turn);
+static void granted(struct folder_access *access) {
+    struct query *query = CONTAINER_OF(access, struct query, access);
     query->since_ms = now_ms();
     query->working = true;
     query->work = (struct work){.run = look, .done = looked};
-    work_submit(query->daemon->workers, &query->work);
+    work_submit(query->node->workers, &query->work);
 }
 
 int query_take_export(struct trainer *trainer, const Pb__Export *options, struct export **out,
@@ -149,10 +151,10 @@ int query_take_export(struct trainer *trainer, const Pb__Export *options, struct
     return export_new(options, to, from, out, err);
 }
 
-void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *message) {
+void query_start(struct queries *queries, struct trainer *trainer, Pb__ToDaemon *message) {
     int descriptor = channel_take_descriptor(trainer->copier.channel);
     struct error err;
-    trainer->waiting++;
+    trainer->open_requests++;
     struct export *export = NULL;
     int r = !message->query->kind_case ? error_set(&err, -EBADMSG, "a query asks for nothing")
             : query_export(message->query)
@@ -164,41 +166,43 @@ void query_start(struct daemon *daemon, struct trainer *trainer, Pb__ToDaemon *m
         if (r == 0)
             (void)error_memory(&err);
         export_free(export);
-        trainer_answer(trainer, message->request, &outcome, &err);
+        trainer_answer(trainer, message->request, outcome, &err);
         message_free(message);
         close_in_background(descriptor);
         return;
     }
-    query->daemon = daemon;
+    query->queries = queries;
+    query->node = trainer->job->node;
     query->trainer = trainer;
     query->message = message;
     query->export = export;
-    query->timeout_ms = trainer->job->timeout_ms;
+    query->timeout_ms = trainer->job->member.job.timeout_ms;
     query->since_ms = now_ms();
-    TAILQ_INSERT_TAIL(&daemon->queries, query, link);
-    if (turn_open(&query->turn, &daemon->folders, message->query->folder, descriptor, &err) < 0 ||
-        (!export && memory_store_for_turn(trainer->job, &query->turn, &err) < 0)) {
+    TAILQ_INSERT_TAIL(queries, query, link);
+    if (folder_access_open(&query->access, trainer->job->jobs->folders, message->query->folder,
+                           descriptor, &err) < 0 ||
+        (!export && memory_store_substitute(job_cache(trainer->job), &query->access, &err) < 0)) {
         give_up(query, &err);
         return;
     }
-    query->turn.heralds = message->query->kind_case == PB__QUERY__KIND_DESCRIBE;
-    turn_queue(&query->turn, false, granted);
-    if (query->turn.held)
-        granted(&query->turn);
+    query->access.precedes_load = message->query->kind_case == PB__QUERY__KIND_DESCRIBE;
+    folder_access_queue(&query->access, false, granted);
+    if (query->access.held)
+        granted(&query->access);
 }
 
-void queries_cancel(struct daemon *daemon, const struct trainer *trainer, uint64_t request) {
+void queries_cancel(struct queries *queries, const struct trainer *trainer, uint64_t request) {
     struct error err;
     error_format(&err, -ECANCELED, 0, "the call was interrupted");
     struct query *query, *next;
-    TAILQ_FOREACH_SAFE(query, &daemon->queries, link, next)
+    TAILQ_FOREACH_SAFE(query, queries, link, next)
         if (query->trainer == trainer && query->message->request == request)
             give_up(query, &err);
 }
 
-void queries_drop(struct daemon *daemon, const struct trainer *trainer) {
+void queries_drop(struct queries *queries, const struct trainer *trainer) {
     struct query *query, *next;
-    TAILQ_FOREACH_SAFE(query, &daemon->queries, link, next)
+    TAILQ_FOREACH_SAFE(query, queries, link, next)
         if (query->trainer == trainer)
             give_up(query, NULL);
 }
@@ -210,31 +214,31 @@ static void note_progress(struct query *query) {
     if (written.done == query->exported)
         return;
     query->exported = written.done;
-    query->since_ms = query->daemon->progress_ms = now_ms();
-    turn_note_progress(&query->turn, query->since_ms);
+    query->since_ms = query->node->progress_ms = now_ms();
+    folder_access_note_progress(&query->access, query->since_ms);
     channel_send(query->trainer->copier.channel,
                  FROM_DAEMON(query->message->request, REQUEST_PROGRESS, request_progress, &written),
                  -1);
 }
 
-void queries_tick(struct daemon *daemon) {
+void queries_tick(struct queries *queries) {
     struct query *query, *next;
-    TAILQ_FOREACH_SAFE(query, &daemon->queries, link, next) {
+    TAILQ_FOREACH_SAFE(query, queries, link, next) {
         if (query->trainer && query->export)
             note_progress(query);
         if (!query->trainer)
             continue;
         uint64_t since = query->since_ms;
         if (!query->working)
-            since =
-                MAX(since, MAX(query->trainer->job->progress_ms, turn_progress_ms(&query->turn)));
+            since = MAX(since, MAX(query->trainer->job->progress_ms,
+                                   folder_access_progress_ms(&query->access)));
         if (now_ms() < since + query->timeout_ms)
             continue;
         struct error err;
         error_format(&err, -ETIMEDOUT, 0,
                      "%s %s made no progress for %s; check the storage, or raise DCPD_TIMEOUT",
                      query->export ? "the export of" : "reading the manifest of",
-                     query->turn.store->path, show_duration(query->timeout_ms).text);
+                     query->access.store->path, show_duration(query->timeout_ms).text);
         give_up(query, &err);
     }
 }

@@ -6,16 +6,16 @@
 
 #include "common/base/machine.h"
 #include "common/base/memory.h"
-#include "daemon/coordinator/coordinator.h"
-#include "daemon/gpu/link.h"
-#include "daemon/peer/peers.h"
-#include "daemon/peer/uplink.h"
-#include "daemon/service/manager.h"
-#include "daemon/snapshot/vault.h"
+#include "daemon/core/coordinator/coordinator.h"
+#include "daemon/gpu/worker_process.h"
+#include "daemon/rpc/peers.h"
+#include "daemon/rpc/uplink.h"
+#include "daemon/service/systemd.h"
+#include "daemon/snapshot/cache.h"
 
 static Pb__Status__JobStatistics describe_job_statistics(const struct job *job) {
     const struct job_statistics *job_statistics =
-        tally_job_statistics(&job->daemon->tally, job->name);
+        metrics_job_statistics(&job->node->metrics, job->member.job.name);
     Pb__Status__JobStatistics out = PB__STATUS__JOB_STATISTICS__INIT;
     out.staged = job_statistics->staged;
     out.replicated = job_statistics->replicated;
@@ -28,9 +28,9 @@ static Pb__Status__JobStatistics describe_job_statistics(const struct job *job) 
 
 static Pb__Status__Job *copy_with_members(const struct job *job, Pb__Status__Job out) {
     vec_members known = {0};
-    struct member_summary own = {job->daemon->node, (uint32_t)job->ranks.count, false};
-    bool ok = job->coordinator ? coordinator_list_members(job->coordinator, &known)
-                               : vec_push(&known, own);
+    struct member_summary own = {job->node->name, (uint32_t)job->member.ranks.count, false};
+    bool ok = job->link.coordinator ? coordinator_list_members(job->link.coordinator, &known)
+                                    : vec_push(&known, own);
     Pb__Status__Member *members = new_array(known.count, sizeof *members);
     out.members = new_array(known.count, sizeof *out.members);
     ok = ok && members && out.members;
@@ -51,54 +51,55 @@ static Pb__Status__Job *copy_with_members(const struct job *job, Pb__Status__Job
 static Pb__Status__Job *describe_job(const struct job *job) {
     Pb__Status__Job out = PB__STATUS__JOB__INIT;
     Pb__Status__JobStatistics job_statistics = describe_job_statistics(job);
-    out.name = to_binary(span_of(job->name));
-    out.world_size = job->world_size;
+    out.name = to_binary(span_of(job->member.job.name));
+    out.world_size = job->member.job.world_size;
     const struct trainer *trainer;
     TAILQ_FOREACH(trainer, &job->trainers, link)
         out.connected++;
-    out.in_flight = job_in_flight(job);
-    out.saves = job->saves;
-    out.loads = job->loads;
-    out.failures = job->failures;
-    out.plans = job->plans;
-    out.waits = job->waits;
-    out.transport_bytes = (uint64_t *)job->transport_bytes;
+    out.in_flight = member_open_rounds(&job->member);
+    out.saves = job->counters.saves;
+    out.loads = job->counters.loads;
+    out.failures = job->counters.failures;
+    out.plans = job->member.plan_count;
+    out.waits = job->counters.waits;
+    out.transport_bytes = (uint64_t *)job->counters.transport_bytes;
     out.n_transport_bytes = TRANSPORTS;
-    out.transport = to_binary(buffer_span(&job->transport));
-    out.transport_reason = to_binary(buffer_span(&job->transport_reason));
-    if (!job->coordinator)
-        out.coordinator = to_binary(span_of(uplink_address(job->uplink)));
-    out.last_durable = to_binary(span_of(job->last_durable ? job->last_durable : ""));
-    out.last_error = to_binary(span_of(job->last_error.message));
+    out.transport = to_binary(buffer_span(&job->counters.transport));
+    out.transport_reason = to_binary(buffer_span(&job->counters.transport_reason));
+    if (!job->link.coordinator)
+        out.coordinator = to_binary(span_of(uplink_address(job->link.uplink)));
+    out.last_durable =
+        to_binary(span_of(job->counters.last_durable ? job->counters.last_durable : ""));
+    out.last_error = to_binary(span_of(job->counters.last_error.message));
     out.job_statistics = &job_statistics;
     return copy_with_members(job, out);
 }
 
 /* Likewise. */
-static Pb__Status__Root *describe_root(const struct vault *vault) {
+static Pb__Status__Root *describe_root(const struct snapshot_cache *cache) {
     Pb__Status__Root root = PB__STATUS__ROOT__INIT;
     VEC(int64_t) steps = {0};
     bool ok = true;
     const struct snapshot *snapshot;
-    TAILQ_FOREACH(snapshot, &vault->shelf, link) {
+    TAILQ_FOREACH(snapshot, &cache->policy.snapshots, link) {
         ok &= snapshot->pending || vec_push(&steps, snapshot->step.step);
-        for (size_t i = 0; i < snapshot->pieces.count; i++)
-            if (snapshot->pieces.at[i]->record->rank < snapshot->world_size)
-                root.bytes += snapshot->pieces.at[i]->size;
+        for (size_t i = 0; i < snapshot->buffers.count; i++)
+            if (snapshot->buffers.at[i]->record->rank < snapshot->world_size)
+                root.bytes += snapshot->buffers.at[i]->size;
     }
-    root.path = to_binary(span_of(vault->root.store->path));
-    root.job = to_binary(span_of(vault->tenant.name));
-    root.in_use = vault->job != NULL;
+    root.path = to_binary(span_of(cache->root.store->path));
+    root.job = to_binary(span_of(cache->owner.name));
+    root.in_use = cache->policy.member != NULL;
     root.snapshots = steps.at;
     root.n_snapshots = steps.count;
-    root.replicated = vault->replicated.step;
-    root.durable = vault->durable.step;
-    root.taken = vault->taken;
-    root.skipped = vault->skipped;
-    root.bytes_replicated = vault->bytes_replicated;
-    root.replication_ms = vault->replication_ms;
+    root.replicated = cache->policy.replicated.step;
+    root.durable = cache->policy.durable.step;
+    root.taken = cache->counters.taken;
+    root.skipped = cache->counters.skipped;
+    root.bytes_replicated = cache->counters.bytes_replicated;
+    root.replication_ms = cache->counters.replication_ms;
     root.flush_error =
-        to_binary(span_of(vault->flush_error.code ? vault->flush_error.message : ""));
+        to_binary(span_of(cache->policy.flush_error.code ? cache->policy.flush_error.message : ""));
     Pb__Status__Root *copy = ok ? message_copy(&root) : NULL;
     vec_free(&steps);
     return copy;
@@ -115,62 +116,63 @@ static uint64_t limit_of(int resource) {
     return getrlimit(resource, &limit) == 0 ? limit.rlim_cur : 0;
 }
 
-static Pb__Status__Setup describe_setup(const struct daemon *daemon) {
+static Pb__Status__Setup describe_setup(const struct jobs *jobs) {
     Pb__Status__Setup setup = PB__STATUS__SETUP__INIT;
-    setup.embedded = daemon->options.embedded;
-    setup.managed = manager_present();
+    setup.embedded = jobs->node->options.embedded;
+    setup.managed = systemd_present();
     setup.replaced = is_replaced();
     setup.open_files = limit_of(RLIMIT_NOFILE);
     setup.locked_memory = limit_of(RLIMIT_MEMLOCK);
     setup.machine_memory = machine_memory();
-    setup.peer_protocol = PEER_PROTOCOL;
-    if (daemon->options.settings.of[SET_PEER_LISTEN].count)
+
+    if (jobs->node->options.settings.of[SET_PEER_LISTEN].count)
         setup.peer_listen =
-            to_binary(span_of(daemon->options.settings.of[SET_PEER_LISTEN].at->text));
-    setup.insecure_peers = daemon->options.insecure_peers;
-    setup.certificate_expiry = peers_certificate_expiry(daemon);
+            to_binary(span_of(jobs->node->options.settings.of[SET_PEER_LISTEN].at->text));
+    setup.insecure_peers = jobs->node->options.insecure_peers;
+    setup.certificate_expiry = peers_certificate_expiry(jobs->peers);
     setup.time = (uint64_t)time(NULL);
     return setup;
 }
 
-void status_report(struct daemon *daemon, status_answer *answer, void *context) {
+void status_report(struct jobs *jobs, status_answer *answer, void *context) {
     Pb__Status status = PB__STATUS__INIT;
-    Pb__Status__Setup setup = describe_setup(daemon);
-    struct sample rates = tally_rates(&daemon->tally, now_ms());
+    Pb__Status__Setup setup = describe_setup(jobs);
+    struct sample rates = metrics_rates(&jobs->node->metrics, now_ms());
     status.version = to_binary(span_of(DCPD_VERSION));
-    status.node = to_binary(span_of(daemon->node));
+    status.node = to_binary(span_of(jobs->node->name));
     status.pid = (uint32_t)getpid();
     status.setup = &setup;
-    status.memory_limit = daemon->staging_pool.budget;
-    status.memory_held = daemon->staging_pool.held;
-    status.memory_busy = daemon->staging_pool.busy;
-    status.bytes_written = daemon->tally.bytes_written;
-    status.bytes_read = daemon->tally.bytes_read;
-    status.bytes_relayed = daemon->tally.bytes_relayed;
+    status.memory_limit = jobs->staging_pool->budget;
+    status.memory_held = jobs->staging_pool->held;
+    status.memory_busy = jobs->staging_pool->busy;
+    status.bytes_written = jobs->node->metrics.bytes_written;
+    status.bytes_read = jobs->node->metrics.bytes_read;
+    status.bytes_relayed = jobs->node->metrics.bytes_relayed;
     status.write_rate = rates.written;
     status.read_rate = rates.read;
-    status.cuda_worker_pid = (uint32_t)gpu_link_pid(daemon);
+    status.cuda_worker_pid = (uint32_t)gpu_process_pid(jobs->gpu);
 
-    VEC(Pb__Status__Job *) jobs = {0};
+    VEC(Pb__Status__Job *) described_jobs = {0};
     VEC(Pb__Status__Root *) roots = {0};
     bool ok = true;
     const struct job *job;
-    TAILQ_FOREACH(job, &daemon->jobs, link)
-        ok = ok && vec_push(&jobs, NULL) && (*vec_last(&jobs) = describe_job(job));
-    const struct vault *vault;
-    TAILQ_FOREACH(vault, &daemon->vaults, link)
-        ok = ok && vec_push(&roots, NULL) && (*vec_last(&roots) = describe_root(vault));
-    status.jobs = jobs.at;
-    status.n_jobs = jobs.count;
+    TAILQ_FOREACH(job, &jobs->all, in_jobs)
+        ok = ok && vec_push(&described_jobs, NULL) &&
+             (*vec_last(&described_jobs) = describe_job(job));
+    const struct snapshot_cache *cache;
+    TAILQ_FOREACH(cache, &jobs->caches->all, link)
+        ok = ok && vec_push(&roots, NULL) && (*vec_last(&roots) = describe_root(cache));
+    status.jobs = described_jobs.at;
+    status.n_jobs = described_jobs.count;
     status.roots = roots.at;
     status.n_roots = roots.count;
     struct error err;
     (void)error_memory(&err);
     answer(context, ok ? &status : NULL, ok ? NULL : &err);
-    for (size_t i = 0; i < jobs.count; i++)
-        message_free(jobs.at[i]);
+    for (size_t i = 0; i < described_jobs.count; i++)
+        message_free(described_jobs.at[i]);
     for (size_t i = 0; i < roots.count; i++)
         message_free(roots.at[i]);
-    vec_free(&jobs);
+    vec_free(&described_jobs);
     vec_free(&roots);
 }

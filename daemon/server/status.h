@@ -1,10 +1,8 @@
 /* What `dcpctl status` shows. */
 #pragma once
 
-#include "daemon/daemon.h"
-
-/* With the status, which it borrows, or else with an error. */
-typedef void status_answer(void *context, Pb__Status *status, const struct error *err);
+#include "daemon/job/job.h"
+#include "daemon/rpc/probe.h"
 
 /* Answers at once. */
-void status_report(struct daemon *daemon, status_answer *answer, void *context);
+void status_report(struct jobs *jobs, status_answer *answer, void *context);

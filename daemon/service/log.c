@@ -6,7 +6,7 @@
 #include <time.h>
 
 #include "common/base/text.h"
-#include "daemon/service/manager.h"
+#include "daemon/service/systemd.h"
 
 struct fields {
     struct iovec at[6];
@@ -48,7 +48,7 @@ void log_about(int level, struct subject subject, const char *format, ...) {
         add_field(&fields, "DCPD_STEP=%" PRId64, subject.step);
     if (subject.rank >= 0)
         add_field(&fields, "DCPD_RANK=%" PRId64, subject.rank);
-    if (line.failed || !manager_journal(fields.at, fields.count)) {
+    if (line.failed || !systemd_journal(fields.at, fields.count)) {
         time_t now = time(NULL);
         struct tm parts;
         strftime(stamp, sizeof stamp, "%FT%TZ", gmtime_r(&now, &parts));

@@ -4,8 +4,9 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/format/root_names.h"
 #include "common/repo/checkpoint.h"
-#include "daemon/snapshot/caller.h"
+#include "daemon/snapshot/client.h"
 
 enum {
     FAN_OUT = 64,
@@ -15,12 +16,13 @@ enum {
 
 struct peer {
     struct task task;
-    struct caller caller;
+    struct snapshot_client client;
     bool due, gone;
-    Pb__Ask ask;
+    Pb__SnapshotRequest request;
+    Pb__WriteBuffers write;
     struct step_id step;
     vec_u32 ranks;
-    Pb__Answer *answer;
+    Pb__SnapshotReply *reply;
     struct error error;
     uint64_t written;
 };
@@ -35,9 +37,9 @@ struct leader {
 
 static void ask_peer(struct task *task) {
     struct peer *peer = CONTAINER_OF(task, struct peer, task);
-    message_free(peer->answer);
-    peer->answer = NULL;
-    caller_ask(&peer->caller, peer->ask, peer->step, &peer->answer, &peer->error);
+    message_free(peer->reply);
+    peer->reply = NULL;
+    snapshot_client_request(&peer->client, peer->request, peer->step, &peer->reply, &peer->error);
 }
 
 /* Afterwards each peer that is due has an answer or an error. */
@@ -54,11 +56,10 @@ static void ask_those_due(const struct leader *leader) {
     pool_free(pool);
 }
 
-static void ask_all(const struct leader *leader, Pb__Ask__Kind kind, struct step_id step) {
+static void ask_all(const struct leader *leader, Pb__SnapshotRequest request, struct step_id step) {
     for (size_t i = 0; i < leader->count; i++) {
         struct peer *peer = &leader->peers[i];
-        pb__ask__init(&peer->ask);
-        peer->ask.kind = kind;
+        peer->request = request;
         peer->step = step;
         peer->due = !peer->gone;
     }
@@ -66,25 +67,26 @@ static void ask_all(const struct leader *leader, Pb__Ask__Kind kind, struct step
 }
 
 /* Returns whether any node holds anything, or an error. */
-static int take_survey(const struct leader *leader, vec_found *found, struct error *err) {
-    ask_all(leader, PB__ASK__KIND__LIST, NO_STEP);
-    const struct peer *own = &leader->peers[leader->flush->roster->own];
-    if (!own->answer)
+static int find_complete(const struct leader *leader, vec_complete_snapshots *found,
+                         struct error *err) {
+    ask_all(leader, SNAPSHOT_REQUEST(LIST, list, EMPTY_BODY), NO_STEP);
+    const struct peer *own = &leader->peers[leader->flush->servers->own];
+    if (!own->reply)
         return error_copy(err, &own->error);
     Pb__Inventory **inventories = new_array(leader->count, sizeof *inventories);
     int held = 0;
     for (size_t i = 0; inventories && i < leader->count; i++) {
         struct peer *peer = &leader->peers[i];
-        peer->gone |= !peer->answer;
-        inventories[i] = peer->gone ? NULL : peer->answer->inventory;
-        held |= inventories[i] && inventories[i]->n_holdings;
+        peer->gone |= !peer->reply;
+        inventories[i] = peer->gone ? NULL : peer->reply->inventory;
+        held |= inventories[i] && inventories[i]->n_snapshots;
     }
-    bool ok = inventories && survey_take(found, inventories, leader->count);
+    bool ok = inventories && inventory_find_complete(found, inventories, leader->count);
     free(inventories);
     return ok ? held : error_memory(err);
 }
 
-static bool assign(const struct leader *leader, const struct found *found,
+static bool assign(const struct leader *leader, const struct complete_snapshot *found,
                    const struct checkpoint_id *tag) {
     for (size_t i = 0; i < leader->count; i++)
         leader->peers[i].ranks.count = leader->peers[i].written = 0;
@@ -93,10 +95,11 @@ static bool assign(const struct leader *leader, const struct found *found,
             return false;
     for (size_t i = 0; i < leader->count; i++) {
         struct peer *peer = &leader->peers[i];
-        peer->ask.kind = PB__ASK__KIND__WRITE;
-        peer->ask.ranks = peer->ranks.at;
-        peer->ask.n_ranks = peer->ranks.count;
-        peer->ask.tag = to_binary(checkpoint_id_span(tag));
+        pb__write_buffers__init(&peer->write);
+        peer->request = SNAPSHOT_REQUEST(WRITE, write, &peer->write);
+        peer->write.ranks = peer->ranks.at;
+        peer->write.n_ranks = peer->ranks.count;
+        peer->write.tag = to_binary(checkpoint_id_span(tag));
         peer->step = found->step;
         peer->due = peer->ranks.count;
     }
@@ -111,7 +114,7 @@ static bool is_loss(int code) {
 /* After a failure it still waits for the others, so that no file appears once it has tidied up. */
 static int await_writers(struct leader *leader, struct error *err) {
     uint64_t start = now_ms(), progress_ms = start;
-    uint64_t timeout_ms = leader->flush->vault->tenant.timeout_ms;
+    uint64_t timeout_ms = leader->flush->cache->owner.timeout_ms;
     int r = 0;
     for (bool waiting = true; waiting;) {
         ask_those_due(leader);
@@ -120,14 +123,14 @@ static int await_writers(struct leader *leader, struct error *err) {
             struct peer *peer = &leader->peers[i];
             if (!peer->due)
                 continue;
-            if (!peer->answer) {
+            if (!peer->reply) {
                 r = error_copy(err, &peer->error);
                 leader->lost_one |= peer->gone = is_loss(r);
-            } else if (peer->answer->written != peer->written) {
-                peer->written = peer->answer->written;
+            } else if (peer->reply->progress->written != peer->written) {
+                peer->written = peer->reply->progress->written;
                 progress_ms = now_ms();
             }
-            waiting |= peer->due = peer->answer && !peer->answer->finished;
+            waiting |= peer->due = peer->reply && !peer->reply->progress->finished;
         }
         if (waiting && now_ms() - progress_ms >= timeout_ms)
             return error_set(err, -ETIMEDOUT, "storage made no progress for %s; check it",
@@ -138,27 +141,29 @@ static int await_writers(struct leader *leader, struct error *err) {
     return r;
 }
 
-static int publish(const struct leader *leader, const struct found *found, struct commit *commit,
-                   struct error *err) {
-    struct caller *holder = &leader->peers[found->holders[found->world_size]].caller;
-    Pb__Answer *answer = NULL;
-    const Pb__Piece *record = NULL;
-    int r = caller_describe(holder, found->step, found->world_size, &answer, &record, err);
+static int publish(const struct leader *leader, const struct complete_snapshot *found,
+                   struct commit *commit, struct error *err) {
+    struct snapshot_client *holder = &leader->peers[found->holders[found->world_size]].client;
+    Pb__SnapshotReply *reply = NULL;
+    const Pb__SnapshotBuffer *record = NULL;
+    int r = snapshot_client_describe(holder, found->step, found->world_size, &reply, &record, err);
     size_t size = r == 0 && record->n_sizes ? record->sizes[0] : 0;
-    message_free(answer);
+    message_free(reply);
     uint8_t *bytes = r < 0 ? NULL : new_array(size, 1);
     if (r == 0)
-        r = bytes ? caller_read(holder, found->step, found->world_size, 0, bytes, size, err)
-                  : error_memory(err);
+        r = bytes
+                ? snapshot_client_read(holder, found->step, found->world_size, 0, bytes, size, err)
+                : error_memory(err);
     if (r == 0)
         r = checkpoint_commit_snapshot(commit, (struct span){bytes, size}, err);
     free(bytes);
     return r;
 }
 
-static int write_and_commit(struct leader *leader, const struct found *found, struct error *err) {
+static int write_and_commit(struct leader *leader, const struct complete_snapshot *found,
+                            struct error *err) {
     struct store *root = leader->root->store, *folder = NULL;
-    struct checkpoint_id tag = {leader->flush->vault->daemon->id, random_u64()};
+    struct checkpoint_id tag = {leader->flush->cache->node->id, random_u64()};
     struct commit *commit = NULL;
     int r = root_open_step(root, found->step.step, FOLDER_CREATE, &folder, err);
     if (r < 0)
@@ -189,58 +194,52 @@ static int explain_incomplete(const struct leader *leader, struct error *err) {
         "no snapshot is complete, since a dcpd has lost or never got its share; see its log");
 }
 
-static int choose_and_write(struct leader *leader, const vec_found *found, const vec_steps *stored,
-                            struct error *err) {
+static int choose_and_write(struct leader *leader, const vec_complete_snapshots *complete,
+                            const vec_steps *stored, struct error *err) {
     struct flush *flush = leader->flush;
-    int r = explain_incomplete(leader, err);
-    for (size_t i = 0; i < found->count; i++) {
-        const struct found *next = &found->at[i];
-        if (next->step.step > flush->up_to)
-            continue;
-        struct step_id durable = found_overtaken_by(next, stored);
-        if (durable.step < 0 && !found_counts(next, flush->root_id, stored)) {
-            r = error_set(err, -ESTALE,
-                          "step %" PRId64 " was not written: the root, or the checkpoint before "
-                          "that step, has been deleted or replaced",
-                          next->step.step);
-            flush->outdated = true;
-            continue;
-        }
-        flush->outdated = false;
-        if (durable.step < 0 && (r = write_and_commit(leader, next, err)) < 0)
-            return r;
-        flush->written = durable.step < 0;
-        flush->durable = flush->written ? next->step : durable;
-        ask_all(leader, PB__ASK__KIND__NOTE, flush->durable);
-        return 0;
-    }
-    return r;
+    struct flush_choice choice =
+        inventory_choose_flush(complete, flush->up_to, flush->root_id, stored);
+    flush->outdated = choice.outdated >= 0;
+    if (flush->outdated)
+        return error_set(err, -ESTALE,
+                         "step %" PRId64 " was not written: the root, or the checkpoint before "
+                         "that step, has been deleted or replaced",
+                         choice.outdated);
+    if (choice.durable.step < 0)
+        return explain_incomplete(leader, err);
+    int r = choice.write ? write_and_commit(leader, choice.write, err) : 0;
+    if (r < 0)
+        return r;
+    flush->written = choice.write;
+    flush->durable = choice.durable;
+    ask_all(leader, SNAPSHOT_REQUEST(MARK_DURABLE, mark_durable, EMPTY_BODY), flush->durable);
+    return 0;
 }
 
 static int try_once(struct leader *leader, struct error *err) {
-    vec_found found = {0};
+    vec_complete_snapshots found = {0};
     vec_steps stored = {0};
-    int r = take_survey(leader, &found, err);
+    int r = find_complete(leader, &found, err);
     if (r > 0 && (r = root_scan(leader->root->store, &stored, err)) == 0)
         r = choose_and_write(leader, &found, &stored, err);
-    survey_free(&found);
+    complete_snapshots_free(&found);
     vec_free(&stored);
     return r;
 }
 
 int flush_run(struct flush *flush, struct error *err) {
     static const atomic_bool never;
-    struct vault *vault = flush->vault;
-    if (!flush->roster)
+    struct snapshot_cache *cache = flush->cache;
+    if (!flush->servers)
         return error_memory(err);
-    size_t count = flush->roster->n_ports;
-    struct leader leader = {flush, &vault->root, new_array(count, sizeof *leader.peers), count,
+    size_t count = flush->servers->n_ports;
+    struct leader leader = {flush, &cache->root, new_array(count, sizeof *leader.peers), count,
                             false};
     if (!leader.peers)
         return error_memory(err);
     for (uint32_t i = 0; i < count; i++)
-        leader.peers[i].caller =
-            caller_make(vault, flush->roster, i, vault->tenant.silence_ms, &never);
+        leader.peers[i].client =
+            snapshot_client_make(cache, flush->servers, i, cache->owner.silence_ms, &never);
     struct error failure;
     int r = try_once(&leader, &failure);
     for (int tries = 1; r < 0 && leader.lost_one && tries < TRIES; tries++) {
@@ -252,8 +251,8 @@ int flush_run(struct flush *flush, struct error *err) {
     if (r < 0)
         *err = failure;
     for (size_t i = 0; i < count; i++) {
-        caller_close(&leader.peers[i].caller);
-        message_free(leader.peers[i].answer);
+        snapshot_client_close(&leader.peers[i].client);
+        message_free(leader.peers[i].reply);
         vec_free(&leader.peers[i].ranks);
     }
     free(leader.peers);

@@ -1,13 +1,13 @@
-/* Leading a flush: finding the newest snapshot that is complete among the nodes that answer, having
+/* Leading a flush: finding the newest snapshot that is complete among the nodes that reply, having
  * its holders write it, and committing it. It needs no job and no coordinator. */
 #pragma once
 
 #include "common/repo/lease.h"
-#include "daemon/snapshot/vault.h"
+#include "daemon/snapshot/cache.h"
 
 struct flush {
-    struct vault *vault;
-    Pb__Roster *roster;
+    struct snapshot_cache *cache;
+    Pb__ServerList *servers;
     int64_t up_to;
     uint64_t root_id;
     const struct root_lease *lease;

@@ -4,22 +4,23 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "common/net/frame.h"
 #include "common/repo/retention.h"
-#include "daemon/member/rooted.h"
+#include "daemon/core/member/snapshot_list.h"
+#include "daemon/runtime/warnings.h"
 #include "daemon/service/log.h"
 #include "daemon/snapshot/flush.h"
-#include "daemon/snapshot/shelf.h"
 
 /* What is known of the root. A worker has a copy, so that the loop can go on using its own. */
 struct root_state {
     struct root_lease lease;
     bool swept;    /* once under this lease */
     bool prepared; /* the label is right for the next snapshot */
-    struct label label;
+    struct lineage lineage;
 };
 
 struct maintenance {
-    struct vault *vault;
+    struct snapshot_cache *cache;
     struct root_state state;
     int64_t committed; /* the newest step that this job has made durable, or -1 */
     bool untidy, sweep_queued;
@@ -51,7 +52,7 @@ struct maintenance {
     struct {
         struct root_state state;
         bool mark_closing;
-        bool lease_lost, label_outdated;
+        bool lease_lost, lineage_outdated;
     } heartbeat;
 };
 
@@ -60,12 +61,12 @@ static void start_next_task(struct maintenance *maintenance);
 static void submit(struct maintenance *maintenance, struct work *work, void (*run)(struct work *),
                    void (*done)(struct work *)) {
     *work = (struct work){.run = run, .done = done};
-    maintenance->vault->busy++;
-    work_submit(maintenance->vault->daemon->workers, work);
+    maintenance->cache->users++;
+    work_submit(maintenance->cache->node->workers, work);
 }
 
 static void forget_lease(struct maintenance *maintenance) {
-    maintenance->state = (struct root_state){.label.base = NO_STEP};
+    maintenance->state = (struct root_state){.lineage.base = NO_STEP};
     maintenance->committed = -1;
     maintenance->untidy = true;
 }
@@ -78,12 +79,12 @@ const struct root_lease *maintenance_lease(const struct maintenance *maintenance
 
 static int find_base(const struct root *root, struct root_state *state, struct root_task *task) {
     int r = 0;
-    if (root->options.memory && !state->label.root)
-        r = root_create_id(root->store, &state->label.root, &task->error);
+    if (root->options.memory && !state->lineage.root)
+        r = root_create_id(root->store, &state->lineage.root, &task->error);
     if (r == 0 && root->options.memory)
         r = root_scan(root->store, &task->steps, &task->error);
     struct stored_step base = steps_newest(&task->steps, task->call->step);
-    state->label.base = (struct step_id){base.step, base.id};
+    state->lineage.base = (struct step_id){base.step, base.id};
     state->prepared = r == 0;
     return r;
 }
@@ -100,7 +101,7 @@ static void sweep_at_start(struct maintenance *maintenance, int64_t up_to) {
 }
 
 static int adopt(struct maintenance *maintenance, struct root_task *task) {
-    const struct root *root = &maintenance->vault->root;
+    const struct root *root = &maintenance->cache->root;
     const Pb__RootCall *call = task->call;
     struct root_state *state = &maintenance->task_state;
     struct error *err = &task->error;
@@ -108,9 +109,9 @@ static int adopt(struct maintenance *maintenance, struct root_task *task) {
         return call->roll_back ? root_set_aside(root->store, call->step, err) : 0;
     int r = lease_check(&state->lease, err);
     /* Nodes that are not in this job may hold snapshots of the path that it is leaving. */
-    if (r == 0 && !call->snapshot.len && state->label.root &&
+    if (r == 0 && !call->snapshot.len && state->lineage.root &&
         (r = root_remove_id(root->store, err)) == 0)
-        state->label.root = 0;
+        state->lineage.root = 0;
     for (size_t i = 0; r == 0 && i < call->n_damaged; i++) {
         struct step_id damaged = step_from_message(call->damaged[i]);
         r = root_mark_damaged(root->store, damaged.step, damaged.id, err);
@@ -125,7 +126,7 @@ static int adopt(struct maintenance *maintenance, struct root_task *task) {
 
 static void run_task(struct work *work) {
     struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
-    const struct root *root = &maintenance->vault->root;
+    const struct root *root = &maintenance->cache->root;
     struct root_task *task = maintenance->task;
     struct root_state *state = &maintenance->task_state;
     if (task->kind == TASK_SWEEP) {
@@ -134,7 +135,7 @@ static void run_task(struct work *work) {
     }
     if (root_read_id(root->store, &task->root_id, &task->error) < 0)
         return;
-    state->label.root = task->root_id;
+    state->lineage.root = task->root_id;
     switch (task->kind) {
     case TASK_PREPARE:
         if (root->options.keep && !state->swept)
@@ -161,21 +162,21 @@ static void run_acquire(struct work *work) {
     struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
     struct root_lease *lease = &maintenance->task_state.lease;
     lease->holder = (struct lease_holder){machine_pid_space(), (uint32_t)getpid(),
-                                          maintenance->vault->daemon->id};
+                                          maintenance->cache->node->id};
     lease_acquire(lease, &maintenance->lease_request, &maintenance->task->error);
 }
 
 /* ---- The queue of tasks, on the loop ---- */
 
 static void end_task(struct maintenance *maintenance) {
-    struct vault *vault = maintenance->vault;
+    struct snapshot_cache *cache = maintenance->cache;
     vec_free(&maintenance->busy_steps);
-    vault->progress_ms = now_ms();
+    cache->progress_ms = now_ms();
     maintenance->task->done(maintenance->task);
     maintenance->task = NULL;
     start_next_task(maintenance);
-    vault_advance(vault);
-    rooted_wake(vault->daemon);
+    cache_policy_advance(&cache->policy);
+    cache->caches->changed(cache->caches->context);
 }
 
 static void task_ran(struct work *work) {
@@ -183,15 +184,15 @@ static void task_ran(struct work *work) {
     struct root_state *state = &maintenance->state;
     const struct root_state *found = &maintenance->task_state;
     const struct root_task *task = maintenance->task;
-    maintenance->vault->busy--;
+    maintenance->cache->users--;
     if (task->error.code == -ENOLCK || state->lease.generation != found->lease.generation) {
         forget_lease(maintenance);
     } else if (task->kind == TASK_PREPARE || task->kind == TASK_ADOPT) {
         *state = *found;
     } else {
         /* The other tasks do not look for the base, and a commit may have moved it meanwhile. */
-        state->prepared &= found->label.root == state->label.root;
-        state->label.root = found->label.root;
+        state->prepared &= found->lineage.root == state->lineage.root;
+        state->lineage.root = found->lineage.root;
     }
     if (task->kind == TASK_ADOPT)
         maintenance->committed = -1;
@@ -200,12 +201,13 @@ static void task_ran(struct work *work) {
 
 /* Returns false if memory runs out. */
 static bool prepare_retention(struct maintenance *maintenance) {
-    const Pb__RootOptions *options = &maintenance->vault->root.options;
+    const Pb__RootOptions *options = &maintenance->cache->root.options;
     maintenance->retention = (struct retention){.up_to = maintenance->committed,
                                                 .keep = options->keep,
                                                 .keep_every = options->keep_every,
                                                 .busy = &maintenance->busy_steps};
-    return rooted_busy_steps(maintenance->vault->job, &maintenance->busy_steps);
+    const struct member *member = maintenance->cache->policy.member;
+    return !member || member_list_saving_steps(member, &maintenance->busy_steps);
 }
 
 static void submit_task(struct maintenance *maintenance) {
@@ -220,7 +222,7 @@ static void acquire_ran(struct work *work) {
     struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
     struct root_task *task = maintenance->task;
     int code = task->error.code;
-    maintenance->vault->busy--;
+    maintenance->cache->users--;
     if (!code) {
         maintenance->state.lease = maintenance->task_state.lease;
         maintenance->marked_closing = maintenance->lease_request.closing;
@@ -239,33 +241,33 @@ static void acquire_ran(struct work *work) {
 }
 
 static void submit_acquire(struct maintenance *maintenance) {
-    const struct vault *vault = maintenance->vault;
-    const struct snapshot *newest = shelf_newest(vault);
+    const struct snapshot_cache *cache = maintenance->cache;
+    const struct snapshot *newest = snapshots_newest(&cache->policy);
     bool survives_job = maintenance->task->kind == TASK_FLUSH && newest;
-    maintenance->task_state.lease = (struct root_lease){.root = vault->root.store};
+    maintenance->task_state.lease = (struct root_lease){.root = cache->root.store};
     maintenance->lease_request =
-        (struct lease_request){.silence_ms = vault->tenant.silence_ms,
-                               .timeout_ms = vault->tenant.timeout_ms,
+        (struct lease_request){.silence_ms = cache->owner.silence_ms,
+                               .timeout_ms = cache->owner.timeout_ms,
                                .lost_daemon = survives_job ? newest->step.id.daemon : 0,
-                               .closing = !vault_is_live(vault),
+                               .closing = !cache_policy_is_live(&cache->policy),
                                .cancelled = &maintenance->task->cancelled};
     submit(maintenance, &maintenance->work, run_acquire, acquire_ran);
 }
 
 static void swept(struct root_task *task) {
-    struct maintenance *maintenance = task->context;
-    struct vault *vault = maintenance->vault;
-    if (task->error.code && vault->job && !(vault->job->warned & WARNED_OF_RETENTION))
-        job_warn(vault->job, WARNED_OF_RETENTION, "an old checkpoint stays: %s",
-                 task->error.message);
-    else if (task->error.code)
-        log_about(LOG_WARNING, about_job(vault->tenant.name), "an old checkpoint stays: %s",
+    struct maintenance *maintenance = CONTAINER_OF(task, struct maintenance, sweep);
+    struct snapshot_cache *cache = maintenance->cache;
+    struct member *member = cache->policy.member;
+    if (task->error.code &&
+        !(member && warn_once(member, WARNING_OF_RETENTION, "an old checkpoint stays: %s",
+                              task->error.message)))
+        log_about(LOG_WARNING, about_job(cache->owner.name), "an old checkpoint stays: %s",
                   task->error.message);
     if (maintenance->flush_phase != FLUSH_SWEEPING)
         return;
-    const struct error *err = &maintenance->flush.error;
     maintenance->flush_phase = FLUSH_NONE;
-    vault_flushed(vault, maintenance->flush_job.durable, err->code ? err : NULL);
+    cache_policy_flush_ended(&cache->policy, maintenance->flush_job.durable,
+                             &maintenance->flush.error);
 }
 
 static void queue_sweep(struct maintenance *maintenance) {
@@ -281,7 +283,7 @@ static bool dequeue_sweep(struct maintenance *maintenance) {
     if (maintenance->flush_phase == FLUSH_ENDED)
         maintenance->flush_phase = FLUSH_SWEEPING;
     if (!maintenance_lease(maintenance) || maintenance->committed < 0 ||
-        !(maintenance->vault->root.options.keep || maintenance->untidy))
+        !(maintenance->cache->root.options.keep || maintenance->untidy))
         return false;
     maintenance->untidy = false;
     return true;
@@ -302,12 +304,12 @@ static void start_next_task(struct maintenance *maintenance) {
     }
 }
 
-struct maintenance *maintenance_new(struct vault *vault) {
+struct maintenance *maintenance_new(struct snapshot_cache *cache) {
     struct maintenance *maintenance = calloc(1, sizeof *maintenance);
     if (!maintenance)
         return NULL;
-    maintenance->vault = vault;
-    maintenance->sweep = (struct root_task){TASK_SWEEP, .done = swept, .context = maintenance};
+    maintenance->cache = cache;
+    maintenance->sweep = (struct root_task){TASK_SWEEP, .done = swept};
     forget_lease(maintenance);
     TAILQ_INIT(&maintenance->tasks);
     return maintenance;
@@ -326,37 +328,37 @@ bool maintenance_ready(const struct maintenance *maintenance) {
     return maintenance->state.prepared;
 }
 
-struct label maintenance_label(const struct maintenance *maintenance) {
-    return maintenance->state.label;
+struct lineage maintenance_lineage(const struct maintenance *maintenance) {
+    return maintenance->state.lineage;
 }
 
 static void flushed(struct root_task *task) {
-    struct maintenance *maintenance = task->context;
-    struct vault *vault = maintenance->vault;
+    struct maintenance *maintenance = CONTAINER_OF(task, struct maintenance, flush);
+    struct snapshot_cache *cache = maintenance->cache;
     struct flush *flush = &maintenance->flush_job;
-    vault->daemon->tally.failures[OP_FLUSH] += task->error.code != 0;
+    cache->node->metrics.failures[OP_FLUSH] += task->error.code != 0;
     if (task->error.code)
-        log_about(LOG_ERR, about_job(vault->tenant.name), "the flush to %s failed: %s",
-                  vault->root.store->path, task->error.message);
-    if (flush->outdated && !vault->job)
-        shelf_clear(vault);
+        log_about(LOG_ERR, about_job(cache->owner.name), "the flush to %s failed: %s",
+                  cache->root.store->path, task->error.message);
+    if (flush->outdated && !cache->policy.member)
+        snapshots_clear(&cache->policy);
     if (flush->written)
-        log_about(LOG_INFO, about_step(vault->tenant.name, flush->durable.step),
-                  "flushed step %" PRId64 " to %s", flush->durable.step, vault->root.store->path);
-    message_free(flush->roster);
+        log_about(LOG_INFO, about_step(cache->owner.name, flush->durable.step),
+                  "flushed step %" PRId64 " to %s", flush->durable.step, cache->root.store->path);
+    message_free(flush->servers);
     maintenance->flush_phase = FLUSH_ENDED;
     queue_sweep(maintenance);
 }
 
 void maintenance_flush(struct maintenance *maintenance, int64_t step) {
-    struct vault *vault = maintenance->vault;
+    struct snapshot_cache *cache = maintenance->cache;
     if (maintenance->flush_phase != FLUSH_NONE)
         return;
-    maintenance->flush_job = (struct flush){.vault = vault, .up_to = step, .durable = NO_STEP};
-    maintenance->flush = (struct root_task){TASK_FLUSH, .done = flushed, .context = maintenance};
-    const struct snapshot *newest = shelf_newest(vault);
-    if (newest ? !newest->durable : vault->root.options.memory && vault->roster) {
-        maintenance->flush_job.roster = vault->roster ? message_copy(vault->roster) : NULL;
+    maintenance->flush_job = (struct flush){.cache = cache, .up_to = step, .durable = NO_STEP};
+    maintenance->flush = (struct root_task){TASK_FLUSH, .done = flushed};
+    const struct snapshot *newest = snapshots_newest(&cache->policy);
+    if (newest ? !newest->durable : cache->root.options.memory && cache->servers) {
+        maintenance->flush_job.servers = cache->servers ? message_copy(cache->servers) : NULL;
         maintenance->flush_phase = FLUSH_WRITING;
         TAILQ_INSERT_TAIL(&maintenance->tasks, &maintenance->flush, link);
     } else {
@@ -369,8 +371,8 @@ void maintenance_note_durable(struct maintenance *maintenance, struct step_id du
     if (!maintenance_lease(maintenance))
         return;
     maintenance->committed = MAX(maintenance->committed, durable.step);
-    if (durable.step >= maintenance->state.label.base.step)
-        maintenance->state.label.base = durable;
+    if (durable.step >= maintenance->state.lineage.base.step)
+        maintenance->state.lineage.base = durable;
 }
 
 void maintenance_note_saved(struct maintenance *maintenance, bool untidy) {
@@ -379,27 +381,27 @@ void maintenance_note_saved(struct maintenance *maintenance, bool untidy) {
     start_next_task(maintenance);
 }
 
-bool maintenance_is_sweeping(const struct maintenance *maintenance) {
+bool maintenance_is_deleting(const struct maintenance *maintenance) {
     return maintenance->sweep_queued || maintenance->task == &maintenance->sweep;
 }
 
 /* ---- The heartbeat and the release ---- */
 
 /* Whether the root's id or the base has changed on storage behind the job's back. */
-static bool is_outdated(const struct root *root, const struct label *label) {
+static bool is_outdated(const struct root *root, const struct lineage *lineage) {
     uint64_t id;
     struct error ignored;
-    if (root_read_id(root->store, &id, &ignored) == 0 && id != label->root)
+    if (root_read_id(root->store, &id, &ignored) == 0 && id != lineage->root)
         return true;
-    if (label->base.step < 0)
+    if (lineage->base.step < 0)
         return false;
-    struct stored_step base = root_look(root->store, label->base.step);
-    return base.kind != STEP_UNREADABLE && !checkpoint_id_equal(base.id, label->base.id);
+    struct stored_step base = root_look(root->store, lineage->base.step);
+    return base.kind != STEP_UNREADABLE && !checkpoint_id_equal(base.id, lineage->base.id);
 }
 
 static void run_heartbeat(struct work *work) {
     struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, lease_work);
-    const struct root *root = &maintenance->vault->root;
+    const struct root *root = &maintenance->cache->root;
     const struct root_state *state = &maintenance->heartbeat.state;
     maintenance->heartbeat.lease_lost = lease_send_heartbeat(&state->lease) == -ENOLCK;
     if (maintenance->heartbeat.lease_lost)
@@ -407,7 +409,7 @@ static void run_heartbeat(struct work *work) {
     if (maintenance->heartbeat.mark_closing)
         lease_mark_closing(&state->lease);
     else if (root->options.memory && state->prepared)
-        maintenance->heartbeat.label_outdated = is_outdated(root, &state->label);
+        maintenance->heartbeat.lineage_outdated = is_outdated(root, &state->lineage);
 }
 
 static void lease_work_ran(struct work *work) {
@@ -415,27 +417,29 @@ static void lease_work_ran(struct work *work) {
     const struct root_state *checked = &maintenance->heartbeat.state;
     struct root_state *state = &maintenance->state;
     maintenance->lease_working = false;
-    maintenance->vault->busy--;
+    maintenance->cache->users--;
     if (maintenance->heartbeat.lease_lost && checked->lease.generation == state->lease.generation)
         forget_lease(maintenance);
     /* Or no later snapshot would count. The next one looks again. */
-    if (maintenance->heartbeat.label_outdated && step_is(checked->label.base, state->label.base))
+    if (maintenance->heartbeat.lineage_outdated &&
+        step_is(checked->lineage.base, state->lineage.base))
         state->prepared = false;
-    vault_advance(maintenance->vault);
+    cache_policy_advance(&maintenance->cache->policy);
 }
 
 static void submit_lease_work(struct maintenance *maintenance, void (*run)(struct work *)) {
     maintenance->lease_working = true;
     maintenance->heartbeat.state = maintenance->state;
-    maintenance->heartbeat.lease_lost = maintenance->heartbeat.label_outdated = false;
+    maintenance->heartbeat.lease_lost = maintenance->heartbeat.lineage_outdated = false;
     submit(maintenance, &maintenance->lease_work, run, lease_work_ran);
 }
 
-void maintenance_keep_lease(struct maintenance *maintenance, uint64_t now) {
-    const struct vault *vault = maintenance->vault;
-    if (maintenance->task == &maintenance->flush && !vault->job && !vault_has_unflushed(vault))
+void maintenance_renew_lease(struct maintenance *maintenance, uint64_t now) {
+    const struct snapshot_cache *cache = maintenance->cache;
+    if (maintenance->task == &maintenance->flush && !cache->policy.member &&
+        !cache_policy_has_unflushed(&cache->policy))
         maintenance->flush.cancelled = true;
-    bool mark_closing = !maintenance->marked_closing && !vault_is_live(vault);
+    bool mark_closing = !maintenance->marked_closing && !cache_policy_is_live(&cache->policy);
     if (!maintenance_lease(maintenance) || maintenance->lease_working ||
         (now < maintenance->heartbeat_due_ms && !mark_closing))
         return;

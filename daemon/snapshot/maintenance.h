@@ -1,25 +1,27 @@
-/* A vault's work on its root: one task at a time, under the root's lease. During a job only rank
- * 0's node does this work. Afterwards any node that flushes does. */
+/* A snapshot cache's work on its root: one task at a time, under the root's lease. During a job
+ * only rank 0's node does this work. Afterwards any node that flushes does. */
 #pragma once
 
 #include "common/repo/lease.h"
-#include "daemon/snapshot/vault.h"
+#include "daemon/snapshot/cache.h"
 
 struct maintenance;
 
+enum root_task_kind {
+    TASK_ACQUIRE, /* nothing more */
+    TASK_PREPARE, /* for a first save: find the durable step that snapshots will rest on */
+    TASK_SCAN,    /* list the steps */
+    TASK_ADOPT,   /* a resume has loaded the call's step */
+    TASK_SWEEP,   /* apply retention */
+    TASK_FLUSH,
+};
+
 /* Every task first acquires the lease, unless that is held. */
 struct root_task {
-    enum {
-        TASK_ACQUIRE, /* nothing more */
-        TASK_PREPARE, /* for a first save: find the durable step that snapshots will rest on */
-        TASK_SCAN,    /* list the steps */
-        TASK_ADOPT,   /* a resume has loaded the call's step */
-        TASK_SWEEP,   /* apply retention */
-        TASK_FLUSH,
-    } kind;
+    enum root_task_kind kind;
     const Pb__RootCall *call; /* borrowed; for PREPARE and ADOPT */
     void (*done)(struct root_task *task);
-    void *context;
+
     atomic_bool cancelled;
 
     /* Its results. */
@@ -29,7 +31,7 @@ struct root_task {
     TAILQ_ENTRY(root_task) link;
 };
 
-struct maintenance *maintenance_new(struct vault *vault);
+struct maintenance *maintenance_new(struct snapshot_cache *cache);
 
 /* It is idle. */
 void maintenance_free(struct maintenance *maintenance);
@@ -42,9 +44,9 @@ const struct root_lease *maintenance_lease(const struct maintenance *maintenance
 
 /* Whether snapshots can be labelled, or if there are none, checkpoints saved. */
 bool maintenance_ready(const struct maintenance *maintenance);
-struct label maintenance_label(const struct maintenance *maintenance);
+struct lineage maintenance_lineage(const struct maintenance *maintenance);
 
-/* Flushes the newest complete snapshot up to `step`, and then calls vault_flushed(). */
+/* Flushes the newest complete snapshot up to `step`, and then calls cache_flushed(). */
 void maintenance_flush(struct maintenance *maintenance, int64_t step);
 
 void maintenance_note_durable(struct maintenance *maintenance, struct step_id durable);
@@ -53,12 +55,12 @@ void maintenance_note_durable(struct maintenance *maintenance, struct step_id du
 void maintenance_note_saved(struct maintenance *maintenance, bool untidy);
 
 /* Whether old checkpoints are being removed, or are about to be. */
-bool maintenance_is_sweeping(const struct maintenance *maintenance);
+bool maintenance_is_deleting(const struct maintenance *maintenance);
 
 /* Sends the lease's heartbeat when that is due, and says at once when the job has ended. */
-void maintenance_keep_lease(struct maintenance *maintenance, uint64_t now);
+void maintenance_renew_lease(struct maintenance *maintenance, uint64_t now);
 
 bool maintenance_idle(const struct maintenance *maintenance);
 
-/* It is idle. Returns true if there was a lease, whose release ends with vault_advance(). */
+/* It is idle. Returns true if there was a lease, whose release ends with cache_advance(). */
 bool maintenance_release(struct maintenance *maintenance);

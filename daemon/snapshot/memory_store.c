@@ -4,22 +4,24 @@
 
 #include "common/format/file_names.h"
 #include "common/format/manifest.h"
+#include "common/format/root_names.h"
+#include "daemon/core/member/snapshot_list.h"
 #include "daemon/service/log.h"
-#include "daemon/snapshot/caller.h"
-#include "daemon/snapshot/shelf.h"
+#include "daemon/snapshot/buffers.h"
+#include "daemon/snapshot/client.h"
 
 struct memory_store {
     struct store store;
-    struct vault *vault;
+    struct snapshot_cache *cache;
     struct step_id step;
     Pb__Offer *offer;
-    Pb__Roster *roster;
+    Pb__ServerList *servers;
     struct snapshot local;
     uint64_t silence_ms;
     atomic_bool cancelled;
 
     pthread_mutex_t mutex;
-    VEC(struct caller) idle;
+    VEC(struct snapshot_client) idle;
     struct work freeing;
     TAILQ_ENTRY(memory_store) link;
 };
@@ -27,8 +29,8 @@ struct memory_store {
 struct memory_object {
     struct object object;
     uint32_t rank;
-    const struct piece *piece; /* NULL if it is on another node */
-    uint64_t offset;           /* in its rank's piece */
+    const struct snapshot_buffer *buffer; /* NULL if it is on another node */
+    uint64_t offset;                      /* in its rank's buffer */
 };
 
 static struct memory_store *memory_of(struct store *store) {
@@ -38,12 +40,12 @@ static struct memory_store *memory_of(struct store *store) {
 static void free_on_loop(struct work *work) {
     struct memory_store *memory = CONTAINER_OF(work, struct memory_store, freeing);
     for (size_t i = 0; i < memory->idle.count; i++)
-        caller_close(&memory->idle.at[i]);
+        snapshot_client_close(&memory->idle.at[i]);
     vec_free(&memory->idle);
-    snapshot_empty(&memory->local);
+    snapshot_release_buffers(&memory->local);
     message_free(memory->offer);
-    message_free(memory->roster);
-    memory->vault->busy--;
+    message_free(memory->servers);
+    memory->cache->users--;
     free(memory->store.path);
     free(memory);
 }
@@ -51,30 +53,31 @@ static void free_on_loop(struct work *work) {
 static void memory_free(struct store *store) {
     struct memory_store *memory = memory_of(store);
     memory->freeing = (struct work){.done = free_on_loop};
-    work_submit(memory->vault->daemon->workers, &memory->freeing);
+    work_submit(memory->cache->node->workers, &memory->freeing);
 }
 
-static struct caller take_caller(struct memory_store *memory, uint32_t rank) {
-    struct caller caller = caller_make(memory->vault, memory->roster, memory->offer->holders[rank],
-                                       memory->silence_ms, &memory->cancelled);
+static struct snapshot_client take_client(struct memory_store *memory, uint32_t rank) {
+    struct snapshot_client client =
+        snapshot_client_make(memory->cache, memory->servers, memory->offer->holders[rank],
+                             memory->silence_ms, &memory->cancelled);
     pthread_mutex_lock(&memory->mutex);
     for (size_t i = 0; i < memory->idle.count; i++) {
-        if (memory->idle.at[i].to == caller.to) {
-            caller = memory->idle.at[i];
+        if (memory->idle.at[i].to == client.to) {
+            client = memory->idle.at[i];
             memory->idle.at[i] = memory->idle.at[--memory->idle.count];
             break;
         }
     }
     pthread_mutex_unlock(&memory->mutex);
-    return caller;
+    return client;
 }
 
 /* A store gives only a code, so the cause goes to the log. */
-static int give_caller(struct memory_store *memory, struct caller *caller,
-                       const struct error *err) {
+static int return_client(struct memory_store *memory, struct snapshot_client *client,
+                         const struct error *err) {
     pthread_mutex_lock(&memory->mutex);
-    if (!vec_push(&memory->idle, *caller))
-        caller_close(caller);
+    if (!vec_push(&memory->idle, *client))
+        snapshot_client_close(client);
     pthread_mutex_unlock(&memory->mutex);
     if (err->code)
         log_line(LOG_WARNING, "a snapshot cannot be fetched: %s", err->message);
@@ -96,19 +99,19 @@ static int memory_open(struct store *store, const char *name, unsigned flags, st
     uint32_t slot;
     if (!find_rank(memory, name, &file.rank, &slot))
         return -ENOENT;
-    file.piece = snapshot_piece(&memory->local, file.rank);
-    const Pb__Piece *record = file.piece ? file.piece->record : NULL;
-    Pb__Answer *answer = NULL;
+    file.buffer = snapshot_find_buffer(&memory->local, file.rank);
+    const Pb__SnapshotBuffer *record = file.buffer ? file.buffer->record : NULL;
+    Pb__SnapshotReply *reply = NULL;
     int r = 0;
     if (!record) {
-        struct caller caller = take_caller(memory, file.rank);
+        struct snapshot_client client = take_client(memory, file.rank);
         struct error err = {0};
-        caller_describe(&caller, memory->step, file.rank, &answer, &record, &err);
-        r = give_caller(memory, &caller, &err);
+        snapshot_client_describe(&client, memory->step, file.rank, &reply, &record, &err);
+        r = return_client(memory, &client, &err);
     }
-    if (r == 0 && !piece_find_file(record, slot, &file.offset, &file.object.status.size))
+    if (r == 0 && !snapshot_buffer_find_file(record, slot, &file.offset, &file.object.status.size))
         r = -ENOENT;
-    message_free(answer);
+    message_free(reply);
     struct memory_object *object = r < 0 ? NULL : malloc(sizeof *object);
     if (!object)
         return r < 0 ? r : -ENOMEM;
@@ -125,14 +128,15 @@ static int memory_read(struct object *object, void *data, size_t size, uint64_t 
         return -ENODATA;
     if (!size)
         return 0;
-    if (file->piece) {
-        memcpy(data, file->piece->staging->data + file->offset + offset, size);
+    if (file->buffer) {
+        memcpy(data, file->buffer->staging->data + file->offset + offset, size);
         return 0;
     }
-    struct caller caller = take_caller(memory, file->rank);
+    struct snapshot_client client = take_client(memory, file->rank);
     struct error err = {0};
-    caller_read(&caller, memory->step, file->rank, file->offset + offset, data, size, &err);
-    return give_caller(memory, &caller, &err);
+    snapshot_client_read(&client, memory->step, file->rank, file->offset + offset, data, size,
+                         &err);
+    return return_client(memory, &client, &err);
 }
 
 static void memory_close(struct object *object) {
@@ -151,96 +155,80 @@ static const struct store_ops memory_ops = {.open = memory_open,
                                             .pause = memory_pause,
                                             .free = memory_free};
 
-struct piece *memory_store_locate(struct store *store, const char *name, uint64_t *offset) {
+struct snapshot_buffer *memory_store_locate(struct store *store, const char *name,
+                                            uint64_t *offset) {
     uint32_t rank, slot;
     uint64_t size;
-    struct piece *piece =
+    struct snapshot_buffer *buffer =
         store->ops == &memory_ops && find_rank(memory_of(store), name, &rank, &slot)
-            ? snapshot_piece(&memory_of(store)->local, rank)
+            ? snapshot_find_buffer(&memory_of(store)->local, rank)
             : NULL;
-    return piece && piece->staging && piece_find_file(piece->record, slot, offset, &size) ? piece
-                                                                                          : NULL;
+    return buffer && buffer->staging &&
+                   snapshot_buffer_find_file(buffer->record, slot, offset, &size)
+               ? buffer
+               : NULL;
 }
 
-static struct memory_store *find(const struct vault *vault, struct checkpoint_id id) {
+static struct memory_store *find(const struct snapshot_cache *cache, struct checkpoint_id id) {
     struct memory_store *memory;
-    TAILQ_FOREACH(memory, &vault->offered, link)
+    TAILQ_FOREACH(memory, &cache->offered, link)
         if (checkpoint_id_equal(memory->step.id, id))
             break;
     return memory;
 }
 
-int memory_store_for_turn(const struct job *job, struct turn *turn, struct error *err) {
-    if (!turn_is_for_snapshot(turn))
+int memory_store_substitute(const struct snapshot_cache *cache, struct folder_access *access,
+                            struct error *err) {
+    if (!folder_access_is_for_snapshot(access))
         return 0;
-    struct memory_store *memory = job->vault ? find(job->vault, turn->snapshot) : NULL;
+    struct memory_store *memory = cache ? find(cache, access->snapshot) : NULL;
     if (!memory)
         return error_set(err, -ESTALE, "the snapshot is no longer on offer; resume again");
-    store_unref(turn->store);
-    turn->store = store_ref(&memory->store);
+    store_unref(access->store);
+    access->store = store_ref(&memory->store);
     return 0;
 }
 
-static bool add(struct vault *vault, const Pb__Offer *offer) {
+static bool add(struct snapshot_cache *cache, const Pb__Offer *offer) {
     struct memory_store *memory = malloc(sizeof *memory);
     if (!memory)
         return false;
     struct buffer path = {0};
-    buffer_print(&path, "the snapshot of %s/%s", vault->root.store->path,
+    buffer_print(&path, "the snapshot of %s/%s", cache->root.store->path,
                  step_name(step_from_message(offer->step).step).text);
     *memory = (struct memory_store){.store = {&memory_ops, 1, (char *)path.at},
-                                    .vault = vault,
+                                    .cache = cache,
                                     .step = step_from_message(offer->step),
                                     .offer = message_copy(offer),
-                                    .roster = message_copy(vault->roster),
+                                    .servers = message_copy(cache->servers),
                                     .local.world_size = (uint32_t)offer->n_holders - 1,
-                                    .silence_ms = vault->tenant.silence_ms,
+                                    .silence_ms = cache->owner.silence_ms,
                                     .mutex = PTHREAD_MUTEX_INITIALIZER};
-    vault->busy++;
-    TAILQ_INSERT_TAIL(&vault->offered, memory, link);
-    const struct snapshot *held = shelf_find(vault, memory->step.id);
-    bool ok = !path.failed && memory->offer && memory->roster;
-    for (size_t i = 0; ok && held && i < held->pieces.count; i++)
-        ok = shelf_put(&memory->local, piece_ref(held->pieces.at[i]));
+    cache->users++;
+    TAILQ_INSERT_TAIL(&cache->offered, memory, link);
+    const struct snapshot *held = snapshots_find(&cache->policy, memory->step.id);
+    bool ok = !path.failed && memory->offer && memory->servers;
+    for (size_t i = 0; ok && held && i < held->buffers.count; i++)
+        ok = snapshot_add_buffer(&memory->local, snapshot_buffer_ref(held->buffers.at[i]));
     return ok;
 }
 
-bool memory_stores_offer(struct vault *vault, Pb__Offer *const *offers, size_t count) {
-    memory_stores_withdraw(vault);
-    bool ok = vault->roster;
-    for (size_t i = 0; ok && i < count; i++)
-        ok = !offers[i]->n_holders || add(vault, offers[i]);
+bool memory_stores_offer(struct snapshot_cache *cache, const Pb__Offers *offers) {
+    memory_stores_withdraw(cache);
+    bool ok = cache->servers && (cache->offers = message_copy(offers));
+    for (size_t i = 0; ok && i < offers->n_offers; i++)
+        ok = !offers->offers[i]->n_holders || add(cache, offers->offers[i]);
     if (!ok)
-        memory_stores_withdraw(vault);
+        memory_stores_withdraw(cache);
     return ok;
 }
 
-void memory_stores_withdraw(struct vault *vault) {
-    for (struct memory_store *memory; (memory = TAILQ_FIRST(&vault->offered));) {
-        TAILQ_REMOVE(&vault->offered, memory, link);
+void memory_stores_withdraw(struct snapshot_cache *cache) {
+    message_free(cache->offers);
+    cache->offers = NULL;
+    for (struct memory_store *memory; (memory = TAILQ_FIRST(&cache->offered));) {
+        TAILQ_REMOVE(&cache->offered, memory, link);
         memory->cancelled = true;
         store_unref(&memory->store);
     }
-}
-
-void memory_stores_adopt(struct vault *vault, struct step_id chosen) {
-    const struct memory_store *memory = find(vault, chosen.id), *spare = memory;
-    bool durable = memory && memory->offer->durable;
-    while (spare && !durable && !spare->offer->doubled)
-        spare = TAILQ_NEXT(spare, link);
-    struct step_id fallback = spare ? spare->step : NO_STEP;
-    memory_stores_withdraw(vault);
-
-    Pb__Step steps[] = {step_to_message(&chosen), step_to_message(&fallback)};
-    Pb__Keeping keeping = PB__KEEPING__INIT;
-    keeping.kept = (Pb__Step *[]){&steps[0], &steps[1]};
-    keeping.n_kept = COUNT_OF(steps);
-    shelf_keep(vault, &keeping);
-    struct snapshot *snapshot;
-    TAILQ_FOREACH(snapshot, &vault->shelf, link) {
-        snapshot->inherited = true;
-        snapshot->spare = durable;
-    }
-    if (durable)
-        shelf_note_durable(vault, chosen);
 }

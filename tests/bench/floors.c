@@ -87,8 +87,9 @@ int floor_disk(const char *path, int writing, uint8_t *staging, size_t size, siz
 int floor_stream(int socket, int secure, int sending, uint8_t *staging, size_t size) {
     struct tls *tls = NULL;
     struct error err;
-    if (secure &&
-        tls_open_shared(socket, sending, span_of("a key for the floor"), 10000, &tls, &err))
+    struct tls_handshake handshake = {
+        .as_server = sending, .timeout_ms = 10000, .key = span_of("a key for the floor")};
+    if (secure && tls_open(socket, &handshake, &tls, &err))
         return -1;
     size_t done = 0;
     for (ssize_t moved = 1; moved > 0 && done < size; done += (size_t)MAX(moved, 0)) {

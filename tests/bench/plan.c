@@ -4,7 +4,7 @@
 #include <time.h>
 
 #include "common/tensor/layout_wire.h"
-#include "daemon/coordinator/coordinator.h"
+#include "daemon/core/coordinator/coordinator.h"
 
 enum {
     NODE_RANKS = 8,
@@ -21,8 +21,7 @@ static void require(bool condition) {
         abort();
 }
 
-static uint64_t host_now(void *context) {
-    (void)context;
+static uint64_t host_now(void) {
     return 0;
 }
 
@@ -31,8 +30,9 @@ static void host_send(void *context, void *peer, const Pb__Order *order) {
     (void)peer;
     struct buffer packed = {0};
     message_pack(order, &packed);
-    require(!order->failure);
-    if (order->kind == PB__ORDER__KIND__PLAN) {
+    require(order->body_case == PB__ORDER__BODY_PLAN ||
+            order->body_case == PB__ORDER__BODY_ALL_CONNECTED);
+    if (order->body_case == PB__ORDER__BODY_PLAN) {
         plans_sent++;
         bytes_sent += packed.count;
     }
@@ -92,8 +92,8 @@ static void encode_layout(uint32_t node, uint32_t ranks, uint32_t tensors, struc
 static void deliver(struct coordinator *coordinator, uint32_t member, const Pb__Report *report) {
     struct buffer packed = {0};
     message_pack(report, &packed);
-    coordinator_report(coordinator, member,
-                       message_unpack(&pb__report__descriptor, buffer_span(&packed)));
+    coordinator_receive(coordinator, member,
+                        message_unpack(&pb__report__descriptor, buffer_span(&packed)));
     buffer_free(&packed);
 }
 
@@ -102,13 +102,11 @@ static double time_round(struct coordinator *coordinator, uint32_t nodes, uint64
     plans_sent = bytes_sent = 0;
     double start = seconds();
     for (uint32_t node = 0; node < nodes; node++) {
-        Pb__Report report = PB__REPORT__INIT;
-        report.kind = PB__REPORT__KIND__JOINED;
-        report.sequence = sequence;
-        report.path = to_binary(span_of("/shared/run/step-1000"));
+        Pb__Joined joined = PB__JOINED__INIT;
+        joined.path = to_binary(span_of("/shared/run/step-1000"));
         if (layouts)
-            report.layout = to_binary(buffer_span(&layouts[node]));
-        deliver(coordinator, node, &report);
+            joined.layout = to_binary(buffer_span(&layouts[node]));
+        deliver(coordinator, node, REPORT(sequence, JOINED, joined, &joined));
     }
     if (submitted) {
         submitted->run(submitted);
@@ -124,12 +122,13 @@ static int compare_times(const void *left, const void *right) {
 }
 
 int main(int argc, char **argv) {
-    static const struct coordinator_host host = {host_now, host_send, host_submit,
-                                                 NULL,     NULL,      NULL};
+    static const struct coordinator_host host = {
+        .now_ms = host_now, .send = host_send, .submit = host_submit};
     require(argc == 3);
     uint32_t ranks = (uint32_t)strtoul(argv[1], NULL, 10), nodes = ranks / NODE_RANKS;
     uint32_t tensors = (uint32_t)strtoul(argv[2], NULL, 10);
-    struct coordinator *coordinator = coordinator_new(&host, NULL, 1, ranks, 1000);
+    struct coordinator *coordinator =
+        coordinator_new(&host, NULL, (struct checkpoint_id){1, 0}, ranks, 1000);
     struct buffer *layouts = new_array(nodes, sizeof *layouts);
     require(coordinator && layouts && nodes);
     uint64_t bytes_received = 0;
@@ -137,10 +136,11 @@ int main(int argc, char **argv) {
         uint32_t own[NODE_RANKS];
         for (uint32_t i = 0; i < NODE_RANKS; i++)
             own[i] = node * NODE_RANKS + i;
-        Pb__Report report = PB__REPORT__INIT;
-        report.ranks = own;
-        report.n_ranks = NODE_RANKS;
-        deliver(coordinator, coordinator_add_member(coordinator, "node", NULL), &report);
+        Pb__RanksConnected connected = PB__RANKS_CONNECTED__INIT;
+        connected.ranks = own;
+        connected.n_ranks = NODE_RANKS;
+        deliver(coordinator, coordinator_add_member(coordinator, "node", NULL),
+                REPORT(0, CONNECTED, connected, &connected));
         encode_layout(node, ranks, tensors, &layouts[node]);
         bytes_received += layouts[node].count;
     }

@@ -12,10 +12,11 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
-#include "daemon/peer/peers.h"
-#include "daemon/server/session.h"
-#include "daemon/snapshot/depot.h"
-#include "daemon/snapshot/shelf.h"
+#include "common/format/root_names.h"
+#include "daemon/core/member/snapshot_list.h"
+#include "daemon/rpc/peers.h"
+#include "daemon/server/client.h"
+#include "daemon/snapshot/request.h"
 #include "proto/peer.pb-c.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/fuzz/outside.h"
@@ -38,9 +39,9 @@ struct stage {
 static void settle(struct stage *stage) {
     uint64_t until = now_us() + SETTLE_US;
     for (unsigned calm = 0; calm < 2 && now_us() < until; sched_yield()) {
-        uv_run(&stage->daemon.loop, UV_RUN_NOWAIT);
+        uv_run(&stage->daemon.node.loop, UV_RUN_NOWAIT);
         outside_reply((struct span){0});
-        calm = workers_idle(stage->daemon.workers) ? calm + 1 : 0;
+        calm = workers_idle(stage->daemon.node.workers) ? calm + 1 : 0;
     }
     char unheard[65536];
     for (size_t i = 0; i < COUNT_OF(stage->sockets); i++)
@@ -56,8 +57,8 @@ static void pass_time(struct stage *stage, uint64_t ms) {
 
 /* A snapshot's id is new in each run, so no input could know it. */
 static void name_snapshot(const struct stage *stage, ProtobufCBinaryData id) {
-    const struct vault *vault = TAILQ_FIRST(&stage->daemon.vaults);
-    const struct snapshot *newest = vault ? shelf_newest(vault) : NULL;
+    const struct snapshot_cache *cache = TAILQ_FIRST(&stage->daemon.caches.all);
+    const struct snapshot *newest = cache ? snapshots_newest(&cache->policy) : NULL;
     if (newest && id.len == sizeof newest->step.id)
         memcpy(id.data, &newest->step.id, id.len);
 }
@@ -111,55 +112,56 @@ static void send_message(const struct stage *stage, int socket, struct span byte
 }
 
 static void push(struct stage *stage, struct span frame) {
-    const struct job *job = TAILQ_FIRST(&stage->daemon.jobs);
+    const struct job *job = TAILQ_FIRST(&stage->daemon.jobs.all);
     if (!job)
         return;
-    Dcpd__Parcel parcel = DCPD__PARCEL__INIT;
-    parcel.protocol = PEER_PROTOCOL;
-    parcel.job = to_binary(span_of(job->name));
-    parcel.attempt = to_binary(buffer_span(&job->attempt));
-    parcel.world_size = job->world_size;
-    parcel.member = 1;
-    parcel.offset = stage->reported;
-    parcel.bytes = to_binary(frame);
+    Dcpd__Packet packet = DCPD__PACKET__INIT;
+    packet.protocol = PROTOCOL;
+    packet.job = to_binary(span_of(job->member.job.name));
+    packet.attempt = to_binary(buffer_span(&job->member.job.attempt));
+    packet.world_size = job->member.job.world_size;
+    packet.member = 1;
+    packet.offset = stage->reported;
+    packet.bytes = to_binary(frame);
     stage->reported += frame.size;
     struct buffer request = {0};
-    message_pack(&parcel, &request);
+    message_pack(&packet, &request);
     outside_call(peer_methods[PEER_PUSH], buffer_span(&request));
     buffer_free(&request);
 }
 
-struct asking {
+struct snapshot_call {
     struct work work;
-    struct errand errand;
+    struct served_request served;
 };
 
-static void run_errand(struct work *work) {
-    struct errand *errand = &CONTAINER_OF(work, struct asking, work)->errand;
-    errand_run(errand);
-    INSIST(!errand->piece ||
-           errand->ask->offset + errand->ask->size <= errand->piece->staging->size);
-    errand_end(errand);
+static void run_request(struct work *work) {
+    struct served_request *served = &CONTAINER_OF(work, struct snapshot_call, work)->served;
+    snapshot_request_serve(served);
+    INSIST(!served->buffer || served->request->read->offset + served->request->read->size <=
+                                  served->buffer->staging->size);
+    served_request_free(served);
 }
 
-static void end_errand(struct work *work) {
-    struct asking *asking = CONTAINER_OF(work, struct asking, work);
-    asking->errand.vault->busy--;
-    message_free((void *)asking->errand.ask);
-    free(asking);
+static void end_request(struct work *work) {
+    struct snapshot_call *call = CONTAINER_OF(work, struct snapshot_call, work);
+    call->served.cache->users--;
+    message_free((void *)call->served.request);
+    free(call);
 }
 
-static void ask(struct stage *stage, struct span bytes) {
-    struct vault *vault = TAILQ_FIRST(&stage->daemon.vaults);
-    Pb__Ask *message = vault ? message_unpack(&pb__ask__descriptor, bytes) : NULL;
+static void request_snapshot(struct stage *stage, struct span bytes) {
+    struct snapshot_cache *cache = TAILQ_FIRST(&stage->daemon.caches.all);
+    Pb__SnapshotRequest *message =
+        cache ? message_unpack(&pb__snapshot_request__descriptor, bytes) : NULL;
     if (!message)
         return;
-    struct asking *asking = malloc(sizeof *asking);
-    INSIST(asking);
-    *asking =
-        (struct asking){{.run = run_errand, .done = end_errand}, {vault, message, NULL, NULL}};
-    vault->busy++;
-    work_submit(stage->daemon.workers, &asking->work);
+    struct snapshot_call *call = malloc(sizeof *call);
+    INSIST(call);
+    *call = (struct snapshot_call){{.run = run_request, .done = end_request},
+                                   {cache, message, NULL, NULL}};
+    cache->users++;
+    work_submit(stage->daemon.node.workers, &call->work);
 }
 
 static void take_step(struct stage *stage, struct field step) {
@@ -172,9 +174,9 @@ static void take_step(struct stage *stage, struct field step) {
         push(stage, buffer_span(&frame));
     else if (step.number == STEP_ORDER)
         outside_reply(buffer_span(&frame));
-    else if (step.number == STEP_ASK)
-        ask(stage, step.bytes);
-    else if (step.number == STEP_PARCEL)
+    else if (step.number == STEP_SNAPSHOT_REQUEST)
+        request_snapshot(stage, step.bytes);
+    else if (step.number == STEP_PACKET)
         outside_call(peer_methods[step.bytes.size % PEER_METHODS], step.bytes);
     else if (step.number == STEP_BYTES)
         frame_send_packed(stage->sockets[0], step.bytes, -1);
@@ -193,14 +195,14 @@ static void begin(struct stage *stage) {
     INSIST(mkdtemp(stage->path) && (stage->folder = open(stage->path, O_RDONLY)) >= 0);
     struct daemon *daemon = &stage->daemon;
     struct error err;
-    daemon->options = (struct options){
+    daemon->node.options = (struct options){
         .memory = 16 * MIB, .io_threads = 2, .linger_ms = 60000, .peer_listen = {"127.0.0.1", "1"}};
-    INSIST(daemon_init(daemon, &err) == 0 && peers_start(daemon, &err) == 0);
+    INSIST(daemon_init(daemon, &err) == 0 && peers_start(&daemon->peers, &err) == 0);
     for (size_t i = 0; i < COUNT_OF(stage->sockets); i++) {
         int pair[2];
         INSIST(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
         stage->sockets[i] = pair[0];
-        session_open(daemon, pair[1]);
+        client_open(&daemon->clients, pair[1]);
     }
 }
 
@@ -222,9 +224,9 @@ static void end(struct stage *stage) {
         INSIST(now_us() < until && ticks < 1000);
         pass_time(stage, ticks < 2 ? HEARTBEAT_MS : OVER_A_YEAR_MS);
     }
-    uv_run(&daemon->loop, UV_RUN_DEFAULT);
+    uv_run(&daemon->node.loop, UV_RUN_DEFAULT);
     INSIST(!daemon->staging_pool.held);
-    daemon_free(daemon);
+    node_free(&daemon->node);
     for (size_t i = 0; i < COUNT_OF(stage->sockets); i++)
         close(stage->sockets[i]);
     close(stage->folder);

@@ -6,7 +6,7 @@
 
 #include "common/base/vec.h"
 
-enum wire_type {
+enum message_stream_type {
     WIRE_VARINT = 0,
     WIRE_FIXED64 = 1,
     WIRE_BYTES = 2,
@@ -15,7 +15,7 @@ enum wire_type {
 
 struct field {
     uint32_t number;
-    enum wire_type type;
+    enum message_stream_type type;
     uint64_t value;    /* of a varint */
     struct span bytes; /* of any other */
 };
@@ -32,8 +32,8 @@ enum daemon_step {
     STEP_OTHER_MESSAGE, /* the same, on a second connection */
     STEP_REPORT,
     STEP_ORDER,
-    STEP_ASK,
-    STEP_PARCEL,
+    STEP_SNAPSHOT_REQUEST,
+    STEP_PACKET,
     STEP_BYTES, /* on the first connection, as they are */
     STEP_TIME,  /* milliseconds pass */
 };

@@ -1,11 +1,11 @@
-/* Takes the place of daemon/peer/rpc.c, and through the linker's --wrap of a few more calls. */
+/* Takes the place of daemon/rpc/rpc.c, and through the linker's --wrap of a few more calls. */
 #include "tests/fuzz/outside.h"
 
 #include <netdb.h>
 #include <sys/socket.h>
 #include <uv.h>
 
-#include "daemon/peer/peers.h"
+#include "daemon/rpc/peers.h"
 #include "proto/peer.pb-c.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -125,9 +125,9 @@ struct rpc_outgoing *rpc_call(struct rpc_channel *channel, const char *method, c
     struct rpc_outgoing *call = malloc(sizeof *call);
     INSIST(call);
     *call = (struct rpc_outgoing){channel, .callback = callback, .context = context};
-    const Dcpd__Parcel *parcel = message;
-    if (((const ProtobufCMessage *)message)->descriptor == &dcpd__parcel__descriptor)
-        call->received = parcel->offset + parcel->bytes.len;
+    const Dcpd__Packet *packet = message;
+    if (((const ProtobufCMessage *)message)->descriptor == &dcpd__packet__descriptor)
+        call->received = packet->offset + packet->bytes.len;
     call->pushes = strcmp(method, peer_methods[PEER_PUSH]) == 0;
     TAILQ_INSERT_TAIL(&calls, call, link);
     return call;
@@ -146,14 +146,14 @@ void outside_reply(struct span bytes) {
             break;
     if (!call && !(call = bytes.size ? TAILQ_FIRST(&calls) : NULL))
         return;
-    Dcpd__Parcel parcel = DCPD__PARCEL__INIT;
-    parcel.coordinator = 1;
-    parcel.received = call->received;
-    parcel.offset = call->channel->sent;
-    parcel.bytes = to_binary(bytes);
+    Dcpd__Packet packet = DCPD__PACKET__INIT;
+    packet.coordinator = 1;
+    packet.received = call->received;
+    packet.offset = call->channel->sent;
+    packet.bytes = to_binary(bytes);
     call->channel->sent += bytes.size;
     struct buffer reply = {0};
-    message_pack(&parcel, &reply);
+    message_pack(&packet, &reply);
     struct rpc_outgoing answered = *call;
     rpc_cancel(call);
     answered.callback(answered.context, buffer_span(&reply), NULL);

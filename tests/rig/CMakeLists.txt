@@ -16,4 +16,4 @@ set_target_properties(real_file_system PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(dcpd-rigged file_system.c recorder.c ../fuzz/fields.c $<TARGET_OBJECTS:dcpd_main>)
 target_link_libraries(dcpd-rigged PRIVATE rig real_file_system dcpd_daemon)
-target_link_options(dcpd-rigged PRIVATE LINKER:--wrap=frame_next,--wrap=conduit_receive_message)
+target_link_options(dcpd-rigged PRIVATE LINKER:--wrap=frame_next,--wrap=connection_receive_message)

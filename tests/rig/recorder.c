@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "common/net/connection.h"
 #include "common/net/frame.h"
-#include "daemon/snapshot/conduit.h"
 #include "proto/job.pb-c.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/rig/trap.h"
@@ -28,7 +28,7 @@ static void record(enum daemon_step step, const void *message) {
 }
 
 __typeof__(frame_next) __real_frame_next;
-__typeof__(conduit_receive_message) __real_conduit_receive_message;
+__typeof__(connection_receive_message) __real_connection_receive_message;
 
 int __wrap_frame_next(struct frame_reader *reader, const ProtobufCMessageDescriptor *type,
                       void **message) {
@@ -41,10 +41,11 @@ int __wrap_frame_next(struct frame_reader *reader, const ProtobufCMessageDescrip
     return r;
 }
 
-int __wrap_conduit_receive_message(struct conduit *conduit, const ProtobufCMessageDescriptor *type,
-                                   size_t most, void *out, struct error *err) {
-    int r = __real_conduit_receive_message(conduit, type, most, out, err);
-    if (r == 0 && type == &pb__ask__descriptor)
-        record(STEP_ASK, *(void **)out);
+int __wrap_connection_receive_message(const struct connection *connection,
+                                      const ProtobufCMessageDescriptor *type, size_t most,
+                                      void *out, struct error *err) {
+    int r = __real_connection_receive_message(connection, type, most, out, err);
+    if (r == 0 && type == &pb__snapshot_request__descriptor)
+        record(STEP_SNAPSHOT_REQUEST, *(void **)out);
     return r;
 }

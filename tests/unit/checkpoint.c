@@ -11,7 +11,7 @@
 #include "common/repo/stream_files.h"
 #include "common/store/posix.h"
 #include "common/tensor/value.h"
-#include "daemon/coordinator/job_plan.h"
+#include "daemon/core/coordinator/job_plan.h"
 #include "dcp.h"
 
 void draw_tensors(struct test_state *state, uint64_t elements) {

@@ -1,0 +1,59 @@
+/* The coordinator's account of a root: which snapshots every member keeps, which one is replicated
+ * next, and when a flush is made. */
+#pragma once
+
+#include "daemon/core/inventory.h"
+#include "proto/job.pb-c.h"
+
+struct coordinator;
+struct coordinator_round;
+struct member_record;
+
+struct snapshot_policy {
+    bool open;
+    Pb__RootOptions options;
+    Pb__ServerList *servers; /* while the members are to be sent it */
+
+    /* What is kept. The first is complete on every member, and the last two on two members each,
+     * or soon will be. */
+    struct step_id newest, flushing, replicating, replicated;
+    bool inherited;                   /* and so is what earlier jobs have left */
+    uint64_t last_save, last_durable; /* as in their ids */
+
+    uint32_t replicas;
+    size_t replicas_due;
+    bool replication_failed;
+    uint64_t retry_ms;
+
+    bool flush_wanted, flush_running, closing, flush_is_last;
+    bool warned_of_memory, warned_of_replication;
+    struct buffer warnings; /* for rank 0, each with a NUL */
+};
+
+/* A message that points into itself. */
+struct keep_message {
+    Pb__Keep keep;
+    struct step_id ids[6];
+    Pb__Step steps[6], *kept[4];
+};
+
+/* All members have joined a round that concerns the root. */
+int snapshot_policy_plan(struct coordinator_round *round, struct error *err);
+
+/* Every member is ready. Fails if one lacks the memory for the replicas that were asked for. */
+int snapshot_policy_check_memory(struct coordinator_round *round, struct error *err);
+
+/* A save of the root has succeeded. The message is for its END. */
+void snapshot_policy_saved(struct coordinator_round *round, struct keep_message *message);
+
+/* The members' reports about snapshots. */
+void snapshot_policy_flush_wanted(struct coordinator *coordinator, struct member_record *member,
+                                  const Pb__FlushWanted *wanted);
+void snapshot_policy_flush_ended(struct coordinator *coordinator, const Pb__FlushEnded *ended);
+void snapshot_policy_replicated(struct coordinator *coordinator, const struct member_record *member,
+                                const Pb__Replicated *report);
+
+/* Starts the flush or the replication that has become due. */
+void snapshot_policy_advance(struct coordinator *coordinator);
+
+void snapshot_policy_reset(struct snapshot_policy *policy);
