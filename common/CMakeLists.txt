@@ -1,22 +1,25 @@
-file(GLOB base CONFIGURE_DEPENDS base/*.c)
-add_library(dcpd_base STATIC ${base})
-target_link_libraries(dcpd_base PUBLIC dcpd_proto Threads::Threads ${CMAKE_DL_LIBS} PRIVATE dep::xxhash)
+# Each folder is a layer, and includes only layers that come before it in this file.
+function(dcpd_layer name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  add_library(dcpd_${name} STATIC ${sources})
+  target_link_libraries(dcpd_${name} ${ARGN})
+endfunction()
 
-# What libdcp uses too, and which therefore needs no shared library but libc.
-file(GLOB shards CONFIGURE_DEPENDS net/*.c tensor/*.c copy/*.c cuda/*.c bridge/*.c)
-add_library(dcpd_shards STATIC ${shards})
-target_link_libraries(dcpd_shards PUBLIC dcpd_base dep::cuda PRIVATE dep::openssl_headers)
+# libdcp links these layers, so they may need no shared library but libc.
+dcpd_layer(base base PUBLIC dcpd_proto Threads::Threads ${CMAKE_DL_LIBS} PRIVATE dep::xxhash)
+dcpd_layer(net net PUBLIC dcpd_base PRIVATE dep::openssl_headers)
+dcpd_layer(tensor tensor PUBLIC dcpd_base)
+dcpd_layer(copy copy PUBLIC dcpd_tensor)
+dcpd_layer(cuda cuda PUBLIC dcpd_copy dep::cuda)
+dcpd_layer(bridge bridge PUBLIC dcpd_net dcpd_copy)
+dcpd_layer(store store PUBLIC dcpd_base)
 set_source_files_properties(copy/convert.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
-file(GLOB store CONFIGURE_DEPENDS store/*.c)
-add_library(dcpd_store STATIC ${store})
-target_link_libraries(dcpd_store PUBLIC dcpd_base)
+dcpd_layer(s3 store/s3 PUBLIC dcpd_store dep::aws)
 
-file(GLOB s3 CONFIGURE_DEPENDS store/s3/*.c)
-add_library(dcpd_s3 STATIC ${s3})
-target_link_libraries(dcpd_s3 PUBLIC dcpd_store dep::aws)
-
-# libdcp takes only the listing of a root from this, which parses no JSON.
-file(GLOB checkpoints CONFIGURE_DEPENDS plan/*.c format/*.c source/*.c repo/*.c export/*.c)
-add_library(dcpd_checkpoints STATIC ${checkpoints})
-target_link_libraries(dcpd_checkpoints PUBLIC dcpd_shards dcpd_store dep::jansson dep::zlib)
+# From these layers libdcp takes only the listing of a root, which uses neither jansson nor zlib.
+dcpd_layer(format format PUBLIC dcpd_copy dcpd_store)
+dcpd_layer(source source PUBLIC dcpd_format dep::jansson PRIVATE dep::zlib)
+dcpd_layer(plan plan PUBLIC dcpd_source)
+dcpd_layer(repo repo PUBLIC dcpd_plan)
+dcpd_layer(export export PUBLIC dcpd_repo PRIVATE dep::zlib)

@@ -4,12 +4,12 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* What a `measure` gives for a group that sets no limit. */
+/* What a `measure` function returns for a group that sets no limit. */
 #define CGROUP_UNLIMITED INT64_MAX
 
-/* The least that `measure` gives for the folder of any group around the process, which is this one
- * if `pid` is 0. */
+/* Calls `measure` with the folder of each group around the process, and returns the least result. A
+ * `pid` of 0 means this process. */
 int64_t cgroup_least(pid_t pid, const char *controller, int64_t (*measure)(const char *group));
 
-/* The number that is this word of the file's first line, or 0. */
+/* Returns the number at position `word` of the file's first line, or 0. */
 uint64_t cgroup_number(const char *group, const char *file, unsigned word);

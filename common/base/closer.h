@@ -4,7 +4,8 @@
 
 #include <stdbool.h>
 
-/* For a process with an event loop. False if memory or a thread cannot be had. */
+/* A process with an event loop calls this first. Returns false if memory or a thread cannot be
+ * had. */
 bool closer_start(void);
 
 /* Waits until every descriptor that was handed over is closed. */

@@ -11,14 +11,14 @@ struct error {
 void error_format(struct error *err, int code, int describe, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 
-/* For code that returns only an errno: the next error_system() with that code on this thread says
- * this in the place of the code's meaning. Returns the code. */
+/* Lets code that returns only an errno explain it. The next error_system() with that code on this
+ * thread uses this text in the place of strerror()'s. Returns the code. */
 int error_explain(int code, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Puts context in front of the message. */
 void error_prefix(struct error *err, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* The code of an error that has been set. */
+/* Returns the code of an error that has been set, which is always negative. */
 static inline int error_code(const struct error *err) {
     return err->code < 0 ? err->code : -EIO;
 }

@@ -9,7 +9,7 @@ struct intern {
     size_t slot_count;
 };
 
-/* The key's number, or NO_INDEX. */
+/* Returns the key's number, or NO_INDEX. */
 uint32_t intern_find(const struct intern *set, struct span key);
 
 /* Returns 1 if the key is new, 0 if it was there, or -ENOMEM. `index` may be NULL. */

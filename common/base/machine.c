@@ -116,7 +116,7 @@ bool process_is_dead(uint64_t pid_space, uint32_t pid) {
         return false;
     if (kill((pid_t)pid, 0) < 0)
         return errno == ESRCH;
-    /* A container's first process may never collect its orphans. */
+    /* A zombie is dead too. A container's first process may never reap its orphans. */
     char status[256];
     bool found = read_first_line(process_file((pid_t)pid, "stat").text, status, sizeof status);
     const char *name_end = found ? strrchr(status, ')') : NULL;

@@ -1,4 +1,4 @@
-/* What this process may use of the machine. */
+/* Clocks, threads and processes, and what this process may use of the machine. */
 #pragma once
 
 #include <pthread.h>
@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* On a clock that never steps. */
+/* These read the monotonic clock. */
 uint64_t now_us(void);
 uint64_t now_ms(void);
 
@@ -17,8 +17,8 @@ int condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, uint
 /* Starts a thread that takes no signals. Returns 0 or a negative errno. */
 int thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 
-/* The cores of the machine, or as many as a cgroup's quota is worth; and of those, the ones that
- * this thread may run on. */
+/* machine_node_cpus() counts the machine's cores, or as many as a cgroup's quota is worth.
+ * machine_cpus() counts those among them on which this thread may run. */
 unsigned machine_node_cpus(void);
 unsigned machine_cpus(void);
 
@@ -28,14 +28,14 @@ struct process_file {
     char text[64];
 };
 
-/* The path of a process's file in /proc; with a `pid` of 0, this one's. */
+/* Returns the path of a process's file in /proc. A `pid` of 0 means this process. */
 struct process_file process_file(pid_t pid, const char *name);
 
 uint64_t random_u64(void);
 
-/* The same for processes whose pids mean the same: one boot of one machine, and one PID namespace.
- * 0 if that cannot be told. */
+/* Returns a number that is equal for processes whose pids mean the same: those of one boot of one
+ * machine, in one PID namespace. Returns 0 if that cannot be told. */
 uint64_t machine_pid_space(void);
 
-/* True only if that is certain. */
+/* Returns true only if the process is certainly dead. */
 bool process_is_dead(uint64_t pid_space, uint32_t pid);

@@ -15,12 +15,13 @@ static int64_t physical_memory(void) {
     return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
 }
 
-/* A trainer's use goes up and down between two measurements. */
+/* The margin allows for a trainer's use going up and down between two measurements. */
 static int64_t margin_of(int64_t limit) {
     return MIN(limit / 10, MARGIN_MAX);
 }
 
-/* The sum of the numbers after these two words, in a file whose lines each start with a word. */
+/* Returns the sum of the numbers after these two words, in a file whose lines each start with a
+ * word. */
 static int64_t sum_of_lines(const char *path, const char *word, const char *other_word) {
     FILE *stream = fopen(path, "re");
     char line[256];
@@ -51,7 +52,7 @@ uint64_t machine_memory(void) {
     return (uint64_t)MIN(limit, physical_memory());
 }
 
-/* The page cache counts as use, but gives way. */
+/* The kernel counts the page cache as used, but can reclaim it, so it counts as spare here. */
 static int64_t spare_in_cgroup(const char *group) {
     int64_t limit = limit_of(group);
     if (limit == CGROUP_UNLIMITED)
@@ -65,7 +66,7 @@ static int64_t spare_in_cgroup(const char *group) {
     return limit - margin_of(limit) - (used - cache);
 }
 
-/* The number in a variable with which the process was started, or 0. */
+/* Returns the number in a variable with which the process was started, or 0. */
 static int64_t variable_of(pid_t pid, const char *name) {
     FILE *stream = fopen(process_file(pid, "environ").text, "re");
     char *entry = NULL;
@@ -94,8 +95,9 @@ static int64_t slurm_limit(pid_t pid) {
     return 0;
 }
 
-/* Pages that a loader's workers share count once. A process that has set its title may have lost
- * its variables, so `known` counts in any case. */
+/* Adds up the job's processes, counting once the pages that a data loader's workers share. A
+ * process that has set its title may have lost its variables, so the process `known` counts in any
+ * case. */
 static int64_t used_by_slurm_job(int64_t job, pid_t known) {
     DIR *processes = opendir("/proc");
     int64_t kibibytes = 0;
@@ -110,7 +112,8 @@ static int64_t used_by_slurm_job(int64_t job, pid_t known) {
     return kibibytes * (int64_t)KIB;
 }
 
-/* A container may hide the job's cgroup. A job that is over its limit and alive has none. */
+/* Uses Slurm's variables, since a container may hide the job's cgroup. If the job is over its limit
+ * and still alive, the limit is not enforced. */
 static int64_t spare_in_slurm_job(pid_t other) {
     pid_t pid = variable_of(other, "SLURM_JOB_ID") ? other : 0;
     int64_t job = variable_of(pid, "SLURM_JOB_ID"), limit = job ? slurm_limit(pid) : 0;

@@ -4,10 +4,11 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* The machine's bytes, or the limit of the tightest cgroup around this process. */
+/* Returns the machine's memory in bytes, or the limit of the tightest cgroup around this
+ * process. */
 uint64_t machine_memory(void);
 
-/* The bytes that this process and `other`, which may be 0, can still take. It is the least that the
- * machine, their cgroups or else their Slurm job leave, each less a margin, so it may be negative.
- */
+/* Returns the bytes that this process and `other`, which may be 0, can still take. This is the
+ * least that the machine, their cgroups or else their Slurm job leave, each less a margin, so it
+ * may be negative. */
 int64_t memory_to_spare(pid_t other);

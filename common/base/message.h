@@ -8,15 +8,15 @@
 /* Appends the packed message. */
 void message_pack(const void *message, struct buffer *out);
 
-/* NULL if the bytes are malformed, or would take far more memory than honest ones of that size;
- * or, with errno ENOMEM, if memory runs out. The result borrows nothing; release it with
- * message_free(). */
+/* Returns NULL if the bytes are malformed, or would unpack to far more memory than a valid message
+ * of that size. If memory runs out, errno is ENOMEM as well. The result borrows nothing; release it
+ * with message_free(). */
 void *message_unpack(const ProtobufCMessageDescriptor *type, struct span bytes);
-/* Likewise. NULL if memory runs out. */
+/* Returns a deep copy for message_free(), or NULL if memory runs out. */
 void *message_copy(const void *message);
 void message_free(void *message);
 
-/* Views in both directions; nothing is copied. */
+/* These convert in both directions without copying any bytes. */
 static inline ProtobufCBinaryData to_binary(struct span span) {
     return (ProtobufCBinaryData){span.size, (uint8_t *)span.data};
 }
@@ -28,7 +28,8 @@ static inline struct span from_binary(ProtobufCBinaryData binary) {
 Pb__Blobs blobs_to_message(const struct blobs *blobs);
 Pb__Failure error_to_message(const struct error *err);
 
-/* Makes `view` a read-only window on the message, which may be NULL. False if it is malformed. */
+/* Makes `view` a read-only view of the message, which may be NULL. Returns false if the message is
+ * malformed. */
 bool blobs_view(const Pb__Blobs *message, struct blobs *view);
 
 /* Appends the message's blobs to `out`. Returns 0, -EBADMSG or -ENOMEM. */

@@ -20,7 +20,7 @@ static bool set_policy(void *data, size_t size, int node) {
     return syscall(SYS_mbind, data, size, MPOL_PREFERRED, nodes, MAX_NODES + 1, MPOL_MF_MOVE) == 0;
 }
 
-/* The kernel lists them as in "0-15,32-47". */
+/* Reads the node's CPUs, which the kernel lists as in "0-15,32-47". */
 static bool read_cpus(int node, cpu_set_t *cpus) {
     char path[64], list[4096];
     snprintf(path, sizeof path, "/sys/devices/system/node/node%d/cpulist", node);

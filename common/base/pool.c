@@ -19,8 +19,8 @@ struct pool {
     bool has_ended;
 };
 
-/* The next task, or NULL when this thread should end. One thread always stays, so that a submitted
- * task runs even if no further thread can be started. */
+/* Returns the next task, or NULL when this thread should end. One thread always stays, so that a
+ * submitted task runs even if no further thread can be started. */
 static struct task *next_task(struct pool *pool) {
     while (TAILQ_EMPTY(&pool->queue)) {
         if (pool->closing)

@@ -11,7 +11,7 @@ struct task {
 
 struct pool;
 
-/* NULL if memory or the first thread cannot be had. */
+/* Returns NULL if memory or the first thread cannot be had. */
 struct pool *pool_new(unsigned max_threads);
 
 /* Borrows the task until it runs. Callable from any thread. */

@@ -1,11 +1,11 @@
-/* Tables of the functions of a library that is loaded at run time. A table and its names are both
- * made from one list, so they cannot disagree, even where a header turns a name into another. */
+/* Function tables for libraries that are loaded at run time. A table and its names are both made
+ * from one list, so they cannot disagree, even where a header renames a function by a macro. */
 #pragma once
 
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a member's name. */
 #define SYMBOL_FIELD(name) __typeof__(name) *name;
 
-/* For a table of functions that are linked after all. */
+/* Initializes such a table with functions that are linked in. */
 #define SYMBOL_LINKED(name) name,
 
 #define SYMBOL_QUOTED(text) #text

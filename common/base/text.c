@@ -1,7 +1,6 @@
 #include "common/base/text.h"
 
 #include <ctype.h>
-#include <iconv.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <strings.h>
@@ -111,7 +110,7 @@ struct shown show_duration(uint64_t ms) {
     return shown;
 }
 
-/* The length of the character at the start of `text`, or 0 if it is malformed. */
+/* Returns the length of the character at the start of `text`, or 0 if it is malformed. */
 static size_t utf8_length(const uint8_t *text, size_t size) {
     static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
     if (text[0] < 0x80)
@@ -162,7 +161,7 @@ void buffer_add_escaped(struct buffer *out, struct span text) {
     }
 }
 
-/* It allocates nothing, since names are made with it, and messages about a lack of memory. */
+/* This allocates nothing, because file names and out-of-memory messages are made with it. */
 struct shown show_text(struct span text) {
     enum {
         EDGE = 120
@@ -205,33 +204,14 @@ bool text_matches(const char *text, const char *pattern) {
     return !*text;
 }
 
-static void from_utf16(struct buffer *text) {
-    if (text->count < 2 ||
-        (memcmp(text->at, "\xff\xfe", 2) != 0 && memcmp(text->at, "\xfe\xff", 2) != 0))
-        return;
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    if ((intptr_t)converter == -1)
-        return;
-    struct buffer converted = {0};
-    size_t left = text->count, room = 2 * left;
-    char *from = (char *)text->at, *to = (char *)buffer_extend(&converted, room);
-    if (to && iconv(converter, &from, &left, &to, &room) != SIZE_MAX) {
-        buffer_truncate(&converted, converted.count - room);
-        buffer_free(text);
-        *text = converted;
-    } else {
-        buffer_free(&converted);
-    }
-    iconv_close(converter);
-}
-
-void text_to_utf8(struct buffer *text) {
-    from_utf16(text);
+int text_require_utf8(struct span *text, struct error *err) {
+    /* UTF-16 without a byte order mark can be valid UTF-8, but it has NULs. */
+    if (!is_utf8(*text) || (text->size && memchr(text->data, '\0', text->size)))
+        return error_set(err, -EBADMSG, "it is not UTF-8 text; save it with the encoding UTF-8");
     struct span mark = span_of("\xef\xbb\xbf");
-    if (!span_starts_with(buffer_span(text), mark))
-        return;
-    memmove(text->at, text->at + mark.size, text->count - mark.size);
-    buffer_truncate(text, text->count - mark.size);
+    if (span_starts_with(*text, mark))
+        *text = span_from(*text, mark.size);
+    return 0;
 }
 
 void path_spell_out(struct buffer *out, const char *path) {
@@ -244,7 +224,8 @@ void path_spell_out(struct buffer *out, const char *path) {
         buffer_truncate(out, out->count - 1);
 }
 
-/* The edits that make one of the other. Leaving off the end of `known` costs a quarter. */
+/* Returns the edit distance, in quarters of an edit. Leaving off a letter at the end of `known`
+ * costs only a quarter. */
 static unsigned distance(const char *typed, const char *known) {
     enum {
         EDIT = 4,
@@ -272,7 +253,7 @@ size_t text_nearest(const char *typed, const char *const *known, size_t count) {
     size_t best = 0;
     unsigned least = UINT32_MAX;
     for (size_t i = 0; i < count; i++) {
-        /* One with words added, such as "max-memory", is far by its edits alone. */
+        /* A name with words added, such as "max-memory", is closer than its edit distance says. */
         unsigned far = distance(typed, known[i]) / (strstr(typed, known[i]) ? 4 : 1);
         if (far < least) {
             least = far;

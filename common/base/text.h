@@ -1,17 +1,18 @@
-/* Reading and writing what people type and read. */
+/* Parsing what people type, and formatting what they read. */
 #pragma once
 
 #include "common/base/error.h"
 #include "common/base/vec.h"
 
-/* "64G", "64 GiB", "1.5gb", "4096", or "50%" of `whole`. K, M, G and T are powers of 1024, with or
- * without "iB"; KB, MB, GB and TB are powers of 1000. */
+/* Parses "64G", "64 GiB", "1.5gb", "4096", or "50%" of `whole`. K, M, G and T are powers of 1024,
+ * with or without "iB"; KB, MB, GB and TB are powers of 1000. */
 int parse_size(const char *text, uint64_t whole, uint64_t *bytes, struct error *err);
 
-/* "250ms", "30s", "10 min", "2h"; a bare number is seconds. */
+/* Parses "250ms", "30s", "10 min" or "2h". A bare number is seconds. */
 int parse_duration(const char *text, uint64_t *ms, struct error *err);
 
-/* Returned by value, so that it can be an argument of printf: show_size(n).text. */
+/* A short text that is returned by value, so that it can be an argument of printf:
+ * show_size(n).text. */
 struct shown {
     char text[256];
 };
@@ -30,15 +31,14 @@ void buffer_add_escaped(struct buffer *out, struct span text);
 
 bool is_utf8(struct span text);
 
-/* In a pattern, # stands for one or more digits and % for 16 hexadecimal ones. */
+/* In the pattern, # stands for one or more decimal digits, and % for 16 hexadecimal digits. */
 bool text_matches(const char *text, const char *pattern);
 
-/* Converts UTF-16, which some Windows tools write, and drops a byte order mark. Bytes that do not
- * convert are left for a parser to refuse. */
-void text_to_utf8(struct buffer *text);
+/* Fails unless a file's contents are UTF-8 text. Moves `text` past a byte order mark. */
+int text_require_utf8(struct span *text, struct error *err);
 
 /* Appends the path, absolute if the current folder is known, and without slashes at its end. */
 void path_spell_out(struct buffer *out, const char *path);
 
-/* The number of the known word that a wrong one was most likely meant to be. */
+/* Returns the index of the known word that a misspelt one was most likely meant to be. */
 size_t text_nearest(const char *typed, const char *const *known, size_t count);

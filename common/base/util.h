@@ -75,7 +75,8 @@ static inline uint64_t round_down(uint64_t n, uint64_t unit) {
     return n - n % unit;
 }
 
-/* A large job's arrays cost more in page faults and TLB misses than in the work on them. */
+/* Asks for huge pages, because a large job's arrays cost more in page faults and TLB misses than in
+ * the work on them. */
 static inline void *prefer_huge_pages(void *memory, size_t size) {
     if (memory && size >= 4 * MIB)
         madvise((uint8_t *)memory - (uintptr_t)memory % (4 * KIB),
@@ -83,7 +84,7 @@ static inline void *prefer_huge_pages(void *memory, size_t size) {
     return memory;
 }
 
-/* A zeroed array. NULL means out of memory, even for a count of 0. */
+/* Returns a zeroed array. NULL always means that memory has run out, even for a count of 0. */
 static inline void *new_array(size_t count, size_t size) {
     return prefer_huge_pages(calloc(count ? count : 1, size), count * size);
 }

@@ -35,7 +35,7 @@ struct buffer {
     bool failed;
 };
 
-/* Adds `size` bytes for the caller to fill; NULL on failure. */
+/* Adds `size` bytes for the caller to fill. Returns NULL on failure. */
 uint8_t *buffer_extend(struct buffer *buffer, size_t size);
 void buffer_add(struct buffer *buffer, const void *data, size_t size);
 void buffer_print(struct buffer *buffer, const char *format, ...)

@@ -21,7 +21,8 @@
 #define FLOAT_INFINITY 0x7f800000
 #define FLOAT_NAN 0x7fc00000
 
-/* A float of fewer bits. The last three are codes without a sign. */
+/* A floating-point format of fewer than 32 bits. `largest`, `overflow` and `nan` are codes without
+ * the sign bit. */
 struct small_float {
     int32_t bits, mantissa_bits, bias;
     int32_t largest, overflow, nan;
@@ -30,7 +31,8 @@ struct small_float {
 static const struct small_float float16 = {16, 10, 15, 0x7bff, 0x7c00, 0x7e00};
 static const struct small_float e5m2 = {8, 2, 15, 0x7b, 0x7c, 0x7f};
 static const struct small_float e4m3 = {8, 3, 7, 0x7e, 0x7e, 0x7f};
-/* These two have neither infinity nor a negative zero, whose code is their NaN. */
+/* The FNUZ formats have neither infinity nor a negative zero. The code of negative zero is their
+ * NaN. */
 static const struct small_float e4m3_fnuz = {8, 3, 8, 0x7f, 0x80, 0x80};
 static const struct small_float e5m2_fnuz = {8, 2, 16, 0x7f, 0x80, 0x80};
 static const struct small_float e2m1 = {4, 1, 1, 7, 7, 7};
@@ -70,7 +72,8 @@ INLINE void store(uint8_t *to, size_t index, int32_t bits, uint32_t code) {
 INLINE float widen_one(struct small_float type, uint32_t code) {
     int32_t sign = 1 << (type.bits - 1), size = (int32_t)code & (sign - 1);
     uint32_t shifted = (uint32_t)size << (23 - type.mantissa_bits);
-    /* Arithmetic on float32's own subnormals would be slow. */
+    /* Subnormals are computed from their integer value, since arithmetic on float32's own
+     * subnormals would be slow. */
     uint32_t tiny = bits_of((float)size * power_of_two(1 - type.bias - type.mantissa_bits));
     uint32_t bits =
         size < 1 << type.mantissa_bits ? tiny : shifted + ((uint32_t)(127 - type.bias) << 23);
@@ -83,7 +86,7 @@ INLINE uint32_t narrow_one(struct small_float type, float number) {
     int32_t dropped = 23 - type.mantissa_bits, size = (int32_t)(bits_of(number) & 0x7fffffff);
     uint32_t to_even = (1u << (dropped - 1)) - 1 + (uint32_t)(size >> dropped & 1);
     uint32_t normal = ((uint32_t)size - ((uint32_t)(127 - type.bias) << 23) + to_even) >> dropped;
-    /* Adding this leaves the rounded subnormal in the lowest bits. */
+    /* Adding the anchor leaves the rounded subnormal in the lowest bits. */
     float anchor = power_of_two(dropped + 1 - type.bias);
     uint32_t tiny = bits_of(float_of((uint32_t)size) + anchor) - bits_of(anchor);
 
@@ -111,7 +114,7 @@ INLINE uint32_t narrow_bfloat16(uint32_t bits) {
     return (int32_t)(bits & 0x7fffffff) > FLOAT_INFINITY ? FLOAT_NAN >> 16 : rounded;
 }
 
-/* An exponent alone. Ties round up. */
+/* E8M0 is an exponent alone. Ties round up. */
 INLINE uint32_t narrow_e8m0(uint32_t bits) {
     uint32_t exponent = bits >> 23 & 0xff;
     bool up = (bits & 0x7fffff) >= (exponent ? 0x400000u : 0x600000u);
@@ -158,8 +161,8 @@ VECTORIZED static void widen(unsigned dtype, const uint8_t *restrict from, float
 }
 
 #ifdef __x86_64__
-/* An e4m3 number moved into float16's bits is 1/256 of itself, and the processor widens those
- * several times faster than the loops above. Returns how many it has done. */
+/* An e4m3 number that is moved into float16's bits has 1/256 of its value, and the processor widens
+ * float16 several times faster than the loops above. Returns how many numbers it has converted. */
 __attribute__((target("avx2,f16c"))) static size_t widen_e4m3_quickly(const uint8_t *from,
                                                                       float *to, size_t count) {
     size_t done = 0;
@@ -225,7 +228,8 @@ VECTORIZED void convert_narrow(unsigned dtype, const float *restrict from, uint8
     }
 }
 
-VECTORIZED void convert_on_the_way(const uint8_t *restrict from, float *restrict to, size_t count) {
+VECTORIZED void convert_round_to_odd(const uint8_t *restrict from, float *restrict to,
+                                     size_t count) {
     for (size_t i = 0; i < count; i++) {
         double number;
         memcpy(&number, from + i * sizeof number, sizeof number);

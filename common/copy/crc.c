@@ -22,8 +22,8 @@
 
 static struct {
     uint32_t byte[256];
-    uint32_t skip[64];          /* what skipping 2^n bytes multiplies by */
-    uint32_t skip_page[4][256]; /* that product, for each byte of a sum */
+    uint32_t skip[64];          /* the factor for skipping 2^n bytes */
+    uint32_t skip_page[4][256]; /* the result of skipping a page, for each byte of a CRC */
 } tables;
 
 static uint32_t times_x(uint32_t a) {
@@ -55,7 +55,7 @@ static void need_tables(void) {
 }
 
 uint32_t crc_skip(uint32_t crc, uint64_t size) {
-    /* One size is asked for again and again. */
+    /* Callers ask for one size again and again, so the last factor is kept. */
     static _Thread_local struct {
         uint64_t size;
         uint32_t factor;
@@ -88,7 +88,7 @@ static inline uint64_t word_at(const uint8_t *at) {
     return word;
 }
 
-/* Each step waits for the one before it, so four pages are summed side by side. */
+/* Each step of a CRC waits for the one before it, so four pages are processed side by side. */
 HARDWARE static uint32_t extend_words(uint32_t crc, struct span *data) {
     for (; data->size >= 4 * PAGE; *data = span_from(*data, 4 * PAGE)) {
         uint64_t a = crc, b = 0, c = 0, d = 0;

@@ -1,19 +1,21 @@
-/* CRC32C without its first and last inversion, so that the sums of neighbouring stretches join. */
+/* CRC32C without its first and last inversion, so that the CRCs of neighbouring ranges can be
+ * combined. */
 #pragma once
 
 #include "common/base/util.h"
 
-/* The sum so far, taken on over `data`. */
+/* Continues a CRC over `data`. */
 uint32_t crc_extend(uint32_t crc, struct span data);
 
-/* Likewise over this many zeros. The sum of a and then b is crc_skip(a's, b's size) ^ b's from 0.
- */
+/* Continues a CRC over `size` zeros. The CRC of A followed by B is crc_skip(crc of A, size of B) ^
+ * crc_extend(0, B). */
 uint32_t crc_skip(uint32_t crc, uint64_t size);
 
-/* For tests: without the processor's instruction. */
+/* Like crc_extend(), without the processor's instruction. Tests compare the two. */
 uint32_t crc_extend_portable(uint32_t crc, struct span data);
 
-/* With the inversions: the checksum of a block or a manifest's section. */
+/* Returns the standard CRC32C, with the inversions, as stored for a block or a manifest's
+ * section. */
 static inline uint32_t checksum_of(struct span data) {
     return ~crc_extend(UINT32_MAX, data);
 }

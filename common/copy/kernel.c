@@ -59,12 +59,13 @@ __attribute__((target("avx2"))) static void copy_in_order(void *to, const void *
     copy_lines(to, from, size, true, line_avx2);
 }
 
-__attribute__((target("avx2"))) static inline uint64_t sum_line(char *to, const char *from,
-                                                                uint64_t crc) {
+__attribute__((target("avx2"))) static inline uint64_t
+copy_and_checksum_line(char *to, const char *from, uint64_t crc) {
     _Alignas(__m256i) uint64_t words[LINE / 8];
     __m256i low = _mm256_loadu_si256((const __m256i *)from);
     __m256i high = _mm256_loadu_si256((const __m256i *)from + 1);
-    /* These keep the compiler from reading the source again, and from taking vectors apart. */
+    /* The empty asm statements keep the compiler from reading the source again, and from taking the
+     * vectors apart. */
     __asm__("" : "+x"(low), "+x"(high));
     _mm256_stream_si256((__m256i *)to, low);
     _mm256_stream_si256((__m256i *)to + 1, high);
@@ -77,31 +78,33 @@ __attribute__((target("avx2"))) static inline uint64_t sum_line(char *to, const 
     return crc;
 }
 
-/* Fewer than four lines. */
-static uint32_t sum_few(char *to, const char *from, size_t size, uint32_t crc) {
+/* `size` is less than four cache lines. */
+static uint32_t copy_and_checksum_short(char *to, const char *from, size_t size, uint32_t crc) {
     uint8_t steady[4 * LINE];
     memcpy(steady, from, size);
     memcpy(to, steady, size);
     return crc_extend(crc, (struct span){steady, size});
 }
 
-/* Four quarters side by side, since each step of a sum waits for the one before it. They then fit
- * into the time that the copy waits for memory. */
-__attribute__((target("avx2"))) static uint32_t sum_avx2(void *to, const void *from, size_t size) {
+/* Processes four quarters side by side, since each step of a CRC waits for the one before it. The
+ * CRC then fits into the time that the copy waits for memory. */
+__attribute__((target("avx2"))) static uint32_t copy_and_checksum_avx2(void *to, const void *from,
+                                                                       size_t size) {
     size_t head = MIN(size, -(uintptr_t)to % LINE), quarter = round_down((size - head) / 4, LINE);
-    uint64_t a = sum_few(to, from, head, UINT32_MAX), b = 0, c = 0, d = 0;
+    uint64_t a = copy_and_checksum_short(to, from, head, UINT32_MAX), b = 0, c = 0, d = 0;
     char *out = (char *)to + head;
     const char *in = (const char *)from + head;
     for (const char *end = in + quarter; in < end; in += LINE, out += LINE) {
-        a = sum_line(out, in, a);
-        b = sum_line(out + quarter, in + quarter, b);
-        c = sum_line(out + 2 * quarter, in + 2 * quarter, c);
-        d = sum_line(out + 3 * quarter, in + 3 * quarter, d);
+        a = copy_and_checksum_line(out, in, a);
+        b = copy_and_checksum_line(out + quarter, in + quarter, b);
+        c = copy_and_checksum_line(out + 2 * quarter, in + 2 * quarter, c);
+        d = copy_and_checksum_line(out + 3 * quarter, in + 3 * quarter, d);
     }
     uint32_t crc = crc_skip((uint32_t)a, quarter) ^ (uint32_t)b;
     crc = crc_skip(crc, quarter) ^ (uint32_t)c;
     crc = crc_skip(crc, quarter) ^ (uint32_t)d;
-    return ~sum_few(out + 3 * quarter, in + 3 * quarter, size - head - 4 * quarter, crc);
+    return ~copy_and_checksum_short(out + 3 * quarter, in + 3 * quarter, size - head - 4 * quarter,
+                                    crc);
 }
 
 static bool has_avx512(void) {
@@ -128,9 +131,9 @@ static bool always(void) {
 
 const struct copy_kernel copy_kernels[] = {
 #ifdef __x86_64__
-    {"avx2 in order", is_amd, copy_in_order, sum_avx2},
-    {"avx512", has_avx512, copy_avx512, sum_avx2},
-    {"avx2", has_avx2, copy_avx2, sum_avx2},
+    {"avx2 in order", is_amd, copy_in_order, copy_and_checksum_avx2},
+    {"avx512", has_avx512, copy_avx512, copy_and_checksum_avx2},
+    {"avx2", has_avx2, copy_avx2, copy_and_checksum_avx2},
 #endif
     {"portable", always, copy_portable, NULL},
     {NULL, NULL, NULL, NULL},

@@ -11,7 +11,7 @@
 #endif
 
 #define HUGE_PAGE (2 * MIB)
-/* The trainer's own mmap() calls wait for each such step. */
+/* Pages are populated in small steps, because the trainer's own mmap() calls wait for each step. */
 #define POPULATE_STEP (4 * MIB)
 
 void *staging_map(int descriptor, size_t size) {
@@ -37,9 +37,9 @@ void *staging_map(int descriptor, size_t size) {
     return data;
 }
 
-/* Few machines give shared memory huge pages at a fault, but from Linux 6.1 on all collapse into
- * one a stretch that has a single small page. Looking for free ones can take long once they are
- * scarce, so after a failure small ones do for a while. */
+/* Few machines give shared memory huge pages at a fault. From Linux 6.1 on, all can collapse a
+ * range into a huge page if the range has at least one small page. The search for free huge pages
+ * can take long once they are scarce, so after a failure this uses small pages for a while. */
 static void collapse(uint8_t *data, size_t size) {
     enum {
         PAUSE_MS = 1000
@@ -104,19 +104,19 @@ void mapping_unref(struct mapping *mapping) {
     free(mapping);
 }
 
-static struct mapping **find(const struct mappings *mappings, uint64_t staging) {
+static struct mapping **find(const struct mappings *mappings, uint64_t staging_id) {
     for (size_t i = 0; i < mappings->list.count; i++)
-        if (mappings->list.at[i]->staging == staging)
+        if (mappings->list.at[i]->staging_id == staging_id)
             return &mappings->list.at[i];
     return NULL;
 }
 
-struct mapping *mappings_find(const struct mappings *mappings, uint64_t staging) {
-    struct mapping **found = find(mappings, staging);
+struct mapping *mappings_find(const struct mappings *mappings, uint64_t staging_id) {
+    struct mapping **found = find(mappings, staging_id);
     return found ? *found : NULL;
 }
 
-static int add(struct mappings *mappings, uint64_t staging, uint64_t size, int descriptor,
+static int add(struct mappings *mappings, uint64_t staging_id, uint64_t size, int descriptor,
                struct error *err) {
     struct mapping *mapping = vec_reserve(&mappings->list, 1) ? malloc(sizeof *mapping) : NULL;
     if (!mapping)
@@ -127,27 +127,28 @@ static int add(struct mappings *mappings, uint64_t staging, uint64_t size, int d
         free(mapping);
         return r;
     }
-    *mapping = (struct mapping){.staging = staging, .size = size, .data = data, .references = 1};
+    *mapping =
+        (struct mapping){.staging_id = staging_id, .size = size, .data = data, .references = 1};
     mappings->list.at[mappings->list.count++] = mapping;
     return 0;
 }
 
-int mappings_get(struct mappings *mappings, uint64_t staging, uint64_t size, int descriptor,
+int mappings_get(struct mappings *mappings, uint64_t staging_id, uint64_t size, int descriptor,
                  struct mapping **out, struct error *err) {
-    int r = find(mappings, staging) ? 0 : add(mappings, staging, size, descriptor, err);
+    int r = find(mappings, staging_id) ? 0 : add(mappings, staging_id, size, descriptor, err);
     if (descriptor >= 0)
         close(descriptor);
     if (r < 0)
         return r;
-    struct mapping *mapping = mappings_find(mappings, staging);
+    struct mapping *mapping = mappings_find(mappings, staging_id);
     if (!mapping || mapping->size != size)
         return error_set(err, -EBADMSG, "a staging buffer has changed its size");
     *out = mapping;
     return 0;
 }
 
-void mappings_drop(struct mappings *mappings, uint64_t staging) {
-    struct mapping **found = find(mappings, staging);
+void mappings_drop(struct mappings *mappings, uint64_t staging_id) {
+    struct mapping **found = find(mappings, staging_id);
     if (!found)
         return;
     struct mapping *mapping = *found;
@@ -158,6 +159,6 @@ void mappings_drop(struct mappings *mappings, uint64_t staging) {
 
 void mappings_free(struct mappings *mappings) {
     while (mappings->list.count)
-        mappings_drop(mappings, mappings->list.at[0]->staging);
+        mappings_drop(mappings, mappings->list.at[0]->staging_id);
     vec_free(&mappings->list);
 }

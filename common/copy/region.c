@@ -1,19 +1,20 @@
 #include "common/copy/region.h"
 #include "common/tensor/box.h"
 
-/* One dimension of a region. All in bytes but the extent. */
+/* One dimension of a region. Everything but the extent counts bytes. */
 struct axis {
     uint64_t extent, stream_stride;
     int64_t address_stride;
-    uint64_t inner_span; /* of one step along this axis, in the stream */
+    uint64_t inner_span; /* the bytes of the stream that one step along this axis spans */
 };
 
-/* Runs of `width` bytes, contiguous on both sides, repeated along axes from the innermost out. */
+/* Runs of `width` bytes that are contiguous both in memory and in the stream. They repeat along the
+ * axes, which are listed from the innermost out. */
 struct region {
     uint64_t begin, end;
     uint64_t reach; /* the highest end of this and all earlier regions */
     uint64_t address, width;
-    uint32_t lane, dims;
+    uint32_t route, dims;
     size_t axes;
 };
 
@@ -44,8 +45,8 @@ static uint64_t word_at(const uint8_t *words, size_t index) {
     return word;
 }
 
-/* Adds an axis around what the region has so far, merging it with that where it can. The region's
- * `end` holds its span until it is complete. */
+/* Adds an axis around those that the region has so far, and merges it with them where it can. Until
+ * the region is complete, its `end` holds its span. */
 static int add_axis(struct regions *regions, struct region *region, struct axis axis) {
     uint64_t length;
     axis.inner_span = region->end;
@@ -76,7 +77,7 @@ static int add_region(struct regions *regions, const uint8_t *piece,
                             .end = size,
                             .address = memory->address,
                             .width = size,
-                            .lane = memory->lane,
+                            .route = memory->route,
                             .axes = regions->axes.count};
     uint64_t strides[MAX_DIMS];
     uint8_t order[MAX_DIMS];
@@ -156,12 +157,12 @@ struct walk {
     void *context;
 };
 
-/* Walks the `dims` innermost axes from a start that overlaps the wanted stretch. */
+/* Walks the `dims` innermost axes, from a start that overlaps the wanted range. */
 static int walk_axes(const struct walk *walk, unsigned dims, uint64_t address, uint64_t stream) {
     const struct region *region = walk->region;
     if (dims == 0) {
         uint64_t begin = MAX(stream, walk->begin), end = MIN(stream + region->width, walk->end);
-        struct rows run = {region->lane, address + (begin - stream), begin, end - begin, 1, 0, 0};
+        struct rows run = {region->route, address + (begin - stream), begin, end - begin, 1, 0, 0};
         return walk->visit(walk->context, &run);
     }
     const struct axis *axis = &walk->axes[dims - 1];
@@ -175,7 +176,7 @@ static int walk_axes(const struct walk *walk, unsigned dims, uint64_t address, u
         uint64_t from = address + i * (uint64_t)axis->address_stride;
         if (dims == 1 && at >= walk->begin && at + region->width <= walk->end) {
             uint64_t whole = (walk->end - at - region->width) / axis->stream_stride + 1;
-            struct rows rows = {region->lane,
+            struct rows rows = {region->route,
                                 from,
                                 at,
                                 region->width,

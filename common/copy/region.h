@@ -1,5 +1,5 @@
-/* Pieces joined with their shards' addresses, ready to be copied a stretch of the stream at a time.
- */
+/* A region is a piece of the stream joined with its shard's address. Regions let a caller copy any
+ * range of the stream. */
 #pragma once
 
 #include "common/base/error.h"
@@ -9,14 +9,14 @@
 /* Where a shard is. Strides are in elements and may be zero or negative. */
 struct shard_memory {
     uint64_t address;
-    uint32_t lane; /* the caller's name for who can reach the address */
+    uint32_t route; /* the caller's own tag, such as the GPU queue that copies it */
     unsigned element_size, dims;
     const uint64_t *extent;
     const int64_t *strides;
 };
 
-/* The addresses from a shard's lowest byte to past its highest. False if it is empty, or they
- * overflow. */
+/* Gives the addresses from a shard's lowest byte to just past its highest. Returns false if the
+ * shard is empty, or if the addresses overflow. */
 bool shard_memory_bounds(const struct shard_memory *memory, uint64_t *begin, uint64_t *end);
 
 /* Whether a shard that is not empty lies within `size` bytes from `base`. */
@@ -32,9 +32,9 @@ enum {
     GPU_SHARD_WORDS,
 };
 
-/* `rows` runs of `width` bytes. */
+/* `count` runs of `width` bytes. The pitches are the distances from one run to the next. */
 struct rows {
-    uint32_t lane;
+    uint32_t route;
     uint64_t address, stream, width, count;
     int64_t address_pitch;
     uint64_t stream_pitch;
@@ -49,7 +49,7 @@ struct regions {
     VEC(struct axis) axes;
 };
 
-/* Returns 1 and fills `memory`, 0 for a shard that is someone else's to copy, or -EBADMSG. */
+/* Returns 1 and fills `memory`, or 0 for a shard that someone else copies, or -EBADMSG. */
 typedef int locate_shard(void *context, uint64_t shard, struct shard_memory *memory);
 
 /* Checks the pieces against their shards and the stream. Borrows nothing afterwards. */
@@ -61,7 +61,7 @@ int regions_build(struct regions *regions, struct span pieces, uint64_t stream_s
 int regions_walk(const struct regions *regions, uint64_t begin, uint64_t end,
                  int (*visit)(void *context, const struct rows *rows), void *context);
 
-/* How many bytes they hold. */
+/* Returns how many bytes the regions hold. */
 uint64_t regions_size(const struct regions *regions);
 
 void regions_free(struct regions *regions);

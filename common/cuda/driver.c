@@ -67,7 +67,7 @@ int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err)
     pthread_mutex_unlock(&primary_mutex);
     if (held)
         return 0;
-    /* Making one takes long, and the other GPUs should not wait for that. */
+    /* Creating a context takes long, so the mutex is not held, and other GPUs need not wait. */
     int r = CUDA_CALL(err, cuDevicePrimaryCtxRetain, context, device);
     if (r < 0)
         return r;

@@ -62,30 +62,32 @@
 
 struct cuda_driver {
     CUDA_FUNCTIONS(SYMBOL_FIELD)
-    /* cuEventElapsedTime. cuda.h makes that name one that drivers before 570 lack. */
+    /* This is cuEventElapsedTime. cuda.h maps that name to a symbol that drivers before 570
+     * lack. */
     CUresult (*elapsed_time)(float *ms, CUevent start, CUevent end);
 };
 
-/* Complete once cuda_load() has succeeded. */
+/* The table is complete once cuda_load() has succeeded. */
 extern struct cuda_driver cuda;
 
 /* Loads and initialises the driver once. Callable from any thread. */
 int cuda_load(struct error *err);
 
-/* 0, or -EIO with the call's name and result. */
+/* Returns 0, or -EIO with the call's name and result in the message. */
 int cuda_check(CUresult result, const char *call, struct error *err);
 
 #define CUDA_CALL(err, name, ...) cuda_check(cuda.name(__VA_ARGS__), #name, err)
 
-/* Retains the device's primary context, which makes it if this process has none there. */
+/* Retains the device's primary context, and creates it if this process has none there. */
 int cuda_primary_context(CUdevice device, CUcontext *context, struct error *err);
 
-/* Undoes one such call. After the last, the context's GPU memory is free again. */
+/* Undoes one cuda_primary_context(). After the last release, the context's GPU memory is free
+ * again. */
 void cuda_release_context(CUdevice device);
 
 bool cuda_has_context(CUdevice device);
 
-/* By UUID, since ordinals differ between processes. */
+/* Finds a device by its UUID, since ordinals differ between processes. */
 int cuda_find_device(struct span uuid, CUdevice *device, struct error *err);
 
 /* Makes a context current on this thread until cuda_leave(). For that long the thread is in the

@@ -3,7 +3,7 @@
 #include "common/base/machine.h"
 #include "common/base/numa.h"
 
-/* Giving a piece its pages takes ten times as long as pinning them, and needs no lock. */
+/* Allocating a piece's pages takes ten times as long as pinning them, and needs no lock. */
 enum {
     PINNING_THREADS = 4
 };
@@ -23,13 +23,13 @@ struct pinning_thread {
 struct pins {
     CUcontext context;
     CUdevice device;
-    size_t wanted; /* pieces */
+    size_t wanted; /* how many pieces are to be pinned */
     struct error failure;
     struct pinning_thread threads[PINNING_THREADS];
     enum piece_state pieces[];
 };
 
-/* For the pins of all mappings. It is never held during a call of the driver. */
+/* Guards the pins of all mappings. It is never held during a call of the driver. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 
@@ -87,7 +87,7 @@ static void pin_pieces_in_turn(struct task *task) {
     mapping_unref(mapping);
 }
 
-/* The mutex is held. Returns how many more pieces are wanted than before. */
+/* Raises the number of pieces to pin, and returns by how many. The mutex is held. */
 static size_t want(struct mapping *mapping, uint64_t size, CUcontext context, CUdevice device) {
     size_t count = divide_up(mapping->size, PIN_PIECE);
     if (!mapping->pins) {

@@ -1,6 +1,7 @@
-/* Pinning a staging buffer for a GPU's copy engines. It can cost more than the copy, so it is done
- * once, on several threads, and in pieces: the driver holds its locks for a whole pin, and some
- * kernels refuse one of over 2 GB. A staging buffer that is not pinned works too, only slower. */
+/* Pins a staging buffer for a GPU's copy engines. Pinning can cost more than the copy, so it is
+ * done once, on several threads. It is done in pieces, because the driver holds its locks for a
+ * whole pin, and some kernels refuse a pin of over 2 GB. A staging buffer that is not pinned works
+ * too, but more slowly. */
 #pragma once
 
 #include "common/copy/mapping.h"
@@ -14,11 +15,11 @@
 void pin_in_background(struct mapping *mapping, uint64_t size, CUcontext context, CUdevice device,
                        struct pool *pool);
 
-/* Returns once the piece at `offset` is pinned or has failed, if its pinning has been asked for. */
+/* If pinning has been started for the piece at `offset`, waits until it is pinned or has failed. */
 void pin_await(struct mapping *mapping, uint64_t offset);
 
-/* The first failure so far, or 0. */
+/* Returns the first failure so far, or 0. */
 int pin_failure(struct mapping *mapping, struct error *err);
 
-/* Pins all of it on this thread. */
+/* Pins the whole mapping on this thread. */
 int pin_now(struct mapping *mapping, CUcontext context, CUdevice device, struct error *err);

@@ -16,12 +16,14 @@ static inline const char *transport_name(enum transport transport) {
     return transport == TRANSPORT_IPC ? "ipc" : transport == TRANSPORT_VMM ? "vmm" : "copy";
 }
 
-/* How the worker says which of them it could not use; with any other code, it could use none. */
+/* Returns the code by which the worker says that it could not use this transport. Any other code
+ * means that it could use none. */
 static inline int transport_code(enum transport transport) {
     return transport == TRANSPORT_IPC ? -EXDEV : -EMEDIUMTYPE;
 }
 
-/* The worker could take the shards, but the trainer's own copy is the better choice. */
+/* The worker could take the shards, but declines because the trainer's own copy is the better
+ * choice. */
 enum {
     DECLINED_AS_SLOWER = -ETIME,
     DECLINED_WITHOUT_CONTEXT = -ENOLINK,
@@ -36,7 +38,7 @@ static inline int decline_without_context(struct error *err) {
                      "a load is not worth a new context for dcpd's CUDA worker");
 }
 
-/* What a trainer puts into memory of its own, for the worker to find there. */
+/* What a trainer writes to a probe in its GPU memory, for the worker to read back. */
 struct probe_pattern {
     uint64_t words[512];
 };

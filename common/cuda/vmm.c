@@ -22,7 +22,7 @@ int vmm_map_next(struct vmm_range *range, CUmemGenericAllocationHandle handle, u
     return r < 0 ? r : released;
 }
 
-int vmm_grant(const struct vmm_range *range, CUdevice device, struct error *err) {
+int vmm_allow_access(const struct vmm_range *range, CUdevice device, struct error *err) {
     CUmemAccessDesc access = {.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device},
                               .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     return CUDA_CALL(err, cuMemSetAccess, range->base, range->size, &access, 1);
@@ -53,5 +53,5 @@ int vmm_allocate(struct vmm_range *range, CUdevice device, struct error *err) {
         (r = CUDA_CALL(err, cuMemCreate, &handle, size, &kind, 0)) < 0 ||
         (r = vmm_map_next(range, handle, size, err)) < 0)
         return r;
-    return vmm_grant(range, device, err);
+    return vmm_allow_access(range, device, err);
 }

@@ -1,5 +1,5 @@
-/* A range of device addresses with chunks of cuMemCreate() mapped end to end. The GPU's context is
- * current in all of these. */
+/* A range of device addresses with chunks of cuMemCreate() mapped end to end. The GPU's context
+ * must be current for all of these functions. */
 #pragma once
 
 #include "common/base/vec.h"
@@ -18,10 +18,10 @@ int vmm_reserve(struct vmm_range *range, uint64_t size, struct error *err);
 int vmm_map_next(struct vmm_range *range, CUmemGenericAllocationHandle handle, uint64_t size,
                  struct error *err);
 
-/* Once all of it is mapped. */
-int vmm_grant(const struct vmm_range *range, CUdevice device, struct error *err);
+/* Lets the device read and write the range, once all of it is mapped. */
+int vmm_allow_access(const struct vmm_range *range, CUdevice device, struct error *err);
 
-/* No copy is queued on it. False if the driver has failed. */
+/* No copy may be queued on the range. Returns false if the driver has failed. */
 bool vmm_free(struct vmm_range *range);
 
 /* Fills a zeroed range with one chunk that can be shared. It needs vmm_free() even on failure. */

@@ -1,13 +1,12 @@
-/* Putting an export's files in place. The index is its manifest: it decides which files are the
- * model.
- */
+/* Puts an export's files in place. The index serves as the export's manifest: it decides which
+ * files are the model. */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "common/base/machine.h"
 #include "common/export/output.h"
 #include "common/format/header.h"
-#include "common/source/hub.h"
+#include "common/source/huggingface.h"
 #include "common/source/json.h"
 
 #define STEM "model"
@@ -22,7 +21,7 @@ static enum file_role role_under(const char *stem, const char *name, struct chec
         *tag = tag_before_ending(name, strlen(".safetensors"));
         return FILE_UNIQUE;
     }
-    /* dcpd 0.3 gave half a tag. */
+    /* The exports of dcpd 0.3 have half a tag in their names. */
     if (text_matches(rest, "-#-of-#.%.safetensors"))
         return FILE_UNIQUE;
     return text_matches(rest, "-#-of-#.safetensors") || strcmp(rest, ".safetensors") == 0
@@ -34,12 +33,13 @@ static enum file_role role_of(const char *name, struct checkpoint_id *tag) {
     return role_under(STEM, name, tag);
 }
 
-/* An earlier export under the other names goes too, since dcpd itself would prefer it. */
+/* An earlier export under transformers' names is removed too, since dcpd itself would prefer it
+ * when loading. */
 static enum file_role role_for_diffusers(const char *name, struct checkpoint_id *tag) {
     enum file_role role = role_under(DIFFUSERS_STEM, name, tag);
-    return role != FILE_FOREIGN           ? role
-           : strcmp(name, HUB_INDEX) == 0 ? FILE_REUSED
-                                          : role_of(name, tag);
+    return role != FILE_FOREIGN          ? role
+           : strcmp(name, HF_INDEX) == 0 ? FILE_REUSED
+                                         : role_of(name, tag);
 }
 
 static int read_index(struct store *store, const char *name, struct intern *names,
@@ -56,7 +56,7 @@ static int read_index(struct store *store, const char *name, struct intern *name
 }
 
 static int read_names(struct store *store, struct intern *names, struct error *err) {
-    return read_index(store, HUB_INDEX, names, err);
+    return read_index(store, HF_INDEX, names, err);
 }
 
 static int read_names_for_diffusers(struct store *store, struct intern *names, struct error *err) {
@@ -64,7 +64,7 @@ static int read_names_for_diffusers(struct store *store, struct intern *names, s
 }
 
 static const struct folder_format *format_of(const struct output *output) {
-    static const struct folder_format usual = {HUB_INDEX, role_of, NULL, read_names};
+    static const struct folder_format usual = {HF_INDEX, role_of, NULL, read_names};
     static const struct folder_format for_diffusers = {DIFFUSERS_INDEX, role_for_diffusers, NULL,
                                                        read_names_for_diffusers};
     return output->for_diffusers ? &for_diffusers : &usual;
@@ -135,8 +135,9 @@ static int publish_index(const struct output *output, struct commit *commit, boo
     return r;
 }
 
-/* A name without a tag may be another export's, so a failed export removes it only if this has been
- * noted. The name is this export's unless the result says that it was taken. */
+/* Records that this export has taken a name without a tag, unless `result` says that the name was
+ * taken already. Such a name may be another export's, so a failed export removes only those that
+ * were recorded. */
 static int note_untagged(struct output *output, size_t file, int result) {
     if (result == -EEXIST)
         return result;
@@ -151,7 +152,7 @@ static void cancel(const struct output *output, struct checkpoint_id tag) {
         commit_cancel(output->export->out, format_of(output), tag, &output->untagged);
 }
 
-/* A second commit gives the model its usual names. Where a store cannot copy, the tags stay. */
+/* A second commit gives the model its usual names. If the store cannot copy, the tags stay. */
 static int drop_tags(struct output *output, struct error *err) {
     struct store *store = output->export->out;
     struct checkpoint_id tag = {output->tag.daemon, random_u64()};
@@ -169,15 +170,16 @@ static int drop_tags(struct output *output, struct error *err) {
     return r;
 }
 
-/* Removing the old files is best effort, but transformers prefers this one to any index. */
+/* Removing the old files is best effort. But transformers prefers model.safetensors to any index,
+ * so the export fails if that file remains. */
 static int check_replaced(const struct output *output, struct error *err) {
     struct store *store = output->export->out;
     struct blobs names = {0};
-    bool had = listing_has(&output->commit->found, HUB_SINGLE);
+    bool had = listing_has(&output->commit->found, HF_SINGLE);
     int r = had ? list_folder(store, &names, err) : 0;
-    if (r == 0 && listing_has(&names, HUB_SINGLE))
+    if (r == 0 && listing_has(&names, HF_SINGLE))
         r = error_set(err, -EEXIST,
-                      "the export is in %s, but the old " HUB_SINGLE " could not be removed, and "
+                      "the export is in %s, but the old " HF_SINGLE " could not be removed, and "
                       "transformers would open that; remove it",
                       store->path);
     blobs_free(&names);

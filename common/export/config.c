@@ -1,6 +1,7 @@
 #include "common/export/config.h"
 
-/* The length up to the first of `ends` that is outside of strings and brackets. */
+/* Returns the length up to the first of the characters in `ends` that is outside of strings and
+ * brackets. */
 static size_t length_until(struct span text, const char *ends) {
     size_t at = 0, depth = 0;
     for (bool quoted = false; at < text.size; at++) {

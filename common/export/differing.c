@@ -1,4 +1,5 @@
-/* Tensors that the ranks held with different contents, of which an export has room for one. */
+/* Refuses to export a tensor that the ranks held with different contents, since an export has room
+ * for only one version. */
 #include <jansson.h>
 #include <zlib.h>
 
@@ -7,7 +8,7 @@
 
 #define NOTE_MAX GIB
 
-/* NULL if it is malformed. */
+/* Decompresses and parses a note of the Python package. Returns NULL if the note is malformed. */
 static json_t *unpack(struct span packed) {
     json_t *note = NULL;
     int status = Z_BUF_ERROR;
@@ -31,8 +32,8 @@ static bool add_names(const json_t *list, struct intern *names) {
     return ok;
 }
 
-/* The names of modules' buffers and of DTensors, for which a load too takes the lowest rank's. Each
- * rank may have a note of its own. */
+/* Adds the names of modules' buffers and of DTensors. These may differ, because a load takes the
+ * lowest rank's too. Each rank may have a note of its own. */
 static bool add_exempt(const struct checkpoint_index *checkpoint_index, const vec_u32 *notes,
                        struct intern *names) {
     bool ok = true;
@@ -63,7 +64,7 @@ int output_check_ranks_agree(const struct output *output, struct error *err) {
         (!marks.count || (checkpoint_index_select(checkpoint_index, span_of(NOTES_KEY), &notes) &&
                           add_exempt(checkpoint_index, &notes, &exempt)));
     for (size_t i = 0; ok && i < marks.count; i++) {
-        /* The marked leaf's path follows those two keys and a rank. */
+        /* The marked leaf's path follows NOTES_KEY, "differing" and a rank. */
         struct span path = layout_path(&checkpoint_index->layout, marks.at[i]);
         struct key key;
         for (int skipped = 0; skipped < 3; skipped++)

@@ -6,7 +6,7 @@
 #include "common/export/output.h"
 #include "common/format/manifest.h"
 #include "common/repo/checkpoint.h"
-#include "common/source/stock.h"
+#include "common/source/torch_dcp.h"
 
 int export_new(const Pb__Export *options, int out, int copy_from, struct export **made,
                struct error *err) {
@@ -46,14 +46,14 @@ static int check_out(struct store *out, struct store *source, struct error *err)
     struct blobs names = {0};
     int r = list_folder(out, &names, err);
     if (r == 0 && (store_is_same(out, source) || listing_has(&names, MANIFEST_NAME) ||
-                   listing_has(&names, STOCK_METADATA)))
+                   listing_has(&names, TORCH_DCP_METADATA)))
         r = error_set(err, -EEXIST, "%s holds a checkpoint; export to a folder of its own",
                       out->path);
     blobs_free(&names);
     return r;
 }
 
-/* Failures are ignored: the export is whole. */
+/* Removes the source checkpoint. Failures are ignored, since the export is complete. */
 static void discard(struct store *source, const struct checkpoint_index *checkpoint_index,
                     struct store *out) {
     struct error ignored;
@@ -93,7 +93,8 @@ int export_run(struct export *export, struct store *source,
     if (r == 0 &&
         ((r = output_plan(&output, err)) < 0 || (r = output_check_ranks_agree(&output, err)) < 0))
         error_prefix(err, "%s", source->path);
-    /* PyTorch's HuggingFaceStorageWriter, for which wrappers are kept, writes tensors alone. */
+    /* keep_wrappers stands in for PyTorch's HuggingFaceStorageWriter, which writes only tensors and
+     * no config. */
     if (r == 0 && !export->options->keep_wrappers)
         r = output_fit_model(&output, err);
     if (r == 0)

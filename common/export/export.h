@@ -6,9 +6,9 @@
 
 struct export {
     Pb__Export *options;
-    struct store *out, *copy_from; /* the second may be NULL */
+    struct store *out, *copy_from; /* `copy_from` may be NULL */
 
-    /* For other threads. The first two count bytes. */
+    /* Other threads may read the counts, which are in bytes, and set `cancelled`. */
     _Atomic uint64_t done, total;
     atomic_bool cancelled;
 };

@@ -1,6 +1,6 @@
 /* Copying a model's config and tokenizer files into an export. */
 #include "common/export/output.h"
-#include "common/source/hub.h"
+#include "common/source/huggingface.h"
 
 static bool is_extra(const char *name) {
     static const char *const endings[] = {".json",     ".txt", ".model", ".jinja",
@@ -46,9 +46,9 @@ static int copy_all(struct output *output, struct error *err) {
     struct blobs names = {0};
     int r = list_folder(from, &names, err);
     for (size_t i = 0; r == 0 && i < blobs_count(&names); i++)
-        if (is_extra(listed_name(&names, i)) && strcmp(listed_name(&names, i), HUB_CONFIG) != 0)
+        if (is_extra(listed_name(&names, i)) && strcmp(listed_name(&names, i), HF_CONFIG) != 0)
             r = copy(output, listed_name(&names, i), err);
-    if (r == 0 && !output->extras.count && !listing_has(&names, HUB_CONFIG))
+    if (r == 0 && !output->extras.count && !listing_has(&names, HF_CONFIG))
         r = error_set(
             err, -ENOENT,
             "%s has no config or tokenizer file to copy; give the folder with config.json",
@@ -61,5 +61,5 @@ int output_copy_extras(struct output *output, struct error *err) {
     int r = output->export->copy_from ? copy_all(output, err) : 0;
     return r < 0 || !output->config.count
                ? r
-               : add_extra(output, HUB_CONFIG, buffer_span(&output->config), err);
+               : add_extra(output, HF_CONFIG, buffer_span(&output->config), err);
 }

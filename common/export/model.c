@@ -1,8 +1,9 @@
-/* What makes an export a model that a library opens as the weights that were saved. */
+/* Checks an export against the model's config, and adjusts the config, so that a library opens
+ * exactly the weights that were saved. */
 #include "common/export/config.h"
 #include "common/export/output.h"
 #include "common/plan/scheme.h"
-#include "common/source/hub.h"
+#include "common/source/huggingface.h"
 #include "common/source/json.h"
 #include "common/source/source.h"
 
@@ -16,7 +17,7 @@ static const struct leaf *leaf_of(const struct output *output, size_t tensor) {
     return &output->offer.leaves.at[output->tensors.at[tensor].leaf];
 }
 
-/* The dtype of most of the unquantized weights, or NULL. */
+/* Returns the dtype of most of the unquantized weights, or NULL. */
 static const char *main_dtype(const struct output *output) {
     uint64_t counts[DTYPE_FLOAT64 + 1] = {0};
     unsigned most = 0;
@@ -50,7 +51,8 @@ static bool has_quantized(const struct output *output) {
     return false;
 }
 
-/* A library that is not told of scales would take the stored numbers for the weights. */
+/* A library that the config does not tell about scales would take the stored numbers for the
+ * weights. */
 static int check_no_scales(const struct output *output, struct error *err) {
     for (size_t i = 0; i < output->tensors.count; i++) {
         struct span path = layout_path(&output->offer, output->tensors.at[i].leaf);
@@ -58,7 +60,7 @@ static int check_no_scales(const struct output *output, struct error *err) {
         if (stored != NO_INDEX && dtype_get(leaf_of(output, i)->type)->size == 1 &&
             scheme_of(output->checkpoint_index, stored, &scale) && scale != NO_INDEX)
             return error_set(err, -EINVAL,
-                             "'%s' is quantized, but the model's " HUB_CONFIG " has no "
+                             "'%s' is quantized, but the model's " HF_CONFIG " has no "
                              "quantization_config; give a dtype, or copy from a quantized model",
                              show_text(name_of(output, i)).text);
     }
@@ -70,7 +72,7 @@ static int check_no_adapter(const struct output *output, struct error *err) {
         struct span name = name_of(output, i);
         if (span_ends_with(name, ".base_layer.weight"))
             return error_set(err, -EINVAL,
-                             "'%s' is of a PEFT model, which the base model's " HUB_CONFIG
+                             "'%s' is of a PEFT model, which the base model's " HF_CONFIG
                              " does not describe; save the result of merge_and_unload(), and "
                              "export that, or give dcpd.export() the model as `adapter`",
                              show_text(name).text);
@@ -93,9 +95,9 @@ static bool all_start_with(const struct output *output, struct span levels) {
     return true;
 }
 
-/* The weights of the model that the config is from show whether all names have levels too many,
- * with which a library would leave every weight random. transformers does drop the one level that
- * its own names start with. */
+/* Fails if all names have a prefix that the weights of the config's own model lack, because a
+ * library would then leave every weight random. transformers does drop the one level that its own
+ * names start with, so that level is allowed. */
 static int check_levels(const struct output *output, const struct checkpoint_index *base,
                         struct error *err) {
     struct span first = name_of(output, 0);
@@ -121,12 +123,13 @@ static int check_levels(const struct output *output, const struct checkpoint_ind
     return r;
 }
 
-static int check_names(const struct output *output, struct store *home, struct error *err) {
+static int check_names(const struct output *output, struct store *config_folder,
+                       struct error *err) {
     struct checkpoint_index *base = NULL;
     struct error no_weights;
     int r = check_no_adapter(output, err);
-    if (r == 0 && home == output->export->copy_from &&
-        source_open(home, NULL, &base, &no_weights) == 0) {
+    if (r == 0 && config_folder == output->export->copy_from &&
+        source_open(config_folder, NULL, &base, &no_weights) == 0) {
         r = check_levels(output, base, err);
         checkpoint_index_unref(base);
     }
@@ -139,25 +142,27 @@ static bool names_quantization(const json_t *config) {
                json_object_get(json_object_get(config, "text_config"), "quantization_config"));
 }
 
-static int adopt_config(struct output *output, struct store *home, struct error *err) {
+static int adopt_config(struct output *output, struct store *config_folder, struct error *err) {
     json_t *config = NULL;
     struct buffer text = {0};
     struct config_changes changes = {main_dtype(output), !has_quantized(output)};
-    int r = json_read_file(home, HUB_CONFIG, &config, err);
+    int r = json_read_file(config_folder, HF_CONFIG, &config, err);
     if (r == 0)
-        r = source_read(home, HUB_CONFIG, GIB, &text, NULL, err);
+        r = source_read(config_folder, HF_CONFIG, GIB, &text, NULL, err);
+    struct span json = buffer_span(&text);
+    if (r == 0 && text_require_utf8(&json, err) < 0)
+        r = source_prefix_error(config_folder, HF_CONFIG, err);
     if (r == 0)
-        r = check_names(output, home, err);
+        r = check_names(output, config_folder, err);
     if (r == 0 && !names_quantization(config))
         r = check_no_scales(output, err);
     if (r == 0) {
         output->for_diffusers = json_object_get(config, "_diffusers_version");
-        text_to_utf8(&text);
-        config_rewrite(buffer_span(&text), &changes, &output->config);
+        config_rewrite(json, &changes, &output->config);
         r = text.failed || output->config.failed ? error_memory(err) : 0;
     }
-    if (r == 0 && home == output->export->out &&
-        span_equal(buffer_span(&text), buffer_span(&output->config)))
+    if (r == 0 && config_folder == output->export->out &&
+        span_equal(json, buffer_span(&output->config)))
         buffer_truncate(&output->config, 0);
     json_decref(config);
     buffer_free(&text);
@@ -170,10 +175,10 @@ int output_fit_model(struct output *output, struct error *err) {
     int r = list_folder(out, &there, err);
     if (r == 0 && from)
         r = list_folder(from, &copied, err);
-    struct store *home = listing_has(&copied, HUB_CONFIG)  ? from
-                         : listing_has(&there, HUB_CONFIG) ? out
-                                                           : NULL;
-    if (r == 0 && home &&
+    struct store *config_folder = listing_has(&copied, HF_CONFIG)  ? from
+                                  : listing_has(&there, HF_CONFIG) ? out
+                                                                   : NULL;
+    if (r == 0 && config_folder &&
         (listing_has(&there, ADAPTER_CONFIG) || listing_has(&copied, ADAPTER_CONFIG)))
         r = error_set(err, -EEXIST,
                       "%s has an " ADAPTER_CONFIG ", so transformers would open that adapter and "
@@ -181,8 +186,8 @@ int output_fit_model(struct output *output, struct error *err) {
                       (from && listing_has(&copied, ADAPTER_CONFIG) ? from : out)->path);
     output->for_diffusers = listing_has(&there, DIFFUSERS_STEM ".safetensors") ||
                             listing_has(&there, DIFFUSERS_STEM ".safetensors.index.json");
-    if (r == 0 && home)
-        r = adopt_config(output, home, err);
+    if (r == 0 && config_folder)
+        r = adopt_config(output, config_folder, err);
     blobs_free(&there);
     blobs_free(&copied);
     return r;

@@ -1,19 +1,19 @@
-/* An export under way, shared by the files that plan, write and commit it. */
+/* The state of a running export, shared by the files that plan, write and commit it. */
 #pragma once
 
 #include "common/export/export.h"
 #include "common/repo/commit.h"
 
 struct output_tensor {
-    uint32_t leaf;   /* in the offer */
-    uint32_t name;   /* among the names */
-    uint32_t index;  /* that its file has in its name */
-    uint64_t offset; /* from the start of that */
+    uint32_t leaf;   /* in output.offer */
+    uint32_t name;   /* in output.names */
+    uint32_t index;  /* the number in its file's name */
+    uint64_t offset; /* from the start of its file */
 };
 
 struct output_file {
     uint32_t index;
-    size_t first, count; /* of the tensors */
+    size_t first, count; /* a range of output.tensors */
     struct buffer header;
     uint64_t size;
     struct upload *upload;
@@ -32,14 +32,14 @@ struct output {
     VEC(struct upload *) extras; /* of the config and the files that are copied */
 
     struct buffer config; /* the config.json to write, if there is one */
-    bool for_diffusers;   /* that library looks for other names of files */
+    bool for_diffusers;   /* diffusers looks for other file names than transformers */
 
     struct commit *commit;
-    bool tagged;            /* the usual names of its files are taken at first */
-    struct intern untagged; /* those of the usual names that it has taken */
+    bool tagged;            /* the usual file names were taken, so the files have a tag at first */
+    struct intern untagged; /* the usual file names that this export has taken */
 };
 
-/* In this order. Until the commit, files have temporary names. */
+/* Call these in this order. Until the commit, files have temporary names. */
 int output_plan(struct output *output, struct error *err);
 int output_check_ranks_agree(const struct output *output, struct error *err);
 int output_fit_model(struct output *output, struct error *err);
@@ -50,7 +50,8 @@ int output_commit(struct output *output, struct error *err);
 
 int output_create_file(const struct output *output, size_t file, struct upload **out);
 
-/* One of these two comes last, before output_free(). The second removes what has been written. */
+/* Call one of these two last, before output_free(). output_discard() also removes what has been
+ * written. */
 void output_release(struct output *output);
 void output_discard(struct output *output);
 void output_free(struct output *output);

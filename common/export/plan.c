@@ -10,20 +10,20 @@
 #define WRAPPER_LEVEL "module"
 #define AVERAGED_COUNT "n_averaged"
 
-/* Names that the caller has given, by number. */
+/* A list of names that the caller has given. */
 struct given {
     struct blobs view;
     struct intern names;
-    vec_u32 numbers; /* in the view */
+    vec_u32 numbers; /* the position in `view` of each of `names` */
 };
 
 struct namer {
     struct output *output;
     struct span key;
     struct given renames, mapped;
-    bool *renamed;           /* for each of the renames' names */
-    size_t prefix;           /* the length of the levels that all names lose */
-    uint32_t averaged_count; /* the leaf in which an AveragedModel counts, or NO_INDEX */
+    bool *renamed;           /* for each of the renames, whether it has matched */
+    size_t prefix;           /* the length of the prefix that all names lose */
+    uint32_t averaged_count; /* the leaf that is an AveragedModel's counter, or NO_INDEX */
     struct buffer dotted, unwrapped, name;
 };
 
@@ -39,7 +39,8 @@ static int read_given(struct given *given, const Pb__Blobs *message, size_t step
     return 0;
 }
 
-/* By the longest rename that is the name itself, or levels that it starts with, or none. */
+/* Appends the name after applying the longest rename that matches: one for the whole name, for its
+ * leading levels, or for the empty prefix. */
 static void add_renamed(struct namer *namer, struct span name, struct buffer *out) {
     for (size_t end = name.size + 1; end--;) {
         bool level = end == name.size || end == 0 || name.data[end] == '.';
@@ -65,7 +66,8 @@ static bool is_exported(const struct layout *offer, uint32_t leaf) {
            !span_equal(top.name, span_of(NOTES_KEY));
 }
 
-/* The name below the key. It is also left in `unwrapped`, without wrappers. */
+/* Returns the leaf's name below the key. Leaves the same name without its wrappers in
+ * `unwrapped`. */
 static struct span own_name(struct namer *namer, uint32_t leaf) {
     buffer_truncate(&namer->dotted, 0);
     buffer_truncate(&namer->unwrapped, 0);
@@ -77,8 +79,9 @@ static struct span own_name(struct namer *namer, uint32_t leaf) {
     return own;
 }
 
-/* Whether all names go on with the level that DistributedDataParallel and AveragedModel add. The
- * second has a counter beside it, whose leaf this gives. */
+/* Whether all names continue with "module.", the level that DistributedDataParallel and
+ * AveragedModel add. AveragedModel has a counter beside that level, whose leaf is stored in
+ * *counter. */
 static bool all_are_wrapped(struct namer *namer, uint32_t *counter) {
     const struct layout *offer = &namer->output->offer;
     bool any = false;
@@ -109,7 +112,7 @@ static bool renames_wrapper(const struct namer *namer) {
     return false;
 }
 
-/* That level is an ordinary word, so it is a wrapper's only if all names have it, and the caller
+/* "module" is an ordinary word, so it counts as a wrapper only if all names have it and the caller
  * does not rename it. */
 static void find_wrappers(struct namer *namer) {
     namer->averaged_count = NO_INDEX;
@@ -203,7 +206,7 @@ static int name_tensors(struct output *output, struct error *err) {
     return r;
 }
 
-/* With a mapping, what it leaves out goes to the last file. */
+/* If there is a mapping, the tensors that it leaves out go to the last file. */
 static void choose_files(struct output *output) {
     const Pb__Export *options = output->export->options;
     uint64_t limit = options->max_file_size ? options->max_file_size : DEFAULT_FILE_SIZE, size = 0;

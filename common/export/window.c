@@ -6,7 +6,7 @@
 #define CHUNK (4 * MIB)
 #define HUGE_PAGE (2 * MIB)
 
-/* The window's contents as a rank's shards. */
+/* The window's contents, described as the shards of a rank. */
 struct target {
     struct layout layout;
     vec_u64 addresses;

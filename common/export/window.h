@@ -1,11 +1,11 @@
-/* Putting one stretch of an exported file together, as a load into that stretch's memory. */
+/* Assembles one range of an exported file, by loading the checkpoint into that range's memory. */
 #pragma once
 
 #include "common/export/output.h"
 #include "common/plan/load_plan.h"
 #include "common/repo/reader.h"
 
-/* One thread's. It may not move. */
+/* Each thread has its own window. The struct must not be moved. */
 struct window {
     const struct output *output;
     uint8_t *data, *chunk;
@@ -13,7 +13,7 @@ struct window {
     struct reader reader;
 };
 
-/* False if memory runs out. Needs window_free() even then. */
+/* Returns false if memory runs out, and needs window_free() even then. */
 bool window_init(struct window *window, const struct output *output, size_t size);
 
 /* Leaves the file's bytes from `begin` to `end` in `data`. `begin` is on a page. Blocks. */

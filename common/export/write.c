@@ -13,9 +13,9 @@ enum {
 struct writer {
     const struct output *output;
     uint64_t window_size;
-    uint64_t *unwritten; /* of each file */
+    uint64_t *unwritten; /* the bytes left to write in each file */
 
-    pthread_mutex_t mutex; /* for `unwritten` and the rest */
+    pthread_mutex_t mutex; /* guards `unwritten` and the fields below */
     size_t file;           /* with `offset`, the next window */
     uint64_t offset;
     struct error error;
@@ -32,7 +32,7 @@ static int create(struct writer *writer, size_t file, struct error *err) {
     return r < 0 ? failed(writer, r, err) : 0;
 }
 
-/* Returns 1 if there is a window left. */
+/* Gives this thread the next window. Returns 1, or 0 if there is none left. */
 static int claim(struct writer *writer, size_t *file, uint64_t *begin, struct error *err) {
     const struct output *output = writer->output;
     pthread_mutex_lock(&writer->mutex);
@@ -91,7 +91,8 @@ static void *write_windows(void *argument) {
 }
 
 int output_write(const struct output *output, struct error *err) {
-    /* A window may take a little from every stored file, and each read is of whole blocks. */
+    /* A window may need a little of every stored file, and each read is of whole blocks, so more
+     * files call for a larger window. */
     uint64_t wanted =
         4 * output->checkpoint_index->files.count * output->checkpoint_index->block_size;
     struct writer writer = {.output = output,

@@ -44,7 +44,7 @@ int checkpoint_index_add_file(struct checkpoint_index *checkpoint_index, struct 
     return error_memory(err);
 }
 
-/* As far as PyTorch's names for files tell. */
+/* Returns the rank that wrote the file, as far as PyTorch's file names tell, or else 0. */
 static uint32_t writer_of(const struct checkpoint_index *checkpoint_index, uint32_t file) {
     const char *name = checkpoint_index->files.at[file].name;
     unsigned long rank = 0;
@@ -91,7 +91,8 @@ static bool place_is_sound(const struct checkpoint_index *checkpoint_index, size
                value_is_valid(blobs_get(&checkpoint_index->values, place->offset));
     if (place->file >= checkpoint_index->files.count)
         return false;
-    /* An archive may hold a tensor subclass in fewer bytes. It is checked when it is located. */
+    /* An archive may hold a tensor subclass in fewer bytes, so its size is checked when it is
+     * located. */
     uint64_t size = checkpoint_index->files.at[place->file].size;
     return place->offset <= size &&
            (checkpoint_index->locate ||
@@ -130,7 +131,7 @@ static struct span name_at(const struct checkpoint_index *checkpoint_index, size
     return blobs_get(&checkpoint_index->names, checkpoint_index->by_name[position]);
 }
 
-/* The first position whose name is not before `name`. */
+/* Returns the first position in by_name whose name does not sort before `name`. */
 static size_t position_of(const struct checkpoint_index *checkpoint_index, struct span name) {
     size_t low = 0, high = checkpoint_index->layout.leaves.count;
     while (low < high) {

@@ -1,4 +1,5 @@
-/* What a checkpoint holds and where: the one form that every source of a load is read into. */
+/* The checkpoint index says what a checkpoint holds and where. Every kind of checkpoint is read
+ * into this one form. */
 #pragma once
 
 #include <stdatomic.h>
@@ -6,8 +7,8 @@
 #include "common/store/store.h"
 #include "common/tensor/layout.h"
 
-/* New for each save. `daemon` is the same for all saves that one run of a daemon coordinates.
- * The high half of `save` is the same within a job, and the low half counts its calls. */
+/* Each save has a new id. `daemon` is the same for all saves that one run of a daemon coordinates.
+ * The high half of `save` is the same within a job, and the low half counts the job's calls. */
 struct checkpoint_id {
     uint64_t daemon, save;
 };
@@ -43,9 +44,10 @@ struct place {
 
 enum source_kind {
     SOURCE_NATIVE,
-    /* Foreign ones. Whether their shards cover a tensor is checked only when that is wanted. */
+    /* The other kinds are foreign: dcpd did not write them. Whether their shards cover a tensor is
+     * checked only when a load wants that tensor. */
     SOURCE_SAFETENSORS,
-    SOURCE_STOCK,
+    SOURCE_TORCH_DCP,
     SOURCE_TORCH_SAVE,
 };
 
@@ -56,14 +58,15 @@ static inline const char *source_name(enum source_kind kind) {
                                         : "torch.distributed.checkpoint";
 }
 
-/* In a stock checkpoint, a shard's place is that of the torch.save() archive that holds it. */
+/* In a torch DCP checkpoint, a shard's place is that of the torch.save() archive that holds it. */
 struct archive {
     uint64_t
         size; /* 0 if the place is that of the shard's elements, which are in row-major order */
     uint32_t object; /* the tensor's number in the archive's pickle, or 0 for the top one */
 };
 
-/* Immutable once checkpoint_index_finish() has passed, and from then on usable from any thread. */
+/* An index is immutable once checkpoint_index_finish() has succeeded, and from then on any thread
+ * may use it. */
 struct checkpoint_index {
     atomic_uint references;
     struct checkpoint_id id;
@@ -79,11 +82,11 @@ struct checkpoint_index {
     enum source_kind kind;
     uint64_t scale_block[2];      /* the rows and columns under one scale, if config.json says */
     VEC(struct archive) archives; /* for each shard */
-    /* If set, finds where a shard's first element is and its strides. Blocks. */
+    /* May be NULL. Finds the offset of a shard's first element, and its strides. Blocks. */
     int (*locate)(const struct checkpoint_index *checkpoint_index, struct store *store,
                   uint32_t shard, uint64_t *offset, uint64_t *strides, struct error *err);
 
-    /* Derived by checkpoint_index_finish(). */
+    /* checkpoint_index_finish() derives the remaining fields. */
     struct leaf_index index;
     struct blobs names; /* each leaf's dotted name */
     uint32_t *by_name;
@@ -93,30 +96,31 @@ struct checkpoint_index *checkpoint_index_new(void);
 struct checkpoint_index *checkpoint_index_ref(struct checkpoint_index *checkpoint_index);
 void checkpoint_index_unref(struct checkpoint_index *checkpoint_index);
 
-/* For the readers of foreign checkpoints. The first needs a plain name. */
+/* The readers of foreign checkpoints use these. A file's name must pass is_plain_name(). */
 int checkpoint_index_add_file(struct checkpoint_index *checkpoint_index, struct span name,
                               uint64_t size, struct error *err);
 int checkpoint_index_add_shard(struct checkpoint_index *checkpoint_index, uint32_t leaf,
                                struct box box, struct place place, struct error *err);
 
-/* Builds the indexes, and checks that the leaves form a tree and that every shard lies inside its
- * file. In a native checkpoint, also that every element is stored once. */
+/* Builds the look-up tables, and checks that the leaves form a tree and that every shard lies
+ * inside its file. In a native checkpoint, it also checks that every element is stored once. */
 int checkpoint_index_finish(struct checkpoint_index *checkpoint_index, struct error *err);
 
-/* The only leaf with this dotted name, or NO_INDEX. */
+/* Returns the leaf with this dotted name, or NO_INDEX if there is none or more than one. */
 uint32_t checkpoint_index_find_name(const struct checkpoint_index *checkpoint_index,
                                     struct span name);
 
-/* The leaf with this key path, or else with the same dotted name, or else with that name less its
- * wrappers' levels; or NO_INDEX. */
+/* Returns the leaf with this key path, or else the one with the same dotted name, or else the one
+ * with that name less its wrappers' levels. Returns NO_INDEX if there is none. */
 uint32_t checkpoint_index_find(const struct checkpoint_index *checkpoint_index, struct span path);
 
-/* Appends the leaves whose dotted name is `key` or goes on from it with a dot. */
+/* Appends the leaves whose dotted name is `key`, or starts with `key` and a dot. */
 bool checkpoint_index_select(const struct checkpoint_index *checkpoint_index, struct span key,
                              vec_u32 *leaves);
 
 struct span checkpoint_index_value(const struct checkpoint_index *checkpoint_index, uint32_t leaf);
 
-/* "tensor 'a'", "tensors 'a', 'b' and 3 more" or "its header": what a stretch of a file holds. */
+/* Says what a range of a file holds: "tensor 'a'", "tensors 'a', 'b' and 3 more" or "its
+ * header". */
 struct shown checkpoint_index_show_range(const struct checkpoint_index *checkpoint_index,
                                          uint32_t file, uint64_t begin, uint64_t end);

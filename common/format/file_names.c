@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "common/base/text.h"
-#include "common/plan/save_plan.h"
+#include "common/format/slot.h"
 
 #define UNFINISHED_START ".dcpd-"
 
@@ -91,7 +91,7 @@ enum shard_name_kind shard_name_read(const char *name, struct checkpoint_id *tag
     }
     if (text_matches(name, "shard-#-model-#-of-#.dcpd"))
         return SHARD_NAME_OURS;
-    return text_matches(name, "shard-#-model-#-of-#.safetensors") ? SHARD_NAME_STOCK
+    return text_matches(name, "shard-#-model-#-of-#.safetensors") ? SHARD_NAME_UNTAGGED
                                                                   : SHARD_NAME_NOT;
 }
 

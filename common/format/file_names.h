@@ -21,14 +21,14 @@ struct tag_text tag_text(struct checkpoint_id tag);
 /* Reads the tag that ends `ending_size` characters before the end of the name. */
 struct checkpoint_id tag_before_ending(const char *name, size_t ending_size);
 
-/* The name of a rank's `index`th file of `count`. */
+/* Returns the name of file number `index` among a rank's `count` files. */
 struct file_name shard_name(struct checkpoint_id tag, uint32_t rank, uint32_t slot, uint32_t index,
                             uint32_t count);
 
-/* The temporary name of a file, hidden from other programs' readers. */
+/* Returns the temporary name of a file, which other programs' readers ignore. */
 struct file_name upload_name(struct checkpoint_id tag, uint32_t rank, uint32_t slot);
 
-/* The other unfinished names. */
+/* The kinds of temporary names. */
 enum unfinished_kind {
     UNFINISHED_NOT,
     UNFINISHED_FILE,
@@ -46,12 +46,12 @@ enum unfinished_kind unfinished_name_read(const char *name, struct checkpoint_id
 enum shard_name_kind {
     SHARD_NAME_NOT,
     SHARD_NAME_OURS,
-    SHARD_NAME_STOCK, /* without a tag, as dcpd 0.3 and PyTorch's writer both name their files */
+    SHARD_NAME_UNTAGGED, /* as dcpd 0.3 and PyTorch's writer both name their files */
 };
 
 /* Sets *tag, to zero where the name has none. */
 enum shard_name_kind shard_name_read(const char *name, struct checkpoint_id *tag);
 
-/* A file's name in the manifest of a snapshot. */
+/* Returns a file's name in the manifest of a snapshot. */
 struct file_name memory_name(uint32_t rank, uint32_t slot);
 bool memory_name_read(const char *name, uint32_t *rank, uint32_t *slot);

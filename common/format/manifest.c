@@ -18,27 +18,6 @@ enum {
     SECTION_KINDS = PB__SECTION__KIND__VALUES + 1
 };
 
-bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan,
-                        const struct layout *layout) {
-    struct stored_list list = {0};
-    struct layout_message message = {0};
-    struct error err;
-    bool ok = stored_list_build(&list, plan, layout, &err) == 0 &&
-              layout_to_message(&list.layout, &message);
-    if (ok) {
-        Pb__Places places = PB__PLACES__INIT;
-        places.n_files = places.n_offsets = list.files.count;
-        places.files = list.files.at;
-        places.offsets = list.offsets.at;
-        message_pack(&message.tree, &sections->tree);
-        message_pack(&message.shards, &sections->shards);
-        message_pack(&places, &sections->places);
-    }
-    layout_message_free(&message);
-    stored_list_free(&list);
-    return ok && !sections->tree.failed && !sections->shards.failed && !sections->places.failed;
-}
-
 void plan_sections_free(struct plan_sections *sections) {
     buffer_free(&sections->tree);
     buffer_free(&sections->shards);

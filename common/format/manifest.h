@@ -1,25 +1,23 @@
-/* manifest.dcpd, to and from bytes; docs/format.md has the layout. */
+/* Packs and unpacks manifest.dcpd. docs/format.md has the layout. */
 #pragma once
 
 #include "common/format/checkpoint_index.h"
-#include "common/plan/save_plan.h"
+#include "common/format/slot.h"
 #include "proto/manifest.pb-c.h"
 
 #define MANIFEST_NAME "manifest.dcpd"
 
 enum {
     FORMAT_VERSION = 1,
-    MANIFEST_HEAD_MAX = 4096, /* this many bytes from the start tell which checkpoint it is */
+    /* This many bytes from the start are enough to identify the checkpoint. */
+    MANIFEST_HEAD_MAX = 4096,
 };
 
-/* The sections that stay the same from save to save under one plan. */
+/* The packed sections that stay the same from save to save under one plan. */
 struct plan_sections {
     struct buffer tree, shards, places;
 };
 
-/* `layout` is the planned one. False if memory runs out. */
-bool plan_sections_pack(struct plan_sections *sections, const struct save_plan *plan,
-                        const struct layout *layout);
 void plan_sections_free(struct plan_sections *sections);
 
 struct manifest_parts {
@@ -30,11 +28,11 @@ struct manifest_parts {
     const struct blobs *values;
 };
 
-/* Appends the file; sets out->failed if memory runs out. */
+/* Appends the manifest's bytes. Sets out->failed if memory runs out. */
 void manifest_pack(const struct manifest_parts *parts, struct buffer *out);
 
-/* A manifest taken apart, so that it can be packed again with other names for its files. It borrows
- * from the file, and points into itself. */
+/* A manifest that is taken apart, so that it can be packed again with other names for its files. It
+ * borrows from the file's bytes, and points into itself. */
 struct opened_manifest {
     struct manifest_parts parts;
     struct plan_sections sections;

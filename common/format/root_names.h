@@ -1,4 +1,5 @@
-/* What both ends know about the messages of a root. */
+/* The names of steps and pins, and helpers for the messages of a root. Both libdcp and the daemon
+ * use them. */
 #pragma once
 
 #include "common/base/message.h"
@@ -9,13 +10,13 @@ enum {
     PIN_MAX = 64
 };
 
-/* A pin's name becomes part of a file's. */
+/* Fails unless the pin's name can be part of a file name. */
 int pin_check(const char *pin, struct error *err);
 
-/* A copy that borrows nothing. The message may be NULL. */
+/* Returns a copy that borrows nothing. The message may be NULL. */
 Pb__RootOptions root_options_of(const Pb__RootOptions *message);
 
-/* Either may be NULL. */
+/* Whether two ranks' calls ask for the same thing. Either may be NULL. */
 bool root_calls_agree(const Pb__RootCall *a, const Pb__RootCall *b);
 
 struct step_name {
@@ -24,5 +25,5 @@ struct step_name {
 
 struct step_name step_name(int64_t step);
 
-/* The step of a folder with this name, or -1. */
+/* Returns the step of a folder with this name, or -1. */
 int64_t step_of_name(const char *name);

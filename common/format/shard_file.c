@@ -71,7 +71,7 @@ static bool slot_suits(const struct planned_shards *plan, size_t shard) {
     const struct layout *layout = plan->layout;
     unsigned type = layout->leaves.at[layout->shards.at[shard].leaf].type;
     return dtype_get(type) &&
-           (dtype_suits_stock(type) || !slot_is_safetensors(plan->slots[shard])) &&
+           (dtype_is_portable(type) || !slot_is_safetensors(plan->slots[shard])) &&
            plan->offsets[shard] < (uint64_t)1 << 56;
 }
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "common/format/file_names.h"
-#include "common/plan/save_plan.h"
+#include "common/format/slot.h"
 #include "common/tensor/piece.h"
 
-/* The header of every shard file in safetensors form starts so, after its length. */
+/* The header of every shard file in safetensors form starts with this text, after its length. */
 #define SHARD_FILE_MARK "{\"__metadata__\":{\"dcpd\":"
 
 struct shard_file {
@@ -26,11 +26,12 @@ struct planned_shards {
     const struct layout *layout;
     const uint32_t *slots;
     const uint64_t *offsets;
-    const struct span *names; /* for each leaf: no data, or what replaces its dotted name */
+    /* For each leaf: the name that replaces its dotted name, or no data. */
+    const struct span *names;
 };
 
-/* Builds the files of the rank that holds the shards from `begin` to `end`, which its pieces number
- * from 0. The zeroed `out` needs rank_files_free() even on failure. */
+/* Builds the files of the rank that holds the shards from `begin` to `end`. Its pieces number those
+ * shards from 0. The zeroed `out` needs rank_files_free() even on failure. */
 int rank_files_build(struct rank_files *out, const struct planned_shards *plan, size_t begin,
                      size_t end, struct error *err);
 void rank_files_free(struct rank_files *files);

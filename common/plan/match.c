@@ -17,8 +17,8 @@ static uint32_t find(const struct checkpoint_index *checkpoint_index, struct spa
     return leaf;
 }
 
-/* The scale's path is the tensor's, with the end of its last key changed as the stored names
- * differ. */
+/* Whether the caller loads the scale as a tensor of its own. The scale's wanted path is the
+ * tensor's, with the end of the last key changed in the way that the stored names differ. */
 static bool wants_scale(const struct checkpoint_index *checkpoint_index,
                         const struct layout *wanted, uint32_t leaf, uint32_t stored,
                         uint32_t scale) {
@@ -50,7 +50,8 @@ static bool wants_scale(const struct checkpoint_index *checkpoint_index,
     return wanted_too;
 }
 
-/* NULL unless a load into `dtype` applies a scale. One into a tensor's own 8 bits does not. */
+/* Returns NULL unless a load into `dtype` applies a scale. A load into the tensor's own 8-bit dtype
+ * does not. */
 static const struct scheme *scheme_for(const struct checkpoint_index *checkpoint_index,
                                        uint32_t leaf, unsigned dtype, uint32_t *scale) {
     if (!dtype_is_float(dtype) ||
@@ -120,7 +121,8 @@ static int compare_leaves(const void *left, const void *right) {
     return COMPARE(*(const uint32_t *)left, *(const uint32_t *)right);
 }
 
-/* In the order in which they were saved. A leaf may be there twice. */
+/* Lists the leaves under `keys` in the order in which they were saved. A leaf may be listed
+ * twice. */
 static bool choose(const struct checkpoint_index *checkpoint_index, const struct blobs *keys,
                    bool scaled, vec_u32 *leaves) {
     bool ok = true;

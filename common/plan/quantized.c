@@ -6,7 +6,7 @@
 
 enum {
     DEFAULT_BLOCK = 128,
-    GROUP_BYTES = 16, /* under one exponent, where the shape does not say */
+    GROUP_BYTES = 16, /* bytes under one exponent, where the shape does not say */
 };
 
 static bool is_mxfp4(const struct scheme *scheme) {
@@ -28,7 +28,7 @@ unsigned quantized_shape(const struct checkpoint_index *checkpoint_index,
     return dims;
 }
 
-/* NULL unless the tensor is stored in one piece. */
+/* Returns NULL unless the tensor is stored in one piece. */
 static const struct place *place_of(const struct checkpoint_index *checkpoint_index,
                                     uint32_t leaf) {
     const uint32_t *start = &checkpoint_index->index.starts[leaf];
@@ -47,7 +47,8 @@ static struct shown file_of(const struct checkpoint_index *checkpoint_index, uin
     return show_text(span_of(checkpoint_index->files.at[file].name));
 }
 
-/* Sets the view's blocks, and gives the shape that a scale for each block has. */
+/* Sets the view's block size, and fills `grid` with the shape of a scale tensor that has one scale
+ * for each block. Returns the number of dimensions. */
 static unsigned lay_blocks(const struct checkpoint_index *checkpoint_index,
                            const struct scheme *scheme, const struct load_options *options,
                            struct match *match, uint64_t *grid) {
@@ -98,7 +99,8 @@ static bool fit_last_dimensions(const struct layout *layout, struct match *match
     return fits;
 }
 
-/* One scale for each index of the first dimensions: for all, for each expert, or for each row. */
+/* Tries one scale for each index of the first dimensions: one for the tensor, for each expert, or
+ * for each row. */
 static bool fit_first_dimensions(const struct checkpoint_index *checkpoint_index,
                                  struct match *match) {
     const struct layout *layout = &checkpoint_index->layout;
@@ -110,7 +112,8 @@ static bool fit_first_dimensions(const struct checkpoint_index *checkpoint_index
         first--;
     if (first > dims || (first && memcmp(shape, scales, first * sizeof *shape) != 0))
         return false;
-    /* The scales could as well be the columns', except that a layer's weight has them by rows. */
+    /* The scales could also belong to the columns. That is refused as ambiguous, except for a
+     * layer's weight, whose scales are by rows. */
     if (first && first == scale_dims && first < dims && scales[first - 1] == shape[dims - 1] &&
         (dims > 2 || !span_ends_with(blobs_get(&checkpoint_index->names, match->leaf), "weight")))
         return false;

@@ -1,10 +1,10 @@
-/* How a quantized tensor's scales cover it. */
+/* Works out how a quantized tensor's scales cover it. */
 #pragma once
 
 #include "common/plan/match.h"
 #include "common/plan/scheme.h"
 
-/* Gives the shape after scaling, and returns its dimensions. */
+/* Gives the shape after scaling, and returns its number of dimensions. */
 unsigned quantized_shape(const struct checkpoint_index *checkpoint_index,
                          const struct scheme *scheme, uint32_t leaf, uint64_t *shape);
 

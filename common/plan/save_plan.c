@@ -7,17 +7,17 @@ enum {
     SIZE_CLASSES = 5
 }; /* element sizes 16, 8, 4, 2 and 1 */
 
-/* Equal boxes, of which one is to be written. */
+/* A group of equal boxes, of which one is to be written. */
 struct replicas {
     uint64_t bytes;
-    size_t first, count; /* in planner.holders */
+    size_t first, count; /* a range of planner.holders */
 };
 
-struct rank_tally {
-    /* Frozen shards are balanced by themselves, so that they stay with their writers whatever else
+struct rank_totals {
+    /* Frozen shards are balanced separately, so that they stay with their writers whatever else
      * changes. */
     uint64_t bytes, frozen_bytes;
-    uint32_t leaf, shards_of_leaf; /* the latest leaf seen, plus one */
+    uint32_t leaf, shards_of_leaf; /* `leaf` is the latest leaf seen, plus one */
     uint32_t slot_count;
     size_t first_slot;
 };
@@ -28,16 +28,17 @@ struct planner {
     uint32_t world_size;
     struct leaf_index index;
 
-    struct rank_tally *ranks;
+    struct rank_totals *ranks;
     VEC(struct replicas) replicas;
     vec_u32 holders;
-    vec_u32 shared_leaves; /* that have some of those */
+    vec_u32 shared_leaves; /* the leaves that have groups in `replicas` */
 };
 
-/* What the shard's holder has to write so far of its kind. */
+/* Returns the counter of the bytes, frozen or not like this shard, that its rank has to write so
+ * far. */
 static uint64_t *load_of(const struct planner *planner, uint32_t shard) {
     const struct shard *at = &planner->layout->shards.at[shard];
-    struct rank_tally *rank = &planner->ranks[at->rank];
+    struct rank_totals *rank = &planner->ranks[at->rank];
     return planner->layout->leaves.at[at->leaf].frozen ? &rank->frozen_bytes : &rank->bytes;
 }
 
@@ -46,7 +47,7 @@ static void choose(struct planner *planner, uint32_t shard, uint64_t bytes) {
     *load_of(planner, shard) += bytes;
 }
 
-/* Chooses what leaves no choice, and notes the rest for balance(). */
+/* Chooses the writers of the tiles that leave no choice, and records the others for balance(). */
 static bool choose_tiles(struct planner *planner, const vec_tiles *tiles, uint32_t leaf) {
     bool small = layout_leaf_bytes(planner->layout, leaf) <= SMALL_TENSOR;
     unsigned element_size = layout_element_size(planner->layout, leaf);
@@ -69,11 +70,11 @@ static bool choose_tiles(struct planner *planner, const vec_tiles *tiles, uint32
     return true;
 }
 
-/* Once all of the leaf's writers have been chosen. */
+/* Call this once all of the leaf's writers have been chosen. */
 static void assign_slots(struct planner *planner, uint32_t leaf) {
     const struct layout *layout = planner->layout;
     bool value = layout_is_value(layout, leaf);
-    bool public = !value && dtype_suits_stock(layout->leaves.at[leaf].type) &&
+    bool public = !value && dtype_is_portable(layout->leaves.at[leaf].type) &&
                   !path_is_rank_local(layout_path(layout, leaf));
     for (uint32_t i = planner->index.starts[leaf]; i < planner->index.starts[leaf + 1]; i++) {
         uint32_t shard = planner->index.shards[i], *slot = &planner->plan->slots[shard];
@@ -83,7 +84,7 @@ static void assign_slots(struct planner *planner, uint32_t leaf) {
             *slot = SLOT_MANIFEST;
             continue;
         }
-        struct rank_tally *rank = &planner->ranks[layout->shards.at[shard].rank];
+        struct rank_totals *rank = &planner->ranks[layout->shards.at[shard].rank];
         if (rank->leaf != leaf + 1) {
             rank->leaf = leaf + 1;
             rank->shards_of_leaf = 0;
@@ -107,10 +108,10 @@ static int choose_writers(struct planner *planner, struct error *err) {
                                                        : error_memory(err);
         if (r == 0 && !choose_tiles(planner, &tiles, leaf))
             r = error_memory(err);
-        /* A tensor without elements still needs an entry for stock readers to find. */
+        /* A tensor without elements still needs an entry for PyTorch's readers to find. */
         if (!tiles.count && index->starts[leaf] < index->starts[leaf + 1])
             choose(planner, index->shards[index->starts[leaf]], 0);
-        /* At once if it can be, while the leaf's shards are in the cache. */
+        /* Assign the slots now if possible, while the leaf's shards are in the cache. */
         if (planner->replicas.count == groups)
             assign_slots(planner, leaf);
         else if (!vec_push(&planner->shared_leaves, leaf))
@@ -125,7 +126,7 @@ static int compare_replicas(const void *left, const void *right) {
     return a->bytes != b->bytes ? COMPARE(b->bytes, a->bytes) : COMPARE(a->first, b->first);
 }
 
-/* Largest first, each to the holder that has the least to write so far. */
+/* Gives each group of replicas, largest first, to the holder that has the least to write so far. */
 static void balance(struct planner *planner) {
     if (planner->replicas.count)
         qsort(planner->replicas.at, planner->replicas.count, sizeof(struct replicas),
@@ -141,17 +142,17 @@ static void balance(struct planner *planner) {
     }
 }
 
-struct slot_tally {
+struct slot_totals {
     bool used;
     uint64_t next[SIZE_CLASSES];
 };
 
-static struct slot_tally *tally_of(const struct planner *planner, struct slot_tally *tallies,
-                                   size_t shard) {
+static struct slot_totals *totals_of(const struct planner *planner, struct slot_totals *all_totals,
+                                     size_t shard) {
     uint32_t slot = planner->plan->slots[shard];
     if (slot >= SLOT_MANIFEST)
         return NULL;
-    return &tallies[planner->ranks[planner->layout->shards.at[shard].rank].first_slot + slot];
+    return &all_totals[planner->ranks[planner->layout->shards.at[shard].rank].first_slot + slot];
 }
 
 static unsigned size_class(const struct layout *layout, size_t shard) {
@@ -160,29 +161,30 @@ static unsigned size_class(const struct layout *layout, size_t shard) {
 }
 
 /* safetensors allows no padding, so the widest elements go first to keep all of them aligned.
- * Leaves offsets that count from the start of their size class, and those starts in the tallies. */
-static bool list_files(struct planner *planner, struct slot_tally *tallies) {
+ * Afterwards each shard's offset counts from the start of its size class, and the slot's totals
+ * hold those starts. */
+static bool list_files(struct planner *planner, struct slot_totals *all_totals) {
     const struct layout *layout = planner->layout;
     for (size_t shard = 0; shard < layout->shards.count; shard++) {
-        struct slot_tally *tally = tally_of(planner, tallies, shard);
-        if (tally) {
-            tally->used = true;
-            uint64_t *next = &tally->next[size_class(layout, shard)];
+        struct slot_totals *totals = totals_of(planner, all_totals, shard);
+        if (totals) {
+            totals->used = true;
+            uint64_t *next = &totals->next[size_class(layout, shard)];
             planner->plan->offsets[shard] = *next;
             *next += layout_shard_bytes(layout, shard);
         }
     }
     for (uint32_t rank = 0; rank < planner->world_size; rank++) {
         for (uint32_t slot = 0; slot < planner->ranks[rank].slot_count; slot++) {
-            struct slot_tally *tally = &tallies[planner->ranks[rank].first_slot + slot];
+            struct slot_totals *totals = &all_totals[planner->ranks[rank].first_slot + slot];
             uint64_t size = 0;
             for (unsigned i = 0; i < SIZE_CLASSES; i++) {
-                uint64_t bytes = tally->next[i];
-                tally->next[i] = size;
+                uint64_t bytes = totals->next[i];
+                totals->next[i] = size;
                 size += bytes;
             }
 
-            if (tally->used &&
+            if (totals->used &&
                 !vec_push(&planner->plan->files, (struct planned_file){rank, slot, size}))
                 return false;
         }
@@ -198,14 +200,14 @@ static int place_shards(struct planner *planner, struct error *err) {
         planner->ranks[rank].first_slot = slot_count;
         slot_count += planner->ranks[rank].slot_count;
     }
-    struct slot_tally *tallies = new_array(slot_count, sizeof *tallies);
-    int r = tallies && list_files(planner, tallies) ? 0 : error_memory(err);
+    struct slot_totals *all_totals = new_array(slot_count, sizeof *all_totals);
+    int r = all_totals && list_files(planner, all_totals) ? 0 : error_memory(err);
     for (size_t shard = 0; r == 0 && shard < layout->shards.count; shard++) {
-        struct slot_tally *tally = tally_of(planner, tallies, shard);
-        if (tally)
-            plan->offsets[shard] += tally->next[size_class(layout, shard)];
+        struct slot_totals *totals = totals_of(planner, all_totals, shard);
+        if (totals)
+            plan->offsets[shard] += totals->next[size_class(layout, shard)];
     }
-    free(tallies);
+    free(all_totals);
     return r;
 }
 

@@ -3,7 +3,7 @@
 #include "common/tensor/dtype.h"
 
 enum {
-    MOST_NEIGHBOURS = 4096 /* that are searched for a scale */
+    MOST_NEIGHBOURS = 4096 /* how many names are searched for a scale */
 };
 
 static const struct scheme packed_schemes[] = {
@@ -11,7 +11,7 @@ static const struct scheme packed_schemes[] = {
     {SCHEME_PACKED, "weight_packed", "weight_scale", "weight"},
 };
 
-/* In safetensors files, the first applies to wider floats too. */
+/* In safetensors files, the first scheme applies to wider floats too. */
 static const struct scheme fp8_schemes[] = {
     {SCHEME_SCALED, "", "_scale_inv", ""},
     {SCHEME_SCALED, "", "_scale", ""},
@@ -43,8 +43,8 @@ static bool suggests_quantization(struct span text) {
     return false;
 }
 
-/* A tensor other than these two whose name goes on from `start`, within one level, as that of a
- * scale or a zero point would. */
+/* Finds a tensor, other than `leaf` and `scale`, that looks like a scale or a zero point: its name
+ * continues `start` within one level, and has a word such as "scale". */
 static uint32_t find_neighbour(const struct checkpoint_index *checkpoint_index, struct span start,
                                uint32_t leaf, uint32_t scale) {
     size_t low = 0, count = checkpoint_index->layout.leaves.count;
@@ -94,8 +94,8 @@ static const struct scheme *fp8_scheme(const struct checkpoint_index *checkpoint
         *scale = further;
         return &unknown_scheme;
     }
-    /* A training state may hold plain FP8 numbers. A model's files hardly do, and their scales may
-     * have any name. */
+    /* A training state may hold plain FP8 numbers. A model's files hardly ever do, and their scales
+     * may have any name, so FP8 without a known scale is refused there. */
     bool is_model =
         checkpoint_index->kind == SOURCE_SAFETENSORS || checkpoint_index->kind == SOURCE_TORCH_SAVE;
     return found || !is_model ? found : &unknown_scheme;

@@ -7,18 +7,20 @@ enum scheme_kind {
     SCHEME_SCALED,  /* floats, which are multiplied by their scales */
     SCHEME_GROUPED, /* MXFP4, with the bytes of each group in a dimension of their own */
     SCHEME_PACKED,  /* MXFP4 in rows */
-    SCHEME_UNKNOWN, /* FP8 that cannot be scaled. Its "scale" is a tensor that may be one. */
+    /* FP8 that dcpd cannot scale; its "scale" is a tensor that only looks like one. */
+    SCHEME_UNKNOWN,
 };
 
 struct scheme {
     enum scheme_kind kind;
-    const char *data, *scale; /* how their names end */
-    const char *scaled;       /* how the result's does */
+    const char *data, *scale; /* the endings of the two tensors' names */
+    const char *scaled;       /* the ending of the scaled result's name */
 };
 
-/* The scheme that a stored leaf's name and dtype fit, or NULL. Sets *scale, perhaps to NO_INDEX. */
+/* Returns the scheme that a stored leaf's name and dtype fit, or NULL. Sets *scale, possibly to
+ * NO_INDEX. */
 const struct scheme *scheme_of(const struct checkpoint_index *checkpoint_index, uint32_t leaf,
                                uint32_t *scale);
 
-/* The packed leaf whose scaled self has this dotted name, or NO_INDEX. */
+/* Returns the packed leaf that has this dotted name after scaling, or NO_INDEX. */
 uint32_t scheme_find_packed(const struct checkpoint_index *checkpoint_index, struct span name);

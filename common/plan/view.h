@@ -1,5 +1,5 @@
-/* A view is a file that is not on storage: stored elements as they are after a conversion. A load
- * reads it like any other file, so nothing past the reader knows of conversions. */
+/* A view is a virtual file: stored elements as they are after a conversion. A load reads it like
+ * any other file, so only the reader knows about conversions. */
 #pragma once
 
 #include "common/base/vec.h"
@@ -12,13 +12,13 @@ enum view_kind {
     VIEW_MXFP4,  /* one tensor of 4-bit numbers, with an exponent for each block_columns of them */
 };
 
-/* Without padding, so that equal views have equal bytes. */
+/* The struct has no padding, so that equal views have equal bytes. */
 struct view {
     uint32_t kind;
     uint8_t from, through, to, scale_type; /* dtypes; `through` may be 0 */
     uint32_t file, scale_file;
     uint64_t offset, scale_offset;
-    uint64_t count; /* of its elements */
+    uint64_t count; /* of the view's elements */
     uint64_t rows, columns, block_rows, block_columns;
 };
 

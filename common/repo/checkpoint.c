@@ -3,21 +3,21 @@
 #include "common/base/text.h"
 #include "common/repo/marks.h"
 #include "common/source/native.h"
-#include "common/source/stock.h"
+#include "common/source/torch_dcp.h"
 
 static enum file_role role_of(const char *name, struct checkpoint_id *tag) {
     if (shard_name_read(name, tag) != SHARD_NAME_NOT)
         return FILE_UNIQUE;
-    return pin_of_mark(name).size || is_damage_mark(name) || strcmp(name, STOCK_METADATA) == 0
+    return pin_of_mark(name).size || is_damage_mark(name) || strcmp(name, TORCH_DCP_METADATA) == 0
                ? FILE_COMPANION
                : FILE_FOREIGN;
 }
 
-static bool is_ours(struct store *store, const char *name) {
+static bool is_written_by_dcpd(struct store *store, const char *name) {
     struct checkpoint_id tag;
-    if (strcmp(name, STOCK_METADATA) == 0)
+    if (strcmp(name, TORCH_DCP_METADATA) == 0)
         return native_find_marker(store, NULL) == METADATA_MARKER;
-    return shard_name_read(name, &tag) != SHARD_NAME_STOCK || native_has_mark(store, name);
+    return shard_name_read(name, &tag) != SHARD_NAME_UNTAGGED || native_has_mark(store, name);
 }
 
 static int read_names(struct store *store, struct intern *names, struct error *err) {
@@ -25,7 +25,7 @@ static int read_names(struct store *store, struct intern *names, struct error *e
     struct opened_manifest manifest = {0};
     int r = native_read_manifest(store, &bytes, err);
     if (r == 0 && manifest_open(buffer_span(&bytes), &manifest, err) < 0)
-        r = source_blame(store, MANIFEST_NAME, err);
+        r = source_prefix_error(store, MANIFEST_NAME, err);
     for (size_t i = 0; r == 0 && i < blobs_count(&manifest.names); i++)
         if (intern_add(names, blobs_get(&manifest.names, i), NULL) < 0)
             r = error_memory(err);
@@ -34,7 +34,8 @@ static int read_names(struct store *store, struct intern *names, struct error *e
     return r;
 }
 
-const struct folder_format checkpoint_format = {MANIFEST_NAME, role_of, is_ours, read_names};
+const struct folder_format checkpoint_format = {MANIFEST_NAME, role_of, is_written_by_dcpd,
+                                                read_names};
 
 static bool pack_manifest(struct checkpoint_id tag, const struct checkpoint_contents *contents,
                           struct buffer *out) {
@@ -60,17 +61,17 @@ static bool pack_manifest(struct checkpoint_id tag, const struct checkpoint_cont
 }
 
 static int marker_failed(const struct store *store, int code, struct error *err) {
-    return error_system(err, code, "writing %s/" STOCK_METADATA, store->path);
+    return error_system(err, code, "writing %s/" TORCH_DCP_METADATA, store->path);
 }
 
-/* The marker follows the manifest: it may take the place of the only .metadata that makes an
- * earlier checkpoint of PyTorch's loadable. It is written first, so that a full disk fails the save
- * whole. */
+/* The marker is put in place after the manifest, because it may replace the .metadata that makes an
+ * earlier torch DCP checkpoint loadable. But it is uploaded first, so that a full disk fails the
+ * whole save. */
 static int publish_with_marker(struct commit *commit, struct span manifest, unsigned new_folders,
                                struct error *err) {
     struct store *store = commit->store;
     struct file_name temporary = unfinished_name(commit->tag, UNFINISHED_MARKER);
-    struct upload_options options = {.name = STOCK_METADATA, .temporary_name = temporary.text};
+    struct upload_options options = {.name = TORCH_DCP_METADATA, .temporary_name = temporary.text};
     struct upload *marker = NULL;
     int r = store_upload(store, &options, span_of(NATIVE_MARKER), &marker);
     if (r < 0)
@@ -88,7 +89,8 @@ static int publish_with_marker(struct commit *commit, struct span manifest, unsi
     return r;
 }
 
-/* PyTorch falls back on each rank's own metadata where .metadata does not load. */
+/* Removes the files of a replaced torch DCP checkpoint, and old damage marks. PyTorch would fall
+ * back on each rank's own metadata, since it cannot load dcpd's .metadata. */
 static int remove_replaced_extras(const struct commit *commit, struct error *err) {
     bool removed = false;
     int r = 0;
@@ -111,7 +113,7 @@ static int add_pin(struct store *store, const char *pin, struct error *err) {
     return r == 0 || r == -EEXIST ? r == 0 : error_system(err, r, "pinning %s", store->path);
 }
 
-/* The pin stays if the checkpoint may be in place. */
+/* Removes the new pin after a failed commit, unless the checkpoint may be in place after all. */
 static void take_pin_back(struct store *store, const struct checkpoint_contents *contents) {
     struct checkpoint_stamp stamp;
     struct error ignored;
@@ -165,7 +167,8 @@ struct retirement {
     bool spare_readers;
 };
 
-/* The marker goes first, so that no program takes a folder without a manifest for finished. */
+/* The marker is removed first, so that no program takes a folder without a manifest for a finished
+ * checkpoint. */
 static int remove_manifest(const struct cleanup *cleanup, const char *guard, struct error *err) {
     const struct retirement *retirement = CONTAINER_OF(cleanup, struct retirement, cleanup);
     struct store *store = cleanup->store;
@@ -179,7 +182,9 @@ static int remove_manifest(const struct cleanup *cleanup, const char *guard, str
     object_close(manifest);
     if (r == -EBUSY)
         return 0;
-    r = is_ours(store, STOCK_METADATA) ? remove_file(store, STOCK_METADATA, guard, err) : 0;
+    r = is_written_by_dcpd(store, TORCH_DCP_METADATA)
+            ? remove_file(store, TORCH_DCP_METADATA, guard, err)
+            : 0;
     return r < 0 ? r : remove_file(store, MANIFEST_NAME, guard, err);
 }
 

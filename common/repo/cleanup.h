@@ -19,17 +19,17 @@
 enum file_role {
     FILE_FOREIGN,   /* never removed */
     FILE_UNIQUE,    /* no other save uses this name */
-    FILE_REUSED,    /* another save may */
-    FILE_COMPANION, /* likewise, and it stays as long as the folder has a manifest */
+    FILE_REUSED,    /* another save may use this name too */
+    FILE_COMPANION, /* like FILE_REUSED, but it stays as long as the folder has a manifest */
 };
 
-/* How a kind of folder is laid out: a checkpoint, or an export. */
+/* How one kind of folder, a checkpoint or an export, names its files. */
 struct folder_format {
     const char *manifest;
     /* Sets *tag, to zero where the name has none. Does not block. */
     enum file_role (*role_of)(const char *name, struct checkpoint_id *tag);
     /* May be NULL. Tells dcpd's files from other programs' files of the same names. */
-    bool (*is_ours)(struct store *store, const char *name);
+    bool (*is_written_by_dcpd)(struct store *store, const char *name);
     /* Adds the names that the manifest lists, or fails with -ENOENT if there is none. */
     int (*read_names)(struct store *store, struct intern *names, struct error *err);
 };
@@ -39,15 +39,15 @@ struct cleanup {
     const struct folder_format *format;
     const struct root_lease *lease; /* NULL, or the lease that gives the right to clean up */
 
-    /* NULL, or whether to give up the save that has this unfinished manifest. */
+    /* May be NULL. Says whether to cancel the save that has this unfinished manifest. */
     bool (*cancels)(const void *context, const char *name, struct checkpoint_id tag,
                     enum unfinished_kind kind);
-    /* NULL, or which files are to be considered at all. */
+    /* May be NULL. Says whether a file is considered for removal at all. */
     bool (*considers)(const void *context, const char *name, struct checkpoint_id tag);
     const void *context;
 
-    /* May be NULL. Runs between steps 3 and 4, unless a save is under way, to remove the manifest
-     * under this guard. */
+    /* May be NULL. Removes the manifest under this guard. It runs between steps 3 and 4, unless a
+     * save is in progress. */
     int (*retire)(const struct cleanup *cleanup, const char *guard, struct error *err);
 };
 
@@ -57,8 +57,8 @@ static inline bool is_unfinished_manifest(enum unfinished_kind kind) {
     return kind == UNFINISHED_MANIFEST || kind == UNFINISHED_LEASED_MANIFEST;
 }
 
-/* store_remove() with a message. */
+/* Calls store_remove(), and fills `err` on failure. */
 int remove_file(struct store *store, const char *name, const char *guard, struct error *err);
 
-/* store_list() with a message. */
+/* Calls store_list(), and fills `err` on failure. */
 int list_folder(struct store *store, struct blobs *names, struct error *err);

@@ -20,8 +20,9 @@ int commit_check_store(struct store *store, struct error *err) {
                      store->path);
 }
 
-/* A process that has been paused must not, when it goes on, remove this save's manifest or put its
- * own in that place. An earlier holder of the lease that begins later fails its own check. */
+/* Removes old guards, and the unfinished manifests of earlier holders of the lease. A paused
+ * process that wakes up must neither remove this save's manifest nor replace it with its own. An
+ * earlier holder that begins a save later fails its own check of the lease. */
 static int cancel_stale_changes(const struct commit *commit, struct error *err) {
     const struct root_lease *lease = lease_of_commit(commit);
     bool checked = !lease;
@@ -129,7 +130,8 @@ int commit_publish(struct commit *commit, struct span manifest, unsigned new_fol
     return r < 0 ? error_system(err, r, "syncing %s", store->path) : 0;
 }
 
-/* This daemon's other saves are waiting for their turn, and a later save has the better right. */
+/* Whether to cancel another save. This daemon's other saves are only waiting for their turn, and a
+ * save that began after this one has priority. */
 static bool is_overtaken(const void *context, const char *name, struct checkpoint_id tag,
                          enum unfinished_kind kind) {
     (void)kind;

@@ -1,11 +1,12 @@
-/* The one way in which saves, flushes and exports publish a folder:
+/* Saves, flushes and exports all publish a folder in this one way:
  *
  * 1. One node begins the commit, which creates the unfinished manifest.
- * 2. Each node checks that it sees that, then writes its own files and puts them in place.
+ * 2. Each node checks that it sees the unfinished manifest, then writes its own files and puts them
+ *    in place.
  * 3. The first node publishes the manifest, at a cost that does not grow with the number of files.
  *
- * Removing the unfinished manifest cancels the save for good, which is what lets others remove its
- * files (cleanup.h). Every function here but commit_free() blocks. */
+ * Removing the unfinished manifest cancels the save for good, which lets other processes remove its
+ * files (see cleanup.h). Every function here except commit_free() blocks. */
 #pragma once
 
 #include "common/repo/cleanup.h"
@@ -14,20 +15,20 @@ struct commit {
     struct store *store;
     const struct folder_format *format;
     struct checkpoint_id tag;
-    struct root_lease lease; /* with no generation outside a root */
+    struct root_lease lease; /* its generation is 0 outside a root */
     struct upload *manifest;
-    struct blobs found; /* the folder's names as it began */
-    bool replaces;      /* a manifest that has come since then */
+    struct blobs found; /* the folder's names when the commit began */
+    bool replaces;      /* the folder had a manifest just before this one was published */
 };
 
-/* Fails if the store cannot publish. Any other fault is left to be met later. */
+/* Fails if the store cannot publish atomically. The save itself will report any other fault. */
 int commit_check_store(struct store *store, struct error *err);
 
 /* `lease` may be NULL. After a failure here or later, call commit_cancel(). */
 int commit_begin(struct store *store, const struct folder_format *format, struct checkpoint_id tag,
                  const struct root_lease *lease, struct commit **out, struct error *err);
 
-/* On another node: fails unless this store is the folder in which the commit has begun. */
+/* For the other nodes: fails unless this store is the folder in which the commit has begun. */
 int commit_check_begun(struct store *store, struct checkpoint_id tag, bool leased,
                        struct error *err);
 
@@ -36,12 +37,12 @@ int commit_check_begun(struct store *store, struct checkpoint_id tag, bool lease
 int commit_publish(struct commit *commit, struct span manifest, unsigned new_folders,
                    struct error *err);
 
-/* Afterwards: removes what the folder held before, and cancels other daemons' earlier saves to it.
- * Failures are ignored, since the next commit here tries again. */
+/* Follows commit_publish(). Removes what the folder held before, and cancels other daemons' earlier
+ * saves to it. Failures are ignored, since the folder's next commit tries again. */
 void commit_remove_replaced(const struct commit *commit);
 
-/* Gives up the save with this tag, from any node, and removes its files unless it turns out to have
- * been published. `names` is NULL for all the files that have the tag. */
+/* Cancels the save with this tag, from any node, and removes its files unless it turns out to have
+ * been published. `names` lists the files to remove, or is NULL for all that have the tag. */
 void commit_cancel(struct store *store, const struct folder_format *format,
                    struct checkpoint_id tag, const struct intern *names);
 

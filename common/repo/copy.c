@@ -12,7 +12,7 @@
 enum {
     LEAST_THREADS = 8,
     MOST_THREADS = 32,
-    /* A step's folder, its root, and the folder around that. */
+    /* A copy may create a step's folder, its root, and the folder around the root. */
     NEW_FOLDERS = 3,
 };
 
@@ -32,7 +32,7 @@ struct copy {
     struct copy_progress *progress;
 
     pthread_mutex_t mutex;
-    uint32_t file; /* with `offset`, the next step */
+    uint32_t file; /* with `offset`, the next range to copy */
     uint64_t offset;
     struct error error;
 };
@@ -83,7 +83,7 @@ static int open_file(struct copy *copy, uint32_t number, struct error *err) {
     return r;
 }
 
-/* Returns 0 when there is no more to do. */
+/* Gives this thread the next range to copy. Returns 1, or 0 when there is no more to do. */
 static int claim(struct copy *copy, struct step *step, struct error *err) {
     pthread_mutex_lock(&copy->mutex);
     int r = !copy->error.code && copy->file < copy->checkpoint_index->files.count;
@@ -205,7 +205,7 @@ int checkpoint_copy(struct store *from, struct store *to, const struct blobs *pi
     int r = native_read_manifest(from, &bytes, err);
     if (r == 0 && (manifest_open(buffer_span(&bytes), &manifest, err) < 0 ||
                    manifest_unpack(buffer_span(&bytes), &copy.checkpoint_index, err) < 0))
-        r = source_blame(from, MANIFEST_NAME, err);
+        r = source_prefix_error(from, MANIFEST_NAME, err);
     bool due = r == 0 && copy.checkpoint_index &&
                (native_stamp(to, &there, &ignored) < 0 ||
                 !checkpoint_id_equal(there.id, manifest.parts.id));

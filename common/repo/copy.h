@@ -10,7 +10,7 @@ struct copy_progress {
     atomic_bool cancelled;
 };
 
-/* Blocks. Returns 1 if it has copied, and 0 if `to` holds that very checkpoint already. It gets the
- * `pins` as well. */
+/* Copies the checkpoint, and gives the copy the `pins`. Returns 1 if it has copied, and 0 if `to`
+ * already holds the same checkpoint. Blocks. */
 int checkpoint_copy(struct store *from, struct store *to, const struct blobs *pins,
                     struct copy_progress *progress, struct error *err);

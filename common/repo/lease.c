@@ -6,14 +6,16 @@
 #include "common/base/machine.h"
 #include "common/base/text.h"
 
-/* A generation's names: this with its number, and the same with each of the endings. */
+/* A generation has the name LEASE_START with its number, and may have that name with each of the
+ * endings below. */
 #define LEASE_START ".dcpd-lease-"
 #define CLOSING ".closing"
 #define RELEASED ".released"
 #define HOLDER ".holder-"
 
 enum {
-    /* One heartbeat may be a holder's last before it stopped. */
+    /* It takes several heartbeats to show that a holder is alive, since one may have been its
+     * last. */
     HEARTBEATS_OF_LIFE = 3,
     SHORT_SILENCE_MS = 4 * LEASE_HEARTBEAT_MS,
 };
@@ -26,7 +28,7 @@ struct lease_name {
 struct lease_state {
     uint64_t generation; /* 0 if the root has never had one */
     bool closing, released;
-    struct lease_holder holder; /* zero until it has named itself */
+    struct lease_holder holder; /* zero until the holder has created its name */
 };
 
 /* What a waiter has seen of one generation. Time is the sum of its pauses, which errs on the side
@@ -50,7 +52,8 @@ static struct lease_name holder_name(const struct root_lease *lease) {
     return name_of(lease->generation, ending);
 }
 
-/* Gives 0 for a name that is not a lease's. Otherwise *ending points to what follows the number. */
+/* Returns 0 for a name that is not a lease's. Otherwise *ending points to what follows the
+ * number. */
 static uint64_t generation_of(const char *name, char **ending) {
     if (!span_starts_with(span_of(name), span_of(LEASE_START)))
         return 0;
@@ -121,7 +124,7 @@ static int keep_waiting(struct store *root, const struct lease_request *request,
                         struct observation *seen, struct error *err) {
     if (*request->cancelled || seen->waited_ms >= request->timeout_ms)
         return error_set(err, -ETIMEDOUT,
-                         "an earlier job has been writing its last step to %s for %s; see to its "
+                         "an earlier job has been writing its last step to %s for %s; check its "
                          "dcpd, or raise DCPD_TIMEOUT",
                          root->path, show_duration(seen->waited_ms).text);
     unsigned ms = (unsigned)MIN(5 + seen->waited_ms / 20, 200);
@@ -137,7 +140,8 @@ static void remove_own_names(const struct root_lease *lease) {
     store_remove(lease->root, name_of(lease->generation, "").text, NULL);
 }
 
-/* The newest generation always keeps a name, so that numbers only rise. */
+/* Removes the names of earlier generations. The newest generation always keeps a name, so that the
+ * numbers only rise. */
 static int remove_earlier(const struct root_lease *lease, const struct blobs *names) {
     int r = 0;
     for (size_t i = 0; r == 0 && i < blobs_count(names); i++) {
@@ -149,7 +153,7 @@ static int remove_earlier(const struct root_lease *lease, const struct blobs *na
     return r;
 }
 
-/* Gives -EEXIST if another has been quicker. */
+/* Returns -EEXIST if another process has taken the generation first. */
 static int take(const struct root_lease *lease, bool closing) {
     int r = store_create_mark(lease->root, name_of(lease->generation, "").text);
     if (r < 0)
@@ -159,7 +163,8 @@ static int take(const struct root_lease *lease, bool closing) {
         r = 0;
     if (r == 0 && closing)
         r = lease_mark_closing(lease);
-    /* After a long pause, the generation may have come and gone before it was created here. */
+    /* After a long pause, another holder may have had this generation and been succeeded before
+     * this process created the name. */
     struct blobs names = {0};
     if (r == 0 && (r = store_list(lease->root, &names)) == 0 && !is_held(lease, &names)) {
         remove_own_names(lease);
@@ -251,7 +256,8 @@ int lease_mark_closing(const struct root_lease *lease) {
 }
 
 void lease_release(const struct root_lease *lease) {
-    /* A lease that has been lost may have the same number as the lease of a root made anew. */
+    /* Check first, because a lost lease may have the same generation as the lease of a root that
+     * was created anew. */
     struct error ignored;
     if (lease_check(lease, &ignored) == -ENOLCK)
         return;

@@ -27,29 +27,32 @@ struct root_lease {
 };
 
 struct lease_request {
-    uint64_t silence_ms; /* after which a holder is taken for dead */
-    uint64_t timeout_ms; /* for a holder that is closing */
-    /* 0, or a daemon that the caller has already lost. Its silence need not be long. */
+    uint64_t silence_ms; /* after this much silence, a holder is taken for dead */
+    uint64_t timeout_ms; /* how long to wait for a holder that is closing */
+    /* 0, or a daemon with which the caller has already lost contact. A short silence of that daemon
+     * is enough. */
     uint64_t lost_daemon;
     bool closing; /* the caller only finishes a job's work, so others should wait for it */
     const atomic_bool *cancelled;
 };
 
-/* The root and the holder are set. Gives -EBUSY if another job is running on the root. */
+/* The caller has set the lease's root and holder. Returns -EBUSY if another job is running on the
+ * root. */
 int lease_acquire(struct root_lease *lease, const struct lease_request *request, struct error *err);
 
-/* Gives -ENOLCK if the lease has been lost. */
+/* Returns -ENOLCK if the lease has been lost. */
 int lease_check(const struct root_lease *lease, struct error *err);
 
-/* Due every LEASE_HEARTBEAT_MS. Gives -ENOLCK if the lease has been lost. */
+/* Call this every LEASE_HEARTBEAT_MS. Returns -ENOLCK if the lease has been lost. */
 int lease_send_heartbeat(const struct root_lease *lease);
 
-/* The job has ended. From now on a successor waits for the release, and is not refused. */
+/* Records that the job has ended. From now on a successor waits for the release, and is not
+ * refused. */
 int lease_mark_closing(const struct root_lease *lease);
 
-/* If this fails, the lease lapses by its silence. */
+/* If the release fails, the lease expires once its heartbeats have stopped for long enough. */
 void lease_release(const struct root_lease *lease);
 
-/* For a reader: waits while a holder is closing, since that may be writing a newer step. Changes
+/* For a reader: waits while the holder is closing, since it may be writing a newer step. Changes
  * nothing. */
 int lease_await_closing(struct store *root, const struct lease_request *request, struct error *err);

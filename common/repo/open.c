@@ -48,7 +48,7 @@ int checkpoint_open(struct store *store, const char *file, struct checkpoint_ind
 
 struct object *checkpoint_keep(struct store *store) {
     struct object *manifest = NULL;
-    /* A remover stands in the way only for a moment. */
+    /* A process that is removing the checkpoint holds its lock only for a moment. */
     for (int tries = 0; tries < 100; tries++) {
         if (store->ops->open(store, MANIFEST_NAME, READ_CURRENT | READ_TO_KEEP, &manifest) !=
             -EBUSY)

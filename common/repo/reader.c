@@ -16,9 +16,9 @@ int checkpoint_open_file(struct store *store, const struct checkpoint_index *che
                        READ_BULK | (checkpoint_index->kind == SOURCE_NATIVE ? 0 : READ_CACHED),
                        &object);
     uint64_t size = r == 0 ? object->status.size : 0;
-    /* A stock checkpoint says only how far its files reach at least. */
-    if (r == 0 &&
-        (size == stored->size || (checkpoint_index->kind == SOURCE_STOCK && size > stored->size))) {
+    /* The metadata of a torch DCP checkpoint gives only a lower bound for a file's size. */
+    if (r == 0 && (size == stored->size ||
+                   (checkpoint_index->kind == SOURCE_TORCH_DCP && size > stored->size))) {
         *out = object;
         return 0;
     }

@@ -1,5 +1,5 @@
-/* Reading a checkpoint's files and views of them, checked where there are checksums. All of it
- * blocks. */
+/* Reads a checkpoint's files and views of them, and verifies the checksums if there are any. The
+ * functions block. */
 #pragma once
 
 #include <pthread.h>
@@ -13,7 +13,8 @@ struct scratch {
     size_t size;
 };
 
-/* Borrows what it is given. Reads may run side by side; the other calls run alone. */
+/* A reader borrows what it is given. Reads may run concurrently, but any other call must run
+ * alone. */
 struct reader {
     struct store *store;
     const struct checkpoint_index *checkpoint_index;
@@ -25,24 +26,26 @@ struct reader {
     VEC(struct scratch) spare;
 };
 
-/* False if memory runs out. Needs reader_free() even then, which does nothing to a zeroed one. */
+/* Returns false if memory runs out, and needs reader_free() even then. reader_free() also accepts a
+ * zeroed reader. */
 bool reader_init(struct reader *reader, struct store *store,
                  const struct checkpoint_index *checkpoint_index, const vec_views *views);
 
-/* Opens a file, or those behind a view, unless that has been done, and checks its size. */
+/* Opens a file, or the files behind a view, and checks the size. Does nothing if the file is open
+ * already. */
 int reader_open(struct reader *reader, uint32_t file, struct error *err);
 
-/* Reads whole blocks of an open file, its last one aside. `data` is aligned for bulk transfers
- * and has room up to the next multiple of that alignment. */
+/* Reads whole blocks of an open file; only the file's last block may be short. `data` is aligned
+ * for bulk transfers, and has room up to the next multiple of that alignment. */
 int reader_read(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
                 struct error *err);
 
-/* Checks such blocks that have come another way, if their file has checksums. */
+/* Verifies blocks that were not read through this reader, if their file has checksums. */
 int reader_check(const struct reader *reader, uint32_t file, uint64_t offset, struct span data,
                  struct error *err);
 
-/* As reader_read(), but leaves out of the check the blocks for which `unchecked` is set, unless
- * that is NULL. The caller must give their checksums to reader_compare(). */
+/* Like reader_read(), but does not verify the blocks for which `unchecked` is set. `unchecked` may
+ * be NULL. The caller must pass the checksums of those blocks to reader_compare(). */
 int reader_read_but(struct reader *reader, uint32_t file, uint64_t offset, uint8_t *data,
                     size_t size, const bool *unchecked, struct error *err);
 int reader_compare(const struct reader *reader, uint32_t file, uint64_t offset, uint32_t checksum,
@@ -50,10 +53,10 @@ int reader_compare(const struct reader *reader, uint32_t file, uint64_t offset, 
 
 void reader_close(struct reader *reader);
 
-/* The files are closed. */
+/* Call reader_close() first. */
 void reader_free(struct reader *reader);
 
-/* For those who keep their own objects. */
+/* These two functions are for callers that keep their own objects, without a reader. */
 int checkpoint_open_file(struct store *store, const struct checkpoint_index *checkpoint_index,
                          uint32_t file, struct object **out, struct error *err);
 int checkpoint_read(struct object *object, const struct checkpoint_index *checkpoint_index,

@@ -7,17 +7,17 @@
 struct sweep {
     const struct root_lease *lease;
     const struct retention *retention;
-    struct intern pins; /* that later steps have */
+    struct intern pins; /* the pins that later steps have */
     uint32_t whole;     /* how many later steps are whole */
 
-    /* The step at hand. */
+    /* The current step. */
     struct stored_step step;
     struct store *folder;
     struct blobs names;
 };
 
-/* The holder's own saves are under way. Others have been overtaken if a later step is durable, or
- * if they belong to an earlier lease. */
+/* The holder's own saves are still in progress. Other saves are cancelled if a later step is
+ * durable, or if they belong to an earlier lease. */
 static bool cancels(const void *context, const char *name, struct checkpoint_id tag,
                     enum unfinished_kind kind) {
     (void)name;
@@ -34,7 +34,7 @@ static struct cleanup cleanup_of(const struct sweep *sweep) {
                             .context = sweep};
 }
 
-/* Unfinished files, or the shard files of two saves. */
+/* Whether the folder has unfinished files, or the shard files of two saves. */
 static bool has_leftovers(const struct blobs *names) {
     struct checkpoint_id first = {0}, tag;
     bool seen = false;
@@ -56,11 +56,11 @@ static int remove_leftovers(const struct sweep *sweep, struct error *err) {
     return has_leftovers(&sweep->names) ? cleanup_run(&cleanup, err) : 0;
 }
 
-/* Returns whether the folder is to go too. One that the user is emptying is left to the user, whose
- * own rmdir would fail otherwise. */
+/* Cleans up a step without a manifest. Returns whether to remove the folder too. A folder that the
+ * user is emptying is left alone, since the user's own rmdir would fail otherwise. */
 static int sweep_unfinished(const struct sweep *sweep, struct error *err) {
     const struct retention *retention = sweep->retention;
-    /* Without a sign that a save was cut short, they may be files that the user wants. */
+    /* Without a sign that a save was interrupted, the user may want these files. */
     if (!has_leftovers(&sweep->names) && !(retention->keep && sweep->whole))
         return retention->at_start;
     struct cleanup cleanup = cleanup_of(sweep);
@@ -109,7 +109,7 @@ static int count_whole(struct sweep *sweep, struct error *err) {
     return r < 0 ? error_system(err, r, "syncing %s", sweep->folder->path) : 0;
 }
 
-/* Returns whether the folder is to go too. */
+/* Returns whether to remove the folder too. */
 static int sweep_checkpoint(struct sweep *sweep, bool may_change, struct error *err) {
     struct step_marks marks;
     int r =
@@ -132,7 +132,8 @@ static int sweep_step(struct sweep *sweep, struct error *err) {
     bool may_change = !is_busy(sweep->retention, step);
     int r = root_open_step(root, step, FOLDER_NO_LINK, &sweep->folder, err);
     if (r == -ELOOP || r == -ENOTDIR) {
-        /* A link counts, but what it leads to is the user's. */
+        /* A symbolic link counts as a step, but its target belongs to the user and is never
+         * changed. */
         may_change = false;
         r = sweep->step.kind == STEP_NATIVE ? root_open_step(root, step, 0, &sweep->folder, err)
                                             : -ENOENT;

@@ -1,4 +1,4 @@
-/* Which of a root's checkpoints stay, and removing the others. */
+/* Decides which of a root's checkpoints stay, and removes the others. */
 #pragma once
 
 #include "common/repo/lease.h"
@@ -9,7 +9,8 @@ struct retention {
     uint32_t keep; /* how many of the newest whole ones stay; 0 for all */
     uint64_t keep_every;
     const vec_u64 *busy; /* NULL, or the steps that the holder is saving */
-    /* The lease is new, so what earlier holders have left unfinished goes, at later steps too. */
+    /* The lease is new, so what earlier holders left unfinished is removed, even at steps after
+     * `up_to`. */
     bool at_start;
 };
 

@@ -26,12 +26,13 @@ struct stored_step root_look(struct store *root, int64_t step) {
     struct error ignored;
     int r = root_open_step(root, step, 0, &folder, &ignored);
     if (r == 0 && (r = native_stamp(folder, &stamp, &ignored)) == -ENOENT) {
-        /* Its contents would make a better id, but may be large, and there may be many. */
+        /* The id is made of the size and time of .metadata. Its contents would make a better id,
+         * but they may be large, and a root may have many steps. */
         struct object_status status = {0};
         int metadata = native_find_marker(folder, &status);
         r = metadata == METADATA_OF_PYTORCH ? 0 : metadata == METADATA_MARKER ? -ENOENT : metadata;
         stamp.id = (struct checkpoint_id){status.size, status.modified_ns};
-        found.kind = STEP_STOCK;
+        found.kind = STEP_TORCH_DCP;
     }
     store_unref(folder);
     if (r == 0)
@@ -175,7 +176,8 @@ int root_remove_id(struct store *root, struct error *err) {
     return r;
 }
 
-/* A torn id is as good as a new one, and an empty file has none. */
+/* An id that a crash has cut short is as good as a new one, and an empty file counts as having no
+ * id. */
 int root_create_id(struct store *root, uint64_t *id, struct error *err) {
     uint64_t fresh = random_u64() | 1;
     char text[ID_SIZE + 1];

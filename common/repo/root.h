@@ -5,20 +5,20 @@
 #include "common/format/checkpoint_index.h"
 #include "common/format/root_names.h"
 
-/* Holds the id. It is not hidden, so that emptying a root removes it. */
+/* This file holds the root's id. It is not hidden, so that emptying a root removes it. */
 #define ROOT_FILE "root.dcpd"
 
 enum step_kind {
     STEP_ABSENT, /* or unfinished */
     STEP_NATIVE,
-    STEP_STOCK,
+    STEP_TORCH_DCP,
     STEP_UNREADABLE,
 };
 
 struct stored_step {
     int64_t step;
     enum step_kind kind;
-    struct checkpoint_id id; /* zero unless it is native or stock */
+    struct checkpoint_id id; /* zero unless the step is native or torch DCP */
 };
 
 typedef VEC(struct stored_step) vec_steps;
@@ -29,10 +29,10 @@ int root_open_step(struct store *root, int64_t step, unsigned flags, struct stor
 
 struct stored_step root_look(struct store *root, int64_t step);
 
-/* Fills an empty list, in ascending order and with the unfinished ones. */
+/* Fills an empty list with the steps in ascending order, including unfinished ones. */
 int root_scan(struct store *root, vec_steps *steps, struct error *err);
 
-/* The newest committed one up to `step`; absent if there is none. */
+/* Returns the newest committed step up to `step`, or one of STEP_ABSENT if there is none. */
 struct stored_step steps_newest(const vec_steps *steps, int64_t step);
 
 /* What the marks in a step's folder say. */
@@ -41,8 +41,9 @@ struct step_marks {
     struct blobs pins; /* the caller frees these */
 };
 
-/* `names` lists the step's folder. `taken` collects the pins of the steps that were read before,
- * which are to be the later ones: a mark of such a pin is only left over. False without memory. */
+/* Reads the marks among `names`, the listing of the step's folder. Read steps from the newest down
+ * with the same `taken`, which collects their pins: a mark of a pin that a later step has is only a
+ * leftover. Returns false if memory runs out. */
 bool step_marks_read(struct step_marks *marks, struct stored_step step, const struct blobs *names,
                      struct intern *taken);
 
@@ -59,11 +60,11 @@ int root_mark_damaged(struct store *root, int64_t step, struct checkpoint_id id,
 /* Sets *id to 0 if the root has none. */
 int root_read_id(struct store *root, uint64_t *id, struct error *err);
 
-/* Removing the id voids every snapshot so far. */
+/* Removes the root's id, which invalidates every snapshot taken so far. */
 int root_remove_id(struct store *root, struct error *err);
 
 /* Gives a root without an id a new one. */
 int root_create_id(struct store *root, uint64_t *id, struct error *err);
 
-/* Renames the checkpoints after `step`, so that they are steps no longer. */
+/* Renames the checkpoints after `step`, so that they no longer count as steps. */
 int root_set_aside(struct store *root, int64_t step, struct error *err);

@@ -36,7 +36,8 @@ static struct file_name name_of(const struct stream_files *files, size_t file) {
 }
 
 static struct file_name temporary_name_of(const struct stream_files *files, size_t file) {
-    /* A shared file may take the place of one that is there. No rank has this many slots. */
+    /* A shared file may replace an upload that exists already, so it needs another temporary name.
+     * No real slot has the top bit set. */
     uint32_t spare = files->sharing && files->sharing[file].shared ? 1u << 31 : 0;
     return upload_name(files->tag, files->rank, files->rank_files->files.at[file].slot | spare);
 }
@@ -78,7 +79,7 @@ struct hash stream_files_hash(const struct stream_files *files, size_t file) {
     return frozen_hash(hashes_of(files, file), files->segments->at[file].size);
 }
 
-/* With a `source`, as a copy of that. */
+/* Creates the file's upload, as a copy of `source` unless that is NULL. */
 static int create(struct stream_files *files, size_t file, const struct frozen_file *source) {
     struct file_name name = name_of(files, file), temporary = temporary_name_of(files, file);
     struct upload_options options = {name.text, temporary.text,
@@ -142,7 +143,8 @@ int stream_files_move(struct stream_files *files, const struct segment *segment,
     return r < 0 ? write_failed(files, r, "writing", err) : 0;
 }
 
-/* One that has been written already gives way to its twin too, to spare the disk. */
+/* Shares the earlier file. If this file has been written already, its upload is dropped to save
+ * space. */
 static bool share(struct stream_files *files, size_t file) {
     struct upload *written = files->uploads[file];
     struct file_name written_name = temporary_name_of(files, file);

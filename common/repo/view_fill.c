@@ -2,7 +2,7 @@
 
 #include "common/copy/convert.h"
 
-/* Numbers at a time, few enough to stay in the first cache through every pass. */
+/* How many numbers are converted at a time. They stay in the L1 cache through every pass. */
 enum {
     TILE = 2048
 };
@@ -16,7 +16,7 @@ struct byte_range view_data_range(const struct view *view, uint64_t first, uint6
                                view->offset + stored_bytes(view, first + count)};
 }
 
-/* The number of the first scale of a row, counting rows through all matrices. */
+/* Returns the index of a row's first scale. Rows are counted through all matrices. */
 static uint64_t first_scale(const struct view *view, uint64_t row) {
     uint64_t band = row / view->rows * divide_up(view->rows, view->block_rows) +
                     row % view->rows / view->block_rows;
@@ -35,7 +35,7 @@ static void apply_scale(const struct view *view, const uint8_t *scale, float *nu
                         size_t count) {
     float factor;
     if (view->kind == VIEW_MXFP4) {
-        /* 2^128 is no float, but half of it and twice a number are. */
+        /* 2^128 does not fit a float, so multiply by 2 and then by 2^127. */
         if (*scale == UINT8_MAX)
             convert_scale(numbers, count, 2);
         convert_widen(DTYPE_E8M0, &(uint8_t){MIN(*scale, UINT8_MAX - 1)}, &factor, 1);
@@ -69,7 +69,7 @@ static void apply_scales(const struct view *view, uint64_t first, float *numbers
 void view_fill(const struct view *view, uint64_t first, uint64_t count, const uint8_t *stored,
                const uint8_t *scales, uint8_t *out) {
     size_t width = dtype_get(view->to)->size;
-    /* As PyTorch 2.16 does. */
+    /* PyTorch 2.16 rounds only once in these casts. */
     bool rounds_once = !scales && view->from == DTYPE_FLOAT64 && view->to != DTYPE_FLOAT32 &&
                        view->to != DTYPE_E8M0;
     uint64_t base = scales ? first_scale(view, first / view->columns) : 0;
@@ -79,7 +79,7 @@ void view_fill(const struct view *view, uint64_t first, uint64_t count, const ui
         if (view->kind == VIEW_MXFP4)
             convert_widen_pairs(stored + stored_bytes(view, done), numbers, part / 2);
         else if (rounds_once)
-            convert_on_the_way(stored + stored_bytes(view, done), numbers, part);
+            convert_round_to_odd(stored + stored_bytes(view, done), numbers, part);
         else
             convert_widen(view->from, stored + stored_bytes(view, done), numbers, part);
         if (scales)

@@ -1,4 +1,5 @@
-/* Computing `count` elements of a view, from its element `first` on. Both are even in MXFP4. */
+/* Computes `count` elements of a view, from its element `first` on. For MXFP4, both numbers are
+ * even. */
 #pragma once
 
 #include "common/plan/view.h"
@@ -7,7 +8,8 @@ struct byte_range {
     uint64_t begin, end;
 };
 
-/* What that takes from the view's file, and from its file of scales. */
+/* These return the bytes that the computation needs from the view's file, and from its file of
+ * scales. */
 struct byte_range view_data_range(const struct view *view, uint64_t first, uint64_t count);
 struct byte_range view_scale_range(const struct view *view, uint64_t first, uint64_t count);
 

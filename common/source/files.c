@@ -10,7 +10,7 @@ struct checkpoint_id checkpoint_id_from(struct span contents) {
     return id;
 }
 
-int source_blame(const struct store *store, const char *name, struct error *err) {
+int source_prefix_error(const struct store *store, const char *name, struct error *err) {
     error_prefix(err, "%s/%s", store->path, show_text(span_of(name)).text);
     return error_code(err);
 }
@@ -24,7 +24,7 @@ int source_read(struct store *store, const char *name, uint64_t most, struct buf
         return 0;
     error_format(err, -EBADMSG, 0,
                  "it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`");
-    return source_blame(store, name, err);
+    return source_prefix_error(store, name, err);
 }
 
 int source_read_whole(struct store *store, const char *name, uint64_t limit, struct buffer *out,
@@ -36,5 +36,5 @@ int source_read_whole(struct store *store, const char *name, uint64_t limit, str
     error_format(err, -EBADMSG, 0,
                  "it has %s, over the limit of %s for such a file; check that it is the right one",
                  show_size(first.size).text, show_size(limit).text);
-    return source_blame(store, name, err);
+    return source_prefix_error(store, name, err);
 }

@@ -22,10 +22,11 @@ static void add_standard(struct span text, struct buffer *out) {
     buffer_add(out, text.data + copied, text.size - copied);
 }
 
-static int parse(struct buffer *bytes, json_t **out, struct error *err) {
-    text_to_utf8(bytes);
+static int parse(struct span text, json_t **out, struct error *err) {
+    if (text_require_utf8(&text, err) < 0)
+        return error_code(err);
     struct buffer standard = {0};
-    add_standard(buffer_span(bytes), &standard);
+    add_standard(text, &standard);
     json_error_t fault;
     json_t *document = json_loadb(buffer_text(&standard), standard.count,
                                   JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &fault);
@@ -48,8 +49,8 @@ static int parse(struct buffer *bytes, json_t **out, struct error *err) {
 int json_read_file(struct store *store, const char *name, json_t **out, struct error *err) {
     struct buffer bytes = {0};
     int r = source_read_whole(store, name, JSON_MAX, &bytes, NULL, err);
-    if (r == 0 && parse(&bytes, out, err) < 0)
-        r = source_blame(store, name, err);
+    if (r == 0 && parse(buffer_span(&bytes), out, err) < 0)
+        r = source_prefix_error(store, name, err);
     buffer_free(&bytes);
     return r;
 }

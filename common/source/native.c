@@ -2,7 +2,7 @@
 
 #include "common/format/manifest.h"
 #include "common/format/shard_file.h"
-#include "common/source/stock.h"
+#include "common/source/torch_dcp.h"
 
 #define MANIFEST_MAX (16 * GIB)
 
@@ -18,7 +18,7 @@ bool native_has_mark(struct store *store, const char *name) {
 
 int native_find_marker(struct store *store, struct object_status *status) {
     struct buffer start = {0};
-    int r = store_read(store, STOCK_METADATA, sizeof NATIVE_MARKER, &start, status);
+    int r = store_read(store, TORCH_DCP_METADATA, sizeof NATIVE_MARKER, &start, status);
     if (r == 0)
         r = span_equal(buffer_span(&start), span_of(NATIVE_MARKER)) ? METADATA_MARKER
                                                                     : METADATA_OF_PYTORCH;
@@ -29,7 +29,8 @@ int native_find_marker(struct store *store, struct object_status *status) {
 bool native_owns(struct store *store, const char *name) {
     struct checkpoint_id tag;
     enum shard_name_kind kind = shard_name_read(name, &tag);
-    return kind == SHARD_NAME_OURS || (kind == SHARD_NAME_STOCK && native_has_mark(store, name)) ||
+    return kind == SHARD_NAME_OURS ||
+           (kind == SHARD_NAME_UNTAGGED && native_has_mark(store, name)) ||
            unfinished_name_read(name, &tag) != UNFINISHED_NOT;
 }
 
@@ -38,7 +39,7 @@ int native_stamp(struct store *store, struct checkpoint_stamp *stamp, struct err
     struct object_status status = {0};
     int r = source_read(store, MANIFEST_NAME, MANIFEST_HEAD_MAX, &bytes, &status, err);
     if (r == 0 && manifest_read_id(buffer_span(&bytes), &stamp->id, err) < 0)
-        r = source_blame(store, MANIFEST_NAME, err);
+        r = source_prefix_error(store, MANIFEST_NAME, err);
     stamp->changed = status.size + status.modified_ns;
     buffer_free(&bytes);
     return r;
@@ -52,7 +53,7 @@ int native_open(struct store *store, struct checkpoint_index **out, struct error
     struct buffer bytes = {0};
     int r = native_read_manifest(store, &bytes, err);
     if (r == 0 && manifest_unpack(buffer_span(&bytes), out, err) < 0)
-        r = source_blame(store, MANIFEST_NAME, err);
+        r = source_prefix_error(store, MANIFEST_NAME, err);
     buffer_free(&bytes);
     return r;
 }

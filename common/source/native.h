@@ -1,11 +1,11 @@
-/* dcpd's own checkpoints as a source. All of it blocks. */
+/* Reads dcpd's own checkpoints. Every function here blocks. */
 #pragma once
 
 #include "common/source/files.h"
 
-/* dcpd's .metadata. Programs such as torchtitan take a folder without that file for abandoned. It
- * is a pickle that names a module which cannot exist, so PyTorch's reader fails with these words.
- */
+/* The contents of dcpd's .metadata, called the marker. Programs such as torchtitan take a folder
+ * without that file for abandoned. It is a pickle that names a module which cannot exist, so
+ * PyTorch's reader fails with these words. */
 #define NATIVE_MARKER \
     "cdcpd wrote this checkpoint, so load it with dcpd and not with PyTorch\nmetadata\n."
 
@@ -24,5 +24,5 @@ int native_find_marker(struct store *store, struct object_status *status);
 /* Whether dcpd wrote this safetensors file as a shard file. */
 bool native_has_mark(struct store *store, const char *name);
 
-/* Whether a save of dcpd's, finished or not, has left this file. */
+/* Whether this file comes from one of dcpd's saves, finished or not. */
 bool native_owns(struct store *store, const char *name);

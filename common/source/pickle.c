@@ -4,7 +4,7 @@
 
 #include "common/source/pickle_opcodes.h"
 
-/* The bytes of the number that follows an opcode. */
+/* The size in bytes of the number that follows each opcode. */
 static const uint8_t operand_sizes[256] = {
     [OP_PROTO] = 1,     [OP_BININT1] = 1,        [OP_BINGET] = 1,           [OP_BINPUT] = 1,
     [OP_LONG1] = 1,     [OP_SHORT_BINBYTES] = 1, [OP_SHORT_BINUNICODE] = 1, [OP_BININT2] = 2,
@@ -13,7 +13,7 @@ static const uint8_t operand_sizes[256] = {
     [OP_BINBYTES8] = 8, [OP_BINUNICODE8] = 8,    [OP_BYTEARRAY8] = 8,
 };
 
-/* Its steps return false at a fault. */
+/* The unpickler's stack machine. The functions that run it return false at a fault. */
 struct machine {
     struct pickle *pickle;
     struct span rest;
@@ -89,7 +89,8 @@ static bool move_into(struct machine *machine, struct pickle_object *object, siz
     return true;
 }
 
-/* The number of objects above the last mark, or more than the stack has. */
+/* Pops the last mark, and returns the number of objects above it, or SIZE_MAX if there is no valid
+ * mark. */
 static size_t since_mark(struct machine *machine) {
     if (!machine->marks.count || *vec_last(&machine->marks) > machine->stack.count)
         return SIZE_MAX;
@@ -132,7 +133,7 @@ static bool build(struct machine *machine) {
     return true;
 }
 
-/* Picklers number what they remember in order. */
+/* Picklers number their memo entries in order, so a gap is a fault. */
 static bool remember(struct machine *machine, uint64_t number) {
     if (!machine->stack.count || number > machine->memo.count)
         return false;

@@ -1,4 +1,5 @@
-/* Python's pickles, protocols 2 to 5, read as inert data: a call is noted, and never made. */
+/* Reads Python's pickles, protocols 2 to 5, as inert data. A call in a pickle is recorded, and
+ * never made. */
 #pragma once
 
 #include "common/base/error.h"
@@ -26,7 +27,7 @@ struct pickle_object {
     enum object_kind kind : 8;
     uint8_t maker, filler; /* the opcodes with which pickle_write() makes it and adds its items */
     uint32_t count;        /* of its items or bytes */
-    uint32_t first, last;  /* cells */
+    uint32_t first, last;  /* the ends of its chain of cells */
     union {
         int64_t integer;
         double real;
@@ -39,7 +40,7 @@ struct cell {
     uint32_t object, next;
 };
 
-/* Objects are named by their numbers, and may contain themselves. */
+/* Objects refer to each other by number, and may contain themselves. */
 struct pickle {
     VEC(struct pickle_object) objects;
     VEC(struct cell) cells;
@@ -51,8 +52,8 @@ struct pickle {
 int pickle_parse(struct pickle *pickle, struct span bytes, struct error *err);
 void pickle_free(struct pickle *pickle);
 
-/* Appends a pickle of one object, and lists the persistent objects in it. False if it is nested too
- * deeply or malformed. */
+/* Appends a pickle of one object, and lists the persistent objects in it. Returns false if the
+ * object is nested too deeply or malformed. */
 bool pickle_write(const struct pickle *pickle, uint32_t object, struct buffer *out,
                   vec_u32 *persistent);
 
@@ -60,14 +61,15 @@ static inline const struct pickle_object *pickle_get(const struct pickle *pickle
     return &pickle->objects.at[object];
 }
 
-/* Takes an item off a chain that starts at an object's `first`. Gives 0 at its end. */
+/* Takes the next item off a chain that starts at an object's `first`. Returns 0 at the end. */
 static inline uint32_t pickle_next(const struct pickle *pickle, uint32_t *cell) {
     struct cell at = pickle->cells.at[*cell];
     *cell = at.next;
     return at.object;
 }
 
-/* These take any object, and give nothing, 0 or false if it is not what they expect. */
+/* These accept any object. If it is not of the kind that they expect, they return an empty span, 0
+ * or false. */
 uint32_t pickle_item(const struct pickle *pickle, uint32_t object, uint32_t position);
 uint32_t pickle_attribute(const struct pickle *pickle, uint32_t call, const char *name);
 uint32_t pickle_state(const struct pickle *pickle, uint32_t call);
@@ -75,12 +77,12 @@ uint32_t pickle_argument(const struct pickle *pickle, uint32_t call, uint32_t po
 struct span pickle_text(const struct pickle *pickle, uint32_t object);
 bool pickle_natural(const struct pickle *pickle, uint32_t object, uint64_t *number);
 
-/* The first cell of the keys and values of a dict or an OrderedDict. */
+/* Returns the first cell of the keys and values of a dict or an OrderedDict. */
 uint32_t pickle_entries(const struct pickle *pickle, uint32_t dict);
 
-/* A global's name without its module. */
+/* Returns a global's name without its module. */
 struct span pickle_name(const struct pickle *pickle, uint32_t global);
 bool pickle_calls(const struct pickle *pickle, uint32_t call, const char *name);
 
-/* A tuple, list or torch.Size of up to MAX_DIMS numbers that are not negative. */
+/* Reads a tuple, list or torch.Size of up to MAX_DIMS non-negative numbers. */
 bool pickle_sizes(const struct pickle *pickle, uint32_t object, uint64_t *sizes, unsigned *count);

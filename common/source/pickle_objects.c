@@ -13,7 +13,8 @@ uint32_t pickle_item(const struct pickle *pickle, uint32_t object, uint32_t posi
 }
 
 static uint32_t lookup(const struct pickle *pickle, uint32_t dict, const char *key) {
-    /* Only an object's few attributes are looked up, so a flood of them need not be searched. */
+    /* Only an object's few attributes are looked up here, so the search of a huge dict is cut
+     * short. */
     enum {
         MOST = 64
     };
@@ -33,7 +34,7 @@ uint32_t pickle_state(const struct pickle *pickle, uint32_t call) {
 
 uint32_t pickle_attribute(const struct pickle *pickle, uint32_t call, const char *name) {
     uint32_t state = pickle_state(pickle, call);
-    /* A class with __slots__ has them second in a pair. */
+    /* The state of a class with __slots__ is a pair, whose second item has the attributes. */
     return lookup(pickle, is(pickle, state, OBJECT_TUPLE) ? pickle_item(pickle, state, 1) : state,
                   name);
 }

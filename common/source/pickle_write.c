@@ -47,7 +47,7 @@ static bool put_items(struct writer *writer, uint32_t *cell, uint32_t most, unsi
     return ok;
 }
 
-/* What is made first, and may then be filled with items and given a state. */
+/* Writes an object that is created first, and may then be filled with items and given a state. */
 static bool put_container(struct writer *writer, uint32_t number, unsigned depth) {
     const struct pickle_object *object = pickle_get(writer->pickle, number);
     uint32_t cell = object->first, arguments = 0;

@@ -12,7 +12,8 @@
 struct header {
     uint64_t data_start, data_size;
     json_t *sharding;
-    uint64_t covered; /* the fingerprints of the ends of the tensors, less those of their starts */
+    uint64_t
+        covered; /* the sum of the fingerprints of the tensors' ends, less those of their starts */
     visit_safetensor *visit;
     void *context;
 };
@@ -103,7 +104,7 @@ static int read_entries(struct header *header, json_t *document, struct error *e
     return 0;
 }
 
-/* Gives the size of the length and the header together. */
+/* Sets *end to the size of the length field and the header together. */
 static int measure(struct span start, uint64_t size, uint64_t *end, struct error *err) {
     uint64_t length;
     if (start.size < sizeof length)
@@ -154,14 +155,14 @@ int safetensors_read(struct store *store, const char *name, uint64_t *size, visi
     uint64_t end = 0;
     int r = source_read(store, name, 64 * KIB, &start, &status, err);
     if (r == 0 && measure(buffer_span(&start), status.size, &end, err) < 0)
-        r = source_blame(store, name, err);
+        r = source_prefix_error(store, name, err);
     if (r == 0 && end > start.count) {
         buffer_truncate(&start, 0);
         r = source_read(store, name, end, &start, &status, err);
     }
     *size = status.size;
     if (r == 0 && safetensors_parse(buffer_span(&start), status.size, visit, context, err) < 0)
-        r = source_blame(store, name, err);
+        r = source_prefix_error(store, name, err);
     buffer_free(&start);
     return r;
 }

@@ -4,7 +4,7 @@
 #include "common/store/store.h"
 #include "common/tensor/box.h"
 
-/* Borrowed for the length of a visit. */
+/* The pointers are valid during one visit. */
 struct safetensor {
     struct span name;
     unsigned dtype;

@@ -1,6 +1,5 @@
-/* Finding out what kind of checkpoint a folder holds, and reading its checkpoint index. All of it
- * blocks.
- */
+/* Finds out what kind of checkpoint a folder holds, and reads its checkpoint index. Both functions
+ * block. */
 #pragma once
 
 #include "common/source/files.h"

@@ -145,7 +145,8 @@ static int open_zip(struct torch_file *file, struct error *err) {
 }
 
 /* The old format is five pickles: a magic number, a version, facts about the machine, the object
- * and the keys of its storages. Gives the last, and the end of all. */
+ * and the keys of its storages. Gives the last pickle in `keys`, and the offset after it in
+ * `end`. */
 static int parse_legacy(struct torch_file *file, struct pickle *keys, uint64_t *end,
                         struct error *err) {
     int r = 0;
@@ -159,7 +160,8 @@ static int parse_legacy(struct torch_file *file, struct pickle *keys, uint64_t *
     return r;
 }
 
-/* Each storage follows its count of elements. Only its id has the size of an element. */
+/* Each storage is preceded by its count of elements. The size of an element is known only from the
+ * storage's id in the pickle. */
 static int add_legacy_storages(struct torch_file *file, const struct pickle *keys, uint64_t offset,
                                struct error *err) {
     const struct pickle *pickle = &file->pickle;
@@ -217,7 +219,8 @@ static bool is_legacy(struct span start) {
 }
 
 bool torch_file_begins(struct span start) {
-    /* The length of a safetensors header could spell a zip's signature, but its brace follows. */
+    /* The length of a safetensors header could spell a zip's signature, but then an opening brace
+     * follows it. */
     return is_legacy(start) ||
            (span_starts_with(start, span_of("PK\3\4")) && (start.size < 9 || start.data[8] != '{'));
 }

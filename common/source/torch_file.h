@@ -1,5 +1,5 @@
-/* One archive of torch.save() within a file: a pickle and the bytes of its tensors, in an
- * uncompressed zip or, before PyTorch 1.6, one after the other. All of it blocks. */
+/* Reads one archive of torch.save() within a file. It is a pickle and the bytes of its tensors, in
+ * an uncompressed zip or, before PyTorch 1.6, one after the other. The functions block. */
 #pragma once
 
 #include "common/base/intern.h"
@@ -37,7 +37,7 @@ int torch_file_open(struct torch_file *file, struct store *store, const char *na
                     uint64_t size, struct error *err);
 void torch_file_close(struct torch_file *file);
 
-/* Appends a stretch of the archive. */
+/* Appends a range of the archive. */
 int torch_file_read(const struct torch_file *file, struct record range, struct buffer *out,
                     struct error *err);
 
@@ -45,18 +45,21 @@ int torch_file_read(const struct torch_file *file, struct record range, struct b
 int torch_file_storage(const struct torch_file *file, struct span key, struct record *record,
                        struct error *err);
 
-/* The key of a storage, which is a persistent object. */
+/* Returns the key of a storage, which is a persistent object. */
 struct span torch_storage_key(const struct pickle *pickle, uint32_t storage);
 
-/* Whether the object is a tensor whose elements are just its stored bytes, each its own. */
+/* Whether the object is a plain tensor: its elements are its stored bytes, and no two of them
+ * overlap. */
 bool torch_file_is_tensor(const struct torch_file *file, uint32_t object);
 
-/* The only tensor that a tensor subclass wraps; or else the object itself. */
+/* Returns the tensor that a tensor subclass wraps if there is exactly one, or else the object
+ * itself. */
 uint32_t torch_file_unwrap(const struct torch_file *file, uint32_t object);
 
-/* Fails unless the object is such a tensor, and its elements lie in the archive. */
+/* Describes a plain tensor. Fails for any other object, or if the elements lie outside the
+ * archive. */
 int torch_file_tensor(const struct torch_file *file, uint32_t object, struct torch_tensor *tensor,
                       struct error *err);
 
-/* The dtype that a global such as torch.float32 or torch.FloatStorage stands for, or 0. */
+/* Returns the dtype that a global such as torch.float32 or torch.FloatStorage stands for, or 0. */
 unsigned torch_dtype(const struct pickle *pickle, uint32_t global);

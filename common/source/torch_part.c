@@ -5,7 +5,8 @@
 
 #define PART_MAX (256 * MIB)
 
-/* The archive's own folder, whose name torch.load() ignores, tells what it holds. */
+/* torch.load() ignores the name of the archive's own folder, so the name is used to record what the
+ * archive holds. */
 #define OF_TENSOR "tensor/"
 #define OF_VALUE "value/"
 

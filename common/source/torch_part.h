@@ -1,4 +1,4 @@
-/* One object of a torch.save() archive, as an archive of its own. */
+/* Extracts one object of a torch.save() archive as an archive of its own. */
 #pragma once
 
 #include "common/source/torch_file.h"
@@ -8,5 +8,5 @@
 int torch_part_write(const struct torch_file *file, uint32_t object, struct buffer *out,
                      struct error *err);
 
-/* Whether torch_part_write() has made this archive of a tensor. */
+/* Whether torch_part_write() made this archive from a tensor. */
 bool torch_part_is_tensor(struct span archive);

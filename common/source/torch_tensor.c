@@ -33,10 +33,10 @@ enum {
     ARGUMENT_OFFSET,
     ARGUMENT_SHAPE,
     ARGUMENT_STRIDES,
-    ARGUMENT_MORE = 6, /* in _v3 the dtype; then marks, such as that the tensor is conjugated */
+    ARGUMENT_MORE = 6, /* in _v3 the dtype; then flags, such as that the tensor is conjugated */
 };
 
-/* Gives the tuple of those arguments, and the dtype, which is 0 for what is no plain tensor. */
+/* Returns the tuple of those arguments. Sets *dtype, to 0 if the object is not a plain tensor. */
 static uint32_t find_arguments(const struct pickle *pickle, uint32_t object, unsigned *dtype) {
     if (pickle_calls(pickle, object, "_rebuild_parameter") ||
         pickle_calls(pickle, object, "_rebuild_parameter_with_state"))
@@ -59,7 +59,8 @@ static uint32_t find_arguments(const struct pickle *pickle, uint32_t object, uns
     return arguments;
 }
 
-/* The elements from the first to the last, or UINT64_MAX if some overlap. */
+/* Returns the span from the first element to the last, in elements, or UINT64_MAX if some
+ * overlap. */
 static uint64_t reach_of(const struct torch_tensor *tensor) {
     uint8_t order[MAX_DIMS];
     order_by_stride(tensor->strides, tensor->dims, order);
@@ -76,7 +77,8 @@ static uint64_t reach_of(const struct torch_tensor *tensor) {
     return reach;
 }
 
-/* Everything but the offset, for which it gives the storage's key and the elements to skip. */
+/* Fills everything of `tensor` except its offset. For that, it gives the storage's key and the
+ * number of elements to skip. */
 static bool describe(const struct pickle *pickle, uint32_t object, struct torch_tensor *tensor,
                      struct span *key, uint64_t *skipped) {
     uint32_t arguments = find_arguments(pickle, object, &tensor->dtype);

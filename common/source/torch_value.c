@@ -11,12 +11,13 @@ struct splitter {
     struct torch_file file;
     struct place place; /* of the archive */
     struct buffer *path;
-    uint64_t budget; /* a pickle that repeats its parts can stand for far more than its size */
+    uint64_t
+        budget; /* limits the work, since a pickle that repeats its parts can expand enormously */
 };
 
 /* What an object has in it, at any depth. Without either flag it is a plain value. */
 enum content {
-    HAS_TENSORS = 1, /* that a path reaches */
+    HAS_TENSORS = 1, /* that a key path can reach */
     HAS_OTHERS = 2,
 };
 
@@ -84,7 +85,7 @@ static int add_leaf(struct checkpoint_index *checkpoint_index, const struct buff
     return r == 0 && !vec_push(&checkpoint_index->archives, archive) ? error_memory(err) : r;
 }
 
-/* The encoding has been appended to the checkpoint index's values. */
+/* The caller has appended the value's encoding to the bytes of the checkpoint index's values. */
 static int add_value(struct checkpoint_index *checkpoint_index, const struct buffer *path,
                      uint32_t file, struct error *err) {
     size_t number = blobs_count(&checkpoint_index->values);
@@ -108,7 +109,8 @@ int torch_add_unreadable(struct checkpoint_index *checkpoint_index, const struct
     return add_typed(checkpoint_index, path, NO_INDEX, TYPE_UNREADABLE, span_of(cause), err);
 }
 
-/* Only for a tensor in another order than row-major is the archive read again at a load. */
+/* A row-major tensor gets the place of its elements. Any other tensor gets that of its archive,
+ * which a load reads again to locate it. */
 static int add_tensor(struct splitter *splitter, uint32_t number, struct error *err) {
     static const uint64_t origin[MAX_DIMS];
     struct torch_tensor tensor;
@@ -126,7 +128,8 @@ static int add_tensor(struct splitter *splitter, uint32_t number, struct error *
                     (struct archive){dense ? 0 : splitter->file.size, number}, err);
 }
 
-/* With 0 for the object, the archive as it is. */
+/* Adds an object as an archive of its own. If `number` is 0, it adds the whole archive
+ * unchanged. */
 static int add_archive(struct splitter *splitter, uint32_t number, struct error *err) {
     const struct torch_file *file = &splitter->file;
     struct buffer archive = {0};
@@ -215,17 +218,18 @@ int torch_add_file(struct checkpoint_index *checkpoint_index, struct store *stor
                       "and save a dict such as a state_dict()");
     if (r == 0)
         r = checkpoint_index_add_file(checkpoint_index, span_of(name), splitter.file.size, err);
-    /* Each level looks at all that is below it. */
+    /* The budget is large because each level of the split examines everything below it. */
     splitter.budget = MIB + 256 * (uint64_t)pickle->size;
     if (r == 0)
         r = split_items(&splitter, pickle->top, 0, err);
     torch_file_close(&splitter.file);
     buffer_free(&path);
-    return r < 0 ? source_blame(store, name, err) : 0;
+    return r < 0 ? source_prefix_error(store, name, err) : 0;
 }
 
-/* A stock checkpoint's metadata does not say where in its archive a shard's bytes are, or in what
- * order. Looking only when it is wanted spares each node a read of every other node's shards. */
+/* The metadata of a torch DCP checkpoint does not say where in its archive a shard's bytes are, or
+ * in what order. Looking only when a shard is wanted spares each node a read of every other node's
+ * shards. */
 int torch_locate(const struct checkpoint_index *checkpoint_index, struct store *store,
                  uint32_t shard, uint64_t *offset, uint64_t *strides, struct error *err) {
     const struct place *place = &checkpoint_index->places.at[shard];
@@ -241,7 +245,7 @@ int torch_locate(const struct checkpoint_index *checkpoint_index, struct store *
 
     struct torch_file file;
     struct torch_tensor tensor = {0};
-    uint64_t size = checkpoint_index->kind == SOURCE_STOCK ? archive->size : TO_THE_END;
+    uint64_t size = checkpoint_index->kind == SOURCE_TORCH_DCP ? archive->size : TO_THE_END;
     int r = torch_file_open(&file, store, name, place->offset, size, err);
     if (r == 0) {
         uint32_t object =

@@ -1,14 +1,14 @@
-/* What a torch.save() archive holds, as leaves of a checkpoint index. Blocks. */
+/* Adds what a torch.save() archive holds to a checkpoint index, as leaves. The functions block. */
 #pragma once
 
 #include "common/format/checkpoint_index.h"
 
-/* The types of the values that stand for what is not split into leaves. */
+/* The type names of the values that stand for objects which are not split into leaves. */
 #define TYPE_ARCHIVE "torch.save"    /* an archive, for Python's torch.load() */
 #define TYPE_UNREADABLE "unreadable" /* a message that says why */
 
-/* Adds one of a stock checkpoint's values, which is the archive at this place, at or under `path`.
- * It is split into leaves if it is only plain containers and tensors. */
+/* Adds a value of a torch DCP checkpoint, which is the archive at `place`, at or under `path`. The
+ * value is split into leaves if it holds only plain containers and tensors. */
 int torch_add_value(struct checkpoint_index *checkpoint_index, struct store *store,
                     struct buffer *path, struct place place, uint64_t size, struct error *err);
 
@@ -17,15 +17,15 @@ int torch_add_value(struct checkpoint_index *checkpoint_index, struct store *sto
 int torch_add_file(struct checkpoint_index *checkpoint_index, struct store *store, const char *name,
                    struct error *err);
 
-/* Adds a leaf that fails, with this cause, only the loads that want it. */
+/* Adds a leaf that cannot be read. Only the loads that want it fail, with this cause. */
 int torch_add_unreadable(struct checkpoint_index *checkpoint_index, const struct buffer *path,
                          const char *cause, struct error *err);
 
-/* The checkpoint index's `locate`. */
+/* The `locate` function of a checkpoint index that has archives. */
 int torch_locate(const struct checkpoint_index *checkpoint_index, struct store *store,
                  uint32_t shard, uint64_t *offset, uint64_t *strides, struct error *err);
 
-/* Fails, with the cause, if the leaf is unreadable; or if it is `needed_as_tensor` and is a tensor
- * that only torch.load() can build. */
+/* Fails with the recorded cause if the leaf is unreadable. With `needed_as_tensor`, also fails for
+ * a tensor that only torch.load() can build. */
 int torch_check_leaf(const struct checkpoint_index *checkpoint_index, uint32_t leaf,
                      bool needed_as_tensor, struct error *err);

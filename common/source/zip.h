@@ -36,5 +36,5 @@ struct zip_writer {
 
 void zip_add(struct zip_writer *zip, const char *name, struct span bytes);
 
-/* Also frees the writer. */
+/* Writes the directory, and frees what the writer holds. */
 void zip_finish(struct zip_writer *zip);

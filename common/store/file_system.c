@@ -22,8 +22,8 @@ static long checked(long result) {
     return result < 0 ? -errno : result;
 }
 
-/* Whether most of a few samples are in the page cache. Linux says yes for a file that this user
- * may not write, which is then read through the cache. */
+/* Whether most of a few sampled pages are in the page cache. Linux reports every page as cached for
+ * a file that this user may not write, so such a file is read through the cache. */
 static bool is_cached(int file) {
     enum {
         SAMPLES = 16
@@ -43,13 +43,13 @@ static bool is_cached(int file) {
 }
 
 static int linux_open(int folder, const char *name, unsigned flags, mode_t mode) {
-    /* O_NONBLOCK: a named pipe in a file's place must not hang the daemon. */
+    /* O_NONBLOCK keeps a named pipe in a file's place from hanging the daemon. */
     int how = O_CLOEXEC | (flags & OPEN_CREATE ? O_WRONLY | O_CREAT | O_EXCL : O_NONBLOCK) |
               (flags & OPEN_NO_LINK ? O_NOFOLLOW : 0) | (flags & OPEN_WRITABLE ? O_RDWR : 0);
     int file = (int)CALL(openat(folder, name, how, mode));
     if (file >= 0 && flags & OPEN_CACHED && is_cached(file))
         flags = 0;
-    /* Set afterwards, since an open that refuses O_DIRECT leaves the new file behind. */
+    /* O_DIRECT is set afterwards, since an open() that refuses it leaves the new file behind. */
     if (file >= 0 && (!(flags & OPEN_DIRECT) || fcntl(file, F_SETFL, O_DIRECT) < 0)) {
         direct_refusals += (flags & OPEN_DIRECT) != 0;
         fcntl(file, F_SETFL, 0);
@@ -57,7 +57,8 @@ static int linux_open(int folder, const char *name, unsigned flags, mode_t mode)
     return file;
 }
 
-/* A cached size may be that of the file which this one has replaced. */
+/* Forces a fresh status, since a cached size may be that of the file which this one has
+ * replaced. */
 static int linux_status(int file, struct object_status *status) {
     struct statx found;
     if (statx(file, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_TYPE | STATX_SIZE | STATX_MTIME,
@@ -71,8 +72,9 @@ static int linux_status(int file, struct object_status *status) {
 }
 
 static int linux_reserve(int file, uint64_t size) {
-    /* Before it fails, fallocate() takes all that is free, and so fails other writers too. A file
-     * system without it may compress, or may not know its size. */
+    /* Check the free space first, because a failing fallocate() takes all that is free, and so
+     * fails other writers too. A file system without fallocate() may compress or may not know its
+     * size, so its free space proves nothing. */
     struct statvfs space;
     if (fstatvfs(file, &space) == 0 && space.f_blocks && space.f_frsize &&
         size / space.f_frsize > space.f_bfree && CALL(fallocate(file, 0, 0, 1)) == 0)
@@ -102,7 +104,7 @@ static int linux_truncate(int file, uint64_t size) {
     return (int)CALL(ftruncate(file, (off_t)size));
 }
 
-/* Never retried: a second fsync can succeed although the data is lost. */
+/* fsync() is never retried, because a second call can succeed although the data is lost. */
 static int linux_sync(int file) {
     return (int)checked(fsync(file));
 }
@@ -184,7 +186,7 @@ static int linux_sync_folder(int folder, unsigned levels_up) {
         return own == -EACCES && levels_up ? 0 : own;
     int r = linux_sync(own);
     close(own);
-    /* Network file systems that have nothing to sync in a folder say so with these. */
+    /* Network file systems that have nothing to sync in a folder return these codes. */
     return r == -EINVAL || r == -ENOTSUP || r == -ENOSYS || r == -EROFS ? 0 : r;
 }
 

@@ -9,17 +9,17 @@
 
 enum open_flags {
     OPEN_CREATE = 1,    /* a new file for writing; otherwise an existing one for reading */
-    OPEN_DIRECT = 2,    /* past the page cache, where the file system allows it */
-    OPEN_CACHED = 4,    /* but not if the file is in the page cache already */
-    OPEN_NO_LINK = 8,   /* not through a symbolic link */
-    OPEN_WRITABLE = 16, /* an existing file; NFS asks for this before an exclusive lock */
+    OPEN_DIRECT = 2,    /* bypass the page cache, where the file system allows it */
+    OPEN_CACHED = 4,    /* ignore OPEN_DIRECT if the file is in the page cache already */
+    OPEN_NO_LINK = 8,   /* do not follow a symbolic link */
+    OPEN_WRITABLE = 16, /* an existing file for writing; NFS needs this for an exclusive lock */
 };
 
 struct file_system {
     int (*open)(int folder, const char *name, unsigned flags, mode_t mode);
-    /* Asks the server, where there is one. */
+    /* On a network file system, this asks the server and not the cache. */
     int (*status)(int file, struct object_status *status);
-    /* Sets space aside, where the file system can. */
+    /* Preallocates space, where the file system can. */
     int (*reserve)(int file, uint64_t size);
     /* These may do less than asked; a read returns 0 at the end of the file. */
     ssize_t (*read)(int file, void *data, size_t size, uint64_t offset);
@@ -27,7 +27,8 @@ struct file_system {
     int (*truncate)(int file, uint64_t size);
     int (*sync)(int file);
     int (*close)(int file);
-    /* Returns false if another's lock is in the way. A file system without locks gives true. */
+    /* Returns false if another process's lock is in the way. A file system without locks gives
+     * true. */
     bool (*try_lock)(int file, bool exclusive);
 
     int (*rename)(int folder, const char *from, const char *to);
@@ -41,7 +42,7 @@ struct file_system {
     int (*open_folder)(int folder, const char *name, unsigned flags);
     int (*make_folder)(int folder, const char *name, mode_t mode);
     int (*remove_folder)(int folder, const char *name);
-    /* Appends the names, each with its NUL, but for ".", ".." and links that lead nowhere. */
+    /* Appends the folder's names, each with its NUL. Leaves out ".", ".." and dangling links. */
     int (*list)(int folder, struct blobs *names);
     /* Syncs the folder that lies `levels_up` above this one. */
     int (*sync_folder)(int folder, unsigned levels_up);
@@ -51,5 +52,5 @@ struct file_system {
 
 extern const struct file_system linux_file_system;
 
-/* How often it has gone through the page cache because OPEN_DIRECT was refused. */
+/* Returns how often I/O has gone through the page cache because O_DIRECT was refused. */
 uint64_t file_system_direct_refusals(void);

@@ -1,4 +1,4 @@
-/* The store of a folder that a client has named. */
+/* Converts between a Folder message and a store. */
 #pragma once
 
 #include "common/store/store.h"
@@ -8,12 +8,13 @@
 int store_from_message(const Pb__Folder *message, int descriptor, struct store **out,
                        struct error *err);
 
-/* The reverse, for a store that was made so. The message and the descriptor that it returns are
+/* The reverse of store_from_message(). Returns the descriptor. The message and the descriptor are
  * borrowed from the store. */
 int store_to_message(const struct store *store, Pb__Folder *message);
 
-/* The name of the one file in the folder that the message is for, or nothing. */
+/* Returns the name of the one file in the folder that the message is for, or an empty span. */
 struct span folder_message_file(const Pb__Folder *message);
 
-/* Sets *out to that name, which the caller frees, or to NULL. */
+/* Sets *out to a copy of folder_message_file(), which the caller frees, or to NULL if there is no
+ * file. */
 int folder_message_copy_file(const Pb__Folder *message, char **out, struct error *err);

@@ -14,7 +14,7 @@ struct posix_store {
     int folder;
     mode_t file_mode, folder_mode;
     bool confined;
-    bool created; /* by the call that opened it */
+    bool created; /* the call that opened the folder made it */
 };
 
 struct posix_object {
@@ -28,7 +28,7 @@ struct posix_upload {
     int file; /* -1 once it is sealed */
     uint64_t bulk_size;
     bool only_if_absent;
-    const char *temporary_name; /* follows `name` */
+    const char *temporary_name; /* stored after `name`, in the same allocation */
     char name[];
 };
 
@@ -90,7 +90,8 @@ static int posix_read(struct object *object, void *data, size_t size, uint64_t o
 
 static void posix_close(struct object *object) {
     struct posix_object *opened = CONTAINER_OF(object, struct posix_object, object);
-    /* The daemon's loop is what lets go of a checkpoint that was kept for a reader. */
+    /* The daemon's event loop closes the manifests that were kept for readers, and it must not
+     * block. */
     if (opened->flags & READ_TO_KEEP)
         close_in_background(opened->file);
     else
@@ -144,14 +145,15 @@ static int posix_create(struct store *store, const struct upload_options *option
                         OPEN_CREATE | (options->bulk_size ? OPEN_DIRECT : 0), posix->file_mode);
     if (file < 0)
         return file;
-    /* Direct writes that extend a file take turns, and a full disk is better met now. */
+    /* Preallocate, because direct writes that extend a file are serialized, and because a full disk
+     * is better found now. */
     int r = options->bulk_size
                 ? posix->fs->reserve(file, round_up(options->bulk_size, BULK_ALIGNMENT))
                 : 0;
     return wrap_upload(store, options, file, r, out);
 }
 
-/* A hard link. Sealing syncs the file, and with it the count of its links. */
+/* The copy is a hard link. Sealing syncs the file, and with it the count of its links. */
 static int posix_create_copy(struct store *store, const struct upload_options *options,
                              struct store *from, const char *name, struct upload **out) {
     const struct posix_store *posix = posix_of(store);
@@ -191,7 +193,7 @@ static int posix_write(struct upload *upload, struct span data, uint64_t offset)
 static int posix_seal(struct upload *upload) {
     struct posix_upload *own = upload_of(upload);
     const struct file_system *fs = posix_of(upload->store)->fs;
-    /* The last write was rounded up. */
+    /* The last write was rounded up to BULK_ALIGNMENT, so the padding is cut off. */
     int r = own->bulk_size % BULK_ALIGNMENT ? fs->truncate(own->file, own->bulk_size) : 0;
     if (r == 0)
         r = fs->sync(own->file);
@@ -205,7 +207,8 @@ static bool is_unsupported(int code) {
            code == -EINVAL;
 }
 
-/* A file system without hard links leaves only a look before the rename. */
+/* Uses a hard link, which is atomic. On a file system without hard links, it can only check before
+ * it renames. */
 static int rename_if_absent(const struct posix_store *posix, const char *from, const char *to) {
     int r = posix->fs->link(posix->folder, from, posix->folder, to);
     if (r == 0)
@@ -232,7 +235,7 @@ static void posix_release(struct upload *upload) {
     free(upload_of(upload));
 }
 
-/* Any other fault is left for the save to meet. */
+/* Tests only whether renaming is supported. The save itself will report any other fault. */
 static int posix_probe(struct store *store, const char *name, const char *other_name) {
     const struct posix_store *posix = posix_of(store);
     int file = posix->fs->open(posix->folder, name, OPEN_CREATE, 0600);
@@ -285,7 +288,7 @@ static struct guarded_path path_in_guard(const char *guard) {
     return path;
 }
 
-/* The guard's maker may be moving one more file into it. */
+/* The guard's creator may still be moving a file into it. */
 static int remove_guard(const struct posix_store *posix, const char *guard) {
     int r = posix->fs->remove_folder(posix->folder, guard);
     if (r != -ENOTEMPTY && r != -EEXIST)
@@ -325,7 +328,8 @@ static int posix_open_folder(struct store *store, const char *name, unsigned fla
                              struct store **out) {
     const struct posix_store *posix = posix_of(store);
     unsigned how = flags & FOLDER_NO_LINK ? OPEN_NO_LINK : link_flag(posix);
-    /* A folder that exists is what matters, even where this user could not have made it. */
+    /* If the folder exists, a failure to make it is ignored, since this user need not have that
+     * right. */
     int made = flags & FOLDER_CREATE
                    ? posix->fs->make_folder(posix->folder, name, posix->folder_mode)
                    : -EEXIST;
@@ -438,7 +442,8 @@ int posix_open_child(int parent, const char *name, unsigned flags, mode_t folder
     return r;
 }
 
-/* Most often only the last folder is missing, so it begins there. Cuts `path` short. */
+/* Opens the path, and goes up only if that fails, since most often just the last folder is missing.
+ * Truncates `path`. */
 static int open_from_the_end(char *path, unsigned flags, int access, uint32_t *created) {
     int folder = (int)TEMP_FAILURE_RETRY(open(path, access | O_DIRECTORY | O_CLOEXEC));
     if (folder >= 0 || errno != ENOENT)

@@ -10,15 +10,16 @@ struct posix_options {
     const struct file_system *file_system; /* NULL for the real one */
 };
 
-/* Takes the folder's descriptor, even when it gives NULL for lack of memory. Does not block. */
+/* Takes the folder's descriptor, even when it returns NULL for lack of memory. Does not block. */
 struct store *posix_store_new(int folder, const char *path, struct posix_options options);
 
-/* The store keeps the descriptor. */
+/* The store still owns the descriptor. */
 int posix_store_descriptor(const struct store *store);
 struct posix_options posix_store_options(const struct store *store);
 
-/* These two return the descriptor of a folder, in spite of cached misses. The flags are those of
- * store_open_folder(). They count in *created the folders that they make, and those below them. */
+/* Both return the descriptor of a folder, even if the kernel has cached a failed look-up of it. The
+ * flags are those of store_open_folder(). They add to *created each folder that they make, and each
+ * folder below such a one. */
 int posix_open_child(int parent, const char *name, unsigned flags, mode_t folder_mode,
                      uint32_t *created);
 int posix_open_path(const char *path, unsigned flags, uint32_t *created);

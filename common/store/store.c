@@ -3,12 +3,12 @@
 #include <limits.h>
 
 enum {
-    /* NFS keeps a miss for up to 60 s by default. */
+    /* By default, NFS caches a failed look-up for up to 60 s. */
     CACHED_MISS_MS = 75000,
     CACHED_MISS_POLL_MS = 100,
 };
 
-/* How far one operation has got with trying again. */
+/* The state of one operation's retries. */
 struct retry {
     struct store *store;
     size_t errors;
@@ -26,18 +26,20 @@ void store_unref(struct store *store) {
         store->ops->free(store);
 }
 
-/* Waits and returns true if the result is an error that may pass, as after a Lustre eviction. */
+/* Waits and returns true if the result is an error that may be transient, as after a Lustre
+ * eviction. */
 static bool retry_error(struct retry *retry, int result) {
     static const unsigned pauses_ms[] = {10, 100, 500};
-    bool may_pass = result == -EIO || result == -ESTALE || result == -ETIMEDOUT ||
-                    result == -EAGAIN || result == -ESHUTDOWN;
-    if (!may_pass || retry->errors == COUNT_OF(pauses_ms))
+    bool is_transient = result == -EIO || result == -ESTALE || result == -ETIMEDOUT ||
+                        result == -EAGAIN || result == -ESHUTDOWN;
+    if (!is_transient || retry->errors == COUNT_OF(pauses_ms))
         return false;
     retry->store->ops->pause(retry->store, pauses_ms[retry->errors++]);
     return true;
 }
 
-/* The same for a look-up. It may replace a miss by the reason why that cannot be believed. */
+/* Like retry_error(), but also retries a miss that a listing contradicts. If a miss cannot be
+ * confirmed, it replaces *result by another error. */
 static bool retry_look_up(struct retry *retry, const char *name, int *result) {
     if (*result != -ENOENT || !retry->store->ops->list)
         return retry_error(retry, *result);
@@ -49,7 +51,8 @@ static bool retry_look_up(struct retry *retry, const char *name, int *result) {
         *result = r < 0 ? r : -EIO;
     if (!listed || *result != -ENOENT)
         return false;
-    /* At first the object may simply be new. */
+    /* The first retry does not wait, since the object may simply have been created after the
+     * look-up. */
     if (retry->listed) {
         retry->store->ops->pause(retry->store, CACHED_MISS_POLL_MS);
         retry->waited_ms += CACHED_MISS_POLL_MS;

@@ -1,11 +1,11 @@
-/* A store is a folder of immutable objects. It offers what an object store can, so that a cluster's
- * file system is never asked for more.
+/* A store is a folder of immutable objects. It offers only what an object store can, so that a
+ * cluster's file system is never asked for more.
  *
- * A listing is current, and so is the content of an object that opens with READ_CURRENT. A look-up
- * may fail with -ENOENT for a while although the object exists. No operation needs a lock.
+ * A listing is current, and so is the content of an object that is opened with READ_CURRENT. A
+ * look-up may fail with -ENOENT for a while although the object exists. No operation needs a lock.
  *
- * Unless a function says otherwise it may block, is callable from any thread, and returns 0 or a
- * negative errno. */
+ * Unless its comment says otherwise, a function may block, is callable from any thread, and returns
+ * 0 or a negative errno. */
 #pragma once
 
 #include <stdatomic.h>
@@ -17,12 +17,14 @@
  * reaches up to the next multiple. */
 #define BULK_ALIGNMENT (4 * KIB)
 
-/* Each kind of store begins its own struct with this one, and likewise for the next two. */
+/* Each kind of store embeds this struct at the start of its own. It does the same with struct
+ * object and struct upload. */
 struct store {
     const struct store_ops *ops;
     atomic_uint references;
     char *path; /* for messages */
-    /* How many transfers at a time it takes to fill a node's link, if that is many; or 0. */
+    /* How many concurrent transfers it takes to fill a node's network link, or 0 if a few are
+     * enough. */
     unsigned transfers;
 };
 
@@ -45,8 +47,9 @@ enum read_flags {
     READ_BULK = 1,    /* in bulk transfers, which may bypass caches */
     READ_CACHED = 2,  /* with READ_BULK: use a cache that already holds the object */
     READ_CURRENT = 4, /* objects of this name get replaced, and the newest is wanted */
-    /* While the object is open for one of these two, opening it for the other gives -EBUSY. This is
-     * a courtesy to readers, which a store may extend to some nodes only, or to none. */
+    /* While an object is open with one of these two flags, opening it with the other gives -EBUSY.
+     * This is only a courtesy to readers: a store may offer it on some nodes only, or not at
+     * all. */
     READ_TO_KEEP = 8,
     READ_TO_REMOVE = 16,
 };
@@ -65,27 +68,28 @@ enum folder_flags {
     FOLDER_NO_LINK = 2, /* fail with -ELOOP or -ENOTDIR if it is a link to a folder elsewhere */
 };
 
-/* A store that can only be read has the first group alone. */
+/* A read-only store fills in only the operations from `open` to `free`. */
 struct store_ops {
     int (*open)(struct store *store, const char *name, unsigned flags, struct object **out);
     /* Reads exactly `size` bytes, or fails with -ENODATA. Reads may run side by side. */
     int (*read)(struct object *object, void *data, size_t size, uint64_t offset);
     void (*close)(struct object *object);
-    /* Appends the names of objects, uploads, guards and folders, each with its NUL. NULL in a store
-     * that has no caches and whose manifest says what it holds. */
+    /* Appends the names of objects, uploads, guards and folders, each with its NUL. May be NULL in
+     * a store that has no caches and whose manifest says what it holds. */
     int (*list)(struct store *store, struct blobs *names);
-    /* Waits. All waiting for a store is done here, so that a simulation can keep the time. */
+    /* Sleeps. All waiting for a store goes through this, so that a simulation can control the
+     * time. */
     void (*pause)(struct store *store, unsigned ms);
     /* Does not block. */
     void (*free)(struct store *store);
 
     int (*create)(struct store *store, const struct upload_options *options, struct upload **out);
-    /* An upload that has the content of an object in `from`, which the store shares or copies by
-     * itself. It takes no writes. Fails wherever the store cannot do that. */
+    /* Creates an upload with the content of an object in `from`, which the store shares or copies
+     * by itself. The upload takes no writes. Fails if the store cannot do that. */
     int (*create_copy)(struct store *store, const struct upload_options *options,
                        struct store *from, const char *name, struct upload **out);
-    /* May be NULL. For an upload of that size: writes go quickest in pieces of this size, at
-     * multiples of it. Does not block. */
+    /* May be NULL. Returns the size of the fastest writes for an upload of `bulk_size`; they should
+     * start at multiples of that size. Does not block. */
     uint64_t (*part_size)(uint64_t bulk_size);
     /* Writes may come in any order, and run side by side. */
     int (*write)(struct upload *upload, struct span data, uint64_t offset);
@@ -98,8 +102,8 @@ struct store_ops {
     /* Frees the upload, whether or not it is finished, and changes nothing. Does not block. */
     void (*release)(struct upload *upload);
 
-    /* Fails with -ENOTSUP if uploads cannot be finished here. It may use the two names meanwhile.
-     */
+    /* Fails with -ENOTSUP if uploads cannot be finished in this store. It may use the two names for
+     * its test. */
     int (*probe)(struct store *store, const char *name, const char *other_name);
 
     /* Creates a small object, or fails with -EEXIST. Of several callers at most one succeeds.
@@ -109,13 +113,14 @@ struct store_ops {
     int (*copy)(struct store *store, const char *from, const char *to);
     /* Sets an object's time to now. */
     int (*touch)(struct store *store, const char *name);
-    /* A guard lets others cancel removals that its maker has decided on and not yet carried out. */
+    /* Creates a guard. By removing the guard, other processes can cancel the removals that its
+     * creator has decided on but not yet carried out. */
     int (*create_guard)(struct store *store, const char *name);
     /* Removes an object, an upload or a guard. Unless `guard` is NULL, it removes nothing and fails
      * with -ENOENT once the guard of that name has been removed. */
     int (*remove)(struct store *store, const char *name, const char *guard);
-    /* Makes the changes of names so far durable; and, with `parents`, the folder itself and that
-     * many folders around it, which may be new. */
+    /* Makes all changes of names so far durable. With `parents`, it also makes the folder itself
+     * durable, and that many folders around it, which may be new. */
     int (*sync)(struct store *store, unsigned parents);
 
     int (*open_folder)(struct store *store, const char *name, unsigned flags, struct store **out);
@@ -123,16 +128,17 @@ struct store_ops {
     int (*remove_folder)(struct store *store, const char *name);
     /* Fails with -EEXIST if `to` is taken. */
     int (*rename_folder)(struct store *store, const char *from, const char *to);
-    /* Whether two stores with these operations are the same folder. */
+    /* Whether two stores of this kind are the same folder. */
     bool (*is_same)(struct store *store, struct store *other);
 };
 
-/* These two do not block. The second accepts NULL. */
+/* Neither blocks. store_unref() accepts NULL. */
 struct store *store_ref(struct store *store);
 void store_unref(struct store *store);
 
-/* The next five try again for a moment after an I/O error. They give -ENOENT only for a name that a
- * listing lacks as well, and otherwise wait until the cached miss has expired. */
+/* The functions from here to store_read() retry for a moment after an I/O error. They return
+ * -ENOENT only for a name that a listing lacks as well. If the listing has the name, they wait
+ * until the cached miss has expired. */
 int store_open(struct store *store, const char *name, unsigned flags, struct object **out);
 int store_open_folder(struct store *store, const char *name, unsigned flags, struct store **out);
 int store_list(struct store *store, struct blobs *names); /* replaces the names */
@@ -141,9 +147,10 @@ int object_read(struct object *object, void *data, size_t size, uint64_t offset)
 int store_read(struct store *store, const char *name, uint64_t most, struct buffer *out,
                struct object_status *status);
 
-/* These too try again. A name that is already gone is no error for the first. */
+/* These two retry after an I/O error as well. Removing a name that is gone already succeeds. */
 int store_remove(struct store *store, const char *name, const char *guard);
-int store_create_mark(struct store *store, const char *name); /* an empty object, or -EEXIST */
+/* Creates an empty object, or fails with -EEXIST. */
+int store_create_mark(struct store *store, const char *name);
 
 /* Creates an upload, writes the bytes and seals it. On failure nothing is left of it. */
 int store_upload(struct store *store, const struct upload_options *options, struct span bytes,
@@ -151,7 +158,7 @@ int store_upload(struct store *store, const struct upload_options *options, stru
 
 bool store_is_same(struct store *store, struct store *other);
 
-/* These two accept NULL. */
+/* Both accept NULL. */
 void object_close(struct object *object);
 void upload_release(struct upload *upload);
 
@@ -161,8 +168,8 @@ static inline const char *listed_name(const struct blobs *names, size_t index) {
 
 bool listing_has(const struct blobs *names, const char *name);
 
-/* Adds a name as a listing has it. False if memory runs out. */
+/* Adds a name in the form of a listing, with its NUL. Returns false if memory runs out. */
 bool listing_add(struct blobs *names, const char *name);
 
-/* Whether a name that a checkpoint gives stays within its folder. */
+/* Whether a file name from a checkpoint is safe to open, because it stays within the folder. */
 bool is_plain_name(struct span name);

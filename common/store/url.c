@@ -79,7 +79,7 @@ int url_create_descriptor(const char *url, struct error *err) {
 
 int url_read_descriptor(int descriptor, struct buffer *out, struct error *err) {
     struct stat status;
-    /* Only a memfd has seals, so neither of the other calls can hang. */
+    /* Only a memfd has seals, so after this check neither fstat() nor pread() can hang. */
     int seals = fcntl(descriptor, F_GET_SEALS);
     bool sound = seals >= 0 && (seals & SEALS) == SEALS && fstat(descriptor, &status) == 0 &&
                  status.st_size > 0 && (uint64_t)status.st_size <= DESCRIPTOR_MAX;

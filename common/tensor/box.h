@@ -25,7 +25,7 @@ static inline uint64_t box_volume(struct box box) {
     return volume_of(box.extent, box.dims);
 }
 
-/* Stores what the boxes share. False if that is nothing. */
+/* Stores the intersection of the boxes. Returns false if it is empty. */
 static inline bool box_intersect(struct box a, struct box b, uint64_t *offset, uint64_t *extent) {
     for (unsigned d = 0; d < a.dims; d++) {
         uint64_t begin = MAX(a.offset[d], b.offset[d]);
@@ -58,7 +58,7 @@ static inline void strides_of(const uint64_t *extent, unsigned dims, uint64_t *s
     }
 }
 
-/* The dimensions from the largest stride to the smallest. */
+/* Lists the dimensions from the largest stride to the smallest. */
 static inline void order_by_stride(const uint64_t *strides, unsigned dims, uint8_t *order) {
     for (unsigned d = 0; d < dims; d++) {
         unsigned at = d;

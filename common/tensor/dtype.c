@@ -2,7 +2,7 @@
 
 #include "common/base/util.h"
 
-/* Append only. */
+/* Manifests store the positions in this table, so only append to it. */
 static const struct dtype dtypes[] = {
     {NULL, NULL, 0},
     {"bool", "BOOL", 1},

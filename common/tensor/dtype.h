@@ -8,7 +8,7 @@ enum {
     DTYPE_MAX_SIZE = 16
 };
 
-/* Those that the code names. */
+/* The dtypes that the code refers to by name. */
 enum {
     DTYPE_UINT8 = 2,
     DTYPE_FLOAT16 = 10,
@@ -29,15 +29,16 @@ struct dtype {
     uint8_t size;
 };
 
-/* NULL for a number that is no dtype. */
+/* Returns NULL for a number that is not a dtype. */
 const struct dtype *dtype_get(unsigned number);
 
-/* 0 for a name that is no dtype. */
+/* These return 0 for a name that is not a dtype. */
 unsigned dtype_by_name(const char *name);
 unsigned dtype_by_safetensors(const char *name);
 
-/* Whether every supported stock reader loads a safetensors file that holds it. */
-static inline bool dtype_suits_stock(unsigned number) {
+/* Whether the safetensors reader of every supported PyTorch release loads a file with this
+ * dtype. */
+static inline bool dtype_is_portable(unsigned number) {
     return number <= DTYPE_E5M2 && dtype_get(number)->safetensors;
 }
 

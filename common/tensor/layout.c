@@ -197,7 +197,8 @@ bool leaf_index_build(struct leaf_index *index, const struct layout *layout) {
     index->shards = new_array(layout->shards.count, sizeof *index->shards);
     if (!starts || !index->shards)
         return false;
-    /* A counting sort, in which filling moves each start down by one place to where it belongs. */
+    /* This is a counting sort. The starts are first stored one position too high, and filling in
+     * the shards advances each to its final value. */
     for (size_t i = 0; i < layout->shards.count; i++)
         starts[layout->shards.at[i].leaf + 2]++;
     for (size_t leaf = 0; leaf < layout->leaves.count; leaf++)

@@ -21,18 +21,18 @@ enum {
 /* A leaf's type is a dtype or one of these. */
 enum {
     LEAF_VALUE = 0x80,
-    LEAF_EMPTY_MAPPING = 0x81, /* a value that gives way to other ranks' keys under it */
+    LEAF_EMPTY_MAPPING = 0x81, /* a value that is dropped if other ranks have keys under its path */
 };
 
 struct leaf {
     uint8_t type, dims;
     bool frozen;    /* not being trained, and so likely to be the same at the next save */
-    uint32_t shape; /* where it starts in layout.shapes */
+    uint32_t shape; /* the index of its first extent in layout.shapes */
 };
 
 struct shard {
     uint32_t leaf, rank;
-    size_t box; /* where it starts in layout.boxes */
+    size_t box; /* the index of its first number in layout.boxes */
 };
 
 struct layout {
@@ -41,22 +41,21 @@ struct layout {
     vec_u64 shapes;
     VEC(struct shard) shards;
     vec_u64 boxes;
-    /* Where recent boxes start, by hash. A model's layers repeat, so most shards can share one. */
+    /* Indexes of recent boxes, by hash. A model's layers repeat, so most shards can share a box. */
     size_t recent[RECENT_BOXES];
 };
 
-/* Returns 1 if the leaf is new, 0 if its path was there already (whatever its type), or an error.
- */
+/* Returns 1 if the leaf is new, 0 if its path was there already with any type, or an error. */
 int layout_add_leaf(struct layout *layout, struct span path, unsigned type, unsigned dims,
                     const uint64_t *shape, uint32_t *leaf, struct error *err);
-/* layout_add_leaf() with a leaf of another layout. */
+/* Like layout_add_leaf(), with a leaf of another layout. */
 int layout_copy_leaf(struct layout *layout, const struct layout *from, uint32_t from_leaf,
                      uint32_t *leaf, struct error *err);
 int layout_add_shard(struct layout *layout, uint32_t leaf, uint32_t rank, const uint64_t *offset,
                      const uint64_t *extent, struct error *err);
 
-/* Appends all of `from`'s shards in their order, giving them to `rank` unless that is NO_INDEX.
- * Fails if the two disagree about a leaf. */
+/* Appends all of `from`'s shards in their order, and assigns them to `rank` unless that is
+ * NO_INDEX. Fails if the two layouts disagree about a leaf. */
 int layout_merge(struct layout *layout, const struct layout *from, uint32_t rank,
                  struct error *err);
 
@@ -91,7 +90,7 @@ static inline const uint64_t *layout_shape(const struct layout *layout, uint32_t
     return layout->shapes.at + layout->leaves.at[leaf].shape;
 }
 
-/* 0 for a value. */
+/* Returns 0 for a value. */
 static inline unsigned layout_element_size(const struct layout *layout, uint32_t leaf) {
     return layout_is_value(layout, leaf) ? 0 : dtype_get(layout->leaves.at[leaf].type)->size;
 }

@@ -3,7 +3,7 @@
 
 #include "common/tensor/layout.h"
 
-/* A message that borrows from its layout and owns a few columns. It points into itself, so it must
+/* A message that borrows from its layout and owns a few arrays. It points into itself, so it must
  * not be moved. */
 struct layout_message {
     Pb__Layout layout;
@@ -19,7 +19,7 @@ void layout_message_free(struct layout_message *message);
 /* Appends a packed Layout; sets out->failed on failure. */
 void layout_pack(const struct layout *layout, struct buffer *out);
 
-/* These add to an empty layout, the tree first. A NULL message is an empty one. */
+/* These fill an empty layout. Read the tree before the shards. A NULL message counts as empty. */
 int layout_read_tree(struct layout *layout, const Pb__Tree *tree, struct error *err);
 int layout_read_shards(struct layout *layout, const Pb__Shards *shards, struct error *err);
 int layout_unpack(struct layout *layout, struct span bytes, struct error *err);

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-/* A reader pads a list up to its highest position. */
+/* Positions are limited because a reader pads a list up to its highest position. */
 enum {
     MAX_POSITION = 100000000
 };

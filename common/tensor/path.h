@@ -14,7 +14,7 @@ enum key_kind {
     KEY_NUMBER = 2, /* an integer key of a mapping */
     KEY_LIST = 3,   /* a position in a list */
     KEY_TUPLE = 4,  /* a position in a tuple */
-    KEY_RANK = 5,   /* the rank whose own this part of the state is */
+    KEY_RANK = 5,   /* the rank to which this part of the state belongs */
 };
 
 struct key {
@@ -25,7 +25,7 @@ struct key {
 
 void path_append(struct buffer *path, const struct key *key);
 
-/* Takes the first key off `rest`. False at the end, or at malformed bytes. */
+/* Takes the first key off `rest`. Returns false at the end, or at malformed bytes. */
 bool path_next(struct span *rest, struct key *key);
 
 int path_check(struct span path, struct error *err);
@@ -44,5 +44,5 @@ void path_dotted(struct span path, struct buffer *out);
 /* Appends the dotted name, with control characters escaped, and a NUL. */
 void path_list(struct span path, struct buffer *out);
 
-/* The dotted name, fit for a message. */
+/* Returns the dotted name in a form that suits a message. */
 struct shown show_path(struct span path);

@@ -25,8 +25,8 @@ enum {
 /* The unit of checksums and of reading. Every file and segment starts on a block in the stream. */
 #define BLOCK_SIZE_DEFAULT (256 * KIB)
 
-/* A stretch of a file and its place in the stream. It starts on a block of the file, and ends on
- * one or at the end of the file. */
+/* A range of a file, and its place in the stream. It starts on a block boundary of the file, and
+ * ends on one or at the end of the file. */
 struct segment {
     uint32_t file;
     uint64_t file_offset, stream_offset, size;

@@ -1,4 +1,4 @@
-/* A layout that never changes, so that caches can tell it by its address. */
+/* A layout that never changes, so that caches can identify it by its address. */
 #pragma once
 
 #include "common/tensor/layout.h"
@@ -6,7 +6,7 @@
 /* References are counted on one thread; any thread may read the layout. */
 struct shared_layout {
     unsigned references;
-    size_t value_count; /* shards that are values */
+    size_t value_count; /* how many of the shards are values */
     struct layout layout;
 };
 

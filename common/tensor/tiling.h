@@ -1,4 +1,4 @@
-/* Whether shards cover a tensor exactly. */
+/* Checks whether shards cover a tensor exactly. */
 #pragma once
 
 #include "common/tensor/layout.h"
@@ -10,8 +10,8 @@ struct tile {
 
 typedef VEC(struct tile) vec_tiles;
 
-/* Replaces `tiles` by the leaf's shards that are not empty, ordered by box and then by rank, so
- * that replicas are neighbours. */
+/* Fills `tiles` with the leaf's non-empty shards, sorted by box and then by rank, so that replicas
+ * are neighbours. */
 bool tiles_collect(vec_tiles *tiles, const struct layout *layout, const struct leaf_index *index,
                    uint32_t leaf);
 

@@ -2,7 +2,7 @@
 
 struct containers {
     struct intern paths;
-    struct buffer kinds; /* of each one's keys */
+    struct buffer kinds; /* the kind of each container's keys */
 };
 
 static int visit(struct containers *containers, const struct layout *layout, uint32_t leaf,

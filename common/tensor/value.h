@@ -14,7 +14,7 @@ enum value_tag {
     VALUE_LIST = 'l',
     VALUE_TUPLE = 't',
     VALUE_MAPPING = 'd',
-    VALUE_TYPED = 'x', /* the name of a type, then one value that stands for the object */
+    VALUE_TYPED = 'x', /* the name of a type, then one value that encodes the object */
 };
 
 /* One value without its children, which follow it. */
@@ -30,7 +30,7 @@ struct value_item {
 
 void value_append(struct buffer *out, const struct value_item *item);
 
-/* Takes the first item off `rest`. False if it is malformed. */
+/* Takes the first item off `rest`. Returns false if the item is malformed. */
 bool value_next(struct span *rest, struct value_item *item);
 
 /* Takes a whole value off `rest`, which is known to start with one. */
@@ -41,5 +41,5 @@ bool value_is_valid(struct span bytes);
 
 bool value_is_empty_mapping(struct span bytes);
 
-/* A valid value as a person would write it, cut short if it is long. */
+/* Formats a valid value as a person would write it, cut short if it is long. */
 struct shown show_value(struct span bytes);

@@ -28,18 +28,18 @@ static int open_device(struct imports *imports, const Pb__GpuShards__Device *mes
         return r;
     if (needs_existing_context && !cuda_has_context(device))
         return decline_without_context(err);
-    if (!vec_push(&imports->events, NULL) || !vec_reserve(&imports->lanes, 1))
+    if (!vec_push(&imports->events, NULL) || !vec_reserve(&imports->queues, 1))
         return error_memory(err);
     if ((r = cuda_primary_context(device, &context, err)) < 0)
         return r;
-    imports->lanes.at[imports->lanes.count++] =
-        (struct gpu_lane){.context = context, .device = device};
+    imports->queues.at[imports->queues.count++] =
+        (struct gpu_queue){.context = context, .device = device};
     if ((r = cuda_enter(context, err)) < 0)
         return r;
     CUevent event;
     r = CUDA_CALL(err, cuIpcOpenEventHandle, &event, handle);
     if (r == 0)
-        r = gpu_lane_open(vec_last(&imports->lanes), *vec_last(&imports->events) = event, err);
+        r = gpu_queue_open(vec_last(&imports->queues), *vec_last(&imports->events) = event, err);
     cuda_leave();
     return r;
 }
@@ -86,26 +86,26 @@ static int open_chunks(struct imported_allocation *opened, const Pb__GpuShards__
     for (size_t i = 0; r == 0 && i < message->n_chunks; i++)
         r = map_chunk(&opened->chunks, message->chunks[i], socket, &reader, err);
     frame_reader_free(&reader);
-    return r < 0 ? r : vmm_grant(&opened->chunks, device, err);
+    return r < 0 ? r : vmm_allow_access(&opened->chunks, device, err);
 }
 
-static int blame_transport(const Pb__GpuShards__Allocation *message, struct error *err) {
+static int transport_error(const Pb__GpuShards__Allocation *message, struct error *err) {
     enum transport transport = message->n_chunks ? TRANSPORT_VMM : TRANSPORT_IPC;
     error_prefix(err, "through %s", transport_name(transport));
     return err->code = transport_code(transport);
 }
 
 static int check_probe(const struct imported_allocation *opened, uint64_t seed,
-                       struct gpu_lane *lane, struct error *err) {
+                       struct gpu_queue *queue, struct error *err) {
     struct probe_pattern expected, found = {0};
     probe_pattern_fill(&expected, seed);
-    int r = opened->size < sizeof found ? malformed(err) : cuda_enter(lane->context, err);
+    int r = opened->size < sizeof found ? malformed(err) : cuda_enter(queue->context, err);
     if (r < 0)
         return r;
-    if ((r = gpu_lane_wait(lane, err)) == 0 &&
-        (r = CUDA_CALL(err, cuMemcpyDtoHAsync, &found, opened->base, sizeof found, lane->stream)) ==
-            0)
-        r = gpu_lane_wait(lane, err);
+    if ((r = gpu_queue_wait(queue, err)) == 0 &&
+        (r = CUDA_CALL(err, cuMemcpyDtoHAsync, &found, opened->base, sizeof found,
+                       queue->stream)) == 0)
+        r = gpu_queue_wait(queue, err);
     cuda_leave();
     if (r == 0 && memcmp(&found, &expected, sizeof found) != 0)
         r = error_set(err, -EIO, "a known pattern arrived changed");
@@ -116,27 +116,27 @@ int imports_check_probes(struct imports *imports, const Pb__GpuShards *message, 
     for (size_t i = 0; i < imports->allocations.count; i++) {
         const struct imported_allocation *opened = &imports->allocations.at[i];
         uint64_t seed = message->allocations[i]->probe;
-        if (seed && check_probe(opened, seed, &imports->lanes.at[opened->lane], err) < 0)
-            return blame_transport(message->allocations[i], err);
+        if (seed && check_probe(opened, seed, &imports->queues.at[opened->queue], err) < 0)
+            return transport_error(message->allocations[i], err);
     }
     return 0;
 }
 
 static int open_allocation(struct imports *imports, const Pb__GpuShards__Allocation *message,
                            int socket, struct error *err) {
-    if (message->device >= imports->lanes.count)
+    if (message->device >= imports->queues.count)
         return malformed(err);
-    if (!vec_push(&imports->allocations, (struct imported_allocation){.lane = message->device}))
+    if (!vec_push(&imports->allocations, (struct imported_allocation){.queue = message->device}))
         return error_memory(err);
     struct imported_allocation *opened = vec_last(&imports->allocations);
-    const struct gpu_lane *lane = &imports->lanes.at[message->device];
-    int r = cuda_enter(lane->context, err);
+    const struct gpu_queue *queue = &imports->queues.at[message->device];
+    int r = cuda_enter(queue->context, err);
     if (r < 0)
         return r;
-    r = message->n_chunks ? open_chunks(opened, message, lane->device, socket, err)
+    r = message->n_chunks ? open_chunks(opened, message, queue->device, socket, err)
                           : open_handle(opened, from_binary(message->handle), err);
     cuda_leave();
-    return r < 0 ? blame_transport(message, err) : 0;
+    return r < 0 ? transport_error(message, err) : 0;
 }
 
 static int read_shards(struct imports *imports, const Pb__GpuShards *message, struct error *err) {
@@ -156,7 +156,7 @@ static int read_shards(struct imports *imports, const Pb__GpuShards *message, st
         struct imported_shard shard = {
             words[GPU_SHARD_NUMBER],
             {allocation->base + offset,
-             gpu_route(allocation->lane, (uint32_t)words[GPU_SHARD_ALLOCATION]), (unsigned)size,
+             gpu_route(allocation->queue, (uint32_t)words[GPU_SHARD_ALLOCATION]), (unsigned)size,
              (unsigned)dims, words + GPU_SHARD_WORDS,
              (const int64_t *)words + GPU_SHARD_WORDS + dims}};
         if (!shard_memory_within(&shard.memory, allocation->base, allocation->size))
@@ -170,8 +170,8 @@ static int read_shards(struct imports *imports, const Pb__GpuShards *message, st
 }
 
 int imports_open_devices(struct imports *imports, const Pb__GpuShards *message, struct error *err) {
-    if (!message || !message->n_devices || message->n_devices > MAX_LANES ||
-        !message->n_allocations || message->n_allocations >= NO_INDEX / MAX_LANES)
+    if (!message || !message->n_devices || message->n_devices > MAX_GPU_QUEUES ||
+        !message->n_allocations || message->n_allocations >= NO_INDEX / MAX_GPU_QUEUES)
         return malformed(err);
     int r = cuda_load(err);
     for (size_t i = 0; r == 0 && i < message->n_devices; i++)
@@ -214,7 +214,7 @@ bool imports_close_memory(struct imports *imports) {
         struct imported_allocation *opened = &imports->allocations.at[i];
         if (!opened->base)
             continue;
-        if (cuda_enter(imports->lanes.at[opened->lane].context, &ignored) < 0) {
+        if (cuda_enter(imports->queues.at[opened->queue].context, &ignored) < 0) {
             healthy = false;
             continue;
         }
@@ -231,21 +231,21 @@ bool imports_close_memory(struct imports *imports) {
 bool imports_close(struct imports *imports) {
     bool healthy = true;
     struct error ignored;
-    for (uint32_t lane = 0; lane < imports->lanes.count; lane++) {
-        if (cuda_enter(imports->lanes.at[lane].context, &ignored) < 0) {
+    for (uint32_t queue = 0; queue < imports->queues.count; queue++) {
+        if (cuda_enter(imports->queues.at[queue].context, &ignored) < 0) {
             healthy = false;
             continue;
         }
-        healthy &= gpu_lane_close(&imports->lanes.at[lane]);
-        if (imports->events.at[lane])
-            healthy &= cuda.cuEventDestroy(imports->events.at[lane]) == CUDA_SUCCESS;
+        healthy &= gpu_queue_close(&imports->queues.at[queue]);
+        if (imports->events.at[queue])
+            healthy &= cuda.cuEventDestroy(imports->events.at[queue]) == CUDA_SUCCESS;
         cuda_leave();
     }
     if (!healthy || !imports_close_memory(imports))
         return false;
-    for (uint32_t lane = 0; !imports->keeps_contexts && lane < imports->lanes.count; lane++)
-        cuda_release_context(imports->lanes.at[lane].device);
-    vec_free(&imports->lanes);
+    for (uint32_t queue = 0; !imports->keeps_contexts && queue < imports->queues.count; queue++)
+        cuda_release_context(imports->queues.at[queue].device);
+    vec_free(&imports->queues);
     vec_free(&imports->events);
     return true;
 }

@@ -1,12 +1,12 @@
 /* A trainer's GPU memory, opened in this process for the length of one copy. */
 #pragma once
 
-#include "common/cuda/lane.h"
+#include "common/cuda/queue.h"
 #include "common/cuda/vmm.h"
 #include "proto/client.pb-c.h"
 
 struct imported_allocation {
-    uint32_t lane;
+    uint32_t queue;
     CUdeviceptr base;
     size_t size;
     struct vmm_range chunks; /* zeroed for a legacy handle */
@@ -18,30 +18,32 @@ struct imported_shard {
 };
 
 struct imports {
-    VEC(struct gpu_lane) lanes; /* one for each device, waiting for the trainer's event */
+    VEC(struct gpu_queue) queues; /* one for each device, waiting for the trainer's event */
     VEC(CUevent) events;
     VEC(struct imported_allocation) allocations;
     VEC(struct imported_shard) shards;
     bool leaked;         /* a handle did not close */
-    bool keeps_contexts; /* or else they are given back at the end, unless another copy has them */
+    bool keeps_contexts; /* if not, they are released at the end, unless another copy holds them */
 };
 
-/* These two fill a zeroed `imports`, which needs imports_close() even on failure. Every shard is
- * checked against the size of its allocation. `socket` gives the descriptors of chunks. The message
- * is borrowed until the end. */
+/* Both fill a zeroed `imports`, which needs imports_close() even on failure. Every shard is checked
+ * against the size of its allocation. `socket` is the GPU fd channel, which gives the descriptors
+ * of chunks. The message is borrowed until imports_close(). */
 int imports_open_devices(struct imports *imports, const Pb__GpuShards *message, struct error *err);
 int imports_open_memory(struct imports *imports, const Pb__GpuShards *message, int socket,
                         struct error *err);
 
-/* Looks for each probe's pattern, which waits for the trainer's queued work. */
+/* Reads each probe and checks its pattern. This waits for the trainer's queued work. */
 int imports_check_probes(struct imports *imports, const Pb__GpuShards *message, struct error *err);
 
 /* Fills zeroed regions with the transfer's pieces of the open shards. */
 int imports_find_regions(const struct imports *imports, const Pb__Transfer *transfer,
                          struct regions *regions, struct error *err);
 
-/* Undoes imports_open_memory(). No copy is under way. False if a context is no longer usable. */
+/* Undoes imports_open_memory(). No copy may be in flight. Returns false if a context is no longer
+ * usable. */
 bool imports_close_memory(struct imports *imports);
 
-/* Afterwards the trainer may free its memory and events. False likewise. */
+/* Closes everything, after which the trainer may free its memory and events. Returns false if a
+ * context is no longer usable. */
 bool imports_close(struct imports *imports);

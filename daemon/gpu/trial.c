@@ -22,19 +22,20 @@ static const struct imported_allocation *largest_allocation(const struct imports
     return largest;
 }
 
-/* By the GPU's clock, which leaves out the wait for the trainer's work. The context is current. */
-static int time_copies(struct gpu_lane *lane, CUdeviceptr from, void *to, size_t size, float *ms,
+/* Uses the GPU's clock, which leaves out the wait for the trainer's work. The context is
+ * current. */
+static int time_copies(struct gpu_queue *queue, CUdeviceptr from, void *to, size_t size, float *ms,
                        struct error *err) {
     CUevent start = NULL, end = NULL;
     int r = CUDA_CALL(err, cuEventCreate, &start, CU_EVENT_DEFAULT);
     if (r == 0 && (r = CUDA_CALL(err, cuEventCreate, &end, CU_EVENT_DEFAULT)) == 0)
-        r = CUDA_CALL(err, cuEventRecord, start, lane->stream);
+        r = CUDA_CALL(err, cuEventRecord, start, queue->stream);
     for (unsigned i = 0; r == 0 && i < SAMPLE_COPIES; i++)
-        r = CUDA_CALL(err, cuMemcpyDtoHAsync, to, from, size, lane->stream);
+        r = CUDA_CALL(err, cuMemcpyDtoHAsync, to, from, size, queue->stream);
     if (r == 0)
-        r = CUDA_CALL(err, cuEventRecord, end, lane->stream);
+        r = CUDA_CALL(err, cuEventRecord, end, queue->stream);
     struct error later;
-    int waited = gpu_lane_wait(lane, r < 0 ? &later : err);
+    int waited = gpu_queue_wait(queue, r < 0 ? &later : err);
     if (r == 0 && (r = waited) == 0)
         r = cuda_check(cuda.elapsed_time(ms, start, end), "cuEventElapsedTime", err);
     if (start)
@@ -46,17 +47,18 @@ static int time_copies(struct gpu_lane *lane, CUdeviceptr from, void *to, size_t
 
 static int measure_bus(struct imports *imports, double *ms_per_byte, struct error *err) {
     const struct imported_allocation *source = largest_allocation(imports);
-    struct gpu_lane *lane = &imports->lanes.at[source->lane];
+    struct gpu_queue *queue = &imports->queues.at[source->queue];
     size_t size = MIN(source->size, SAMPLE_BYTES);
     struct mapping *scratch = mapping_new_private(size);
     if (!scratch)
         return error_memory(err);
-    /* If this cannot be pinned, neither can the staging buffers, and the rate is theirs. */
-    pin_now(scratch, lane->context, lane->device, err);
+    /* If this memory cannot be pinned, neither can the staging buffers, so the measured rate still
+     * applies. */
+    pin_now(scratch, queue->context, queue->device, err);
     float ms = 0;
-    int r = cuda_enter(lane->context, err);
+    int r = cuda_enter(queue->context, err);
     if (r == 0) {
-        r = time_copies(lane, source->base, scratch->data, size, &ms, err);
+        r = time_copies(queue, source->base, scratch->data, size, &ms, err);
         cuda_leave();
     }
     *ms_per_byte = ms / (double)(SAMPLE_COPIES * size);

@@ -6,8 +6,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/copy/copier.h"
 #include "common/copy/mapping.h"
-#include "common/copy/mover.h"
 #include "common/cuda/pins.h"
 #include "common/net/frame.h"
 #include "daemon/gpu/trial.h"
@@ -24,27 +24,27 @@ struct copy {
     Pb__FromDaemon *message;
     int socket;
     struct mapping *staging;             /* NULL if the transfer has none */
-    VEC(struct mapping *) direct_copies; /* the staging buffer of each */
+    VEC(struct mapping *) direct_copies; /* the snapshot buffer of each direct copy */
     struct imports imports;
     struct regions regions;
 
-    /* Under the worker's mutex. */
-    struct mover *mover; /* once it is open */
+    /* The worker's mutex guards the remaining fields. */
+    struct copier *copier; /* NULL until the shards are open */
     uint64_t limit;
-    bool cancelled, recalled, concluded; /* recalled: by the trainer, and so cancelled too */
+    bool cancelled, revoked, finished; /* `revoked` is by the trainer, and implies `cancelled` */
     TAILQ_ENTRY(copy) link;
 };
 
 struct worker {
     struct pool *pool;
     struct frame_reader reader;
-    int enclosed; /* the socket for the next transfer, or -1 */
+    int next_socket; /* the GPU fd channel of the next transfer, or -1 */
     TAILQ_HEAD(, copy) copies;
     pthread_mutex_t mutex, send_mutex;
-    struct mappings mappings; /* the main thread's */
+    struct mappings mappings; /* only the main thread uses these */
 };
 
-static void tell(const struct copy *copy, uint64_t done, const struct error *err) {
+static void send_report(const struct copy *copy, uint64_t done, const struct error *err) {
     Pb__Progress progress = PB__PROGRESS__INIT;
     Pb__Failure failure = err ? error_to_message(err) : (Pb__Failure){0};
     uint64_t request = copy->message->request;
@@ -62,32 +62,32 @@ static void tell(const struct copy *copy, uint64_t done, const struct error *err
 }
 
 /* The trainer may free its memory as soon as it hears the result, so the handles close first. */
-static void conclude(void *context, const struct error *err) {
+static void finish_copy(void *context, const struct error *err) {
     struct copy *copy = context;
     if (!imports_close(&copy->imports)) {
-        /* Only the end of the process now lets go of the trainer's memory for certain. */
+        /* Now only the end of this process releases the trainer's memory for certain. */
         log_line(LOG_ERR, "CUDA worker: %s; exiting", err ? err->message : "the driver has failed");
         _exit(1);
     }
     struct worker *worker = copy->worker;
     pthread_mutex_lock(&worker->mutex);
-    copy->concluded = true;
+    copy->finished = true;
     if (copy->socket >= 0)
         shutdown(copy->socket, SHUT_RDWR);
-    tell(copy, copy->message->transfer->stream_size, err);
+    send_report(copy, copy->message->transfer->stream_size, err);
     pthread_mutex_unlock(&worker->mutex);
 }
 
 static void progress(void *copy, uint64_t done) {
-    tell(copy, done, NULL);
+    send_report(copy, done, NULL);
 }
 
-static bool is_recalled(const struct copy *copy) {
+static bool is_revoked(const struct copy *copy) {
     return poll(&(struct pollfd){copy->socket, POLLRDHUP, 0}, 1, 0) > 0;
 }
 
 static int cancelled(const struct copy *copy, struct error *err) {
-    if (copy->recalled)
+    if (copy->revoked)
         return error_set(err, -ECONNRESET,
                          "it exited or gave up during the copy of its GPU shards");
     return error_set(err, -ECANCELED, "the GPU copy was cancelled");
@@ -112,55 +112,58 @@ static int open_shards(struct copy *copy, struct error *err) {
     return r < 0 ? r : check_cancelled(copy, err);
 }
 
-/* Fills one track for each lane. */
-static void make_tracks(struct copy *copy, struct gpu_copy work, struct mover_track *tracks) {
-    for (uint32_t lane = 0; lane < copy->imports.lanes.count; lane++)
-        tracks[lane] = gpu_lane_track(&copy->imports.lanes.at[lane], lane, work);
+/* Fills in one backend for each queue. */
+static void make_backends(struct copy *copy, struct gpu_copy work, struct copy_backend *backends) {
+    for (uint32_t queue = 0; queue < copy->imports.queues.count; queue++)
+        backends[queue] = gpu_queue_backend(&copy->imports.queues.at[queue], queue, work);
 }
 
-/* All of a snapshot's staging buffer is there from the start, so this needs no mover. */
-static int copy_loan(struct copy *copy, const Pb__Transfer *direct_copy, struct mapping *staging,
-                     struct error *err) {
+/* A snapshot buffer is complete from the start, so a direct copy has no limit to wait for and needs
+ * no copier. */
+static int run_direct_copy(struct copy *copy, const Pb__Transfer *direct_copy,
+                           struct mapping *staging, struct error *err) {
     struct regions regions = {0};
-    struct mover_track tracks[MAX_LANES];
-    size_t count = copy->imports.lanes.count;
+    struct copy_backend backends[MAX_GPU_QUEUES];
+    size_t count = copy->imports.queues.count;
     int r = direct_copy->chunk_size && direct_copy->stream_size <= staging->size
                 ? imports_find_regions(&copy->imports, direct_copy, &regions, err)
-                : error_set(err, -EBADMSG, "a loan does not fit its image");
-    make_tracks(copy, (struct gpu_copy){&regions, staging, false}, tracks);
+                : error_set(err, -EBADMSG, "a direct load does not fit its staging buffer");
+    make_backends(copy, (struct gpu_copy){&regions, staging, false}, backends);
     for (uint64_t at = 0; r == 0 && at < direct_copy->stream_size; at += direct_copy->chunk_size) {
         uint64_t end = MIN(at + direct_copy->chunk_size, direct_copy->stream_size);
         r = check_cancelled(copy, err);
         for (size_t i = 0; r == 0 && i < count; i++)
-            r = tracks[i].copy(tracks[i].context, at, end, staging->data + at, err);
+            r = backends[i].copy(backends[i].context, at, end, staging->data + at, err);
     }
     for (size_t i = 0; r == 0 && i < count; i++)
-        r = tracks[i].drain(tracks[i].context, err);
+        r = backends[i].drain(backends[i].context, err);
     regions_free(&regions);
     return r;
 }
 
 static int start_stream(struct copy *copy, struct error *err) {
-    static const struct mover_calls calls = {progress, conclude};
+    static const struct copier_callbacks callbacks = {progress, finish_copy};
     struct worker *worker = copy->worker;
     const Pb__Transfer *transfer = copy->message->transfer;
-    const struct gpu_lane *first = copy->imports.lanes.at;
-    struct mover_track tracks[MAX_LANES];
+    const struct gpu_queue *first = copy->imports.queues.at;
+    struct copy_backend backends[MAX_GPU_QUEUES];
     pin_in_background(copy->staging, transfer->ring_size, first->context, first->device,
                       worker->pool);
-    make_tracks(copy, (struct gpu_copy){&copy->regions, copy->staging, transfer->to_staging},
-                tracks);
+    make_backends(copy, (struct gpu_copy){&copy->regions, copy->staging, transfer->to_staging},
+                  backends);
     pthread_mutex_lock(&worker->mutex);
-    int r = copy->cancelled ? cancelled(copy, err)
-                            : mover_new(&copy->mover, transfer, copy->staging->data, worker->pool,
-                                        tracks, copy->imports.lanes.count, &calls, copy, err);
+    int r = copy->cancelled
+                ? cancelled(copy, err)
+                : copier_new(&copy->copier, transfer, copy->staging->data, worker->pool, backends,
+                             copy->imports.queues.count, &callbacks, copy, err);
     if (r == 0)
-        mover_allow(copy->mover, copy->limit);
+        copier_set_limit(copy->copier, copy->limit);
     pthread_mutex_unlock(&worker->mutex);
     return r;
 }
 
-/* On a thread of its own, so that all of a node's GPUs get their contexts and imports at once. */
+/* Runs on a thread of its own, so that all of a node's GPUs get their contexts and imports at the
+ * same time. */
 static void open_and_start(struct task *task) {
     struct copy *copy = CONTAINER_OF(task, struct copy, opening);
     const Pb__Transfer *transfer = copy->message->transfer;
@@ -168,15 +171,15 @@ static void open_and_start(struct task *task) {
     int r = open_shards(copy, &err);
     if (r == 0) {
         copy->imports.keeps_contexts = true;
-        tell(copy, 0, NULL);
+        send_report(copy, 0, NULL);
     }
     for (size_t i = 0; r == 0 && i < transfer->n_direct_copies; i++)
-        r = copy_loan(copy, transfer->direct_copies[i], copy->direct_copies.at[i], &err);
+        r = run_direct_copy(copy, transfer->direct_copies[i], copy->direct_copies.at[i], &err);
     if (r < 0 || !copy->staging || (r = start_stream(copy, &err)) < 0)
-        conclude(copy, r < 0 ? &err : NULL);
+        finish_copy(copy, r < 0 ? &err : NULL);
 }
 
-static int map_images(struct worker *worker, struct copy *copy, struct error *err) {
+static int map_staging_buffers(struct worker *worker, struct copy *copy, struct error *err) {
     const Pb__Transfer *transfer = copy->message->transfer;
     struct mapping *mapping;
     int descriptor = transfer->has_descriptor ? frame_take_descriptor(&worker->reader) : -1;
@@ -196,7 +199,7 @@ static int map_images(struct worker *worker, struct copy *copy, struct error *er
     return 0;
 }
 
-/* Whatever fails here is tried again, and reported, by the transfer that needs it. */
+/* Failures are ignored here. The transfer that needs the buffer tries again, and reports them. */
 static void take_staging(struct worker *worker, const Pb__StagingBuffer *staging) {
     struct error ignored;
     struct mapping *mapping;
@@ -211,7 +214,7 @@ static void take_staging(struct worker *worker, const Pb__StagingBuffer *staging
         pin_in_background(mapping, mapping->size, context, device, worker->pool);
 }
 
-/* Takes the message. */
+/* Takes ownership of the message. */
 static void start(struct worker *worker, Pb__FromDaemon *message) {
     struct copy *copy = malloc(sizeof *copy);
     if (!copy)
@@ -219,46 +222,47 @@ static void start(struct worker *worker, Pb__FromDaemon *message) {
     *copy = (struct copy){.worker = worker,
                           .opening.run = open_and_start,
                           .message = message,
-                          .socket = worker->enclosed,
+                          .socket = worker->next_socket,
                           .limit = message->transfer->limit};
-    worker->enclosed = -1;
+    worker->next_socket = -1;
     TAILQ_INSERT_TAIL(&worker->copies, copy, link);
 
     struct error err;
-    int r = map_images(worker, copy, &err);
-    if ((copy->recalled = is_recalled(copy)))
+    int r = map_staging_buffers(worker, copy, &err);
+    if ((copy->revoked = is_revoked(copy)))
         r = cancelled(copy, &err);
     if (r == 0)
         pool_submit(worker->pool, &copy->opening);
     else
-        conclude(copy, &err);
+        finish_copy(copy, &err);
 }
 
-/* Obeys the message if there is one for this copy, and frees a copy that is over. */
-static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemon *message) {
+/* Applies the message if it is for this copy, and frees the copy if it is over. `message` may be
+ * NULL. */
+static void update_copy(struct worker *worker, struct copy *copy, const Pb__FromDaemon *message) {
     bool own = message && copy->message->request == message->request;
     pthread_mutex_lock(&worker->mutex);
-    copy->recalled |= !message && !copy->cancelled && is_recalled(copy);
+    copy->revoked |= !message && !copy->cancelled && is_revoked(copy);
     if (own && message->body_case == PB__FROM_DAEMON__BODY_WINDOW) {
         copy->limit = message->window->limit;
-        if (copy->mover)
-            mover_allow(copy->mover, copy->limit);
+        if (copy->copier)
+            copier_set_limit(copy->copier, copy->limit);
     }
-    copy->cancelled |=
-        copy->recalled || (own && message->body_case == PB__FROM_DAEMON__BODY_CANCEL);
-    /* It may be waiting for a descriptor from a trainer that has stopped. */
+    copy->cancelled |= copy->revoked || (own && message->body_case == PB__FROM_DAEMON__BODY_CANCEL);
+    /* Wake the copy's thread, which may be waiting for a descriptor from a trainer that has
+     * stopped. */
     if (copy->cancelled && copy->socket >= 0)
         shutdown(copy->socket, SHUT_RD);
-    bool ending = copy->concluded || (copy->cancelled && copy->mover);
+    bool ending = copy->finished || (copy->cancelled && copy->copier);
     pthread_mutex_unlock(&worker->mutex);
     if (!ending)
         return;
 
-    mover_free(copy->mover);
+    copier_free(copy->copier);
     struct error err;
-    if (!copy->concluded) {
+    if (!copy->finished) {
         (void)cancelled(copy, &err);
-        conclude(copy, &err);
+        finish_copy(copy, &err);
     }
     TAILQ_REMOVE(&worker->copies, copy, link);
     if (copy->socket >= 0)
@@ -272,11 +276,11 @@ static void attend(struct worker *worker, struct copy *copy, const Pb__FromDaemo
     free(copy);
 }
 
-/* Takes the message. */
+/* Takes ownership of the message. */
 static void handle(struct worker *worker, Pb__FromDaemon *message) {
     struct copy *copy, *next;
     TAILQ_FOREACH_SAFE(copy, &worker->copies, link, next)
-        attend(worker, copy, message);
+        update_copy(worker, copy, message);
     if (message->body_case == PB__FROM_DAEMON__BODY_TRANSFER) {
         start(worker, message);
         return;
@@ -290,13 +294,13 @@ static void handle(struct worker *worker, Pb__FromDaemon *message) {
         if (message->passed_socket->for_relay)
             relay_service_start(socket);
         else
-            worker->enclosed = socket;
+            worker->next_socket = socket;
     }
     message_free(message);
 }
 
-/* Until the daemon has sent something, or a trainer wants its memory back. */
-static void wait_for_news(struct worker *worker) {
+/* Waits until the daemon has sent something, or a trainer has revoked its GPU fd channel. */
+static void wait_for_input(struct worker *worker) {
     VEC(struct pollfd) sockets = {0};
     bool ok = vec_push(&sockets, (struct pollfd){WORKER_SOCKET, POLLIN, 0});
     struct copy *copy, *next;
@@ -308,25 +312,26 @@ static void wait_for_news(struct worker *worker) {
     poll(sockets.at, sockets.count, -1);
     vec_free(&sockets);
     TAILQ_FOREACH_SAFE(copy, &worker->copies, link, next)
-        attend(worker, copy, NULL);
+        update_copy(worker, copy, NULL);
 }
 
 int gpu_worker_main(void) {
-    /* It may be stuck in the driver when the daemon dies, and must not go on writing to a GPU. A
-     * signal to the whole process group is the daemon's to handle. */
+    /* The worker dies with the daemon, because it may be stuck in the driver then and must not go
+     * on writing to a GPU. It ignores signals to the whole process group, which the daemon
+     * handles. */
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     prctl(PR_SET_NAME, "dcpd-cuda");
     signal(SIGTERM, SIG_IGN);
     signal(SIGINT, SIG_IGN);
-    /* It would override the setting on which every deadline for NCCL rests. */
+    /* This variable would override the setting on which every deadline for NCCL depends. */
     unsetenv("NCCL_COMM_BLOCKING");
-    static struct worker worker = {.enclosed = -1,
+    static struct worker worker = {.next_socket = -1,
                                    .mutex = PTHREAD_MUTEX_INITIALIZER,
                                    .send_mutex = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&worker.copies);
     worker.pool = pool_new(MAX_THREADS);
     for (int r = worker.pool ? 0 : -ENOMEM; r >= 0 || r == -EAGAIN;) {
-        wait_for_news(&worker);
+        wait_for_input(&worker);
         r = frame_receive(&worker.reader, WORKER_SOCKET);
         void *message;
         while (r >= 0 &&

@@ -1,5 +1,5 @@
 /* The CUDA worker process: `dcpd --cuda-worker`. It copies between trainers' GPU memory and staging
- * buffers, and speaks to the daemon as a client's libdcp does. */
+ * buffers, and speaks to the daemon with the same messages as libdcp. */
 #pragma once
 
 enum {

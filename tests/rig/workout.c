@@ -10,7 +10,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The test counts the allocations of libdcp alone. */
+/* The trainer's own memory bypasses the counting malloc(), so the test counts only libdcp's
+ * allocations. */
 void *__real_malloc(size_t size);
 
 static struct {
@@ -20,7 +21,7 @@ static struct {
     int64_t every;   /* steps between checkpoints; those between are snapshots */
     int64_t lasting; /* steps that a layout lasts */
     uint64_t tensors, rows, columns;
-    CUstream stream; /* if the first tensor is on a GPU */
+    CUstream stream; /* NULL unless the first tensor is on a GPU */
     CUdeviceptr device;
 } run;
 
@@ -55,7 +56,7 @@ static void on_gpu(CUresult result) {
 /* This rank's rows of each tensor, end to end. */
 struct model {
     int64_t layout;
-    uint64_t tensors, first_row, rows, elements; /* the last of one tensor */
+    uint64_t tensors, first_row, rows, elements; /* `elements` counts those of one tensor */
     uint32_t *weights;
     dcp_state *state;
     int step_leaf;
@@ -139,7 +140,7 @@ static void model_check(struct model *model, int64_t step) {
     }
 }
 
-/* Frees the request. */
+/* Waits for the request and frees it. */
 static int finish(int started, dcp_request **request) {
     int r = noted(started < 0 ? started : dcp_wait(*request, DCP_DONE, DCP_FOREVER));
     dcp_request_free(*request);
@@ -147,7 +148,7 @@ static int finish(int started, dcp_request **request) {
     return r;
 }
 
-/* Passes over no step: here none may be damaged. */
+/* Tries only the newest step, since no step may be damaged in these tests. */
 static int resume(dcp_client *client, struct model *model, int64_t *step) {
     dcp_request *request = NULL;
     struct dcp_offer offer = {.step = 0};
@@ -238,7 +239,7 @@ int main(int argc, char **argv) {
     for (int64_t number = 0; number < number_named("attempts", 1); number++) {
         if (attempt(number) < 0)
             return 1;
-        /* So that the test can look at it between attempts. */
+        /* The pause lets the test look at the process between attempts. */
         if (number_named("pause", 0)) {
             say("paused", number);
             getchar();

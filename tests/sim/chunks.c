@@ -203,7 +203,8 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
     return CUDA_SUCCESS;
 }
 
-/* A pool's memory claims a descriptor that only the pool's own functions give. */
+/* A pool's memory reports that it has a descriptor, but only the pool's own functions can give
+ * one. */
 CUresult cuPointerGetAttribute(void *answer, CUpointer_attribute name, CUdeviceptr address) {
     ADMIT(false);
     const struct range *range = range_find(address, 1, true);

@@ -65,7 +65,7 @@ long pay_for(const char *name, size_t bytes) {
 
 void await_other_gpus(const char *activity, int gpu, size_t bytes) {
     enum {
-        PATIENCE_MS = 30000
+        TIMEOUT_MS = 30000
     };
     long wanted = bytes < MIB ? 0 : number_in("together", 0);
     if (wanted)
@@ -76,7 +76,7 @@ void await_other_gpus(const char *activity, int gpu, size_t bytes) {
             found += is_set((char[]){activity[0], '-', 0}, (char[]){(char)('0' + other), 0});
         if (found >= wanted)
             return;
-        if (waited > PATIENCE_MS)
+        if (waited > TIMEOUT_MS)
             violation("one GPU's work waited for another's");
     }
 }
@@ -136,7 +136,8 @@ int share_open(const struct handle *handle) {
     snprintf(name, sizeof name, "sim-%" PRIx64, handle->id);
     if (readlink(path, target, sizeof target - 1) > 0 && strstr(target, name))
         return open(path, O_RDWR | O_CLOEXEC);
-    /* A process that is dying has lost its standard error as well. */
+    /* A dying process has closed its standard error too, so this tells a death from a freed
+     * handle. */
     snprintf(path, sizeof path, "/proc/%d/fd/2", handle->pid);
     if (readlink(path, target, sizeof target - 1) > 0)
         violation("opened a handle whose memory or event has been freed");

@@ -122,7 +122,7 @@ CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr addre
     return CUDA_SUCCESS;
 }
 
-/* Like the real one, it succeeds with zeros for an address that it does not know. */
+/* Like the real driver, this succeeds with zeros for an address that it does not know. */
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void **answers,
                                 CUdeviceptr address) {
     ADMIT(false);
@@ -203,7 +203,7 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
     return CUDA_SUCCESS;
 }
 
-static bool is_an_staging(void *data) {
+static bool is_staging_buffer(void *data) {
     char line[512];
     FILE *maps = fopen("/proc/self/maps", "re");
     bool found = false;
@@ -237,7 +237,7 @@ CUresult cuMemHostRegister(void *data, size_t size, unsigned flags) {
     pthread_mutex_lock(&mutex);
     TAILQ_INSERT_TAIL(&ranges, range, link);
     pthread_mutex_unlock(&mutex);
-    trace(is_an_staging(data) ? "pin" : "pin-other");
+    trace(is_staging_buffer(data) ? "pin" : "pin-other");
     return CUDA_SUCCESS;
 }
 

@@ -15,8 +15,8 @@
  *                                              timed as a minute, whatever the machine's load
  *   free-mib, pin-limit-mib, numa-node         the GPU's free memory, the largest pin, and its node
  *   together                                   large pins and copies wait until so many GPUs have
- *                                              begun one, and it is a violation if they do not
- */
+ *                                              begun one, and it is a violation if they do
+ * not */
 #pragma once
 
 #include <cuda.h>
@@ -65,13 +65,14 @@ long number_in(const char *name, long otherwise);
 /* Sleeps for the cost that the file gives for each MiB, and returns that in microseconds. */
 long pay_for(const char *name, size_t bytes);
 
-/* As "together" says. */
+/* Waits as the file "together" demands. */
 void await_other_gpus(const char *activity, int gpu, size_t bytes);
 
-/* For a call that would break a graph's capture in another thread. */
+/* A call that would break a graph's capture in another thread makes this check. */
 void check_capture_mode(void);
 
-/* What a call returns before doing anything: not initialised, no context, or an injected error. */
+/* Returns the error with which a call fails before it does anything: not initialised, no context,
+ * or an injected error. */
 CUresult admit(const char *call, bool needs_context);
 #define ADMIT(needs_context)                                \
     do {                                                    \
@@ -83,14 +84,15 @@ CUresult admit(const char *call, bool needs_context);
 CUcontext current_context(void);
 int ordinal_of(CUcontext context);
 
-/* Shared memory with a name that no other has; and the same in another process, or -1. */
+/* share_create() makes shared memory with a unique name. share_open() opens it in another process,
+ * or returns -1. */
 int share_create(size_t size, uint64_t *id);
 int share_open(const struct handle *handle);
 
-/* The range that holds all of these bytes, or NULL. */
+/* Returns the range that holds all of these bytes, or NULL. */
 struct range *range_find(uintptr_t address, size_t size, bool device);
 
-/* Addresses that fault, for bytes that are elsewhere. */
+/* Reserves addresses that fault when they are touched. The bytes are mapped elsewhere. */
 struct range *range_reserve(size_t size);
 void range_release(struct range *range);
 

@@ -166,7 +166,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-/* When it fails, the stream has stopped for good. */
+/* If this call fails, the stream has stopped for good. */
 CUresult cuStreamSynchronize(CUstream stream) {
     CUresult admitted = admit(__func__, true);
     if (admitted == CUDA_ERROR_INVALID_CONTEXT || admitted == CUDA_ERROR_NOT_INITIALIZED)
@@ -281,7 +281,7 @@ CUresult cuEventSynchronize(CUevent event) {
     return CUDA_SUCCESS;
 }
 
-/* Under the name that every driver has. */
+/* This is exported under the unversioned name, which every driver has. */
 #undef cuEventElapsedTime
 CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end);
 CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {

@@ -13,7 +13,7 @@
 enum {
     MOST_RANKS = 8,
     MOST_BYTES = 64 << 20,
-    POLLS = 3, /* before anything stops being in progress */
+    POLLS = 3, /* how many polls an operation stays in progress */
 };
 
 struct meeting {

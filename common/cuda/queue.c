@@ -1,42 +1,42 @@
-#include "common/cuda/lane.h"
+#include "common/cuda/queue.h"
 
 #include "common/cuda/pins.h"
 
-int gpu_lane_open(struct gpu_lane *lane, CUevent after, struct error *err) {
+int gpu_queue_open(struct gpu_queue *queue, CUevent after, struct error *err) {
     CUstream stream;
     int r = CUDA_CALL(err, cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
     if (r < 0)
         return r;
-    lane->stream = stream;
-    /* Any other wait than for such an event spins. */
-    for (size_t i = 0; r == 0 && i < LANE_QUEUED_CHUNKS; i++)
-        r = CUDA_CALL(err, cuEventCreate, &lane->events[i],
+    queue->stream = stream;
+    /* Only a wait for a blocking event sleeps. Any other kind of wait spins. */
+    for (size_t i = 0; r == 0 && i < QUEUED_CHUNKS; i++)
+        r = CUDA_CALL(err, cuEventCreate, &queue->events[i],
                       CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
     return r < 0 ? r : CUDA_CALL(err, cuStreamWaitEvent, stream, after, 0);
 }
 
-int gpu_lane_wait(struct gpu_lane *lane, struct error *err) {
-    memset(lane->awaited, 0, sizeof lane->awaited);
-    int r = CUDA_CALL(err, cuEventRecord, lane->events[0], lane->stream);
+int gpu_queue_wait(struct gpu_queue *queue, struct error *err) {
+    memset(queue->awaited, 0, sizeof queue->awaited);
+    int r = CUDA_CALL(err, cuEventRecord, queue->events[0], queue->stream);
     if (r == 0)
-        r = CUDA_CALL(err, cuEventSynchronize, lane->events[0]);
-    /* Nothing may be under way after a failure either. */
+        r = CUDA_CALL(err, cuEventSynchronize, queue->events[0]);
+    /* No copy may remain in flight after a failure either. */
     if (r < 0)
-        cuda.cuStreamSynchronize(lane->stream);
+        cuda.cuStreamSynchronize(queue->stream);
     return r;
 }
 
-bool gpu_lane_close(struct gpu_lane *lane) {
-    if (!lane->stream)
+bool gpu_queue_close(struct gpu_queue *queue) {
+    if (!queue->stream)
         return true;
     struct error ignored;
-    if (lane->events[0])
-        gpu_lane_wait(lane, &ignored);
-    bool healthy = cuda.cuStreamSynchronize(lane->stream) == CUDA_SUCCESS;
-    healthy &= cuda.cuStreamDestroy(lane->stream) == CUDA_SUCCESS;
-    for (size_t i = 0; i < LANE_QUEUED_CHUNKS; i++)
-        healthy &= !lane->events[i] || cuda.cuEventDestroy(lane->events[i]) == CUDA_SUCCESS;
-    *lane = (struct gpu_lane){.context = lane->context, .device = lane->device};
+    if (queue->events[0])
+        gpu_queue_wait(queue, &ignored);
+    bool healthy = cuda.cuStreamSynchronize(queue->stream) == CUDA_SUCCESS;
+    healthy &= cuda.cuStreamDestroy(queue->stream) == CUDA_SUCCESS;
+    for (size_t i = 0; i < QUEUED_CHUNKS; i++)
+        healthy &= !queue->events[i] || cuda.cuEventDestroy(queue->events[i]) == CUDA_SUCCESS;
+    *queue = (struct gpu_queue){.context = queue->context, .device = queue->device};
     return healthy;
 }
 
@@ -61,8 +61,8 @@ static int queue_pitched(const struct rows *rows, uint8_t *host, bool to_host, C
     return CUDA_CALL(err, cuMemcpy2DAsync, &copy, stream);
 }
 
-int gpu_queue_rows(const struct rows *rows, uint8_t *host, bool to_host, CUstream stream,
-                   struct error *err) {
+int gpu_copy_rows_async(const struct rows *rows, uint8_t *host, bool to_host, CUstream stream,
+                        struct error *err) {
     /* The driver takes pitches from the width up to 2^31 - 1. */
     if (rows->count > 1 && rows->address_pitch >= (int64_t)rows->width &&
         rows->address_pitch <= INT32_MAX && rows->stream_pitch <= INT32_MAX)
@@ -77,28 +77,28 @@ int gpu_queue_rows(const struct rows *rows, uint8_t *host, bool to_host, CUstrea
 }
 
 struct chunk {
-    const struct gpu_lane *lane;
+    const struct gpu_queue *queue;
     uint64_t begin;
     uint8_t *staging;
     struct error *err;
-    struct rows held; /* not yet queued, in case the next run goes on from it */
+    struct rows held; /* not queued yet, in case the next run continues it */
 };
 
 static int queue_held(const struct chunk *chunk) {
-    const struct gpu_copy *copy = &chunk->lane->copy;
+    const struct gpu_copy *copy = &chunk->queue->copy;
     if (!chunk->held.count)
         return 0;
     pin_await(copy->mapping, (uint64_t)(chunk->staging - copy->mapping->data));
-    return gpu_queue_rows(&chunk->held, chunk->staging + (chunk->held.stream - chunk->begin),
-                          copy->to_staging, chunk->lane->stream, chunk->err);
+    return gpu_copy_rows_async(&chunk->held, chunk->staging + (chunk->held.stream - chunk->begin),
+                               copy->to_staging, chunk->queue->stream, chunk->err);
 }
 
 static int merge_rows(void *context, const struct rows *rows) {
     struct chunk *chunk = context;
     struct rows *held = &chunk->held;
-    if (rows->lane % MAX_LANES != chunk->lane->number)
+    if (rows->route % MAX_GPU_QUEUES != chunk->queue->number)
         return 0;
-    if (held->count == 1 && rows->count == 1 && rows->lane == held->lane &&
+    if (held->count == 1 && rows->count == 1 && rows->route == held->route &&
         rows->address == held->address + held->width &&
         rows->stream == held->stream + held->width) {
         held->width += rows->width;
@@ -112,36 +112,37 @@ static int merge_rows(void *context, const struct rows *rows) {
 /* Queues the chunk, and waits for the oldest one if the queue is full. */
 static int queue_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *staging,
                        struct error *err) {
-    struct gpu_lane *lane = context;
-    struct chunk chunk = {lane, begin, staging, err, {0}};
-    int r = cuda_enter(lane->context, err);
+    struct gpu_queue *queue = context;
+    struct chunk chunk = {queue, begin, staging, err, {0}};
+    int r = cuda_enter(queue->context, err);
     if (r < 0)
         return r;
-    if ((r = regions_walk(lane->copy.regions, begin, end, merge_rows, &chunk)) == 0)
+    if ((r = regions_walk(queue->copy.regions, begin, end, merge_rows, &chunk)) == 0)
         r = queue_held(&chunk);
-    lane->awaited[lane->turn] = chunk.held.count > 0;
+    queue->awaited[queue->turn] = chunk.held.count > 0;
     if (r == 0 && chunk.held.count)
-        r = CUDA_CALL(err, cuEventRecord, lane->events[lane->turn], lane->stream);
-    lane->turn = (lane->turn + 1) % LANE_QUEUED_CHUNKS;
-    if (r == 0 && lane->awaited[lane->turn])
-        r = CUDA_CALL(err, cuEventSynchronize, lane->events[lane->turn]);
+        r = CUDA_CALL(err, cuEventRecord, queue->events[queue->turn], queue->stream);
+    queue->turn = (queue->turn + 1) % QUEUED_CHUNKS;
+    if (r == 0 && queue->awaited[queue->turn])
+        r = CUDA_CALL(err, cuEventSynchronize, queue->events[queue->turn]);
     cuda_leave();
     return r;
 }
 
 static int drain(void *context, struct error *err) {
-    struct gpu_lane *lane = context;
-    /* Giving up here would leave copies under way, so it is worth a second try. */
-    int r = cuda_enter(lane->context, err);
-    if (r < 0 && (r = cuda_enter(lane->context, err)) < 0)
+    struct gpu_queue *queue = context;
+    /* Giving up here would leave copies in flight, so it is worth a second try. */
+    int r = cuda_enter(queue->context, err);
+    if (r < 0 && (r = cuda_enter(queue->context, err)) < 0)
         return r;
-    r = gpu_lane_wait(lane, err);
+    r = gpu_queue_wait(queue, err);
     cuda_leave();
     return r;
 }
 
-struct mover_track gpu_lane_track(struct gpu_lane *lane, uint32_t number, struct gpu_copy copy) {
-    lane->number = number;
-    lane->copy = copy;
-    return (struct mover_track){queue_chunk, lane, 1, LANE_QUEUED_CHUNKS - 1, drain};
+struct copy_backend gpu_queue_backend(struct gpu_queue *queue, uint32_t number,
+                                      struct gpu_copy copy) {
+    queue->number = number;
+    queue->copy = copy;
+    return (struct copy_backend){queue_chunk, queue, 1, QUEUED_CHUNKS - 1, drain};
 }

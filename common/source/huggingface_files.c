@@ -1,14 +1,14 @@
-#include "common/source/hub_files.h"
+#include "common/source/huggingface_files.h"
 
 #include <limits.h>
 #include <stdio.h>
 
 #include "common/format/manifest.h"
-#include "common/source/hub.h"
+#include "common/source/huggingface.h"
 #include "common/source/native.h"
-#include "common/source/stock.h"
+#include "common/source/torch_dcp.h"
 
-/* A folder's names in order. */
+/* A folder's names, sorted. */
 struct listing {
     struct blobs bytes;
     VEC(const char *) names;
@@ -40,7 +40,7 @@ static bool is_a(const char *name, const char *ending) {
     return *name != '.' && span_ends_with(span_of(name), ending);
 }
 
-static int add(struct hub_files *files, const char *name, struct error *err) {
+static int add(struct hf_files *files, const char *name, struct error *err) {
     struct span with_nul = {(const uint8_t *)name, strlen(name) + 1};
     return intern_add(&files->names, with_nul, NULL) < 0 ? error_memory(err) : 0;
 }
@@ -58,7 +58,7 @@ static int check_listed(const struct listing *listing, const char *tensor, const
     return 0;
 }
 
-static int follow_index(struct hub_files *files, struct store *store, const struct listing *listing,
+static int follow_index(struct hf_files *files, struct store *store, const struct listing *listing,
                         const char *index, struct error *err) {
     json_t *document, *file;
     int r = json_read_file(store, index, &document, err);
@@ -76,7 +76,7 @@ static int follow_index(struct hub_files *files, struct store *store, const stru
             (r = add(files, json_string_value(file), err)) < 0)
             break;
     }
-    return r < 0 ? source_blame(store, index, err) : 0;
+    return r < 0 ? source_prefix_error(store, index, err) : 0;
 }
 
 /* Without an index, only names like "model-00002-of-00003.safetensors" tell what is missing. */
@@ -112,7 +112,7 @@ static int check_series(struct store *store, const struct listing *listing, cons
 }
 
 static int explain_absence(struct store *store, const struct listing *listing, struct error *err) {
-    const char *why = ", no " STOCK_METADATA ", no safetensors file and no pytorch_model.bin";
+    const char *why = ", no " TORCH_DCP_METADATA ", no safetensors file and no pytorch_model.bin";
     for (size_t i = 0; i < listing->names.count; i++) {
         const char *name = listing->names.at[i];
         if (is_a(name, ".distcp") || native_owns(store, name)) {
@@ -124,8 +124,8 @@ static int explain_absence(struct store *store, const struct listing *listing, s
                      store->path, why);
 }
 
-/* The names that transformers and diffusers look for where there are no safetensors. */
-static int take_pickles(struct hub_files *files, struct store *store, const struct listing *listing,
+/* Tries the names that transformers and diffusers look for when there are no safetensors. */
+static int take_pickles(struct hf_files *files, struct store *store, const struct listing *listing,
                         struct error *err) {
     static const char *const names[] = {"pytorch_model.bin", "pytorch_model.bin.index.json",
                                         DIFFUSERS_STEM ".bin.index.json", DIFFUSERS_STEM ".bin"};
@@ -136,7 +136,7 @@ static int take_pickles(struct hub_files *files, struct store *store, const stru
     return explain_absence(store, listing, err);
 }
 
-static int take_all(struct hub_files *files, struct store *store, const struct listing *listing,
+static int take_all(struct hf_files *files, struct store *store, const struct listing *listing,
                     struct error *err) {
     int r = 0;
     for (size_t i = 0; r == 0 && i < listing->names.count; i++) {
@@ -148,7 +148,7 @@ static int take_all(struct hub_files *files, struct store *store, const struct l
         if ((r = check_series(store, listing, name, err)) == 0)
             r = add(files, name, err);
     }
-    return r == 0 && !hub_file_count(files) ? take_pickles(files, store, listing, err) : r;
+    return r == 0 && !hf_file_count(files) ? take_pickles(files, store, listing, err) : r;
 }
 
 static int ambiguous(struct store *store, const char *one, const char *other, struct error *err) {
@@ -156,10 +156,10 @@ static int ambiguous(struct store *store, const char *one, const char *other, st
                      store->path, show_text(span_of(one)).text, show_text(span_of(other)).text);
 }
 
-static int choose_in_folder(struct hub_files *files, struct store *store,
+static int choose_in_folder(struct hf_files *files, struct store *store,
                             const struct listing *listing, struct error *err) {
-    const char *index = has(listing, HUB_INDEX) ? HUB_INDEX : NULL;
-    bool usual = index, single = has(listing, HUB_SINGLE);
+    const char *index = has(listing, HF_INDEX) ? HF_INDEX : NULL;
+    bool usual = index, single = has(listing, HF_SINGLE);
     for (size_t i = 0; !usual && !single && i < listing->names.count; i++) {
         if (!is_a(listing->names.at[i], ".safetensors.index.json"))
             continue;
@@ -167,30 +167,30 @@ static int choose_in_folder(struct hub_files *files, struct store *store,
             return ambiguous(store, index, listing->names.at[i], err);
         index = listing->names.at[i];
     }
-    /* Variants in other dtypes may lie beside it. */
+    /* Variants in other dtypes may lie beside diffusers' main file, and are ignored. */
     if (!index && !single && has(listing, DIFFUSERS_STEM ".safetensors"))
         return add(files, DIFFUSERS_STEM ".safetensors", err);
     if (!index)
         return take_all(files, store, listing, err);
 
     int r = follow_index(files, store, listing, index, err);
-    struct span single_name = {(const uint8_t *)HUB_SINGLE, sizeof HUB_SINGLE};
+    struct span single_name = {(const uint8_t *)HF_SINGLE, sizeof HF_SINGLE};
     if (!single || intern_find(&files->names, single_name) != NO_INDEX)
         return r;
-    if (r != -ENODATA || hub_file_count(files))
-        return r < 0 ? r : ambiguous(store, index, HUB_SINGLE, err);
+    if (r != -ENODATA || hf_file_count(files))
+        return r < 0 ? r : ambiguous(store, index, HF_SINGLE, err);
     /* transformers leaves the index behind when it replaces several files by one. */
-    hub_files_free(files);
-    return add(files, HUB_SINGLE, err);
+    hf_files_free(files);
+    return add(files, HF_SINGLE, err);
 }
 
-int hub_files_choose(struct hub_files *files, struct store *store, const char *file,
-                     struct error *err) {
+int hf_files_choose(struct hf_files *files, struct store *store, const char *file,
+                    struct error *err) {
     if (file && !span_ends_with(span_of(file), ".json")) {
         if (!native_has_mark(store, file))
             return add(files, file, err);
         error_format(err, -EINVAL, 0, "it is one rank's part of a checkpoint; give the folder");
-        return source_blame(store, file, err);
+        return source_prefix_error(store, file, err);
     }
     struct listing listing = {0};
     int r = list(&listing, store, err);
@@ -202,9 +202,9 @@ int hub_files_choose(struct hub_files *files, struct store *store, const char *f
     return r;
 }
 
-void hub_files_free(struct hub_files *files) {
+void hf_files_free(struct hf_files *files) {
     intern_free(&files->names);
     free(files->index_name);
     json_decref(files->weight_map);
-    *files = (struct hub_files){0};
+    *files = (struct hf_files){0};
 }

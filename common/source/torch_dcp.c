@@ -1,4 +1,4 @@
-#include "common/source/stock.h"
+#include "common/source/torch_dcp.h"
 
 #include "common/source/torch_file.h"
 #include "common/source/torch_value.h"
@@ -6,7 +6,7 @@
 #define METADATA_MAX (4 * GIB)
 #define ARCHIVE_END_MAX ((uint64_t)1 << 62)
 
-/* One of the metadata's dicts, by a key in bytes. */
+/* One of the metadata's dicts, indexed by a key in bytes. */
 struct table {
     struct intern keys;
     vec_u32 objects;
@@ -22,18 +22,19 @@ struct importer {
     struct buffer key, path;
 };
 
-int stock_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err) {
-    /* Each save has an id of its own, near the end. */
+int torch_dcp_stamp(struct store *store, struct checkpoint_stamp *stamp, struct error *err) {
+    /* The end of .metadata identifies the checkpoint, since each save writes an id of its own
+     * there. */
     uint8_t tail[4 * KIB];
     struct object *object = NULL;
-    int r = store_open(store, STOCK_METADATA, READ_CURRENT, &object);
+    int r = store_open(store, TORCH_DCP_METADATA, READ_CURRENT, &object);
     struct object_status status = r == 0 ? object->status : (struct object_status){0};
     size_t size = MIN(status.size, sizeof tail);
     if (r == 0)
         r = object_read(object, tail, size, status.size - size);
     object_close(object);
     if (r < 0)
-        return error_system(err, r, "reading %s/" STOCK_METADATA, store->path);
+        return error_system(err, r, "reading %s/" TORCH_DCP_METADATA, store->path);
     *stamp = (struct checkpoint_stamp){checkpoint_id_from((struct span){tail, size}),
                                        status.size + status.modified_ns};
     return 0;
@@ -42,11 +43,12 @@ int stock_stamp(struct store *store, struct checkpoint_stamp *stamp, struct erro
 static int malformed(const struct importer *importer, struct span name, struct error *err) {
     error_format(err, -EBADMSG, 0, "it is malformed at '%s'; use another checkpoint",
                  show_text(name).text);
-    return source_blame(importer->store, STOCK_METADATA, err);
+    return source_prefix_error(importer->store, TORCH_DCP_METADATA, err);
 }
 
 static bool is_allowed(const struct pickle *pickle, uint32_t global) {
-    /* A module that ends in a dot stands for those below it, and no name for all of its names. */
+    /* A module that ends in a dot allows the modules below it. A NULL name allows all names of the
+     * module. */
     static const char *const allowed[][2] = {
         {"torch.distributed.checkpoint.", NULL},
         {"torch.distributed._shard.", NULL},
@@ -122,7 +124,7 @@ static bool build_tables(struct importer *importer) {
     return ok && !importer->key.failed;
 }
 
-/* PyTorch notes each name's keys and list positions, unless it was told not to flatten. */
+/* PyTorch records the keys and list positions of each name, unless it was told not to flatten. */
 static void build_path(struct importer *importer, struct span name) {
     const struct pickle *pickle = &importer->pickle;
     const struct pickle_object *keys = pickle_get(pickle, table_find(&importer->paths, name));
@@ -166,7 +168,7 @@ static int find_archive(struct importer *importer, struct span name, const uint6
     return 0;
 }
 
-/* With NO_INDEX for the leaf, it only checks that the chunk can be read. */
+/* If `leaf` is NO_INDEX, this only checks that the chunk can be read. */
 static int add_chunk(struct importer *importer, struct span name, uint32_t leaf, unsigned dims,
                      uint32_t chunk, struct error *err) {
     const struct pickle *pickle = &importer->pickle;
@@ -186,7 +188,7 @@ static int add_chunk(struct importer *importer, struct span name, uint32_t leaf,
         return r;
     if ((r = checkpoint_index_add_shard(checkpoint_index, leaf, (struct box){dims, offset, extent},
                                         place, err)) < 0)
-        source_blame(importer->store, STOCK_METADATA, err);
+        source_prefix_error(importer->store, TORCH_DCP_METADATA, err);
     return r == 0 && !vec_push(&checkpoint_index->archives, archive) ? error_memory(err) : r;
 }
 
@@ -224,7 +226,7 @@ static int add_tensor(struct importer *importer, struct span name, uint32_t entr
     r = layout_add_leaf(&importer->checkpoint_index->layout, buffer_span(&importer->path), dtype,
                         dims, shape, &leaf, err);
     if (r <= 0)
-        return r < 0 ? source_blame(importer->store, STOCK_METADATA, err)
+        return r < 0 ? source_prefix_error(importer->store, TORCH_DCP_METADATA, err)
                      : malformed(importer, name, err);
     return add_chunks(importer, name, leaf, dims, entry, err);
 }
@@ -236,9 +238,10 @@ static int add_value(struct importer *importer, struct span name, struct error *
     if (r == 0 && (r = torch_add_value(importer->checkpoint_index, importer->store, &importer->path,
                                        place, size, err)) < 0) {
         error_prefix(err, "'%s'", show_text(name).text);
-        source_blame(importer->store, importer->checkpoint_index->files.at[place.file].name, err);
+        source_prefix_error(importer->store, importer->checkpoint_index->files.at[place.file].name,
+                            err);
     }
-    /* The checkpoint is there, even if that file is not. */
+    /* -ENOENT would mean that there is no checkpoint, but only one of its files is missing. */
     return r == -ENOENT ? err->code = -ENODATA : r;
 }
 
@@ -263,14 +266,15 @@ static int add_entries(struct importer *importer, struct error *err) {
     return r;
 }
 
-int stock_read(struct store *store, struct checkpoint_index *checkpoint_index, struct error *err) {
+int torch_dcp_read(struct store *store, struct checkpoint_index *checkpoint_index,
+                   struct error *err) {
     struct importer importer = {.store = store, .checkpoint_index = checkpoint_index};
     struct buffer bytes = {0};
     checkpoint_index->locate = torch_locate;
-    int r = source_read_whole(store, STOCK_METADATA, METADATA_MAX, &bytes, NULL, err);
+    int r = source_read_whole(store, TORCH_DCP_METADATA, METADATA_MAX, &bytes, NULL, err);
     if (r == 0 && (pickle_parse(&importer.pickle, buffer_span(&bytes), err) < 0 ||
                    check_globals(&importer.pickle, err) < 0))
-        r = source_blame(store, STOCK_METADATA, err);
+        r = source_prefix_error(store, TORCH_DCP_METADATA, err);
     if (r == 0)
         r = add_entries(&importer, err);
 
