@@ -25,7 +25,7 @@ enum {
     EXIT_USAGE = 2
 };
 
-/* These give an exit code, or a negative errno. */
+/* These return an exit code, or a negative errno. */
 int command_status(const struct arguments *arguments, struct error *err);
 int command_save(const struct arguments *arguments, struct error *err);
 int command_flush(const struct arguments *arguments, struct error *err);

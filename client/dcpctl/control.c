@@ -1,20 +1,20 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "client/dcpctl/ask.h"
 #include "client/dcpctl/commands.h"
+#include "client/dcpctl/daemons.h"
 #include "client/dcpctl/output.h"
 
-static int ask_and_show(const struct arguments *arguments, const Pb__ToDaemon *message,
-                        struct error *err) {
+static int request_and_print(const struct arguments *arguments, const Pb__ToDaemon *message,
+                             struct error *err) {
     Pb__FromDaemon *answer;
     vec_daemons daemons = {0};
-    struct line *line = NULL;
+    struct connection *connection = NULL;
     int r = daemons_find(arguments->address, &daemons, err);
     if (r == 0)
-        r = daemons_choose(&daemons, arguments->job, &line, err);
+        r = daemons_choose(&daemons, arguments->job, &connection, err);
     if (r == 0)
-        r = ask_on(line, message, &answer, err);
+        r = daemon_request(connection, message, &answer, err);
     daemons_free(&daemons);
     if (r != 0)
         return r;
@@ -40,11 +40,11 @@ int command_save(const struct arguments *arguments, struct error *err) {
     request.job = (char *)arguments->job;
     request.wait = arguments->wait;
     request.stop = arguments->stop;
-    return ask_and_show(arguments, TO_DAEMON(1, SAVE, save, &request), err);
+    return request_and_print(arguments, TO_DAEMON(1, SAVE, save, &request), err);
 }
 
 int command_flush(const struct arguments *arguments, struct error *err) {
     Dcpd__FlushRequest request = DCPD__FLUSH_REQUEST__INIT;
     request.job = (char *)arguments->job;
-    return ask_and_show(arguments, TO_DAEMON(1, FLUSH, flush, &request), err);
+    return request_and_print(arguments, TO_DAEMON(1, FLUSH, flush, &request), err);
 }

@@ -18,7 +18,7 @@ struct totals {
     size_t copied, present, left_out;
 };
 
-/* The copy then removes its unfinished files. A second signal ends the program at once. */
+/* A cancelled copy removes its unfinished files. A second signal ends the program at once. */
 static void interrupt(int signal) {
     (void)signal;
     progress.cancelled = true;
@@ -43,7 +43,7 @@ static int copy_step(struct store *root, struct stored_step step, struct store *
     if (r == 0 && (r = list_folder(from, &names, err)) == 0 &&
         !step_marks_read(&marks, step, &names, pins))
         r = error_memory(err);
-    if (r == 0 && (step.kind == STEP_STOCK || marks.damaged)) {
+    if (r == 0 && (step.kind == STEP_TORCH_DCP || marks.damaged)) {
         fprintf(stderr, "dcpctl: %s is %s, and is left out\n", from->path,
                 marks.damaged ? "damaged" : "PyTorch's");
         totals->left_out++;
@@ -57,7 +57,7 @@ static int copy_step(struct store *root, struct stored_step step, struct store *
     return r;
 }
 
-/* The newest step first, which is the one that a resume needs. */
+/* Copies the newest step first, since that is the one that a resume needs. */
 static int copy_root(struct store *root, const vec_steps *steps, struct store *target,
                      struct totals *totals, struct error *err) {
     struct intern pins = {0};

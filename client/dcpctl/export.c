@@ -8,12 +8,12 @@
 #include "client/dcpctl/commands.h"
 #include "client/dcpctl/output.h"
 #include "client/dcpctl/progress.h"
-#include "client/lib/export_order.h"
+#include "client/lib/export_message.h"
 #include "common/source/json.h"
 #include "common/store/posix.h"
 
-/* The options, and what they point to. */
-struct wishes {
+/* The export's options, and the memory that they point to. */
+struct export_options {
     struct dcp_export options;
     VEC(struct dcp_rename) renames;
     VEC(struct dcp_file_index) indexes;
@@ -40,7 +40,7 @@ static int read_dtype(const char *text, int *dtype, struct error *err) {
                      show_text(span_of(text)).text);
 }
 
-/* A number, or the one before "-of-" in a file's name. */
+/* Reads a file's index from a number, or from the digits before "-of-" in a file's name. */
 static uint32_t index_of(const json_t *file) {
     double number = json_number_value(file);
     const char *name = json_string_value(file), *end = name ? strstr(name, "-of-") : NULL;
@@ -51,46 +51,46 @@ static uint32_t index_of(const json_t *file) {
     return (uint32_t)strtoul(end, NULL, 10);
 }
 
-static int read_mapping(struct wishes *wishes, const char *path, struct error *err) {
+static int read_mapping(struct export_options *parsed, const char *path, struct error *err) {
     struct store *here = posix_store_new(open(".", O_PATH | O_CLOEXEC), *path == '/' ? "" : ".",
                                          (struct posix_options){0});
-    int r = here ? json_read_file(here, path, &wishes->mapping, err) : error_memory(err);
+    int r = here ? json_read_file(here, path, &parsed->mapping, err) : error_memory(err);
     store_unref(here);
-    json_t *names = json_object_get(wishes->mapping, "weight_map"), *file;
+    json_t *names = json_object_get(parsed->mapping, "weight_map"), *file;
     const char *name;
-    json_object_foreach(names ? names : wishes->mapping, name, file) {
-        if (!vec_push(&wishes->indexes, (struct dcp_file_index){name, index_of(file)}))
+    json_object_foreach(names ? names : parsed->mapping, name, file) {
+        if (!vec_push(&parsed->indexes, (struct dcp_file_index){name, index_of(file)}))
             return error_memory(err);
     }
-    wishes->options.indexes = wishes->indexes.at;
-    wishes->options.index_count = wishes->indexes.count;
+    parsed->options.indexes = parsed->indexes.at;
+    parsed->options.index_count = parsed->indexes.count;
     return r;
 }
 
-static int read_wishes(struct wishes *wishes, const struct arguments *arguments,
-                       struct error *err) {
-    struct dcp_export *options = &wishes->options;
+static int read_export_options(struct export_options *parsed, const struct arguments *arguments,
+                               struct error *err) {
+    struct dcp_export *options = &parsed->options;
     *options = (struct dcp_export){sizeof *options, arguments->words.at[2], arguments->key,
                                    .copy_from = arguments->copy_from};
     for (size_t i = 0; i < arguments->renames.count; i++) {
         char *to = arguments->renames.at[i], *from = strsep(&to, "=");
-        if (!vec_push(&wishes->renames, (struct dcp_rename){from, to}))
+        if (!vec_push(&parsed->renames, (struct dcp_rename){from, to}))
             return error_memory(err);
     }
-    options->renames = wishes->renames.at;
-    options->rename_count = wishes->renames.count;
+    options->renames = parsed->renames.at;
+    options->rename_count = parsed->renames.count;
     if (arguments->max_file_size &&
         parse_size(arguments->max_file_size, 0, &options->max_file_size, err) < 0) {
         error_prefix(err, "--max-file-size");
         return error_code(err);
     }
     int r = arguments->dtype ? read_dtype(arguments->dtype, &options->dtype, err) : 0;
-    return r == 0 && arguments->mapping ? read_mapping(wishes, arguments->mapping, err) : r;
+    return r == 0 && arguments->mapping ? read_mapping(parsed, arguments->mapping, err) : r;
 }
 
 static struct export *running;
 
-/* The export then removes its unfinished files. A second signal ends the program at once. */
+/* A cancelled export removes its unfinished files. A second signal ends the program at once. */
 static void interrupt(int signal) {
     (void)signal;
     running->cancelled = true;
@@ -113,26 +113,26 @@ static int run(struct store *folder, const struct checkpoint_index *checkpoint_i
 
 int command_export(const struct arguments *arguments, struct store *folder,
                    const struct checkpoint_index *checkpoint_index, struct error *err) {
-    struct wishes wishes = {0};
-    struct export_order order = {.out.descriptor = -1, .copy_from.descriptor = -1};
-    int r = read_wishes(&wishes, arguments, err);
-    if (r == 0 && (r = export_order_make(&order, &wishes.options, false, err)) == 0) {
-        r = export_new(&order.message, order.out.descriptor, order.copy_from.descriptor, &running,
-                       err);
-        order.out.descriptor = order.copy_from.descriptor = -1;
+    struct export_options parsed = {0};
+    struct export_message export = {.out.descriptor = -1, .copy_from.descriptor = -1};
+    int r = read_export_options(&parsed, arguments, err);
+    if (r == 0 && (r = export_message_init(&export, &parsed.options, false, err)) == 0) {
+        r = export_new(&export.message, export.out.descriptor, export.copy_from.descriptor,
+                       &running, err);
+        export.out.descriptor = export.copy_from.descriptor = -1;
     }
     if (r == 0)
         r = run(folder, checkpoint_index, err);
     if (r == 0 && arguments->json)
-        r = json_print(json_pack("{so sI}", "folder", json_text(buffer_span(&order.out.path)),
+        r = json_print(json_pack("{so sI}", "folder", json_text(buffer_span(&export.out.path)),
                                  "bytes", (json_int_t)running->total),
                        err);
     else if (r == 0)
         printf("exported %s to %s\n", show_size(running->total).text, running->out->path);
     export_free(running);
-    export_order_free(&order);
-    json_decref(wishes.mapping);
-    vec_free(&wishes.renames);
-    vec_free(&wishes.indexes);
+    export_message_free(&export);
+    json_decref(parsed.mapping);
+    vec_free(&parsed.renames);
+    vec_free(&parsed.indexes);
     return r;
 }

@@ -2,5 +2,5 @@
 
 #include <stdio.h>
 
-/* For one command, or with NULL for all. */
+/* Prints the help of one command, or of all commands if `command` is NULL. */
 void help_print(const char *command, FILE *out);

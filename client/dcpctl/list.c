@@ -9,12 +9,12 @@
 struct entry {
     int64_t step;
     const char *state;
-    struct checkpoint_index *checkpoint_index; /* if it is committed */
+    struct checkpoint_index *checkpoint_index; /* NULL unless the step is committed */
     struct error fault;
     json_t *pins;
 };
 
-/* `taken` has the pins of later steps, whose marks here are only left over. */
+/* `taken` has the pins of later steps. This step's marks of those pins are only leftovers. */
 static void read_marks(struct store *folder, struct stored_step step, struct intern *taken,
                        struct entry *entry) {
     struct blobs names = {0};

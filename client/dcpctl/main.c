@@ -27,7 +27,7 @@ static const struct option flags[] = {
     {0},
 };
 
-/* That a script may give to every command. */
+/* The flags that every command accepts, so that a script may always give them. */
 #define COMMON_FLAGS "jbahv"
 
 static const struct command {
@@ -137,7 +137,7 @@ static const char **text_of(struct arguments *arguments, int flag) {
     return found ? texts[found - letters] : NULL;
 }
 
-/* What follows the first word of a command to run is that command's. */
+/* Once `run` has the first word of its command, the remaining words are not dcpctl's flags. */
 static bool has_command_to_run(const struct arguments *arguments) {
     return arguments->words.count > 1 && strcmp(arguments->words.at[0], "run") == 0;
 }

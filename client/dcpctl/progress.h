@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Set the first three in a zeroed one. The counts are bytes. */
+/* Set `doing`, `done` and `total` in a zeroed struct. The counts are bytes. */
 struct progress {
     const char *doing;
     const _Atomic uint64_t *done, *total;
@@ -17,5 +17,5 @@ struct progress {
 
 void progress_start(struct progress *progress);
 
-/* Wipes the bar. */
+/* Erases the bar. */
 void progress_end(struct progress *progress);

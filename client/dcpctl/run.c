@@ -1,4 +1,5 @@
-/* `dcpctl run`: a launcher, and a daemon that is tethered to this process by a socket. */
+/* `dcpctl run` runs a launcher beside a daemon. The daemon's standard input is a socket to this
+ * process, the tether, and the daemon stops when that socket closes. */
 #include <limits.h>
 #include <signal.h>
 #include <spawn.h>
@@ -51,7 +52,7 @@ static void cut_tether(struct run *run) {
     run->tether = -1;
 }
 
-/* Returns once it listens. */
+/* Returns once the daemon listens. */
 static int start_daemon(struct run *run, struct error *err) {
     char found[PATH_MAX], *program = (char *)embedded_program(found), ready;
     int ends[2];
@@ -70,7 +71,7 @@ static int start_daemon(struct run *run, struct error *err) {
     return 0;
 }
 
-/* As a container's first process, it also inherits orphans. */
+/* As a container's first process, dcpctl also inherits orphans, and reaps them here. */
 static void reap(struct run *run) {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
@@ -90,7 +91,7 @@ static void supervise(struct run *run) {
         struct error err;
         int number = run->daemon ? sigwaitinfo(&run->awaited, &info)
                                  : sigtimedwait(&run->awaited, &info, &(struct timespec){1, 0});
-        /* What a terminal sends has reached the launcher too. */
+        /* A signal from the terminal has reached the launcher already. */
         if (number > 0 && number != SIGCHLD && info.si_code != SI_KERNEL)
             kill(run->launcher, number);
         reap(run);
@@ -102,7 +103,8 @@ static void supervise(struct run *run) {
     }
 }
 
-/* Only Ctrl-C cuts this short, and the daemon then goes on alone. */
+/* Stops the daemon and waits for its flush. Only Ctrl-C ends the wait early, and the daemon then
+ * goes on alone. */
 static bool await_flush(struct run *run) {
     cut_tether(run);
     for (reap(run); run->daemon; reap(run)) {

@@ -1,8 +1,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "client/dcpctl/ask.h"
 #include "client/dcpctl/commands.h"
+#include "client/dcpctl/daemons.h"
 #include "client/dcpctl/output.h"
 #include "common/cuda/transport.h"
 
@@ -94,10 +94,10 @@ static json_t *members_json(const Pb__Status__Job *job) {
 }
 
 static json_t *job_json(const Pb__Status__Job *job) {
-    Pb__Status__JobStatistics job_statistics = job_statistics_of(job);
-    json_t *last_save = job_statistics.saved_us
-                            ? json_pack("{sI sf}", "bytes", (json_int_t)job_statistics.saved_bytes,
-                                        "seconds", (double)job_statistics.saved_us / 1e6)
+    Pb__Status__JobStatistics statistics = job_statistics_of(job);
+    json_t *last_save = statistics.saved_us
+                            ? json_pack("{sI sf}", "bytes", (json_int_t)statistics.saved_bytes,
+                                        "seconds", (double)statistics.saved_us / 1e6)
                             : json_null();
     return json_pack(
         "{so si si si sI sI sI sI so so so so so so sI so s{so so so} sI so}", "name",
@@ -108,9 +108,9 @@ static json_t *job_json(const Pb__Status__Job *job) {
         text_or_null(job->last_error), "coordinator", text_or_null(job->coordinator), "gpu_bytes",
         transports_json(job), "gpu_transport", text_or_null(job->transport), "gpu_transport_reason",
         text_or_null(job->transport_reason), "waits", (json_int_t)job->waits, "members",
-        members_json(job), "steps", "staged", step_json(job_statistics.staged), "replicated",
-        step_json(job_statistics.replicated), "durable", step_json(job_statistics.durable),
-        "durable_age_ms", (json_int_t)job_statistics.durable_age_ms, "last_save", last_save);
+        members_json(job), "steps", "staged", step_json(statistics.staged), "replicated",
+        step_json(statistics.replicated), "durable", step_json(statistics.durable),
+        "durable_age_ms", (json_int_t)statistics.durable_age_ms, "last_save", last_save);
 }
 
 static json_t *status_json(const Pb__Status *status) {
@@ -133,21 +133,21 @@ static json_t *status_json(const Pb__Status *status) {
 static void print_steps(const Pb__Status *status) {
     struct table table = TABLE("JOB", "STAGED", "REPLICATED", "DURABLE", "AGE", "LAST SAVE HERE");
     for (size_t i = 0; i < status->n_jobs; i++) {
-        Pb__Status__JobStatistics job_statistics = job_statistics_of(status->jobs[i]);
+        Pb__Status__JobStatistics statistics = job_statistics_of(status->jobs[i]);
         table_text(&table, from_binary(status->jobs[i]->name));
-        table_number(&table, job_statistics.staged);
-        table_number(&table, job_statistics.replicated);
-        table_number(&table, job_statistics.durable);
-        if (job_statistics.durable >= 0 || job_statistics.saved_us)
+        table_number(&table, statistics.staged);
+        table_number(&table, statistics.replicated);
+        table_number(&table, statistics.durable);
+        if (statistics.durable >= 0 || statistics.saved_us)
             table_cell(&table, "%s",
-                       show_duration(round_down(job_statistics.durable_age_ms, 1000)).text);
+                       show_duration(round_down(statistics.durable_age_ms, 1000)).text);
         else
             table_cell(&table, "-");
-        if (job_statistics.saved_us)
-            table_cell(&table, "%s at %s/s", show_size(job_statistics.saved_bytes).text,
-                       show_size(job_statistics.saved_bytes * 1000 /
-                                 divide_up(job_statistics.saved_us, 1000))
-                           .text);
+        if (statistics.saved_us)
+            table_cell(
+                &table, "%s at %s/s", show_size(statistics.saved_bytes).text,
+                show_size(statistics.saved_bytes * 1000 / divide_up(statistics.saved_us, 1000))
+                    .text);
         else
             table_cell(&table, "-");
     }
@@ -155,7 +155,7 @@ static void print_steps(const Pb__Status *status) {
     table_print(&table);
 }
 
-/* Of a large job, the first few and those that are lost. */
+/* For a large job, this prints only the first few members and those that are lost. */
 static void print_members(const Pb__Status__Job *job) {
     enum {
         SHOWN = 8
@@ -256,7 +256,8 @@ static Pb__Status narrow(const struct arguments *arguments, Pb__Status *all) {
     return status;
 }
 
-/* The first daemon's status with the jobs and roots of all, and each one's own under "daemons". */
+/* Returns the first daemon's status with the jobs and roots of all daemons. Each daemon's own
+ * status is under "daemons". */
 static json_t *merged_json(json_t *each) {
     json_t *merged = json_deep_copy(json_array_get(each, 0));
     for (size_t i = 1; i < json_array_size(each); i++) {
@@ -273,7 +274,7 @@ static int show(const struct arguments *arguments, const vec_daemons *daemons, s
     size_t shown = 0;
     for (size_t i = 0; i < daemons->count; i++) {
         Pb__Status status = narrow(arguments, daemons->at[i].answer->status);
-        const char *socket = daemons->at[i].line.address.sun_path;
+        const char *socket = daemons->at[i].connection.address.sun_path;
         if (arguments->job && !status.n_jobs && !status.n_roots)
             continue;
         if (arguments->json) {

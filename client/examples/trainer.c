@@ -31,7 +31,7 @@ static dcp_client *_Atomic training;
 
 static void on_signal(int number) {
     (void)number;
-    dcp_request_save(training, DCP_STEP_STOP); // NOLINT(bugprone-signal-handler,cert-sig30-c)
+    dcp_request_save(training, DCP_STEP_STOP); //@1742@ NOLINT(bugprone-signal-handler,cert-sig30-c)
 }
 
 static void train(uint32_t *weights, uint64_t first_row, uint64_t rows, int64_t step) {

@@ -20,7 +20,8 @@ typedef struct dcp_request dcp_request;
 
 const char *dcp_version(void);
 
-/* Why this thread's last failed call failed. Valid until its next call. */
+/* Says why this thread's last failed call failed. The text is valid until the thread's next
+ * call. */
 const char *dcp_last_error(void);
 
 /* ---- Connecting ---- */
@@ -28,7 +29,8 @@ const char *dcp_last_error(void);
 struct dcp_options {
     size_t size; /* of this struct, so that it can grow */
     uint32_t rank, world_size;
-    /* The same on all ranks of a launch, and different for each launch. One rank needs none. */
+    /* Must be the same on all ranks of a launch, and different for each launch. A job of one rank
+     * needs none. */
     const char *attempt;
     const char *job; /* the same on all ranks; default: DCPD_JOB, else the program's name */
     /* "unix:PATH" or "tcp:HOST:PORT"; default: DCPD_ADDRESS, else the user's service, else an
@@ -37,14 +39,15 @@ struct dcp_options {
     /* How long to wait for another rank, or for progress; default: DCPD_TIMEOUT, else 10 min. */
     uint64_t timeout_ms;
 
-    /* A job on several nodes takes one of two ways. Where daemons run with --peer-listen, every
-     * rank gives the "HOST[:PORT]" of rank 0's as `coordinator`. With any daemons, rank 0 sets
-     * `many_nodes`, and passes dcp_ticket() to the others, who give that as `coordinator`. */
+    /* A job on several nodes finds its coordinator in one of two ways. If the daemons run with
+     * --peer-listen, every rank sets `coordinator` to the "HOST[:PORT]" of rank 0's daemon. With
+     * any daemons, rank 0 may set `many_nodes` instead and pass dcp_ticket() to the other ranks,
+     * which set `coordinator` to that ticket. */
     const char *coordinator;
     int many_nodes;
 
-    /* The launcher ends all ranks when one exits, and may start them again with the same attempt.
-     * Ranks that connect after one has exited then form a new job. */
+    /* Set this if the launcher ends all ranks when one exits, and may start them again with the
+     * same attempt. Ranks that connect after one has exited then form a new job. */
     int attempt_repeats;
 };
 
@@ -57,19 +60,20 @@ static inline struct dcp_options dcp_default_options(void) {
 }
 
 /* Sets rank, world size, attempt and coordinator from the variables of torchrun, Kubernetes'
- * training operators or Slurm, and returns 1; or 0 if there are none. DCPD_ATTEMPT and
- * DCPD_COORDINATOR override. The texts are valid until the next call. */
+ * training operators or Slurm. Returns 1, or 0 if there are no such variables. DCPD_ATTEMPT and
+ * DCPD_COORDINATOR override them. The strings are valid until the next call. */
 int dcp_launcher_options(struct dcp_options *options);
 
 /* `options` may be NULL for a job of one rank. Does not wait for the other ranks. If a daemon of
  * the job is restarted, the ranks connect again by themselves. */
 int dcp_connect(const struct dcp_options *options, dcp_client **out);
 
-/* After `many_nodes`, or else "". It holds the attempt's TLS key, and lives as long as the client.
- */
+/* Returns the ticket of a client that has set `many_nodes`, or else "". The ticket holds the
+ * attempt's TLS key, and lives as long as the client. */
 const char *dcp_ticket(const dcp_client *client);
 
-/* What libdcp would print of a save or load, it keeps from now on for dcp_request_notices(). */
+/* From now on, libdcp keeps the warnings of a save or load for dcp_request_notices(), and does not
+ * print them. */
 void dcp_keep_notices(dcp_client *client);
 
 /* Waits for the requests in flight, then frees the client. Fails if a save failed after its request
@@ -110,8 +114,7 @@ enum dcp_key_kind {
     DCP_KEY_NUMBER,   /* an integer key of a mapping */
     DCP_KEY_LIST,     /* a position in a list */
     DCP_KEY_TUPLE,    /* a position in a tuple */
-    DCP_KEY_RANK /* this rank's number: what is below differs by rank, as a data loader's state does
-                  */
+    DCP_KEY_RANK      /* this rank's number, above state that differs by rank, like a loader's */
 };
 
 /* A state is a tree, and an array of keys is the path to one of its leaves. */
@@ -167,11 +170,12 @@ struct dcp_value {
 
 int dcp_state_new(dcp_state **out);
 
-/* May be called while a request uses the state, which then goes when that is done with it. */
+/* May be called while a request uses the state. The state is then freed when the request is done
+ * with it. */
 void dcp_state_free(dcp_state *state);
 
-/* These return the new leaf's number; leaves count from 0 in the order of their adding. Everything
- * is copied. `value` may be NULL for one that is to be loaded. */
+/* These return the new leaf's number. Leaves count from 0, in the order in which they are added.
+ * All arguments are copied. `value` may be NULL for a value that is to be loaded. */
 int dcp_state_add_tensor(dcp_state *state, const struct dcp_key *path, size_t depth, int dtype,
                          size_t dims, const uint64_t *shape);
 int dcp_state_add_value(dcp_state *state, const struct dcp_key *path, size_t depth,
@@ -181,18 +185,18 @@ int dcp_state_add_value(dcp_state *state, const struct dcp_key *path, size_t dep
  * it is staged, and by each load until it is done. */
 int dcp_state_add_shard(dcp_state *state, int leaf, const struct dcp_shard *shard);
 
-/* A hint that the tensor is not being trained. Such tensors get files of their own, which a root's
- * step shares with the one before if their bytes turn out to be the same. */
+/* Hints that the tensor is not being trained. Such tensors get files of their own. A root's step
+ * shares such a file with the previous step if the bytes turn out to be the same. */
 int dcp_state_set_frozen(dcp_state *state, int leaf, int frozen);
 
-/* Gives every shard a new address, in the order of their adding. Reusing a state this way spares
- * libdcp and the daemons from planning again. */
+/* Gives every shard a new address, in the order in which the shards were added. Reusing a state
+ * this way spares libdcp and the daemons from planning again. */
 int dcp_state_set_data(dcp_state *state, void *const *data, size_t count);
 
 int dcp_state_set_value(dcp_state *state, int leaf, const struct dcp_value *value);
 
-/* A container comes back as DCP_ENCODED; so does any value from dcp_state_get_encoded(). The data
- * is valid until the value changes. */
+/* dcp_state_get_value() gives a container as DCP_ENCODED, and dcp_state_get_encoded() gives every
+ * value so. The data is valid until the value changes. */
 int dcp_state_get_value(const dcp_state *state, int leaf, struct dcp_value *out);
 int dcp_state_get_encoded(const dcp_state *state, int leaf, struct dcp_value *out);
 
@@ -210,18 +214,20 @@ struct dcp_leaf {
 size_t dcp_state_leaf_count(const dcp_state *state);
 int dcp_state_get_leaf(const dcp_state *state, int leaf, struct dcp_leaf *out);
 
-/* The leaf's number, or -ENOENT. */
+/* Returns the leaf's number, or -ENOENT. */
 int dcp_state_find(const dcp_state *state, const struct dcp_key *path, size_t depth);
 
-/* How many leaves the last load with DCP_ALLOW_MISSING left alone, and their numbers. */
+/* Returns how many leaves the last load with DCP_ALLOW_MISSING left unchanged, and gives their
+ * numbers. */
 size_t dcp_state_missing(const dcp_state *state, const uint32_t **leaves);
 
-/* The number of ranks that saved a checkpoint which has been described; 0 for a foreign one. */
+/* Returns how many ranks saved the checkpoint that dcp_describe() has described, or 0 if dcpd did
+ * not write it. */
 uint32_t dcp_state_saved_world_size(const dcp_state *state);
 
-/* For loads of quantized safetensors: the rows and columns under one scale, and a dtype that scaled
- * numbers are rounded to before the tensor's own. 0 stands for what config.json says or else 128,
- * and for no rounding. */
+/* For loads of quantized safetensors. `block_size` is the number of rows and columns under one
+ * scale; 0 means what config.json says, or else 128. Scaled numbers are rounded to `through_dtype`
+ * before the tensor's own dtype; 0 means no such rounding. */
 int dcp_state_set_scaling(dcp_state *state, uint32_t block_size, int through_dtype);
 
 /* ---- Nested state ----
@@ -247,45 +253,48 @@ struct dcp_tensor {
     const struct dcp_shard *shards;
 };
 
-/* An empty mapping. */
+/* Creates a tree that is an empty mapping. */
 int dcp_tree_new(dcp_tree **out);
 void dcp_tree_free(dcp_tree *tree);
 
 /* These replace what is at the path, create the containers on the way to it, and pad a list with
- * None. A None on the way gives way; another leaf, or a container of another kind, is -ENOTDIR.
- * Everything but a shard's data is copied. An encoded container becomes containers of the tree. */
+ * None. A None on the way is replaced. Any other leaf on the way, or a container of another kind,
+ * gives -ENOTDIR. Everything but a shard's data is copied. An encoded container becomes containers
+ * of the tree. */
 int dcp_tree_set_tensor(dcp_tree *tree, const struct dcp_key *path, size_t depth,
                         const struct dcp_tensor *tensor);
 int dcp_tree_set_value(dcp_tree *tree, const struct dcp_key *path, size_t depth,
                        const struct dcp_value *value);
 
-/* The sub-tree, valid until it is replaced; or NULL for a missing key, a position out of range or
- * a path through a leaf. */
+/* Returns the sub-tree, which is valid until it is replaced. Returns NULL for a missing key, a
+ * position out of range or a path through a leaf. */
 dcp_tree *dcp_tree_get(dcp_tree *tree, const struct dcp_key *path, size_t depth);
 
 enum dcp_tree_kind dcp_tree_kind(const dcp_tree *tree);
 
-/* NULL unless it is a tensor. */
+/* Returns NULL unless the tree is a tensor. */
 const struct dcp_tensor *dcp_tree_tensor(const dcp_tree *tree);
 
-/* For a value, or a container without tensors, which comes as DCP_ENCODED. The data is valid until
- * the next such call on this sub-tree, or until that is replaced. */
+/* Gives a value, or a container without tensors as DCP_ENCODED. The data is valid until the next
+ * such call on this sub-tree, or until the sub-tree is replaced. */
 int dcp_tree_value(dcp_tree *tree, struct dcp_value *out);
 
 enum dcp_traversal {
-    DCP_TO_TENSORS,   /* a container with no tensor in it is one leaf */
-    DCP_INTO_MAPPINGS /* unless it is a mapping with keys, or a list with such a mapping in it */
+    /* A container with no tensor in it is one leaf. */
+    DCP_TO_TENSORS,
+    /* Like DCP_TO_TENSORS, but non-empty mappings, and lists that hold one, are entered too. */
+    DCP_INTO_MAPPINGS
 };
 
-/* Visits the leaves in the order of their adding. Stops at a result other than 0, and returns it.
- */
+/* Visits the leaves in the order in which they were added. Stops at a result other than 0, and
+ * returns that result. */
 typedef int dcp_visitor(void *context, const struct dcp_key *path, size_t depth, dcp_tree *leaf);
 int dcp_tree_traverse(dcp_tree *tree, enum dcp_traversal rule, dcp_visitor *visit, void *context);
 
-/* A new state of the leaves by DCP_INTO_MAPPINGS, to save or to load into. */
+/* Creates a state, to save or to load into, from the leaves that DCP_INTO_MAPPINGS visits. */
 int dcp_tree_to_state(dcp_tree *tree, dcp_state **out);
 
-/* Sets every leaf of a state in the tree, as after a load or a description. */
+/* Puts every leaf of a state into the tree, as is needed after a load or dcp_describe(). */
 int dcp_tree_set_state(dcp_tree *tree, const dcp_state *state);
 
 /* ---- Saving and loading ----
@@ -298,10 +307,11 @@ int dcp_tree_set_state(dcp_tree *tree, const dcp_state *state);
  * fewer than 256 requests are in flight. The state cannot be changed (-EBUSY) while its data is
  * borrowed. */
 
-/* For a trainer that goes on during the copy. It gets DCP_COPIED as soon as its own copy is done,
- * and the save fails with -ETXTBSY if a sample of a shard shows that it changed before then. */
+/* A flag for a trainer that goes on during the copy. The request reaches DCP_COPIED as soon as this
+ * rank's copy is done. The save fails with -ETXTBSY if a sample of a shard shows that the shard
+ * changed before then. */
 #define DCP_LAZY 4u
-/* The same, and from DCP_COPIED on the save waits for dcp_request_confirm(). */
+/* Like DCP_LAZY, but from DCP_COPIED on the save waits for dcp_request_confirm(). */
 #define DCP_CONFIRM 8u
 
 /* Creates the folder and its parents, and replaces a checkpoint that is there. */
@@ -319,13 +329,14 @@ int dcp_save(dcp_client *client, dcp_state *state, const char *folder, unsigned 
 int dcp_load(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
              const dcp_state *described, dcp_request **out);
 
-/* Takes the place of a save or load that this rank cannot make, and fails the other ranks' with
+/* Takes the place of a save or load that this rank cannot make. The other ranks' calls fail with
  * this reason. */
 int dcp_refuse(dcp_client *client, const char *reason);
 
-/* Adds a checkpoint's tensors, without shards, and its values to an empty state: the sub-trees with
- * the given dotted names, or all if `keys` is NULL. Unless `dtype` is 0, floating-point tensors get
- * that, and quantized ones are described as they are once scaled. Involves no other rank. */
+/* Adds a checkpoint's tensors, without shards, and its values to an empty state. It adds the
+ * sub-trees with the given dotted names, or everything if `keys` is NULL. Unless `dtype` is 0,
+ * floating-point tensors get that dtype, and quantized tensors are described as they are after
+ * scaling. Involves no other rank. */
 int dcp_describe(dcp_client *client, dcp_state *state, const char *folder, const char *const *keys,
                  size_t key_count, int dtype, dcp_request **out);
 
@@ -344,11 +355,11 @@ struct dcp_file_index {
 #define DCP_KEEP_WRAPPERS 1u  /* leave levels such as "_orig_mod." in the names */
 #define DCP_DISCARD_SOURCE 2u /* then remove the checkpoint, a folder within `out` */
 
-/* Zero it, and set `size` and `out`. */
+/* Zero the struct, then set `size` and `out`. */
 struct dcp_export {
     size_t size; /* of this struct, so that it can grow */
     const char *out;
-    const char *key;        /* the dotted name of a sub-tree, which names then leave out */
+    const char *key;        /* the dotted name of a sub-tree; the exported names leave it out */
     int dtype;              /* for floating-point and quantized tensors */
     uint64_t max_file_size; /* default: 5 GB */
     const struct dcp_rename *renames;
@@ -363,7 +374,7 @@ struct dcp_export {
 int dcp_export(dcp_client *client, const char *folder, const struct dcp_export *options,
                dcp_request **out);
 
-/* A save that is done once it has been exported as well. Only rank 0's options count. */
+/* Saves and then exports. The request is done when both are. Only rank 0's options count. */
 int dcp_save_and_export(dcp_client *client, dcp_state *state, const char *folder, unsigned flags,
                         const struct dcp_export *options, dcp_request **out);
 
@@ -380,21 +391,23 @@ enum dcp_milestone {
  * Even DCP_FOREVER ends: the request fails when its own deadlines pass. */
 int dcp_wait(dcp_request *request, enum dcp_milestone milestone, int64_t timeout_ms);
 
-/* After DCP_COPIED: lets the save go on, or fails it with the name of a tensor that the caller
- * knows to have `changed`. */
+/* Call this after DCP_COPIED. With `changed` NULL, the save goes on. Otherwise it fails, and
+ * `changed` is the name of a tensor that the caller knows to have changed. */
 void dcp_request_confirm(dcp_request *request, const char *changed);
 
-/* How far dcp_export() is, or for rank 0 its node's share of a load, in bytes. Both are 0 at first.
- */
+/* Gives the progress of dcp_export() in bytes, or on rank 0 that of its node's share of a load.
+ * Both numbers are 0 at first. */
 void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total);
 
-/* Once it is done: for a load, the saved leaves that no rank has loaded; for rank 0's save, the
- * values and whole tensors that differed between the ranks which hold them. Each rank's is saved,
- * and dcp_load() gives the lowest rank's. Gives dotted names
- * end to end, each with a NUL, that live as long as the request. Returns their size in bytes. */
+/* Gives dotted names once the request is done. For a load, they are the saved leaves that no rank
+ * has loaded. For rank 0's save, they are the values and whole tensors that differed between the
+ * ranks which hold them; each rank's version is saved, and dcp_load() gives the lowest rank's. The
+ * names lie end to end, each with a NUL, and live as long as the request. Returns their size in
+ * bytes. */
 size_t dcp_request_names(dcp_request *request, const char **names);
 
-/* In the same form, after dcp_keep_notices(). */
+/* Gives the warnings that were kept after dcp_keep_notices(), in the form of
+ * dcp_request_names(). */
 size_t dcp_request_notices(dcp_request *request, const char **notices);
 
 /* How a save went. The times are in seconds, and follow each other from the call to its end. */
@@ -408,7 +421,7 @@ struct dcp_report {
     double commit;       /* until it was durable, which waits for the other nodes' files */
 };
 
-/* Fails with -ENODATA unless it is a save that has succeeded. */
+/* Fails with -ENODATA unless the request is a save that has succeeded. */
 int dcp_request_report(dcp_request *request, struct dcp_report *report);
 
 /* A staged save goes on; anything else that is unfinished is cancelled on all ranks. Afterwards the
@@ -430,8 +443,8 @@ struct dcp_root_options {
     uint64_t replica_rate; /* bytes a second into each node; default: no limit */
     uint32_t keep;         /* how many of the newest checkpoints stay; default: all */
     uint64_t keep_every;   /* steps that are multiples of this stay as well */
-    /* Until its first save the job takes nothing and changes nothing, so it may resume beside one
-     * that is running. It resumes from storage only, and a rollback waits for that save. */
+    /* A reader claims nothing and changes nothing until its first save, so it may resume beside a
+     * running job. It resumes from storage only, and a rollback takes effect at that save. */
     int reader;
 };
 
@@ -466,18 +479,19 @@ int dcp_root_save(dcp_client *client, dcp_state *state, int64_t step, unsigned f
 
 #define DCP_KEEP_SNAPSHOTS 1u /* for the next attempt, as if the trainer had died */
 
-/* Waits for the requests in flight, and starts one that is done when the newest snapshot is
- * durable. Involves no other rank. dcp_disconnect() does it for a root that is still open. */
+/* Waits for the requests in flight, then starts a request that is done when the newest snapshot is
+ * durable. Involves no other rank. dcp_disconnect() closes a root that is still open. */
 int dcp_root_close(dcp_client *client, unsigned flags, dcp_request **out);
 
-/* Once that is done: the newest step that the job knows to be durable, or -1. */
+/* Once the closing of a root is done: returns the newest step that the job knows to be durable, or
+ * -1. */
 int64_t dcp_request_step(dcp_request *request);
 
-/* Once a snapshot is done: whether it was skipped, for lack of memory or since a daemon went away.
- */
+/* Once a snapshot is done: returns whether it was skipped, for lack of memory or because a daemon
+ * went away. */
 int dcp_request_skipped(dcp_request *request);
 
-/* Once a save is done: what the user should be told, in the form of dcp_request_names(). */
+/* Once a save is done: gives what the user should be told, in the form of dcp_request_names(). */
 size_t dcp_request_warnings(dcp_request *request, const char **warnings);
 
 #define DCP_NEWEST (-1)
@@ -495,15 +509,16 @@ struct dcp_offer {
  * than DCP_NEWEST rolls the root back to that one. Every rank calls it. */
 int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_offer *out);
 
-/* The same in parts, for a state that depends on what was saved: begin and wait; while the next
- * returns 1, load its offer, and stop if that succeeds; end and wait. After an I/O error the next
- * offers the same step again, and after damage an earlier one. It returns 0 if the root is empty or
- * the load's failure stands, and fails if all steps are damaged. Every rank calls each of them. */
+/* dcp_resume() in parts, for a state that depends on what was saved. Call dcp_resume_begin() and
+ * wait. While dcp_resume_next() returns 1, load its offer, and stop if the load succeeds. Then call
+ * dcp_resume_end() and wait. After an I/O error, dcp_resume_next() offers the same step again, and
+ * after damage an earlier one. It returns 0 if the root is empty or another try would not help, and
+ * fails if all steps are damaged. Every rank makes each of these calls. */
 int dcp_resume_begin(dcp_client *client, int64_t step, dcp_request **out);
 int dcp_resume_next(dcp_client *client, struct dcp_offer *out);
 int dcp_resume_end(dcp_client *client, dcp_request **out);
 
-/* How many offers this resume has found damaged so far. */
+/* Returns how many offers this resume has found damaged so far. */
 size_t dcp_resume_damaged(const dcp_client *client);
 
 /* ---- Saves that are asked for from outside, as by `dcpctl save` ----
@@ -513,26 +528,28 @@ size_t dcp_resume_damaged(const dcp_client *client);
 int dcp_steps_begin(dcp_client *client);
 void dcp_steps_end(dcp_client *client);
 
-#define DCP_STEP_SAVE 1 /* every rank is told at this step: the next call is to be its save */
-#define DCP_STEP_STOP 2 /* and training is to stop after that */
+/* All ranks get this flag at the same step, and their next call must be the save of that step. */
+#define DCP_STEP_SAVE 1
+#define DCP_STEP_STOP 2 /* training is to stop after that save */
 
 /* Marks a safe point. Every rank passes the same rising steps, from 0 up. Returns 0 or those flags.
  * It makes no system call, except that it waits for one round trip while a step is being chosen. */
 int dcp_step(dcp_client *client, int64_t step);
 
-/* Any one rank may ask for a save, say by its clock. Does not wait. */
+/* Asks for a save. Any one rank may call this, for example by its own clock. Does not wait. */
 int dcp_ask_save(dcp_client *client);
 
-/* The same for a signal handler or any other thread, with DCP_STEP_SAVE or DCP_STEP_STOP; 0 only
- * checks. The request stands until dcp_step() has returned those flags, or until dcp_steps_end().
- * The next dcp_step() waits up to a second for the step to be chosen. Fails with -EINVAL unless
- * steps are being counted, and with -ENOTSUP over TCP, and sets no dcp_last_error(). */
+/* Like dcp_ask_save(), but safe in a signal handler and on any thread. `flags` is DCP_STEP_SAVE or
+ * DCP_STEP_STOP, or 0 to check only that a request would work. The request remains until dcp_step()
+ * has returned those flags, or until dcp_steps_end(). The next dcp_step() waits up to a second for
+ * the step to be chosen. Fails with -EINVAL unless steps are being counted, and with -ENOTSUP over
+ * TCP. Does not set dcp_last_error(). */
 int dcp_request_save(dcp_client *client, unsigned flags);
 
 /* Reads a time as the settings are written: "250ms", "30s", "10min". */
 int dcp_parse_time(const char *text, uint64_t *ms);
 
-/* And a size: "5GB", "512 MiB". */
+/* Reads a size as the settings are written: "5GB", "512 MiB". */
 int dcp_parse_size(const char *text, uint64_t *bytes);
 
 #ifdef __cplusplus

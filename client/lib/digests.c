@@ -1,7 +1,8 @@
 #include "client/lib/digests.h"
 
-#include "client/lib/sample.h"
-#include "client/lib/state_wire.h"
+#include "client/lib/gpu/samples.h"
+#include "client/lib/state/sample.h"
+#include "client/lib/state/wire.h"
 
 static bool add_digest(vec_u64 *digests, size_t shard, struct span content) {
     return vec_push(digests, shard << 32 | (uint32_t)hash_short(content));
@@ -9,7 +10,7 @@ static bool add_digest(vec_u64 *digests, size_t shard, struct span content) {
 
 static bool add_host_shard(vec_u64 *digests, size_t shard, const struct shard_memory *memory,
                            struct buffer *scratch) {
-    struct sample sample = sample_to_compare(memory);
+    struct sample sample = sample_for_digest(memory);
     struct span bytes = {(const uint8_t *)(uintptr_t)memory->address, sample_size(sample)};
     if (!sample_is_in_place(sample)) {
         buffer_truncate(scratch, 0);
@@ -27,7 +28,7 @@ static int add_gpu_shards(const dcp_state *state, const struct gpu_shards *gpu,
     for (size_t i = 0, at = 0; r == 0 && i < shards->count; i++) {
         struct shard_memory memory;
         state_shard_memory(state, shards->at[i], &memory);
-        struct span sample = {samples.at + at, sample_size(sample_to_compare(&memory))};
+        struct span sample = {samples.at + at, sample_size(sample_for_digest(&memory))};
         r = add_digest(digests, shards->at[i], sample) ? 0 : error_memory(err);
         at += sample.size;
     }
@@ -44,7 +45,7 @@ int digests_collect(const dcp_state *state, const struct gpu_shards *gpu, vec_u6
     for (uint32_t shard = 0; ok && shard < layout->shards.count; shard++) {
         uint32_t leaf = layout->shards.at[shard].leaf;
         struct shard_memory memory;
-        /* An empty mapping gives way to other ranks' keys, and so differs from nothing. */
+        /* An empty mapping gets no digest, because other ranks' keys may replace it. */
         if (layout->leaves.at[leaf].type == LEAF_VALUE)
             ok = add_digest(digests, shard, buffer_span(&state->values.at[leaf]));
         else if (layout_leaf_bytes(layout, leaf) != layout_shard_bytes(layout, shard) ||

@@ -53,7 +53,7 @@ const char *embedded_program(char *found) {
     return "dcpd";
 }
 
-static int spawn(pid_t *pid, const char *program, const char *socket_path, int complaints) {
+static int spawn(pid_t *pid, const char *program, const char *socket_path, int output) {
     char listen[PATH_MAX];
     snprintf(listen, sizeof listen, "unix:%s", socket_path);
     char *arguments[] = {(char *)program, "--embedded", "--listen", listen, NULL};
@@ -68,7 +68,7 @@ static int spawn(pid_t *pid, const char *program, const char *socket_path, int c
     posix_spawnattr_setflags(&attributes,
                              POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
     posix_spawn_file_actions_init(&files);
-    int r = posix_spawn_file_actions_adddup2(&files, complaints, STDERR_FILENO);
+    int r = posix_spawn_file_actions_adddup2(&files, output, STDERR_FILENO);
     for (int file = STDIN_FILENO; r == 0 && file <= STDOUT_FILENO; file++)
         r = posix_spawn_file_actions_addopen(&files, file, "/dev/null", O_RDWR, 0);
     if (r == 0)
@@ -78,9 +78,9 @@ static int spawn(pid_t *pid, const char *program, const char *socket_path, int c
     return -r;
 }
 
-/* Reads until the daemon lets go of its standard error, as it does once it listens or has failed.
- */
-static bool read_complaints(int pipe, char *text, size_t size, uint64_t timeout_ms) {
+/* Reads until the daemon closes its standard error, which it does once it listens or has failed.
+ * Returns false at the timeout. */
+static bool read_error_output(int pipe, char *text, size_t size, uint64_t timeout_ms) {
     uint64_t deadline = now_ms() + timeout_ms;
     for (size_t used = 0; now_ms() < deadline;) {
         if (poll(&(struct pollfd){pipe, POLLIN, 0}, 1, 100) <= 0)
@@ -96,7 +96,7 @@ static bool read_complaints(int pipe, char *text, size_t size, uint64_t timeout_
 }
 
 int embedded_start(const char *socket_path, uint64_t timeout_ms, struct error *err) {
-    char found[PATH_MAX], complaints[768] = "";
+    char found[PATH_MAX], output[768] = "";
     const char *program = embedded_program(found);
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
@@ -108,15 +108,16 @@ int embedded_start(const char *socket_path, uint64_t timeout_ms, struct error *e
         close(ends[0]);
         return error_system(err, r, "starting %s (DCPD_PROGRAM names the daemon's file)", program);
     }
-    bool ended = read_complaints(ends[0], complaints, sizeof complaints, timeout_ms);
+    bool ended = read_error_output(ends[0], output, sizeof output, timeout_ms);
     close(ends[0]);
     if (!ended)
         kill(pid, SIGKILL);
-    /* A program that ignores SIGCHLD gets no status; the connection then tells. */
+    /* A program that ignores SIGCHLD gets no exit status. A failed start then shows when it
+     * connects. */
     int status = 0;
     TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
     if (ended && status == 0)
         return 0;
     return error_set(err, -EIO, "%s did not start: %s", program,
-                     *complaints ? complaints : "it gave no reason");
+                     *output ? output : "it gave no reason");
 }

@@ -11,7 +11,8 @@
 #include "common/store/posix.h"
 #include "common/store/url.h"
 
-/* umask() can only be read by setting it, which would race with other threads. */
+/* Reads /proc, because umask() can only read the mask by setting it, which would race with other
+ * threads. */
 static mode_t current_umask(void) {
     mode_t mask = 022;
     char line[128];
@@ -32,7 +33,8 @@ static int open_path(const char *path) {
     return posix_open_path(path, 0, &created);
 }
 
-/* A file to load stands for its folder. Its name is kept, since it may be a link into a cache. */
+/* If the path names a file, this opens the file's folder. The file's name is not resolved, since it
+ * may be a link into a cache. */
 static int open_to_load(struct open_folder *folder, const char *path) {
     int r = open_path(path);
     struct stat status;
@@ -72,7 +74,7 @@ int folder_name(struct open_folder *folder, const char *path, bool for_save, str
     return folder->path.failed ? error_memory(err) : 0;
 }
 
-/* Telling by a look would take a request. */
+/* Goes by the URL's ending, because asking the service would cost a request. */
 static bool names_a_file(const char *url) {
     static const char *const endings[] = {".safetensors", ".index.json",    ".bin",      ".pt",
                                           ".pth",         "/manifest.dcpd", "/.metadata"};
@@ -94,7 +96,7 @@ static int open_url(struct open_folder *folder, const char *url, bool for_save, 
     char *prefix = strndup(whole, folder->message.is_file ? parent : folder->path.count);
     if (!prefix)
         return error_memory(err);
-    /* The daemon tells folders apart by these. */
+    /* The daemon tells folders apart by device and inode, so a URL gets hashes in their place. */
     const char *endpoint = getenv("AWS_ENDPOINT_URL");
     folder->message.device = hash_short(span_of(endpoint ? endpoint : ""));
     folder->message.inode = hash_short(span_of(prefix));

@@ -1,36 +1,39 @@
 #include "client/lib/forks.h"
 
+#include <pthread.h>
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static TAILQ_HEAD(, dcp_client) clients = TAILQ_HEAD_INITIALIZER(clients);
+static TAILQ_HEAD(, fork_state) states = TAILQ_HEAD_INITIALIZER(states);
 
 void forks_allow(void) {
     pthread_mutex_unlock(&mutex);
 }
 
 static void after_fork_in_child(void) {
-    dcp_client *client;
-    TAILQ_FOREACH(client, &clients, link) {
-        client->forked = true;
-        line_drop_descriptors(&client->line);
+    struct fork_state *state;
+    TAILQ_FOREACH(state, &states, link) {
+        state->in_child = true;
+        connection_drop_descriptors(state->connection);
     }
-    TAILQ_INIT(&clients);
+    TAILQ_INIT(&states);
     forks_allow();
 }
 
-static void watch_forks(void) {
-    pthread_atfork(forks_hold, forks_allow, after_fork_in_child);
+static void install_fork_handlers(void) {
+    pthread_atfork(forks_block, forks_allow, after_fork_in_child);
 }
 
-void forks_hold(void) {
+void forks_block(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    pthread_once(&once, install_fork_handlers);
     pthread_mutex_lock(&mutex);
 }
 
-void forks_add(dcp_client *client) {
-    TAILQ_INSERT_TAIL(&clients, client, link);
+void forks_add(struct fork_state *state, struct connection *connection) {
+    state->connection = connection;
+    TAILQ_INSERT_TAIL(&states, state, link);
 }
 
-void forks_remove(dcp_client *client) {
-    TAILQ_REMOVE(&clients, client, link);
+void forks_remove(struct fork_state *state) {
+    TAILQ_REMOVE(&states, state, link);
 }

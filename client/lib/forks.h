@@ -1,13 +1,22 @@
-/* A forked child must not keep the trainer's connection or a staging buffer alive. Forks are held
- * whenever such a descriptor exists that the child's handler could not find. */
+/* Keeps a forked child, such as a data loader's worker, from holding the trainer's connection or a
+ * staging buffer open. A fork handler closes the descriptors of every registered connection in the
+ * child. Code that has a descriptor which the handler could not find blocks forks meanwhile. */
 #pragma once
 
-#include "client/lib/client.h"
+#include <sys/queue.h>
 
-/* Taken before a client's mutex. */
-void forks_hold(void);
+#include "client/lib/connection.h"
+
+struct fork_state {
+    struct connection *connection;
+    bool in_child; /* this is a child's copy, which has no threads and no socket */
+    TAILQ_ENTRY(fork_state) link;
+};
+
+/* Call forks_block() before taking a client's mutex, never after. */
+void forks_block(void);
 void forks_allow(void);
 
-/* Forks are held. */
-void forks_add(dcp_client *client);
-void forks_remove(dcp_client *client);
+/* The caller has blocked forks. */
+void forks_add(struct fork_state *state, struct connection *connection);
+void forks_remove(struct fork_state *state);

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "client/lib/library.h"
+#include "client/lib/base/library.h"
 #include "common/net/address.h"
 #include "common/net/interfaces.h"
 
@@ -24,7 +24,8 @@ struct shown launcher_own_host(void) {
     if (master && host_is_loopback(master) &&
         number("LOCAL_WORLD_SIZE", UINT32_MAX) < number("WORLD_SIZE", 0))
         master = NULL;
-    /* Every node reaches the master. A name that leads to loopback here is this node's own. */
+    /* Every node can reach the master, so use this node's address on the way there. If the master's
+     * name resolves to loopback here, this node is the master. */
     if (!host && master &&
         (host_is_loopback(master) || !network_address_towards(master, true, &own)))
         host = master;
@@ -35,7 +36,7 @@ struct shown launcher_own_host(void) {
     return own;
 }
 
-/* The first of a Slurm list such as "gpu[07-09,12],cpu1". */
+/* Copies the first name of a Slurm node list such as "gpu[07-09,12],cpu1". */
 static void first_node(const char *list, char *out, size_t size) {
     size_t used = 0;
     for (bool inside = false, skipping = false; *list && used + 1 < size; list++) {

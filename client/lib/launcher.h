@@ -1,4 +1,4 @@
-/* What launchers tell a rank through its environment. */
+/* Reads what launchers tell a rank through its environment. */
 #pragma once
 
 #include "common/base/text.h"

@@ -1,14 +1,66 @@
-/* A request once it has been sent: its end, and the functions of dcp.h that await and free it. */
+#include "client/lib/request.h"
+
 #include <stdio.h>
 
-#include "client/lib/client.h"
-#include "client/lib/gpu/shards.h"
-#include "client/lib/library.h"
-#include "client/lib/rejoin.h"
-#include "client/lib/state_wire.h"
-#include "client/lib/transfer.h"
+#include "client/lib/gpu/fd_channel.h"
+#include "client/lib/state/wire.h"
 #include "common/base/machine.h"
 #include "common/base/message.h"
+
+/* A call's sequence, and whether its state is free, depend on how the previous call ended. */
+static bool may_send(const dcp_client *client) {
+    size_t count = 0;
+    const dcp_request *request;
+    TAILQ_FOREACH(request, &client->requests, link)
+        if (++count == REQUESTS_MAX || (request_is_call(request) && !request->staged))
+            return false;
+    return true;
+}
+
+void requests_wait_for_turn(dcp_client *client) {
+    pthread_mutex_lock(&client->mutex);
+    while (!may_send(client))
+        pthread_cond_wait(&client->changed, &client->mutex);
+    pthread_mutex_unlock(&client->mutex);
+}
+
+void requests_wait_for_all(dcp_client *client) {
+    pthread_mutex_lock(&client->mutex);
+    while (!TAILQ_EMPTY(&client->requests))
+        pthread_cond_wait(&client->changed, &client->mutex);
+    pthread_mutex_unlock(&client->mutex);
+}
+
+int request_send(dcp_request *request, Pb__ToDaemon *message, const int *descriptors, size_t count,
+                 struct error *err) {
+    dcp_client *client = request->client;
+    Pb__Call *call = message->body_case == PB__TO_DAEMON__BODY_CALL ? message->call : NULL;
+    struct hash *sent =
+        call && request->state ? &client->sent_layouts[request->kind == REQUEST_LOAD] : NULL;
+    struct buffer frame = {0};
+    pthread_mutex_lock(&client->mutex);
+    message->request = request->id = ++client->next_id;
+    if (call)
+        call->sequence = request->sequence = client->next_sequence;
+    if (sent && hash_equal(*sent, request->state->hash))
+        call->layout.len = 0;
+    int r = frame_pack(message, &frame, err);
+    if (r == 0) {
+        if (sent)
+            *sent = request->state->hash;
+        TAILQ_INSERT_TAIL(&client->requests, request, link);
+        sender_send_frame(&client->sender, buffer_span(&frame), descriptors, count);
+        /* The closing of a root without snapshots has nothing to tell a restarted daemon, so it is
+         * not kept. */
+        if (call || !request->skippable)
+            resend_keep(&request->resend, &frame, descriptors, count);
+    }
+    if (message->body_case == PB__TO_DAEMON__BODY_ROOT)
+        open_root_clear(&client->root);
+    pthread_mutex_unlock(&client->mutex);
+    buffer_free(&frame);
+    return r;
+}
 
 void request_warn(dcp_request *request, const char *warning) {
     if (!request->client->keeps_notices)
@@ -20,15 +72,15 @@ void request_warn(dcp_request *request, const char *warning) {
 void request_confirm(dcp_request *request, const char *changed) {
     Pb__Confirmation confirmation = PB__CONFIRMATION__INIT;
     struct error err;
-    if (changed && watch_fail(changed, &err))
-        client_give_up(request->client, request->id, &err);
+    if (changed && change_check_error(changed, &err))
+        sender_fail_request(&request->client->sender, request->id, &err);
     else
-        client_tell(request->client,
+        sender_send(&request->client->sender,
                     TO_DAEMON(request->id, CONFIRMATION, confirmation, &confirmation), -1);
 }
 
 void dcp_request_confirm(dcp_request *request, const char *changed) {
-    if (request->client->forked)
+    if (request->client->fork_state.in_child)
         return;
     pthread_mutex_lock(&request->client->mutex);
     if (request->caller_confirms && request->copied && !request->done) {
@@ -39,12 +91,12 @@ void dcp_request_confirm(dcp_request *request, const char *changed) {
 }
 
 void request_release(dcp_request *request) {
-    repeat_drop(&request->repeat);
-    transfer_stop(request);
+    resend_drop(&request->resend);
+    transfer_stop(&request->transfer);
     gpu_shards_free(request->gpu);
     request->gpu = NULL;
     if (request->state)
-        state_give_back(request->state);
+        state_release(request->state);
     request->state = NULL;
 }
 
@@ -67,7 +119,7 @@ static void take_save_result(dcp_request *request, const Pb__SaveResult *result)
                                               (double)phases->commit_us / 1e6};
 }
 
-static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
+static void take_result(dcp_request *request, const Pb__Outcome *outcome) {
     if (outcome->result_case == PB__OUTCOME__RESULT_SAVE)
         take_save_result(request, outcome->save);
     else if (outcome->result_case == PB__OUTCOME__RESULT_LOAD)
@@ -78,13 +130,13 @@ static void take_notes(dcp_request *request, const Pb__Outcome *outcome) {
         request->step = outcome->durable->step;
 }
 
-static void conclude(dcp_request *request, const Pb__Outcome *outcome,
+static void complete(dcp_request *request, const Pb__Outcome *outcome,
                      const struct error *failure) {
     dcp_client *client = request->client;
-    transfer_stop(request);
+    transfer_stop(&request->transfer);
     if (!outcome) {
-        repeat_drop(&request->repeat);
-        gpu_shards_recall(request->gpu);
+        resend_drop(&request->resend);
+        fd_channel_revoke(request->gpu);
         request->error = *failure;
     } else if (outcome_failure(outcome))
         error_from_message(outcome->failure, &request->error);
@@ -95,14 +147,14 @@ static void conclude(dcp_request *request, const Pb__Outcome *outcome,
     request->interrupted |= outcome && outcome->interrupted;
     request->skipped =
         request->interrupted
-            ? request->expendable
+            ? request->skippable
             : outcome && outcome->result_case == PB__OUTCOME__RESULT_SAVE && outcome->save->skipped;
     if (request->skipped)
         request->error.code = 0;
     request_release(request);
-    resume_note(&client->root.resume, request, outcome);
+    resume_record_outcome(&client->root.resume, outcome, request_is_call(request), &request->error);
     if (outcome && request->owned)
-        take_notes(request, outcome);
+        take_result(request, outcome);
     if (request_is_call(request))
         client->next_sequence =
             MAX(client->next_sequence, (outcome ? outcome->sequence : request->sequence) + 1);
@@ -116,11 +168,11 @@ static void conclude(dcp_request *request, const Pb__Outcome *outcome,
 
 void request_finish(dcp_request *request, const Pb__Outcome *outcome, const struct error *failure) {
     dcp_client *client = request->client;
-    conclude(request, outcome, failure);
+    complete(request, outcome, failure);
     if (request->owned)
         return;
-    if (request->staged && !client->unheard.code)
-        client->unheard = request->error;
+    if (request->staged && !client->unreported_failure.code)
+        client->unreported_failure = request->error;
     free(request);
 }
 
@@ -155,7 +207,7 @@ void dcp_request_progress(dcp_request *request, uint64_t *done, uint64_t *total)
     pthread_mutex_unlock(&request->client->mutex);
 }
 
-static size_t lend(dcp_request *request, const struct buffer *texts, const char **out) {
+static size_t get_texts(dcp_request *request, const struct buffer *texts, const char **out) {
     pthread_mutex_lock(&request->client->mutex);
     size_t size = texts->count;
     *out = buffer_text(texts);
@@ -164,15 +216,15 @@ static size_t lend(dcp_request *request, const struct buffer *texts, const char 
 }
 
 size_t dcp_request_names(dcp_request *request, const char **names) {
-    return lend(request, &request->names, names);
+    return get_texts(request, &request->names, names);
 }
 
 size_t dcp_request_warnings(dcp_request *request, const char **warnings) {
-    return lend(request, &request->warnings, warnings);
+    return get_texts(request, &request->warnings, warnings);
 }
 
 size_t dcp_request_notices(dcp_request *request, const char **notices) {
-    return lend(request, &request->notices, notices);
+    return get_texts(request, &request->notices, notices);
 }
 
 int dcp_request_report(dcp_request *request, struct dcp_report *report) {
@@ -182,8 +234,7 @@ int dcp_request_report(dcp_request *request, struct dcp_report *report) {
     if (report->size < sizeof *report)
         return error_set(last_error(), -EINVAL, "set the report's size to that of its struct");
     if (!own.size)
-        return error_set(last_error(), -ENODATA,
-                         "only a save that has succeeded has a report, and from dcpd 0.3 on");
+        return error_set(last_error(), -ENODATA, "only a save that has succeeded has a report");
     *report = own;
     return 0;
 }
@@ -203,21 +254,23 @@ int dcp_request_skipped(dcp_request *request) {
 }
 
 void dcp_request_free(dcp_request *request) {
-    if (!request || request->client->forked)
+    if (!request || request->client->fork_state.in_child)
         return;
     dcp_client *client = request->client;
     pthread_mutex_lock(&client->mutex);
     struct error cause;
     error_format(&cause, -ECANCELED, 0, "the call was interrupted");
-    /* No daemon has one that is waiting to be sent again. */
-    if (!has_reached(request, DCP_STAGED) && (client->broken.code || request->repeat.awaited)) {
-        conclude(request, NULL, &cause);
+    /* A request that is waiting to be sent again is unknown to any daemon, so it can end here. */
+    if (!has_reached(request, DCP_STAGED) &&
+        (client->disconnect_cause.code || request->resend.awaited)) {
+        complete(request, NULL, &cause);
     } else if (!has_reached(request, DCP_STAGED)) {
-        repeat_drop(&request->repeat);
-        transfer_stop(request);
+        resend_drop(&request->resend);
+        transfer_stop(&request->transfer);
         request->cancelled = true;
-        client_give_up(client, request->id, &cause);
-        /* Freeing GPU memory that the worker still has open is undefined. */
+        sender_fail_request(&client->sender, request->id, &cause);
+        /* The caller may free its GPU memory next, which is undefined while the worker has it
+         * open. */
         while (gpu_shards_message(request->gpu) && !has_reached(request, DCP_STAGED))
             pthread_cond_wait(&client->changed, &client->mutex);
         request_release(request);
@@ -230,4 +283,12 @@ void dcp_request_free(dcp_request *request) {
         free(request);
     pthread_mutex_unlock(&client->mutex);
     client_unref(client);
+}
+
+int request_wait_and_free(int started, dcp_request *request) {
+    if (started < 0)
+        return started;
+    int r = dcp_wait(request, DCP_DONE, DCP_FOREVER);
+    dcp_request_free(request);
+    return r;
 }

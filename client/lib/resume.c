@@ -1,62 +1,39 @@
-/* The functions of dcp.h that resume from a root. */
+#include "client/lib/resume.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "client/lib/call.h"
+#include "client/lib/root.h"
 
 enum {
-    /* After an I/O error, with a pause of one more second each time. */
+    /* How often a step is loaded after I/O errors. The pause grows by a second each time. */
     LOAD_TRIES = 3,
-    /* A running job may remove each step before a reader has loaded it. */
+    /* A running job may remove each step before a reader has loaded it, so the reader gives up at
+     * last. */
     ROOT_CHANGES_MAX = 100,
 };
-
-void resume_forget(struct resume *resume) {
-    message_free(resume->offers);
-    buffer_free(&resume->folder);
-    vec_free(&resume->passed_over);
-    *resume = (struct resume){0};
-}
-
-void resume_note(struct resume *resume, dcp_request *request, const Pb__Outcome *outcome) {
-    if (!resume->active)
-        return;
-    if (outcome && outcome->result_case == PB__OUTCOME__RESULT_OFFERS && !resume->offers &&
-        !(resume->offers = message_copy(outcome->offers)))
-        (void)error_memory(&request->error);
-    if (request_is_call(request))
-        resume->failure = request->error;
-    else
-        resume->query_code = request->error.code;
-}
-
-struct span resume_snapshot(const struct resume *resume, const char *folder) {
-    return resume->active && resume->given.in_memory && folder &&
-                   strcmp(folder, buffer_text(&resume->folder)) == 0
-               ? checkpoint_id_span(&resume->given.id)
-               : (struct span){0};
-}
 
 static int start_finding(dcp_client *client, const struct error *refusal, dcp_request **out) {
     Pb__RootCall call = PB__ROOT_CALL__INIT;
     call.action = PB__ROOT_CALL__ACTION__FIND;
     call.step = client->root.resume.step;
     call.reading = client->root.reading;
-    return call_start(client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = refusal},
-                      out);
+    return call_start(
+        client, &(struct call_arguments){REQUEST_RESUME, .root = &call, .refusal = refusal}, out);
 }
 
 int dcp_resume_begin(dcp_client *client, int64_t step, dcp_request **out) {
     int r = client_check(client, last_error());
     if (r < 0)
         return r;
-    calls_await(client);
+    requests_wait_for_all(client);
     struct error refusal;
     if ((r = root_follow_path(client)) < 0)
         refusal = *last_error();
     pthread_mutex_lock(&client->mutex);
-    resume_forget(&client->root.resume);
+    resume_clear(&client->root.resume);
     client->root.resume = (struct resume){.active = true, .step = MAX(step, DCP_NEWEST)};
     pthread_mutex_unlock(&client->mutex);
     return start_finding(client, r < 0 ? &refusal : NULL, out);
@@ -82,25 +59,25 @@ static bool is_on_offer(const struct resume *resume, struct tried_offer wanted) 
     return false;
 }
 
-static bool is_passed_over(const struct resume *resume, struct tried_offer offer) {
-    for (size_t i = 0; i < resume->passed_over.count; i++)
-        if (is_same_offer(resume->passed_over.at[i], offer))
+static bool is_rejected(const struct resume *resume, struct tried_offer offer) {
+    for (size_t i = 0; i < resume->rejected.count; i++)
+        if (is_same_offer(resume->rejected.at[i], offer))
             return true;
     return false;
 }
 
 static size_t count_damaged(const struct resume *resume) {
     size_t count = 0;
-    for (size_t i = 0; i < resume->passed_over.count; i++)
-        count += resume->passed_over.at[i].damaged;
+    for (size_t i = 0; i < resume->rejected.count; i++)
+        count += resume->rejected.at[i].damaged;
     return count;
 }
 
-/* Gives the newest offer that has not been passed over. */
-static int give_next(struct resume *resume, const char *root, struct dcp_offer *out,
-                     struct error *err) {
+/* Offers the newest step that has not been rejected. Returns 1, or 0 if there is none. */
+static int offer_next(struct resume *resume, const char *root, struct dcp_offer *out,
+                      struct error *err) {
     size_t next = 0;
-    while (next < resume->offers->n_offers && is_passed_over(resume, offer_at(resume, next)))
+    while (next < resume->offers->n_offers && is_rejected(resume, offer_at(resume, next)))
         next++;
     if (next == resume->offers->n_offers && count_damaged(resume))
         return error_set(err, resume->first_damage.code,
@@ -115,9 +92,9 @@ static int give_next(struct resume *resume, const char *root, struct dcp_offer *
     struct tried_offer offer = offer_at(resume, next);
     if (offer.step < 0)
         return error_set(err, -EBADMSG, "dcpd has offered a step without a number");
-    resume->tries = is_same_offer(offer, resume->given) ? resume->tries + 1 : 1;
-    resume->given = offer;
-    resume->has_given = true;
+    resume->tries = is_same_offer(offer, resume->current) ? resume->tries + 1 : 1;
+    resume->current = offer;
+    resume->has_current = true;
     resume->failure.code = resume->query_code = 0;
     buffer_truncate(&resume->folder, 0);
     buffer_print(&resume->folder, "%s/%s", root, step_name(offer.step).text);
@@ -129,31 +106,34 @@ static bool may_be_damage(int code) {
     return code == -EBADMSG || code == -ENODATA || code == -ENOENT;
 }
 
-static bool may_pass(int code) {
+static bool is_transient(int code) {
     return code == -EIO || code == -ESTALE || code == -EREMOTEIO;
 }
 
-/* Decides, with the offers as they are now, what follows from a load that has failed. Returns 1 if
- * there is to be another. */
-static int judge_failure(struct resume *resume, const struct error *failure, struct error *err) {
-    struct tried_offer tried = resume->given, stored = tried;
+/* Decides what follows from a failed load, given the root's current offers. Returns 1 if another
+ * load is to be tried. */
+static int classify_failure(struct resume *resume, const struct error *failure, struct error *err) {
+    struct tried_offer tried = resume->current, stored = tried;
     stored.in_memory = false;
     if (!is_on_offer(resume, tried))
         return ++resume->changes < ROOT_CHANGES_MAX;
-    /* A file may be missing because the same snapshot has just been flushed once more. */
+    /* A missing file counts as damage only at the second try, because the same snapshot may just
+     * have been flushed again under new names. */
     tried.damaged = may_be_damage(failure->code) && (failure->code != -ENOENT || resume->tries > 1);
     if (tried.damaged && !count_damaged(resume))
         resume->first_damage = *failure;
     if (tried.damaged || (tried.in_memory && is_on_offer(resume, stored)))
-        return vec_push(&resume->passed_over, tried) ? 1 : error_memory(err);
+        return vec_push(&resume->rejected, tried) ? 1 : error_memory(err);
     return resume->tries < LOAD_TRIES;
 }
 
-/* All ranks have had the same failure, so they all find again and come to the same judgement. */
-static int recover(dcp_client *client, const struct error *failure) {
+/* Lists the root again after a failed load. All ranks have had the same failure, so they all come
+ * to the same decision. */
+static int handle_failed_load(dcp_client *client, const struct error *failure) {
     struct resume *resume = &client->root.resume;
-    /* A state that does not match, or a rank that has gone, would fail with any step. */
-    if (!may_be_damage(failure->code) && !may_pass(failure->code))
+    /* Any other failure, such as a state that does not match or a rank that has gone, would recur
+     * with every step. */
+    if (!may_be_damage(failure->code) && !is_transient(failure->code))
         return 0;
     if (failure->code == -EIO && resume->tries < LOAD_TRIES)
         sleep(resume->tries);
@@ -163,25 +143,26 @@ static int recover(dcp_client *client, const struct error *failure) {
     pthread_mutex_unlock(&client->mutex);
     dcp_request *request = NULL;
     int r = start_finding(client, NULL, &request);
-    if ((r = call_finish(r, request)) < 0)
+    if ((r = request_wait_and_free(r, request)) < 0)
         return r;
-    return resume->offers ? judge_failure(resume, failure, last_error()) : 0;
+    return resume->offers ? classify_failure(resume, failure, last_error()) : 0;
 }
 
 int dcp_resume_next(dcp_client *client, struct dcp_offer *out) {
     int r = client_check(client, last_error());
     if (r < 0)
         return r;
-    /* A refusal's outcome says how the load has gone on the other ranks. */
-    calls_await(client);
+    /* This rank may have refused the load. The refusal's outcome says how the load went on the
+     * other ranks. */
+    requests_wait_for_all(client);
     struct resume *resume = &client->root.resume;
     if (!resume->offers || !resume->active)
         return error_set(last_error(), -EINVAL, "call dcp_resume_begin() first, and wait for it");
     struct error failure = resume->failure;
-    r = resume->has_given ? recover(client, &failure) : 1;
+    r = resume->has_current ? handle_failed_load(client, &failure) : 1;
     pthread_mutex_lock(&client->mutex);
     if (r > 0)
-        r = give_next(resume, buffer_text(&client->root.folder.path), out, last_error());
+        r = offer_next(resume, buffer_text(&client->root.folder.path), out, last_error());
     resume->active = r > 0 || !failure.code;
     pthread_mutex_unlock(&client->mutex);
     return r;
@@ -194,30 +175,31 @@ size_t dcp_resume_damaged(const dcp_client *client) {
 static int start_adopting(dcp_client *client, bool reading, const struct error *refusal,
                           dcp_request **out) {
     const struct resume *resume = &client->root.resume;
-    size_t count = resume->passed_over.count;
+    size_t count = resume->rejected.count;
     Pb__Step *steps = new_array(count, sizeof *steps);
     Pb__RootCall call = PB__ROOT_CALL__INIT;
     call.action = PB__ROOT_CALL__ACTION__ADOPT;
-    call.step = resume->has_given ? resume->given.step : -1;
+    call.step = resume->has_current ? resume->current.step : -1;
     call.roll_back = resume->step >= 0;
     call.reading = reading;
-    if (resume->given.in_memory)
-        call.snapshot = to_binary(checkpoint_id_span(&resume->given.id));
+    if (resume->current.in_memory)
+        call.snapshot = to_binary(checkpoint_id_span(&resume->current.id));
     call.damaged = new_array(count, sizeof *call.damaged);
     for (size_t i = 0; steps && call.damaged && i < count; i++) {
-        const struct tried_offer *offer = &resume->passed_over.at[i];
+        const struct tried_offer *offer = &resume->rejected.at[i];
         pb__step__init(&steps[i]);
         steps[i].step = offer->step;
         steps[i].id = to_binary(checkpoint_id_span(&offer->id));
-        /* Retention leaves a step without a readable manifest alone anyway. */
+        /* A step without a readable manifest needs no mark, since retention leaves it alone
+         * anyway. */
         if (offer->damaged && !offer->in_memory && (offer->id.daemon || offer->id.save))
             call.damaged[call.n_damaged++] = &steps[i];
     }
     static const struct error no_memory = {-ENOMEM, "out of memory"};
     if (!steps || !call.damaged)
         refusal = &no_memory;
-    int r =
-        call_start(client, &(struct order){REQUEST_RESUME, .root = &call, .refusal = refusal}, out);
+    int r = call_start(
+        client, &(struct call_arguments){REQUEST_RESUME, .root = &call, .refusal = refusal}, out);
     free(call.damaged);
     free(steps);
     return r;
@@ -227,11 +209,11 @@ int dcp_resume_end(dcp_client *client, dcp_request **out) {
     int r = client_check(client, last_error());
     if (r < 0)
         return r;
-    calls_await(client);
+    requests_wait_for_all(client);
     struct resume *resume = &client->root.resume;
-    bool loaded =
-        resume->active && resume->offers &&
-        (resume->has_given ? !resume->failure.code : !resume->offers->n_offers && resume->step < 0);
+    bool loaded = resume->active && resume->offers &&
+                  (resume->has_current ? !resume->failure.code
+                                       : !resume->offers->n_offers && resume->step < 0);
     struct error refusal;
     error_format(&refusal, -EINVAL, 0, "a resume can end only once the step on offer has loaded");
     resume->active = false;
@@ -245,7 +227,7 @@ int resume_start_writing(dcp_client *client) {
     if (resume->adoption_due) {
         dcp_request *request = NULL;
         int r = start_adopting(client, false, NULL, &request);
-        if ((r = call_finish(r, request)) < 0)
+        if ((r = request_wait_and_free(r, request)) < 0)
             return r;
     }
     resume->adoption_due = client->root.reading = false;
@@ -256,11 +238,11 @@ int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_of
     dcp_request *request = NULL;
     int r = dcp_resume_begin(client, step, &request);
     struct dcp_offer offer = {.step = -1};
-    if ((r = call_finish(r, request)) == 0)
+    if ((r = request_wait_and_free(r, request)) == 0)
         r = dcp_resume_next(client, &offer);
     while (r > 0) {
         r = dcp_load(client, state, offer.folder, 0, NULL, &request);
-        if (call_finish(r, request) == 0)
+        if (request_wait_and_free(r, request) == 0)
             break;
         struct error failure = *last_error();
         size_t damaged = dcp_resume_damaged(client);
@@ -273,7 +255,7 @@ int dcp_resume(dcp_client *client, dcp_state *state, int64_t step, struct dcp_of
     if (r < 0)
         return r;
     r = dcp_resume_end(client, &request);
-    if ((r = call_finish(r, request)) == 0)
+    if ((r = request_wait_and_free(r, request)) == 0)
         *out = offer;
     return r;
 }

@@ -1,5 +1,5 @@
-/* The functions of dcp.h by which a rank publishes its progress; common/net/step_page.h has the
- * idea. */
+/* The functions of dcp.h by which a rank publishes its step. common/net/step_page.h describes how
+ * that works. */
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sched.h>
@@ -11,31 +11,21 @@
 #include "common/net/step_page.h"
 
 enum {
-    REQUEST_PATIENCE_MS = 1000 /* several of the daemon's ticks */
+    TARGET_TIMEOUT_MS = 1000 /* several of the daemon's ticks */
 };
 
 _Static_assert(REQUESTED_SAVE == DCP_STEP_SAVE && REQUESTED_STOP == DCP_STEP_STOP,
                "the same flags");
-
-void steps_announce(dcp_client *client) {
-    Pb__Steps steps = PB__STEPS__INIT;
-    steps.counting = true;
-    if (!client->step_page || client->line.over_tcp)
-        return;
-    /* A daemon that has died cannot let go. */
-    atomic_store(&client->step_page->held, 0);
-    client_tell(client, TO_DAEMON(0, STEPS, steps, &steps), client->step_page_descriptor);
-}
 
 int dcp_steps_begin(dcp_client *client) {
     struct error *err = last_error();
     int r = client_check(client, err);
     if (r < 0)
         return r;
-    if (client->step_page)
+    if (client->steps.page)
         return error_set(err, -EBUSY, "this job is counting steps already; end that first");
     struct step_page *step_page = MAP_FAILED;
-    int descriptor = memfd_create("dcpd-step page", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int descriptor = memfd_create("dcpd-step-page", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (descriptor >= 0 && ftruncate(descriptor, sizeof *step_page) == 0 &&
         fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
         step_page =
@@ -48,61 +38,63 @@ int dcp_steps_begin(dcp_client *client) {
     }
     atomic_init(&step_page->step, -1);
     pthread_mutex_lock(&client->mutex);
-    client->step_page = step_page;
-    client->step_page_descriptor = descriptor;
-    steps_announce(client);
+    client->steps.page = step_page;
+    client->steps.descriptor = descriptor;
+    step_state_announce(&client->steps, &client->sender);
     pthread_mutex_unlock(&client->mutex);
     return 0;
 }
 
 void dcp_steps_end(dcp_client *client) {
-    if (client->forked || !client->step_page)
+    if (client->fork_state.in_child || !client->steps.page)
         return;
     Pb__Steps steps = PB__STEPS__INIT;
     pthread_mutex_lock(&client->mutex);
-    client_tell(client, TO_DAEMON(0, STEPS, steps, &steps), -1);
-    struct step_page *step_page = atomic_exchange(&client->step_page, NULL);
-    while (atomic_load(&client->requesting))
+    sender_send(&client->sender, TO_DAEMON(0, STEPS, steps, &steps), -1);
+    struct step_page *step_page = atomic_exchange(&client->steps.page, NULL);
+    while (atomic_load(&client->steps.page_users))
         sched_yield();
     munmap(step_page, sizeof *step_page);
-    close(client->step_page_descriptor);
+    close(client->steps.descriptor);
     pthread_mutex_unlock(&client->mutex);
-    client->requested = false;
+    client->steps.save_requested = false;
 }
 
 static bool is_connected(dcp_client *client) {
     pthread_mutex_lock(&client->mutex);
-    bool connected = !client->broken.code;
+    bool connected = !client->disconnect_cause.code;
     pthread_mutex_unlock(&client->mutex);
     return connected;
 }
 
-/* The daemon lets go when it has a target, or has lost the coordinator. */
+/* The daemon releases the ranks when it has chosen a target step, or has lost the coordinator. */
 static void wait_while_held(dcp_client *client) {
-    atomic_store(&client->held, true);
-    while (atomic_load(&client->step_page->held) && is_connected(client))
+    atomic_store(&client->steps.waiting, true);
+    while (atomic_load(&client->steps.page->held) && is_connected(client))
         usleep(50);
-    atomic_store(&client->held, false);
+    atomic_store(&client->steps.waiting, false);
 }
 
-/* Otherwise a quick loop would run on, or end, before the daemon's next tick. A request that is
- * still unserved afterwards stands, and holds up no further step. */
+/* Waits for the daemon to choose a step for a new request. Otherwise a fast loop would run on, or
+ * end, before the daemon's next tick. A request that is still unserved afterwards remains, but
+ * delays no further step. */
 static void await_target(dcp_client *client) {
-    uint64_t deadline_ms = now_ms() + REQUEST_PATIENCE_MS;
-    while (step_page_unserved(client->step_page) && is_connected(client) && now_ms() < deadline_ms)
+    uint64_t deadline_ms = now_ms() + TARGET_TIMEOUT_MS;
+    while (step_page_unserved(client->steps.page) && is_connected(client) && now_ms() < deadline_ms)
         usleep(500);
 }
 
 int dcp_step(dcp_client *client, int64_t step) {
-    struct step_page *step_page = client->step_page;
-    if (client->forked || !step_page)
+    struct step_page *step_page = client->steps.page;
+    if (client->fork_state.in_child || !step_page)
         return error_set(last_error(), -EINVAL, "call dcp_steps_begin() first, in this process");
     int64_t last = atomic_load_explicit(&step_page->step, memory_order_relaxed);
     if (step <= last)
         return error_set(last_error(), -EINVAL,
                          "steps must count upwards from 0, but %" PRId64 " came after %" PRId64,
                          step, last);
-    if (atomic_load(&client->new_request) && atomic_exchange(&client->new_request, false))
+    if (atomic_load(&client->steps.new_request) &&
+        atomic_exchange(&client->steps.new_request, false))
         await_target(client);
     atomic_store(&step_page->step, step);
     if (atomic_load(&step_page->held))
@@ -116,28 +108,29 @@ int dcp_step(dcp_client *client, int64_t step) {
         due |= DCP_STEP_SAVE | (target->stop ? DCP_STEP_STOP : 0);
         atomic_fetch_and(&step_page->wanted, ~(uint32_t)due);
     }
-    client->requested = due;
+    client->steps.save_requested = due;
     return due;
 }
 
 int dcp_request_save(dcp_client *client, unsigned flags) {
-    if (!client || client->forked || (flags & ~(unsigned)(DCP_STEP_SAVE | DCP_STEP_STOP)))
+    if (!client || client->fork_state.in_child ||
+        (flags & ~(unsigned)(DCP_STEP_SAVE | DCP_STEP_STOP)))
         return -EINVAL;
-    if (client->line.over_tcp)
+    if (client->connection.over_tcp)
         return -ENOTSUP;
-    atomic_fetch_add(&client->requesting, 1);
-    struct step_page *step_page = client->step_page;
+    atomic_fetch_add(&client->steps.page_users, 1);
+    struct step_page *step_page = client->steps.page;
     if (step_page && flags) {
         atomic_fetch_or(&step_page->wanted, flags);
-        atomic_store(&client->new_request, true);
+        atomic_store(&client->steps.new_request, true);
     }
-    atomic_fetch_sub(&client->requesting, 1);
+    atomic_fetch_sub(&client->steps.page_users, 1);
     return step_page ? 0 : -EINVAL;
 }
 
 int dcp_ask_save(dcp_client *client) {
     struct error *err = last_error();
-    if (client->line.over_tcp)
+    if (client->connection.over_tcp)
         return error_set(err, -ENOTSUP,
                          "a rank that reaches dcpd over TCP shares no memory with it, so saves "
                          "cannot be asked for or timed; save every so many steps instead");
@@ -146,10 +139,10 @@ int dcp_ask_save(dcp_client *client) {
     if (r < 0)
         return r;
     pthread_mutex_lock(&client->mutex);
-    if (client->broken.code &&
-        now_ms() - client->lost_ms >= rejoin_timeout_ms(client->line.silence_ms))
-        r = error_copy(err, &client->broken);
-    client_tell(client, TO_DAEMON(0, SAVE, save, &request), -1);
+    if (client->disconnect_cause.code &&
+        now_ms() - client->disconnected_ms >= rejoin_timeout_ms(client->connection.silence_ms))
+        r = error_copy(err, &client->disconnect_cause);
+    sender_send(&client->sender, TO_DAEMON(0, SAVE, save, &request), -1);
     pthread_mutex_unlock(&client->mutex);
     return r;
 }

@@ -1,14 +1,37 @@
-/* The copy that this process makes for a request. The client's mutex is held in all of these. */
+/* The copy that this process makes between a request's shards and a staging buffer. It runs on the
+ * pool's threads, which report its progress and its failure straight to the daemon. One thread at a
+ * time calls these functions. */
 #pragma once
 
-#include "client/lib/client.h"
+#include "client/lib/gpu/shards.h"
+#include "client/lib/sender.h"
+#include "common/base/pool.h"
 
-int transfer_start(dcp_request *request, const Pb__Transfer *message, struct mapping *mapping,
-                   struct error *err);
+/* A transfer borrows all of this until transfer_stop(). */
+struct transfer_context {
+    struct sender *sender;
+    struct pool *pool;
+    unsigned copy_threads; /* 0 for this rank's share of the node's cores */
+    uint64_t request_id;
+    bool is_save;
+    const dcp_state *state;
+    const struct gpu_shards *gpu;      /* NULL without GPU shards */
+    struct change_check *change_check; /* NULL unless the request is a lazy save */
+};
 
-/* These accept NULL. */
-void transfer_allow(struct transfer *transfer, uint64_t limit);
-bool transfer_uses(const struct transfer *transfer, uint64_t staging);
+struct transfer;
 
-/* Afterwards neither the shards nor the staging buffer are touched. */
-void transfer_stop(dcp_request *request);
+/* Starts the copy that the daemon's message describes. *out needs transfer_stop() even on
+ * failure. */
+int transfer_start(const struct transfer_context *context, const Pb__Transfer *message,
+                   struct mapping *mapping, struct transfer **out, struct error *err);
+
+/* Lets the copy go on up to this offset of the stream. Accepts NULL. */
+void transfer_set_limit(struct transfer *transfer, uint64_t limit);
+
+/* Whether the transfer, which may be NULL, copies to or from this staging buffer. */
+bool transfer_uses(const struct transfer *transfer, uint64_t staging_id);
+
+/* Stops the copy, frees the transfer if there is one, and sets the pointer to NULL. Afterwards
+ * neither the shards nor the staging buffer are touched. */
+void transfer_stop(struct transfer **transfer);

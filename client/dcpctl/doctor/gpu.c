@@ -2,8 +2,8 @@
  * context takes memory from whatever is training on one. */
 #include <stdio.h>
 
-#include "client/dcpctl/doctor/exam.h"
-#include "client/lib/library.h"
+#include "client/dcpctl/doctor/checks.h"
+#include "client/lib/base/library.h"
 #include "common/cuda/transport.h"
 #include "common/cuda/vmm.h"
 
@@ -15,7 +15,7 @@ static const char *const cures[TRANSPORTS] = {
                       "in the default compute mode; until then trainers copy by themselves",
     [TRANSPORT_VMM] = "let the daemon see this GPU, in the default compute mode; until then "
                       "trainers with expandable_segments copy by themselves",
-    [TRANSPORT_COPY] = "see to the GPU and its driver, as with nvidia-smi",
+    [TRANSPORT_COPY] = "check the GPU and its driver, as with nvidia-smi",
 };
 
 static int upload(CUdeviceptr address, const struct probe_pattern *bytes, struct error *err) {
@@ -23,8 +23,8 @@ static int upload(CUdeviceptr address, const struct probe_pattern *bytes, struct
     return r < 0 ? r : CUDA_CALL(err, cuStreamSynchronize, NULL);
 }
 
-/* Fails as libdcp does. */
-static int round_trip(struct exam *exam, CUdeviceptr address, uint64_t seed) {
+/* Saves and loads a pattern. A failure sets the thread's last error, as in libdcp. */
+static int round_trip(struct doctor *doctor, CUdeviceptr address, uint64_t seed) {
     static struct probe_pattern pattern, found;
     struct error *err = last_error();
     void *data = (void *)(uintptr_t)address;
@@ -32,9 +32,9 @@ static int round_trip(struct exam *exam, CUdeviceptr address, uint64_t seed) {
     memset(&found, 0, sizeof found);
     int r;
     if ((r = upload(address, &pattern, err)) < 0 ||
-        (r = exam_move(exam, true, data, sizeof pattern, DCP_CUDA)) < 0 ||
+        (r = doctor_transfer(doctor, true, data, sizeof pattern, DCP_CUDA)) < 0 ||
         (r = upload(address, &found, err)) < 0 ||
-        (r = exam_move(exam, false, data, sizeof pattern, DCP_CUDA)) < 0 ||
+        (r = doctor_transfer(doctor, false, data, sizeof pattern, DCP_CUDA)) < 0 ||
         (r = CUDA_CALL(err, cuMemcpyDtoHAsync, &found, address, sizeof found, NULL)) < 0 ||
         (r = CUDA_CALL(err, cuStreamSynchronize, NULL)) < 0)
         return r;
@@ -43,7 +43,7 @@ static int round_trip(struct exam *exam, CUdeviceptr address, uint64_t seed) {
                : error_set(err, -EBADMSG, "a load gave other bytes than were saved");
 }
 
-static void check_transport(struct exam *exam, CUdevice device, enum transport transport) {
+static void check_transport(struct doctor *doctor, CUdevice device, enum transport transport) {
     struct vmm_range range = {0};
     CUdeviceptr plain = 0;
     char check[16];
@@ -52,39 +52,41 @@ static void check_transport(struct exam *exam, CUdevice device, enum transport t
     int r = transport == TRANSPORT_VMM ? vmm_allocate(&range, device, last_error())
                                        : CUDA_CALL(last_error(), cuMemAlloc, &plain, ALLOCATION);
     if (r == 0)
-        r = round_trip(exam, plain ? plain : range.base, transport + 1);
+        r = round_trip(doctor, plain ? plain : range.base, transport + 1);
     if (r == 0)
-        exam_note(exam, check, VERDICT_OK, NULL, "the first GPU's memory was saved and loaded");
+        doctor_report(doctor, check, VERDICT_OK, NULL,
+                      "the first GPU's memory was saved and loaded");
     else
-        exam_note(exam, check,
-                  transport == TRANSPORT_COPY || r == -EBADMSG ? VERDICT_FAULT : VERDICT_WARNING,
-                  cures[transport], "%s", dcp_last_error());
+        doctor_report(doctor, check,
+                      transport == TRANSPORT_COPY || r == -EBADMSG ? VERDICT_FAULT
+                                                                   : VERDICT_WARNING,
+                      cures[transport], "%s", dcp_last_error());
     if (plain)
         cuda.cuMemFree(plain);
     vmm_free(&range);
 }
 
-void check_gpu(struct exam *exam) {
+void check_gpu(struct doctor *doctor) {
     struct error err;
     CUdevice device = 0;
     CUcontext context;
     int r = cuda_load(&err);
     if (r < 0 && !cuda.cuInit) {
-        exam_note(exam, "GPU", VERDICT_SKIPPED, NULL, "%s", err.message);
+        doctor_report(doctor, "GPU", VERDICT_SKIPPED, NULL, "%s", err.message);
         return;
     }
     if (r < 0 || CUDA_CALL(&err, cuDeviceGet, &device, 0) < 0 ||
         cuda_primary_context(device, &context, &err) < 0 || cuda_enter(context, &err) < 0) {
-        exam_note(exam, "GPU", VERDICT_WARNING,
-                  "if this node has a GPU, see to CUDA_VISIBLE_DEVICES and to what nvidia-smi says",
-                  "%s", err.message);
+        doctor_report(doctor, "GPU", VERDICT_WARNING,
+                      "if this node has a GPU, check CUDA_VISIBLE_DEVICES and what nvidia-smi says",
+                      "%s", err.message);
         return;
     }
-    exam->has_gpu = true;
-    if (!exam->client || !exam->folder.count)
-        exam_note(exam, "GPU", VERDICT_SKIPPED, NULL, "it needs a daemon and a folder");
+    doctor->has_gpu = true;
+    if (!doctor->client || !doctor->folder.count)
+        doctor_report(doctor, "GPU", VERDICT_SKIPPED, NULL, "it needs a daemon and a folder");
     else
         for (enum transport transport = 0; transport < TRANSPORTS; transport++)
-            check_transport(exam, device, transport);
+            check_transport(doctor, device, transport);
     cuda_leave();
 }

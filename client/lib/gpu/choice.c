@@ -7,7 +7,8 @@
 #define FREE_FOR_A_CONTEXT (2 * GIB)
 #define CONTEXT_BYTES (512 * MIB)
 
-/* A state that has changed by such a factor may come out the other way. */
+/* A state that has changed by such a factor gets a new trial, since the result may now be
+ * different. */
 enum {
     GROWTH_FOR_A_NEW_TRIAL = 4,
     SPLITTING_FOR_A_NEW_TRIAL = 2,
@@ -18,18 +19,19 @@ static bool is_under_mps(CUdevice device) {
     if (cuda.cuDeviceGetAttribute(&enabled, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device) ==
         CUDA_SUCCESS)
         return enabled;
-    /* Drivers before 545 do not say. This is where their clients look for the MPS daemon. */
+    /* Drivers before 545 lack the attribute, so look for the MPS daemon where their clients do. */
     const char *folder = getenv("CUDA_MPS_PIPE_DIRECTORY");
     char path[4096];
     snprintf(path, sizeof path, "%s/control", folder ? folder : "/tmp/nvidia-mps");
     return access(path, F_OK) == 0;
 }
 
-/* For good, since the memory that the worker gives back would otherwise invite it again. */
+/* A GPU that was full once stays so. Otherwise the memory that the worker gives back would make the
+ * next call choose the worker again. */
 static bool is_full(struct gpu_choice *choice, CUdevice device) {
     size_t unused, total;
-    bool has_context = choice->trust[device][TRANSPORT_IPC] == TRUST_WORKS ||
-                       choice->trust[device][TRANSPORT_VMM] == TRUST_WORKS;
+    bool has_context = choice->transport_status[device][TRANSPORT_IPC] == TRANSPORT_WORKS ||
+                       choice->transport_status[device][TRANSPORT_VMM] == TRANSPORT_WORKS;
     if (!choice->was_full[device] && cuda.cuMemGetInfo(&unused, &total) == CUDA_SUCCESS)
         choice->was_full[device] = unused + (has_context ? CONTEXT_BYTES : 0) < FREE_FOR_A_CONTEXT;
     return choice->was_full[device];

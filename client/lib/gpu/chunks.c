@@ -1,11 +1,11 @@
-/* Sharing VMM memory, as PyTorch's expandable segments are: a tensor may span several chunks, and
- * a chunk hold several tensors. */
+#include "client/lib/gpu/chunks.h"
+
 #include <unistd.h>
 
-#include "client/lib/gpu/internal.h"
 #include "common/net/frame.h"
 
-/* False for a chunk without a descriptor, such as one with a fabric handle or of a pool. */
+/* Returns false for a chunk that has no descriptor, such as one with a fabric handle or one of a
+ * pool. */
 static bool find_chunk(CUdeviceptr address, struct chunk *chunk) {
     uint64_t types = 0;
     CUmemGenericAllocationHandle handle;
@@ -39,12 +39,13 @@ int share_vmm(struct gpu_shards *gpu, uint32_t source, CUdeviceptr low, CUdevice
     return 1;
 }
 
-/* The descriptor, or -1. Until it is closed it keeps the memory alive. */
+/* Returns the chunk's descriptor, or -1. The descriptor keeps the memory alive until it is
+ * closed. */
 static int export_chunk(const struct gpu_shards *gpu, const struct chunk *chunk) {
     struct error err;
     CUmemGenericAllocationHandle handle;
     int descriptor = -1;
-    if (cuda_enter(gpu->lanes.at[chunk->source].context, &err) < 0)
+    if (cuda_enter(gpu->queues.at[chunk->source].context, &err) < 0)
         return -1;
     if (!cuda.cuMemRetainAllocationHandle(&handle, (void *)(uintptr_t)chunk->base)) {
         if (cuda.cuMemExportToShareableHandle(&descriptor, handle,
@@ -59,7 +60,7 @@ static int export_chunk(const struct gpu_shards *gpu, const struct chunk *chunk)
 void *chunks_serve(void *argument) {
     const struct gpu_shards *gpu = argument;
     uint8_t byte;
-    /* After a trial, the worker opens them all again. */
+    /* The index wraps around, because the worker opens all chunks again after a trial. */
     for (size_t i = 0; read(gpu->sockets[0], &byte, 1) == 1; i = (i + 1) % gpu->chunks.count) {
         int descriptor = export_chunk(gpu, &gpu->chunks.at[i]);
         frame_send_some(gpu->sockets[0], (struct span){&byte, 1}, descriptor);

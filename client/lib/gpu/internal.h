@@ -1,23 +1,24 @@
-/* Shared by the files that choose a shard's transport and that describe it to the worker. */
+/* The state of one call's GPU shards, which only the modules of this folder see. */
 #pragma once
 
 #include <pthread.h>
 
-#include "client/lib/gpu/shards.h"
+#include "client/lib/gpu/choice.h"
+#include "client/lib/state/state.h"
 #include "common/cuda/vmm.h"
 
-/* One stream of the trainer's on one GPU. Numbered like the lanes. */
+/* One of the trainer's streams on one GPU. Source n has gpu_shards.queues[n]. */
 struct source {
     CUstream stream;
     CUevent event;
     bool shareable;
     bool uses[TRANSPORTS];
-    uint32_t number; /* in the message, or NO_INDEX */
+    uint32_t number; /* its index in the message's devices, or NO_INDEX */
     CUuuid uuid;
     CUipcEventHandle handle;
     Pb__GpuShards__Device message;
 
-    /* Memory with a pattern, for the first use of a transport. */
+    /* Probes, which test a transport at its first use. */
     CUdeviceptr ipc_probe;
     struct vmm_range vmm_probe;
 };
@@ -28,7 +29,7 @@ struct range {
     enum transport transport;
     CUdeviceptr base;
     size_t size;
-    uint32_t allocation; /* in the message, for legacy IPC */
+    uint32_t allocation; /* its index in the message's allocations, for legacy IPC */
 };
 
 struct chunk {
@@ -38,7 +39,7 @@ struct chunk {
     uint64_t probe;
 };
 
-/* What the worker opens in one piece. */
+/* Memory that the worker opens in one piece. */
 struct allocation {
     uint32_t source;
     CUdeviceptr base;
@@ -47,19 +48,19 @@ struct allocation {
 };
 
 struct routed {
-    uint32_t range; /* NO_INDEX for what is no GPU shard */
+    uint32_t range; /* NO_INDEX unless the shard is on a GPU */
     enum transport transport;
 };
 
 struct gpu_shards {
     const dcp_state *state;
     struct gpu_choice *choice;
-    const char *why_copied; /* the first reason for which a shard is not shared */
+    const char *why_copied; /* the first reason for which a shard is not shared with the worker */
     uint64_t total_bytes, handles;
-    bool sampled;          /* copies to a watch's samples have been queued */
-    enum transport forced; /* TRANSPORTS if none is */
+    bool sampled;          /* copies of the change check's samples have been queued */
+    enum transport forced; /* by DCPD_GPU_TRANSPORT, or TRANSPORTS for auto */
     VEC(struct source) sources;
-    VEC(struct gpu_lane) lanes; /* open if this process copies on it */
+    VEC(struct gpu_queue) queues; /* a queue is open if this process copies on it */
     struct intern range_keys;
     VEC(struct range) ranges;
     struct routed *shards;
@@ -68,7 +69,7 @@ struct gpu_shards {
     struct intern chunk_keys;
     VEC(struct chunk) chunks;
     vec_u64 chunk_sizes;
-    int sockets[2]; /* ours, and the worker's until it has been taken */
+    int sockets[2]; /* the fd channel: this process's end, and the worker's until it is sent */
     pthread_t server;
     bool serving;
 
@@ -76,27 +77,3 @@ struct gpu_shards {
     vec_u64 words;
     Pb__GpuShards message;
 };
-
-/* The source's context is current in these. The first three return 1 if the memory has been added
- * to what the worker is to open, or 0 if it cannot be shared that way. */
-int share_ipc(struct gpu_shards *gpu, uint32_t source, CUdeviceptr base, uint64_t probe,
-              struct error *err);
-int share_vmm(struct gpu_shards *gpu, uint32_t source, CUdeviceptr low, CUdeviceptr high,
-              uint64_t probe, struct error *err);
-int share_probe(struct gpu_shards *gpu, uint32_t source, enum transport transport,
-                struct error *err);
-void free_probes(struct source *source);
-
-/* The source's context is current. Does not wait for them. */
-int queue_watched_samples(const struct gpu_shards *gpu, uint32_t source, struct watch *watch,
-                          struct error *err);
-
-/* Joins neighbouring chunks into allocations. */
-int chunks_finish(struct gpu_shards *gpu, struct error *err);
-/* A thread that gives the worker their descriptors. */
-void *chunks_serve(void *argument);
-
-int leash_open(struct gpu_shards *gpu, struct error *err);
-void leash_close(struct gpu_shards *gpu);
-
-int message_build(struct gpu_shards *gpu, bool for_load, struct error *err);

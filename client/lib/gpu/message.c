@@ -1,10 +1,12 @@
-/* Describing the shared GPU shards to the worker. */
+#include "client/lib/gpu/message.h"
+
 #include <dlfcn.h>
 #include <link.h>
 #include <strings.h>
 
-#include "client/lib/gpu/internal.h"
-#include "client/lib/state_wire.h"
+#include "client/lib/gpu/chunks.h"
+#include "client/lib/gpu/fd_channel.h"
+#include "client/lib/state/wire.h"
 #include "common/base/message.h"
 
 int share_ipc(struct gpu_shards *gpu, uint32_t source, CUdeviceptr base, uint64_t probe,
@@ -16,9 +18,10 @@ int share_ipc(struct gpu_shards *gpu, uint32_t source, CUdeviceptr base, uint64_
     return vec_push(&gpu->allocations, allocation) ? 1 : error_memory(err);
 }
 
-/* Those of chunks come last, from `low` on, ordered by source and address. */
-static size_t find_run(const struct gpu_shards *gpu, size_t low, uint32_t source,
-                       CUdeviceptr address) {
+/* Returns the allocation of VMM chunks that holds the address. Those allocations come last, from
+ * `low` on, and are sorted by source and address. */
+static size_t find_chunk_allocation(const struct gpu_shards *gpu, size_t low, uint32_t source,
+                                    CUdeviceptr address) {
     for (size_t high = gpu->allocations.count; high - low > 1;) {
         size_t middle = low + (high - low) / 2;
         const struct allocation *at = &gpu->allocations.at[middle];
@@ -28,7 +31,7 @@ static size_t find_run(const struct gpu_shards *gpu, size_t low, uint32_t source
     return low;
 }
 
-static bool add_shards(struct gpu_shards *gpu, size_t first_run) {
+static bool add_shards(struct gpu_shards *gpu, size_t first_chunk_allocation) {
     for (size_t shard = 0; shard < gpu->state->held.count; shard++) {
         struct routed routed = gpu->shards[shard];
         struct shard_memory memory;
@@ -36,9 +39,10 @@ static bool add_shards(struct gpu_shards *gpu, size_t first_run) {
             !state_shard_memory(gpu->state, shard, &memory))
             continue;
         const struct range *range = &gpu->ranges.at[routed.range];
-        size_t allocation = routed.transport == TRANSPORT_IPC
-                                ? range->allocation
-                                : find_run(gpu, first_run, range->source, memory.address);
+        size_t allocation =
+            routed.transport == TRANSPORT_IPC
+                ? range->allocation
+                : find_chunk_allocation(gpu, first_chunk_allocation, range->source, memory.address);
         uint64_t head[GPU_SHARD_WORDS] = {[GPU_SHARD_NUMBER] = shard,
                                           [GPU_SHARD_ALLOCATION] = allocation,
                                           [GPU_SHARD_OFFSET] =
@@ -56,7 +60,7 @@ static bool add_shards(struct gpu_shards *gpu, size_t first_run) {
     return true;
 }
 
-/* Lists only the GPUs with something to hand over: each costs the worker a context there. */
+/* Lists only the GPUs that have shared memory, since each listed GPU costs the worker a context. */
 static bool add_allocations(struct gpu_shards *gpu) {
     Pb__GpuShards *message = &gpu->message;
     message->devices = new_array(gpu->sources.count, sizeof *message->devices);
@@ -82,7 +86,8 @@ static bool add_allocations(struct gpu_shards *gpu) {
     return true;
 }
 
-/* One that pip has installed is on no path that the worker's loader knows. */
+/* Returns the path of the NCCL that the trainer has loaded. The worker's loader would not find a
+ * copy that pip has installed. */
 static struct span own_nccl(void) {
     struct link_map *found = NULL;
     void *library = dlopen("libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
@@ -107,20 +112,21 @@ static int add_relay(Pb__GpuShards *message, struct error *err) {
 }
 
 int message_build(struct gpu_shards *gpu, bool for_load, struct error *err) {
-    size_t first_run = gpu->allocations.count;
+    size_t first_chunk_allocation = gpu->allocations.count;
     int r = chunks_finish(gpu, err);
-    if (r == 0 && (!add_shards(gpu, first_run) || !add_allocations(gpu)))
+    if (r == 0 && (!add_shards(gpu, first_chunk_allocation) || !add_allocations(gpu)))
         r = error_memory(err);
     gpu->message.has_socket = gpu->message.n_shards > 0;
     if (r == 0 && gpu->message.has_socket)
-        r = leash_open(gpu, err);
+        r = fd_channel_open(gpu, err);
     if (r == 0 && for_load)
         r = add_relay(&gpu->message, err);
-    gpu->handles = MAX(first_run + gpu->chunks.count, 1);
+    gpu->handles = MAX(first_chunk_allocation + gpu->chunks.count, 1);
     if (gpu->forced == TRANSPORTS && gpu->message.relay == PB__GPU_SHARDS__RELAY__OFF) {
         gpu->message.decline_if_slow =
             choice_needs_trial(gpu->choice, gpu->total_bytes, gpu->handles);
-        /* Before training has reached its peak, a GPU only seems to have memory to spare. */
+        /* A load comes before training has reached its peak, when a GPU only seems to have memory
+         * to spare for a new context. */
         gpu->message.needs_existing_context = for_load;
     }
     return r;

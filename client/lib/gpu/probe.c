@@ -1,5 +1,7 @@
-/* Memory with a known pattern, which the worker must find before it trusts a transport. */
-#include "client/lib/gpu/internal.h"
+#include "client/lib/gpu/probe.h"
+
+#include "client/lib/gpu/chunks.h"
+#include "client/lib/gpu/message.h"
 #include "common/base/machine.h"
 
 /* The driver packs smaller allocations together, and shares them only as a whole. */
@@ -11,13 +13,14 @@ int share_probe(struct gpu_shards *gpu, uint32_t number, enum transport transpor
     struct error unshared;
     bool legacy = transport == TRANSPORT_IPC;
     if (legacy ? cuda.cuMemAlloc(&source->ipc_probe, PROBE_BYTES) != CUDA_SUCCESS
-               : vmm_allocate(&source->vmm_probe, gpu->lanes.at[number].device, &unshared) < 0)
+               : vmm_allocate(&source->vmm_probe, gpu->queues.at[number].device, &unshared) < 0)
         return 0;
     CUdeviceptr address = legacy ? source->ipc_probe : source->vmm_probe.base;
     uint64_t seed = random_u64() | 1;
     struct probe_pattern pattern;
     probe_pattern_fill(&pattern, seed);
-    /* From memory that is not pinned, the driver has taken its copy when this returns. */
+    /* The pattern may go out of scope: the driver copies pageable memory before this call
+     * returns. */
     int r = CUDA_CALL(err, cuMemcpyHtoDAsync, address, &pattern, sizeof pattern, source->stream);
     if (r < 0)
         return r;
@@ -26,7 +29,7 @@ int share_probe(struct gpu_shards *gpu, uint32_t number, enum transport transpor
 }
 
 void free_probes(struct source *source) {
-    /* Its pattern may still be on its way. */
+    /* The copy of the pattern may still be queued. */
     if (source->ipc_probe || source->vmm_probe.base)
         cuda.cuStreamSynchronize(source->stream);
     if (source->ipc_probe)

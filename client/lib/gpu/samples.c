@@ -1,7 +1,8 @@
-/* Bringing the samples of GPU shards to the host, behind the trainer's work on its own streams. */
+#include "client/lib/gpu/samples.h"
+
 #include "client/lib/gpu/internal.h"
-#include "client/lib/sample.h"
-#include "client/lib/state_wire.h"
+#include "client/lib/state/sample.h"
+#include "client/lib/state/wire.h"
 #include "common/cuda/pins.h"
 
 /* A copy into memory that is not pinned returns only when it is done. From this many shards on,
@@ -16,10 +17,10 @@ struct sampling {
     struct error *err;
 };
 
-static int queue(void *context, const struct rows *rows) {
+static int queue_sample_rows(void *context, const struct rows *rows) {
     const struct sampling *sampling = context;
-    return gpu_queue_rows(rows, sampling->sample + rows->stream, true, sampling->stream,
-                          sampling->err);
+    return gpu_copy_rows_async(rows, sampling->sample + rows->stream, true, sampling->stream,
+                               sampling->err);
 }
 
 static uint32_t source_of(const struct gpu_shards *gpu, uint32_t shard) {
@@ -43,10 +44,10 @@ static int sample_source(const struct gpu_shards *gpu, uint32_t source, const ve
         struct shard_memory memory;
         state_shard_memory(gpu->state, shards->at[i], &memory);
         if (source_of(gpu, shards->at[i]) == source)
-            r = sample_walk(sample_to_compare(&memory), queue, &sampling);
-        sampling.sample += sample_size(sample_to_compare(&memory));
+            r = sample_walk(sample_for_digest(&memory), queue_sample_rows, &sampling);
+        sampling.sample += sample_size(sample_for_digest(&memory));
     }
-    /* Also after a failure, since what is queued still writes to the buffer. */
+    /* Wait even after a failure, since the queued copies still write to the buffer. */
     struct error ignored;
     int waited = CUDA_CALL(r < 0 ? &ignored : err, cuStreamSynchronize, sampling.stream);
     if (pinned)
@@ -54,12 +55,12 @@ static int sample_source(const struct gpu_shards *gpu, uint32_t source, const ve
     return r < 0 ? r : waited;
 }
 
-int queue_watched_samples(const struct gpu_shards *gpu, uint32_t source, struct watch *watch,
-                          struct error *err) {
-    const struct gpu_lane *lane = &gpu->lanes.at[source];
+int queue_change_samples(const struct gpu_shards *gpu, uint32_t source,
+                         struct change_check *change_check, struct error *err) {
+    const struct gpu_queue *queue = &gpu->queues.at[source];
     struct error unpinned;
-    /* Without the pin these copies wait for the stream, and are right all the same. */
-    pin_now(watch->samples, lane->context, lane->device, &unpinned);
+    /* If pinning fails, the copies wait for the stream, but their result is the same. */
+    pin_now(change_check->samples, queue->context, queue->device, &unpinned);
     int r = 0;
     for (uint32_t shard = 0; r == 0 && shard < gpu->state->held.count; shard++) {
         struct shard_memory memory;
@@ -67,8 +68,9 @@ int queue_watched_samples(const struct gpu_shards *gpu, uint32_t source, struct 
             continue;
         state_shard_memory(gpu->state, shard, &memory);
         struct sampling sampling = {gpu->sources.at[source].stream,
-                                    watch->samples->data + watch->starts.at[shard], err};
-        r = sample_walk(sample_to_watch(&memory), queue, &sampling);
+                                    change_check->samples->data + change_check->starts.at[shard],
+                                    err};
+        r = sample_walk(sample_for_changes(&memory), queue_sample_rows, &sampling);
     }
     return r;
 }
@@ -79,11 +81,11 @@ int gpu_shards_sample(const struct gpu_shards *gpu, const vec_u32 *shards, struc
     for (size_t i = 0; i < shards->count; i++) {
         struct shard_memory memory;
         state_shard_memory(gpu->state, shards->at[i], &memory);
-        size += sample_size(sample_to_compare(&memory));
+        size += sample_size(sample_for_digest(&memory));
     }
     int r = buffer_extend(samples, size) ? 0 : error_memory(err);
     for (uint32_t source = 0; r == 0 && source < gpu->sources.count; source++) {
-        if ((r = cuda_enter(gpu->lanes.at[source].context, err)) < 0)
+        if ((r = cuda_enter(gpu->queues.at[source].context, err)) < 0)
             break;
         r = sample_source(gpu, source, shards, samples, err);
         cuda_leave();

@@ -1,7 +1,13 @@
+#include "client/lib/gpu/shards.h"
+
 #include <strings.h>
 
-#include "client/lib/gpu/internal.h"
-#include "client/lib/state_wire.h"
+#include "client/lib/gpu/chunks.h"
+#include "client/lib/gpu/fd_channel.h"
+#include "client/lib/gpu/message.h"
+#include "client/lib/gpu/probe.h"
+#include "client/lib/gpu/samples.h"
+#include "client/lib/state/wire.h"
 #include "common/base/message.h"
 
 #define FORCED "DCPD_GPU_TRANSPORT says so"
@@ -14,8 +20,8 @@ struct pointer {
     size_t size;
 };
 
-static int inspect(CUdeviceptr address, struct pointer *pointer, CUdevice *device,
-                   struct error *err) {
+static int query_pointer(CUdeviceptr address, struct pointer *pointer, CUdevice *device,
+                         struct error *err) {
     CUpointer_attribute names[] = {
         CU_POINTER_ATTRIBUTE_CONTEXT,          CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
@@ -38,7 +44,8 @@ static void note_copied(struct gpu_shards *gpu, const char *reason) {
     gpu->why_copied = gpu->why_copied ? gpu->why_copied : reason;
 }
 
-/* Gives the source an event that the worker can wait for, or returns why it cannot have one. */
+/* Gives the source an event that the worker can wait for. Returns NULL, or why the source cannot be
+ * shared. */
 static const char *share_event(struct gpu_shards *gpu, struct source *source, CUdevice device) {
     if (gpu->choice->remote)
         return "the daemon is reached over TCP";
@@ -60,16 +67,17 @@ static const char *share_event(struct gpu_shards *gpu, struct source *source, CU
     return NULL;
 }
 
-/* The context is current. Returns the source's number. */
+/* Returns the number of the source, which is added if it is new. The context is current. */
 static int find_source(struct gpu_shards *gpu, CUcontext context, CUdevice device, CUstream stream,
                        struct error *err) {
     for (size_t i = 0; i < gpu->sources.count; i++)
-        if (gpu->lanes.at[i].context == context && gpu->sources.at[i].stream == stream)
+        if (gpu->queues.at[i].context == context && gpu->sources.at[i].stream == stream)
             return (int)i;
-    if (gpu->sources.count == MAX_LANES || device < 0 || device >= MAX_LANES)
-        return error_set(err, -E2BIG, "a state may use at most %d GPUs and streams", MAX_LANES);
+    if (gpu->sources.count == MAX_GPU_QUEUES || device < 0 || device >= MAX_GPU_QUEUES)
+        return error_set(err, -E2BIG, "a state may use at most %d GPUs and streams",
+                         MAX_GPU_QUEUES);
     if (!vec_reserve(&gpu->sources, 1) ||
-        !vec_push(&gpu->lanes, ((struct gpu_lane){.context = context, .device = device})))
+        !vec_push(&gpu->queues, ((struct gpu_queue){.context = context, .device = device})))
         return error_memory(err);
     struct source *source = &gpu->sources.at[gpu->sources.count++];
     *source = (struct source){.stream = stream, .number = NO_INDEX};
@@ -86,17 +94,18 @@ static bool may_try(struct gpu_shards *gpu, uint32_t source, enum transport tran
         return false;
     if (gpu->forced != TRANSPORTS)
         return gpu->forced == transport;
-    bool fails = gpu->choice->trust[gpu->lanes.at[source].device][transport] == TRUST_FAILS;
+    bool fails =
+        gpu->choice->transport_status[gpu->queues.at[source].device][transport] == TRANSPORT_FAILS;
     note_copied(gpu, fails ? gpu->choice->fault.message : NULL);
     return !fails;
 }
 
-/* The context is current. Returns the range's number. */
+/* Returns the number of the range, which is added if it is new. The context is current. */
 static int find_range(struct gpu_shards *gpu, uint32_t source, const struct pointer *pointer,
                       CUdeviceptr address, struct error *err) {
     struct range range = {source, pointer->legacy ? TRANSPORT_IPC : TRANSPORT_VMM, pointer->base,
                           pointer->size, (uint32_t)gpu->allocations.count};
-    /* A handle names a whole allocation. */
+    /* A legacy IPC handle always stands for a whole allocation. */
     if (pointer->legacy &&
         cuda.cuMemGetAddressRange(&range.base, &range.size, address) != CUDA_SUCCESS)
         range.transport = TRANSPORT_COPY;
@@ -114,9 +123,9 @@ static int find_range(struct gpu_shards *gpu, uint32_t source, const struct poin
     return vec_push(&gpu->ranges, range) ? (int)number : error_memory(err);
 }
 
-/* The context is current. Returns the transport. */
-static int choose(struct gpu_shards *gpu, const struct range *range,
-                  const struct shard_memory *memory, struct error *err) {
+/* Returns the shard's transport. The context is current. */
+static int choose_transport(struct gpu_shards *gpu, const struct range *range,
+                            const struct shard_memory *memory, struct error *err) {
     uint64_t low, high;
     if (!shard_memory_bounds(memory, &low, &high) ||
         (range->transport == TRANSPORT_IPC &&
@@ -137,13 +146,13 @@ static int add_shard(struct gpu_shards *gpu, size_t shard, const struct shard_me
                      struct error *err) {
     struct pointer pointer;
     CUdevice device = 0;
-    int r = inspect(memory->address, &pointer, &device, err);
+    int r = query_pointer(memory->address, &pointer, &device, err);
     if (r < 0 || (r = cuda_enter(pointer.context, err)) < 0)
         return r;
     int source = find_source(gpu, pointer.context, device, gpu->state->held.at[shard].stream, err);
     int range =
         source < 0 ? source : find_range(gpu, (uint32_t)source, &pointer, memory->address, err);
-    int transport = range < 0 ? range : choose(gpu, &gpu->ranges.at[range], memory, err);
+    int transport = range < 0 ? range : choose_transport(gpu, &gpu->ranges.at[range], memory, err);
     cuda_leave();
     if (transport < 0)
         return transport;
@@ -153,28 +162,29 @@ static int add_shard(struct gpu_shards *gpu, size_t shard, const struct shard_me
     return 0;
 }
 
-/* The probes go before the event, so that they test that too. One that there is no memory for is
- * left to a later call. */
-static int finish_source(struct gpu_shards *gpu, uint32_t number, struct watch *watch,
+/* Records the source's event. The probes are written before the event, so that they test the event
+ * too. A probe for which there is no memory is left to a later call. */
+static int finish_source(struct gpu_shards *gpu, uint32_t number, struct change_check *change_check,
                          struct error *err) {
     struct source *source = &gpu->sources.at[number];
-    struct gpu_lane *lane = &gpu->lanes.at[number];
-    int r = cuda_enter(lane->context, err);
+    struct gpu_queue *queue = &gpu->queues.at[number];
+    int r = cuda_enter(queue->context, err);
     if (r < 0)
         return r;
     for (enum transport transport = 0; r >= 0 && transport < TRANSPORT_COPY; transport++)
-        if (source->uses[transport] && gpu->choice->trust[lane->device][transport] != TRUST_WORKS)
+        if (source->uses[transport] &&
+            gpu->choice->transport_status[queue->device][transport] != TRANSPORT_WORKS)
             source->uses[transport] = (r = share_probe(gpu, number, transport, err)) > 0;
-    if (r >= 0 && watch) {
+    if (r >= 0 && change_check) {
         gpu->sampled = true;
-        r = queue_watched_samples(gpu, number, watch, err);
+        r = queue_change_samples(gpu, number, change_check, err);
     }
     if (r >= 0)
         r = CUDA_CALL(err, cuEventRecord, source->event, source->stream);
-    if (r < 0 && watch)
+    if (r < 0 && change_check)
         cuda.cuStreamSynchronize(source->stream);
     if (r == 0 && source->uses[TRANSPORT_COPY])
-        r = gpu_lane_open(lane, source->event, err);
+        r = gpu_queue_open(queue, source->event, err);
     cuda_leave();
     return r;
 }
@@ -191,7 +201,8 @@ static int read_transport(enum transport *forced, struct error *err) {
 }
 
 int gpu_shards_prepare(const dcp_state *state, struct gpu_choice *choice, bool for_load,
-                       struct watch *watch, struct gpu_shards **out, struct error *err) {
+                       struct change_check *change_check, struct gpu_shards **out,
+                       struct error *err) {
     struct gpu_shards *gpu = *out = malloc(sizeof *gpu);
     if (!gpu)
         return error_memory(err);
@@ -216,10 +227,10 @@ int gpu_shards_prepare(const dcp_state *state, struct gpu_choice *choice, bool f
                          show_name(&state->layout, state->layout.shards.at[shard].leaf).text);
     }
     for (uint32_t i = 0; r == 0 && i < gpu->sources.count; i++)
-        r = finish_source(gpu, i, watch, err);
-    if (r == 0 && gpu->lanes.count) {
-        choice->context = gpu->lanes.at->context;
-        choice->device = gpu->lanes.at->device;
+        r = finish_source(gpu, i, change_check, err);
+    if (r == 0 && gpu->queues.count) {
+        choice->context = gpu->queues.at->context;
+        choice->device = gpu->queues.at->device;
     }
     return r < 0 ? r : message_build(gpu, for_load, err);
 }
@@ -240,7 +251,8 @@ const char *gpu_shards_reason(const struct gpu_shards *gpu) {
                : "opening and closing its handles takes under a tenth of the copy's time";
 }
 
-static int take_back(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err) {
+static int copy_in_this_process(struct gpu_shards *gpu, const Pb__Failure *refusal,
+                                struct error *err) {
     int r = error_from_message(refusal, err);
     if (gpu->forced != TRANSPORTS) {
         error_prefix(err, "DCPD_GPU_TRANSPORT=%s does not work here; unset it",
@@ -251,22 +263,23 @@ static int take_back(struct gpu_shards *gpu, const Pb__Failure *refusal, struct 
         gpu->shards[shard].transport = TRANSPORT_COPY;
     r = 0;
     for (size_t i = 0; r == 0 && i < gpu->sources.count; i++) {
-        struct gpu_lane *lane = &gpu->lanes.at[i];
-        if (!lane->stream && (r = cuda_enter(lane->context, err)) == 0) {
-            r = gpu_lane_open(lane, gpu->sources.at[i].event, err);
+        struct gpu_queue *queue = &gpu->queues.at[i];
+        if (!queue->stream && (r = cuda_enter(queue->context, err)) == 0) {
+            r = gpu_queue_open(queue, gpu->sources.at[i].event, err);
             cuda_leave();
         }
     }
     return r;
 }
 
-/* A worker that has only died says nothing about the next one. */
+/* Whether the refusal shows that this transport does not work. The death of a worker (-ESRCH) does
+ * not, since the next worker may succeed. */
 static bool rules_out(const Pb__Failure *refusal, enum transport transport) {
     enum transport other = transport == TRANSPORT_IPC ? TRANSPORT_VMM : TRANSPORT_IPC;
     return refusal->code != -ESRCH && refusal->code != transport_code(other);
 }
 
-static void learn(struct gpu_shards *gpu, const Pb__Failure *refusal) {
+static void record_decision(struct gpu_shards *gpu, const Pb__Failure *refusal) {
     struct gpu_choice *choice = gpu->choice;
     if (refusal && refusal->code == DECLINED_AS_SLOWER) {
         error_from_message(refusal, &choice->slower);
@@ -284,15 +297,16 @@ static void learn(struct gpu_shards *gpu, const Pb__Failure *refusal) {
     for (size_t i = 0; i < gpu->sources.count; i++)
         for (enum transport transport = 0; transport < TRANSPORT_COPY; transport++)
             if (gpu->sources.at[i].uses[transport] && (!refusal || rules_out(refusal, transport)))
-                choice->trust[gpu->lanes.at[i].device][transport] =
-                    refusal ? TRUST_FAILS : TRUST_WORKS;
+                choice->transport_status[gpu->queues.at[i].device][transport] =
+                    refusal ? TRANSPORT_FAILS : TRANSPORT_WORKS;
 }
 
-int gpu_shards_settle(struct gpu_shards *gpu, const Pb__Failure *refusal, struct error *err) {
+int gpu_shards_apply_decision(struct gpu_shards *gpu, const Pb__Failure *refusal,
+                              struct error *err) {
     if (!gpu_shards_message(gpu))
         return 0;
-    learn(gpu, refusal);
-    return refusal ? take_back(gpu, refusal, err) : 0;
+    record_decision(gpu, refusal);
+    return refusal ? copy_in_this_process(gpu, refusal, err) : 0;
 }
 
 uint32_t gpu_shards_own_route(const struct gpu_shards *gpu, size_t shard) {
@@ -302,22 +316,22 @@ uint32_t gpu_shards_own_route(const struct gpu_shards *gpu, size_t shard) {
     return gpu_route(gpu->ranges.at[routed.range].source, routed.range);
 }
 
-struct gpu_lane *gpu_shards_lanes(const struct gpu_shards *gpu, size_t *count) {
-    *count = gpu->lanes.count;
-    return gpu->lanes.at;
+struct gpu_queue *gpu_shards_queues(const struct gpu_shards *gpu, size_t *count) {
+    *count = gpu->queues.count;
+    return gpu->queues.at;
 }
 
 void gpu_shards_free(struct gpu_shards *gpu) {
     if (!gpu)
         return;
-    leash_close(gpu);
+    fd_channel_close(gpu);
     struct error ignored;
     for (size_t i = 0; i < gpu->sources.count; i++) {
-        if (cuda_enter(gpu->lanes.at[i].context, &ignored) < 0)
+        if (cuda_enter(gpu->queues.at[i].context, &ignored) < 0)
             continue;
-        gpu_lane_close(&gpu->lanes.at[i]);
+        gpu_queue_close(&gpu->queues.at[i]);
         free_probes(&gpu->sources.at[i]);
-        /* A save that has failed early may still have samples on their way. */
+        /* A save that failed early may still have copies of samples queued. */
         if (gpu->sources.at[i].event && gpu->sampled)
             cuda.cuEventSynchronize(gpu->sources.at[i].event);
         if (gpu->sources.at[i].event)
@@ -325,7 +339,7 @@ void gpu_shards_free(struct gpu_shards *gpu) {
         cuda_leave();
     }
     vec_free(&gpu->sources);
-    vec_free(&gpu->lanes);
+    vec_free(&gpu->queues);
     intern_free(&gpu->range_keys);
     vec_free(&gpu->ranges);
     free(gpu->shards);
