@@ -6,7 +6,7 @@
 
 #include "daemon/config/file.h"
 
-/* The flags that are no settings. A setting's flag has its key for a number. */
+/* The flags that are not settings. The number of a setting's flag is its enum setting_key. */
 enum {
     FLAG_CONFIG = 256,
     FLAG_CHECK,
@@ -141,7 +141,8 @@ int command_read(struct options *options, int argc, char **argv, struct error *e
     int r = read_flags(options, argc, argv, &file, &checking, err);
     if (r != 0 || options->cuda_worker)
         return r;
-    /* The ports in the machine's file are its service's, and not a job's own daemon's. */
+    /* A job's own daemon does not read the machine's file, whose ports belong to the machine's
+     * service. */
     if (!file || !*file)
         file = options->embedded || options->tethered || access(CONFIG_DEFAULT, F_OK) < 0
                    ? NULL

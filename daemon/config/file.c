@@ -12,81 +12,92 @@
 
 #define FILE_MAX MIB
 
-/* Where inih lets a program choose, as Debian's does. Otherwise a line has 200 bytes. */
+/* Debian's inih lets a program set these. Another build has lines of 200 bytes, and only `;` starts
+ * a comment after a value. */
 #pragma weak ini_max_line
+#pragma weak ini_inline_comment_prefixes
 extern int ini_max_line;
+extern char *ini_inline_comment_prefixes;
 
 struct reading {
     struct settings *settings;
     const char *path;
     struct config_user user;
-    const char *rest;
+    const char *rest; /* the text after the current line */
     unsigned line;
-    enum layer layer; /* of this section; LAYER_DEFAULT in another user's */
-    unsigned set_at[SETTINGS];
+    struct shown section;
+    enum layer layer;          /* of the section; LAYER_DEFAULT in another user's */
+    unsigned set_at[SETTINGS]; /* the line of the section that sets each key, or 0 */
     struct error *err;
     unsigned failed_at;
 };
 
-static struct span trim(struct span text) {
-    while (text.size && isspace(text.data[0]))
-        text = span_from(text, 1);
-    while (text.size && isspace(text.data[text.size - 1]))
-        text.size--;
-    return text;
+/* Hands inih one line at a time, because inih does not tell its handler the line's number. The
+ * indent is left out, since inih takes an indented line for the continuation of a value. */
+static char *next_line(char *out, int room, void *context) {
+    struct reading *reading = context;
+    if (reading->failed_at || !*reading->rest)
+        return NULL;
+    const char *line = reading->rest + strspn(reading->rest, " \t");
+    size_t size = strcspn(line, "\r\n");
+    reading->rest = line + size + (strncmp(line + size, "\r\n", 2) == 0 ? 2 : line[size] != '\0');
+    reading->line++;
+    snprintf(out, (size_t)room, "%.*s", (int)size, line);
+    if (*line == '#' || *line == ';')
+        return out;
+
+    if (size >= (size_t)room - 1)
+        error_format(reading->err, -EINVAL, 0, "the line is longer than %d bytes", room - 2);
+    else if (strstr(out, "\xc2\xa0"))
+        error_format(reading->err, -EINVAL, 0,
+                     "the line has a non-breaking space; replace it with an ordinary space");
+    else
+        return out;
+    reading->failed_at = reading->line;
+    return NULL;
 }
 
-/* A comment starts a line or follows a space, outside quotes. */
-static struct span without_comment(struct span line) {
-    bool quoted = false;
-    for (size_t i = 0; i < line.size; i++) {
-        quoted ^= line.data[i] == '"';
-        if (!quoted && (line.data[i] == '#' || line.data[i] == ';') &&
-            (i == 0 || isspace(line.data[i - 1])))
-            line.size = i;
-    }
-    return trim(line);
-}
-
-static int enter_section(struct reading *reading, struct span line) {
-    struct shown title = show_text(trim((struct span){line.data + 1, line.size - 2}));
-    memset(reading->set_at, 0, sizeof reading->set_at);
-    reading->layer = LAYER_FILE;
-    if (strcasecmp(title.text, "dcpd") == 0)
+static int enter_section(struct reading *reading, const char *section) {
+    struct shown title = show_text(span_of(section));
+    if (strcmp(title.text, reading->section.text) == 0)
         return 0;
-    if (strncasecmp(title.text, "user", 4) != 0 || title.text[4] != ' ')
+    reading->section = title;
+    memset(reading->set_at, 0, sizeof reading->set_at);
+
+    char kind[sizeof title.text], name[sizeof title.text], extra, id[16];
+    int words = sscanf(title.text, "%255s %255s %c", kind, name, &extra);
+    if (words == 1 && strcasecmp(kind, "dcpd") == 0) {
+        reading->layer = LAYER_FILE;
+        return 0;
+    }
+    if (words != 2 || strcasecmp(kind, "user") != 0)
         return error_set(reading->err, -EINVAL,
                          "[%s] is no section; write [user NAME] for one user's settings",
                          title.text);
-    const char *name = title.text + 4 + strspn(title.text + 4, " ");
-    char id[16];
     snprintf(id, sizeof id, "%u", reading->user.id);
     bool own = !strcmp(name, id) || (reading->user.name && !strcasecmp(name, reading->user.name));
     reading->layer = own ? LAYER_USER : LAYER_DEFAULT;
     return 0;
 }
 
-/* Gives inih each line without its indent, which that would take for a continuation. */
-static char *next_line(char *out, int room, void *context) {
-    struct reading *reading = context;
-    if (reading->failed_at || !*reading->rest)
-        return NULL;
-    struct span line = {(const uint8_t *)reading->rest, strcspn(reading->rest, "\r\n")};
-    reading->rest += line.size;
-    reading->rest += strncmp(reading->rest, "\r\n", 2) == 0 ? 2 : *reading->rest != '\0';
-    reading->line++;
-    line = without_comment(line);
-    int r = 0;
-    if (line.size >= (size_t)room - 1)
-        r = error_set(reading->err, -EINVAL, "the line is longer than %d bytes", room - 2);
-    else if (span_starts_with(line, span_of("[")) && span_ends_with(line, "]"))
-        r = enter_section(reading, line);
-    if (r < 0) {
-        reading->failed_at = reading->line;
-        return NULL;
-    }
-    snprintf(out, (size_t)room, "%.*s", (int)line.size, line.data);
-    return out;
+/* Removes the quotes around a value, if it has any. */
+static int unquote(struct span *value, struct error *err) {
+    if (memmem(value->data, value->size, " #", 2))
+        return error_set(
+            err, -EINVAL,
+            "this build reads no # comment after a value; move it to a line of its own");
+    if (!value->size || !strchr("\"'", *value->data))
+        return 0;
+    if (value->size < 2 || value->data[value->size - 1] != *value->data)
+        return error_set(
+            err, -EINVAL,
+            "the quote is not closed; # or ; after a space starts a comment, even in quotes");
+    *value = (struct span){value->data + 1, value->size - 2};
+    while (value->size && isspace(value->data[0]))
+        *value = span_from(*value, 1);
+    while (value->size && isspace(value->data[value->size - 1]))
+        value->size--;
+    return 0;
 }
 
 static void lower(struct buffer *text, size_t count) {
@@ -94,11 +105,10 @@ static void lower(struct buffer *text, size_t count) {
         text->at[i] = (uint8_t)tolower(text->at[i]);
 }
 
-/* As it would be given to the flag. */
-static void spell_out(const struct reading *reading, enum setting_key key, struct span value,
-                      struct buffer *out) {
-    if (value.size >= 2 && strchr("\"'", *value.data) && value.data[value.size - 1] == *value.data)
-        value = trim((struct span){value.data + 1, value.size - 2});
+/* Appends the value as the flag would take it: with a relative path resolved, and a host in lower
+ * case. */
+static void normalize_value(const struct reading *reading, enum setting_key key, struct span value,
+                            struct buffer *out) {
     if (setting_table[key].traits & IS_PATH && value.size && *value.data != '/')
         buffer_add(out, reading->path, (size_t)(strrchr(reading->path, '/') + 1 - reading->path));
     buffer_add(out, value.data, value.size);
@@ -109,7 +119,7 @@ static void spell_out(const struct reading *reading, enum setting_key key, struc
         lower(out, 5);
 }
 
-static int take(struct reading *reading, const char *name, const char *value) {
+static int take_setting(struct reading *reading, const char *name, const char *value) {
     struct error *err = reading->err;
     enum setting_key key = setting_named(name);
     if (key == SETTINGS)
@@ -119,8 +129,11 @@ static int take(struct reading *reading, const char *name, const char *value) {
         return error_set(err, -EINVAL, "%s is set in line %u too; remove one of them",
                          setting_table[key].name, reading->set_at[key]);
     reading->set_at[key] = reading->line;
+    struct span unquoted = span_of(value);
+    if (unquote(&unquoted, err) < 0)
+        return error_code(err);
     struct buffer text = {0};
-    spell_out(reading, key, span_of(value), &text);
+    normalize_value(reading, key, unquoted, &text);
     int r = text.failed ? error_memory(err) : 0;
     if (r == 0 && text.count && (r = option_check(key, buffer_text(&text), err)) < 0)
         error_prefix(err, "%s", setting_table[key].name);
@@ -133,33 +146,25 @@ static int take(struct reading *reading, const char *name, const char *value) {
 }
 
 static int on_pair(void *context, const char *section, const char *name, const char *value) {
-    (void)section;
     struct reading *reading = context;
-    if (take(reading, name, value ? value : "") < 0)
+    if (enter_section(reading, section) < 0 || take_setting(reading, name, value ? value : "") < 0)
         reading->failed_at = reading->line;
     return 1;
 }
 
-/* What is pasted from a web page has spaces that do not break. */
-static void flatten_spaces(struct buffer *text) {
-    size_t kept = 0;
-    for (size_t i = 0; i < text->count; i++) {
-        bool hard = text->at[i] == 0xc2 && text->at[i + 1] == 0xa0;
-        text->at[kept++] = hard ? ' ' : text->at[i];
-        i += hard;
-    }
-    buffer_truncate(text, kept);
-}
-
-int config_parse(struct settings *settings, struct buffer *text, const char *path,
+int config_parse(struct settings *settings, const struct buffer *text, const char *path,
                  struct config_user user, struct error *err) {
-    text_to_utf8(text);
-    flatten_spaces(text);
-    if (strlen(buffer_text(text)) != text->count)
-        return error_set(err, -EINVAL, "%s is not text; save it as UTF-8", path);
-    if (&ini_max_line)
+    struct span contents = {(const uint8_t *)buffer_text(text), text->count};
+    if (text_require_utf8(&contents, err) < 0) {
+        error_prefix(err, "%s", path);
+        return err->code = -EINVAL;
+    }
+    if (&ini_max_line && &ini_inline_comment_prefixes) {
         ini_max_line = 2 * PATH_MAX;
-    struct reading reading = {settings, path, user, buffer_text(text), 0, LAYER_FILE, .err = err};
+        ini_inline_comment_prefixes = (char *)";#";
+    }
+    struct reading reading = {
+        settings, path, user, (const char *)contents.data, .layer = LAYER_FILE, .err = err};
     int malformed = ini_parse_stream(next_line, &reading, on_pair, &reading);
     if (malformed < 0)
         return error_memory(err);

@@ -1,5 +1,5 @@
-/* The configuration file: lines of `key = value`, for every user and then in sections
- * `[user NAME]`. */
+/* The configuration file. Its `key = value` lines apply to every user, or in a section `[user
+ * NAME]` to one. */
 #pragma once
 
 #include "daemon/config/settings.h"
@@ -11,9 +11,10 @@ struct config_user {
     unsigned id;
 };
 
-/* Checks every line, whichever user it is for. `path` is absolute. Changes `text`. */
-int config_parse(struct settings *settings, struct buffer *text, const char *path,
+/* Applies the lines that are for `user`, and checks every line, whichever user it is for. `path` is
+ * absolute. */
+int config_parse(struct settings *settings, const struct buffer *text, const char *path,
                  struct config_user user, struct error *err);
 
-/* For the user that this process runs as. */
+/* Reads the file for the user that this process runs as. */
 int config_read(struct settings *settings, const char *path, struct error *err);

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "common/base/memory.h"
-#include "daemon/work.h"
 
 static int read_ports(const char *text, uint16_t *ports, struct error *err) {
     char *end;
@@ -68,7 +67,7 @@ static int append(vec_texts *list, const char *text, struct error *err) {
     return vec_push(list, text) ? 0 : error_memory(err);
 }
 
-/* Borrows the text. */
+/* The options keep pointers to the text. */
 static int apply(struct options *options, enum setting_key key, const char *text,
                  struct error *err) {
     switch (key) {
@@ -122,7 +121,7 @@ int option_check(enum setting_key key, const char *text, struct error *err) {
     return r;
 }
 
-static int blame(enum setting_key key, const struct given *given, struct error *err) {
+static int prefix_with_origin(enum setting_key key, const struct given *given, struct error *err) {
     const struct setting *setting = &setting_table[key];
     if (*given->place.text)
         error_prefix(err, "%s: %s", given->place.text, setting->name);
@@ -148,13 +147,14 @@ static int check_roots(const struct options *options, struct error *err) {
         const char *root = options->roots.at[i];
         if (*root != '/' || access(root, F_OK) < 0) {
             error_format(err, -EINVAL, 0, "%s must be the absolute path of a folder", root);
-            return blame(SET_ROOT, &options->settings.of[SET_ROOT].at[i], err);
+            return prefix_with_origin(SET_ROOT, &options->settings.of[SET_ROOT].at[i], err);
         }
     }
     return 0;
 }
 
-/* OpenSSL says which file is wrong and why; gRPC would only fail to listen. */
+/* Loads the files with OpenSSL, which says which file is wrong and why. gRPC would only fail to
+ * listen. */
 static int try_tls(const struct tls_files *tls, struct error *err) {
     struct tls_context *context = NULL;
     int r = tls_context_new(tls, &context, err);
@@ -184,7 +184,8 @@ int options_check_guards(const struct options *options, struct error *err) {
 
 int options_settle(struct options *options, struct error *err) {
     struct settings *settings = &options->settings;
-    /* Whoever says when an embedded daemon is to exit does not want snapshots to keep it. */
+    /* A user who sets idle-exit for an embedded daemon does not want snapshots to keep it alive for
+     * longer, so that is linger's default too. */
     const char *linger = options->embedded && settings->of[SET_IDLE_EXIT].count
                              ? settings->of[SET_IDLE_EXIT].at->text
                              : setting_table[SET_LINGER].fallback;
@@ -194,7 +195,7 @@ int options_settle(struct options *options, struct error *err) {
             return error_code(err);
         for (size_t i = 0; i < settings->of[key].count; i++)
             if (apply(options, key, settings->of[key].at[i].text, err) < 0)
-                return blame(key, &settings->of[key].at[i], err);
+                return prefix_with_origin(key, &settings->of[key].at[i], err);
     }
     int r = check_roots(options, err);
     return r < 0 ? r : check_tls(options, err);

@@ -47,7 +47,7 @@ struct shown setting_variable(enum setting_key key) {
     return variable;
 }
 
-/* As the table would spell it, also if it is written as a flag or a variable. */
+/* Returns the name as the table spells it, also if it is written as a flag or a variable. */
 static struct shown respell(const char *name) {
     struct shown plain = {""};
     name += strspn(name, "-");

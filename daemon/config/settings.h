@@ -1,5 +1,5 @@
-/* The daemon's settings as they were typed, and where. Each has one name, which is its flag, its
- * key in the file and, in capitals after DCPD_, its variable. */
+/* The daemon's settings as they were typed, and where each came from. A setting has one name, which
+ * is its flag, its key in the file and, in capitals after DCPD_, its variable. */
 #pragma once
 
 #include "common/base/text.h"
@@ -27,14 +27,14 @@ enum setting_key {
 enum setting_traits {
     IS_LIST = 1, /* may be repeated, and has no variable */
     IS_PATH = 2, /* in a file, relative to that file */
-    IS_HOST = 4, /* letter case means nothing in it */
+    IS_HOST = 4, /* letter case is ignored */
 };
 
 struct setting {
     const char *name;
     const char *argument; /* NULL for a switch */
     unsigned traits;
-    const char *fallback; /* may be NULL */
+    const char *fallback; /* the default value, or NULL */
     const char *help;
 };
 
@@ -42,13 +42,15 @@ extern const struct setting setting_table[SETTINGS];
 
 struct shown setting_variable(enum setting_key key);
 
-/* Whatever its letter case, and with '_' or ' ' for '-'. SETTINGS if there is none. */
+/* Finds a setting by name, in any letter case, and with '_' or ' ' for '-'. Returns SETTINGS if
+ * there is none. */
 enum setting_key setting_named(const char *name);
 
-/* The one that a wrong name was most likely meant to be. */
+/* Returns the setting that a misspelt name was most likely meant to be. */
 enum setting_key setting_nearest(const char *name);
 
-/* A later one replaces all that an earlier one says of a setting. */
+/* Where a setting comes from. A later layer replaces all values that an earlier layer gives the
+ * setting. */
 enum layer {
     LAYER_DEFAULT,
     LAYER_FILE,
@@ -68,7 +70,7 @@ struct settings {
     enum layer layers[SETTINGS];
 };
 
-/* Copies the texts. An empty one is as good as none. */
+/* Copies both strings. An empty `text` is ignored. */
 int settings_put(struct settings *settings, enum setting_key key, enum layer layer,
                  const char *text, const char *place, struct error *err);
 
