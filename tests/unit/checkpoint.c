@@ -7,6 +7,7 @@
 
 #include "common/base/machine.h"
 #include "common/copy/host.h"
+#include "common/plan/save_plan.h"
 #include "common/repo/open.h"
 #include "common/repo/stream_files.h"
 #include "common/store/posix.h"
@@ -172,7 +173,7 @@ static struct staging_buffer staging_new(uint64_t size, bool filling) {
         new_array(size / BLOCK_SIZE_DEFAULT, sizeof(bool))};
 }
 
-/* In chunks that end anywhere, even within an element. */
+/* Copies in chunks that may end anywhere, even within an element. */
 static void copy_stream(struct staging_buffer *staging, uint64_t size, const vec_u64 *pieces,
                         struct held *held) {
     struct regions regions = {0};

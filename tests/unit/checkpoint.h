@@ -1,4 +1,4 @@
-/* Random states, and the whole way of their bytes to a folder and back, without a daemon. */
+/* Random states, and the whole path of their bytes to a folder and back, without a daemon. */
 #pragma once
 
 #include "common/repo/checkpoint.h"
@@ -17,7 +17,7 @@ struct test_state {
     struct layout ranks[4];
 };
 
-/* Each tensor has up to about `elements` of them. */
+/* Each tensor has up to about this many elements. */
 void draw_tensors(struct test_state *state, uint64_t elements);
 /* Replaces the shards. With `partial`, some are left out. */
 void draw_sharding(struct test_state *state, bool partial);
@@ -26,10 +26,10 @@ void test_state_free(struct test_state *state);
 struct store *temporary_folder(void);
 void remove_folder(struct store *folder);
 
-/* Saves bytes that depend on `salt` and on each element's place, from memory with random strides.
- */
+/* Saves bytes that depend on `salt` and on each element's place, from memory with random
+ * strides. */
 int save_state(const struct test_state *state, struct store *folder, uint8_t salt);
 
-/* Loads, and asserts that every byte is what a save with the salt that it returns has written and
- * that no block was read without need. */
+/* Loads, and returns the salt of the save that it finds. Asserts that every byte is what that save
+ * wrote, and that no block was read without need. */
 int load_state(const struct test_state *state, struct store *folder);

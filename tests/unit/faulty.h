@@ -11,7 +11,7 @@ extern enum fault_mode {
 } mode;
 extern int countdown;
 
-/* The same folder, with faults. */
+/* Returns a store for the same folder that injects the faults. */
 struct store *faulty_store(struct store *folder);
 
 size_t count_files(struct store *folder);

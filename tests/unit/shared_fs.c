@@ -38,7 +38,7 @@ static void await(sem_t *semaphore) {
         continue;
 }
 
-/* Gives the turn to the thread that wakes first, and returns that. */
+/* Gives the turn to the thread that wakes first, and returns that thread. */
 static struct thread *pass_turn(const struct thread *from) {
     struct thread *next = NULL;
     for (size_t i = 0; i < thread_count; i++)
@@ -138,10 +138,10 @@ enum fate next_fate(bool decisive) {
         return FAILS;
     shared_fs.calls++;
     uint64_t odds = decisive ? 12 : 600;
-    bool paused = shared_fs.troubled && draw(odds) == 0;
+    bool paused = shared_fs.injects_faults && draw(odds) == 0;
     shared_fs.pauses += paused;
     shared_fs_sleep(paused ? 500 + draw(20000) : draw(4) ? 0 : draw(20));
-    if (!shared_fs.troubled)
+    if (!shared_fs.injects_faults)
         return WORKS;
     shared_fs.deaths += process->dead = draw(4 * odds) == 0;
     bool fails = draw(150) == 0;
@@ -194,7 +194,7 @@ static bool fs_try_lock(int file, bool exclusive) {
 
 static void tell_watcher(int descriptor, const char *name, const char *to) {
     struct store *folder = posix_store_new(dup(descriptor), "", (struct posix_options){0});
-    shared_fs.watch(folder, name, to);
+    shared_fs.before_change(folder, name, to);
     store_unref(folder);
 }
 

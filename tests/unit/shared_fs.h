@@ -10,7 +10,8 @@ enum {
     SHARED_FS_NODES = 8
 };
 
-/* A rule of the repository that the file system undoes, to show that the rule is needed. */
+/* A safeguard of the repository that the file system disables, to show that the safeguard is
+ * needed. */
 enum removed_rule {
     ALL_RULES,
     NO_CANCELLING,   /* a cancelled save can still commit */
@@ -22,17 +23,17 @@ enum removed_rule {
 struct process {
     void (*run)(void);
     unsigned node;       /* whose cache it uses at the moment */
-    uint64_t generation; /* of the lease that it believes it holds, or 0 */
+    uint64_t generation; /* of the lease that the process believes it holds, or 0 */
     bool dead;           /* all its calls fail, until it clears this to start anew */
 };
 
 struct shared_fs {
     enum removed_rule removed;
-    bool troubled;
+    bool injects_faults;
     uint64_t now_ms;
     struct process *current;
-    /* Told of each removal and rename beforehand. `to` is NULL for a removal. */
-    void (*watch)(struct store *folder, const char *name, const char *to);
+    /* This hook is called before each removal and rename. `to` is NULL for a removal. */
+    void (*before_change)(struct store *folder, const char *name, const char *to);
     unsigned calls, errors, pauses, deaths, stale_misses;
 };
 
@@ -41,7 +42,7 @@ extern struct shared_fs shared_fs;
 /* A folder, as the simulated file system shows it. */
 struct store *shared_fs_open(const char *path);
 
-/* Returns when all have ended. */
+/* Returns when all processes have ended. */
 void shared_fs_run(struct process *processes, size_t count);
 
 void shared_fs_sleep(uint64_t ms);
@@ -52,6 +53,6 @@ enum fate {
     FAILS_AFTER_DOING,
 };
 
-/* Lets others run, and draws what becomes of the process's next call. The calls that decide a race
- * get more of the trouble. */
+/* Lets other processes run, and draws the fault, if any, of this process's next call. Calls that
+ * decide a race get more faults. */
 enum fate next_fate(bool decisive);

@@ -22,13 +22,13 @@ struct entry {
 static struct {
     char url[32];
     bool honours_conditions;
-    bool is_watching; /* requests then take no time and have no trouble */
+    bool is_watching; /* requests then take no time and have no faults */
     uint64_t serial;
     VEC(struct entry *) entries;
 } service;
 
 void simulated_s3_begin(bool honours_conditions) {
-    /* A new name, since the store remembers what a bucket honours. */
+    /* Each bucket gets a new name, since the store remembers which conditions a bucket honours. */
     snprintf(service.url, sizeof service.url, "s3://simulated-%" PRIu64, ++service.serial);
     service.honours_conditions = honours_conditions;
     s3_start(0, NULL);
@@ -104,7 +104,7 @@ static bool conditions_hold(const struct s3_request *request, const struct entry
     return !header(request, "If-None-Match") && (!wanted || strcmp(wanted, found.etag) == 0);
 }
 
-/* The watcher reads what is about to appear under a name of its own. */
+/* The before_change hook reads what is about to appear under a name of its own. */
 static void tell_watcher(const char *key, const struct entry *appearing) {
     const char *slash = strchr(key, '/');
     if (!slash)
@@ -117,7 +117,8 @@ static void tell_watcher(const char *key, const struct entry *appearing) {
     MUST(store_open_folder(root, name, 0, &folder));
     if (appearing)
         put(preview, 0, NULL, buffer_span(&appearing->content));
-    shared_fs.watch(folder, appearing ? "preview" : slash + 1, appearing ? slash + 1 : NULL);
+    shared_fs.before_change(folder, appearing ? "preview" : slash + 1,
+                            appearing ? slash + 1 : NULL);
     drop(find(preview, 0));
     store_unref(folder);
     store_unref(root);

@@ -23,7 +23,7 @@ extern struct error err;
     ck_assert_msg((call) < 0 && strstr(err.message, words), "not '%s' but: %s", words, err.message)
 
 void seed(int number);
-/* From 0 up to, but not including, `bound`. */
+/* Returns a random number from 0 up to, but not including, `bound`. */
 uint64_t draw(uint64_t bound);
 
 enum {
@@ -38,9 +38,9 @@ typedef VEC(struct test_box) vec_boxes;
 /* Cuts the whole of a shape into random boxes, some of them empty. */
 void draw_tiling(vec_boxes *boxes, unsigned dims, const uint64_t *shape);
 
-/* Slashes in `name` part the keys. Returns the leaf, whether or not it is new. */
+/* Slashes in `name` separate the keys. Returns the leaf, whether or not it is new. */
 uint32_t add_leaf(struct layout *layout, const char *name, unsigned type, unsigned dims,
                   const uint64_t *shape);
 
-/* The row-major position within `shape` of the box's nth element. */
+/* Returns the row-major position within `shape` of the box's nth element. */
 uint64_t element_index(struct box box, const uint64_t *shape, uint64_t n);

@@ -5,7 +5,8 @@
 #include "dcp.h"
 #include "tests/unit/support.h"
 
-/* An exact copy, so that a read past its end is caught. The caller frees it. */
+/* Returns a copy of exactly this size, so that a read past its end is caught. The caller frees
+ * it. */
 static struct span damage(struct span good) {
     size_t size = draw(4) ? good.size : draw(good.size);
     uint8_t *bytes = memcpy(new_array(size, 1), good.data, size);

@@ -32,12 +32,12 @@ START_TEST(a_copy_that_sums_gives_the_checksum_of_its_bytes) {
     for (size_t i = 0; i < sizeof from; i++)
         from[i] = (uint8_t)(1 + draw(255));
     for (const struct copy_kernel *kernel = copy_kernels; kernel->name; kernel++) {
-        for (int round = 0; kernel->copy_summing && kernel->usable() && round < 30; round++) {
+        for (int round = 0; kernel->copy_with_checksum && kernel->usable() && round < 30; round++) {
             struct span source = {from + draw(64),
                                   round ? draw(round % 2 ? 1 << 18 : 500) : 1 << 18};
             uint8_t *target = to + draw(64);
             memset(to, 0, sizeof to);
-            ck_assert_uint_eq(kernel->copy_summing(target, source.data, source.size),
+            ck_assert_uint_eq(kernel->copy_with_checksum(target, source.data, source.size),
                               checksum_of(source));
             copy_fence();
             ck_assert(memcmp(target, source.data, source.size) == 0 && target[source.size] == 0);

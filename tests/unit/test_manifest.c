@@ -1,4 +1,5 @@
 #include "common/copy/crc.h"
+#include "common/plan/save_plan.h"
 #include "common/tensor/value.h"
 #include "dcp.h"
 #include "tests/unit/checkpoint.h"

@@ -32,7 +32,7 @@ static struct {
     enum storage storage;
     const char *path;
     const char *violation; /* the first */
-    int64_t durable;       /* the newest step that was reported so */
+    int64_t durable;       /* the newest step that was reported durable */
     bool plain_durable;
     unsigned saves, takeovers, reads;
 } world;
@@ -42,8 +42,8 @@ static void require(bool condition, const char *violation) {
         world.violation = violation;
 }
 
-/* Without conditions two jobs may both get a lease, and a late removal hits what has taken the
- * object's place. */
+/* Without conditional writes, two jobs may both get a lease, and a late removal hits whatever has
+ * replaced the object. */
 static void require_of_leases(bool condition, const char *violation) {
     require(condition || world.storage == S3_WITHOUT_CONDITIONS, violation);
 }
@@ -99,7 +99,7 @@ static bool names(const struct opened_manifest *manifest, const char *name) {
     return false;
 }
 
-static void watch(struct store *folder, const char *name, const char *to) {
+static void before_change(struct store *folder, const char *name, const char *to) {
     bool publishes = to && strcmp(to, MANIFEST_NAME) == 0;
     bool retires = !to && strcmp(name, MANIFEST_NAME) == 0;
     if (!publishes && !retires && (to || strncmp(name, "shard-", 6) != 0))
@@ -192,7 +192,7 @@ static int save_step(const struct root_lease *lease, int64_t step, uint64_t cont
     return retention_apply(lease, &(struct retention){.up_to = step, .keep = keep}, &fault);
 }
 
-/* As a new daemon, on any node. Returns the newest step, or a negative errno less one. */
+/* Starts as a new daemon, on any node. Returns the newest step, or a negative errno less one. */
 static int64_t take_over(struct root_lease *lease, bool closing) {
     static const atomic_bool never;
     struct process *process = shared_fs.current;
@@ -305,7 +305,7 @@ static size_t count_names(struct store *root, const char *name) {
     return count;
 }
 
-/* Once the trouble is over, one more run clears away all that is left. */
+/* Once the faults have stopped, one more run clears away all that is left. */
 static void finish(void) {
     struct root_lease lease = {.root = open_root()};
     struct error fault;
@@ -337,7 +337,8 @@ static const char *simulate(enum storage storage, int number, enum removed_rule 
     world.path = path;
     simulated_s3_begin(storage == S3);
     world.durable = -1;
-    shared_fs = (struct shared_fs){.removed = removed, .troubled = true, .watch = watch};
+    shared_fs = (struct shared_fs){
+        .removed = removed, .injects_faults = true, .before_change = before_change};
     struct process processes[] = {{.run = train},
                                   {.run = train},
                                   {.run = flush},
@@ -347,7 +348,7 @@ static const char *simulate(enum storage storage, int number, enum removed_rule 
                                   {evaluate, .node = 0},
                                   {evaluate, .node = 6}};
     shared_fs_run(processes, COUNT_OF(processes));
-    shared_fs.troubled = false;
+    shared_fs.injects_faults = false;
     if (removed == ALL_RULES && !world.violation)
         shared_fs_run(&(struct process){.run = finish}, 1);
     remove_folder(posix_store_new(open(path, O_RDONLY), path, (struct posix_options){0}));

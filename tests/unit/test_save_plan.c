@@ -28,7 +28,7 @@ START_TEST(replicas_are_written_once_and_spread_evenly) {
         for (uint32_t rank = 0; rank < RANKS; rank++)
             hold_whole(&layout, name, DCP_UINT8, bytes, rank);
     }
-    /* A rank with a burden of its own gets less of the shared one. */
+    /* A rank with more bytes of its own writes fewer of the replicated ones. */
     hold_whole(&layout, "own", DCP_UINT8, 10 * MIB, 2);
     struct save_plan plan = {0};
     MUST(save_plan_build(&plan, &layout, RANKS, &err));

@@ -45,5 +45,20 @@ START_TEST(ranks_are_shown_as_ranges) {
 }
 END_TEST
 
-SUITE("text", {&sizes_are_read_as_people_write_them, 1}, {&times_are_read_as_people_write_them, 1},
+START_TEST(a_file_must_be_utf8_and_may_have_a_byte_order_mark) {
+    struct span text = span_of("\xef\xbb\xbf{}");
+    MUST(text_require_utf8(&text, &err));
+    ck_assert(span_equal(text, span_of("{}")));
+    static const struct span others[] = {{(const uint8_t *)"\xff\xfe{\0}\0", 6},
+                                         {(const uint8_t *)"{\0}\0", 4},
+                                         {(const uint8_t *)"caf\xe9", 4}};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        text = others[i];
+        MUST_FAIL(text_require_utf8(&text, &err), "is not UTF-8 text");
+    }
+}
+END_TEST
+
+SUITE("text", {&a_file_must_be_utf8_and_may_have_a_byte_order_mark, 1},
+      {&sizes_are_read_as_people_write_them, 1}, {&times_are_read_as_people_write_them, 1},
       {&shown_text_is_safe_for_a_terminal, 1}, {&ranks_are_shown_as_ranges, 1})

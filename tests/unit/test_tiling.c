@@ -48,7 +48,8 @@ START_TEST(the_check_agrees_with_counting_each_element) {
             struct test_box copy = boxes.at[draw(boxes.count)];
             if (draw(2))
                 ck_assert(vec_push(&boxes, copy));
-            /* Moving a box keeps the volumes' sum, which a weaker check would settle for. */
+            /* Moving a box keeps the sum of the volumes, which is all that a weaker check would
+             * test. */
             struct test_box *box = &boxes.at[draw(boxes.count)];
             uint64_t d = draw(dims);
             if (draw(2))

@@ -1,4 +1,4 @@
-#include "client/lib/state.h"
+#include "client/lib/state/state.h"
 #include "common/tensor/value.h"
 #include "dcp.h"
 #include "tests/unit/support.h"
