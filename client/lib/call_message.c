@@ -85,7 +85,7 @@ static int send_save_or_load(dcp_request *request, const struct call_arguments *
     if (r == 0 && !load && !state_collect_values(state, &values))
         r = error_memory(err);
     struct change_check *change_check = request->lazy ? &request->client->change_check : NULL;
-    if (r == 0 && change_check)
+    if (r == 0 && request->lazy)
         r = change_check_start(change_check, state, err);
     request->client->gpu_choice.remote = request->client->connection.over_tcp;
     if (r == 0 && state->gpu_shards)
