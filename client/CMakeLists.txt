@@ -1,7 +1,7 @@
 file(GLOB_RECURSE library CONFIGURE_DEPENDS lib/*.c)
 add_library(dcp_objects OBJECT ${library})
 target_include_directories(dcp_objects PUBLIC include)
-target_link_libraries(dcp_objects PUBLIC dcpd_checkpoints)
+target_link_libraries(dcp_objects PUBLIC dcpd_bridge dcpd_cuda dcpd_repo)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/lib/libdcp.map)
 add_library(dcp SHARED)
@@ -13,7 +13,7 @@ set_target_properties(dcp PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINK
 
 file(GLOB_RECURSE commands CONFIGURE_DEPENDS dcpctl/*.c)
 add_executable(dcpctl ${commands})
-target_link_libraries(dcpctl PRIVATE dcp_objects dcpd_checkpoints dcpd_s3 dep::jansson)
+target_link_libraries(dcpctl PRIVATE dcp_objects dcpd_export dcpd_s3 dep::jansson)
 
 if(DCPD_TESTS)
   add_executable(example-trainer examples/trainer.c)

@@ -9,7 +9,7 @@ static int request_and_print(const struct arguments *arguments, const Pb__ToDaem
                              struct error *err) {
     Pb__FromDaemon *answer;
     vec_daemons daemons = {0};
-    struct connection *connection = NULL;
+    struct daemon_socket *connection = NULL;
     int r = daemons_find(arguments->address, &daemons, err);
     if (r == 0)
         r = daemons_choose(&daemons, arguments->job, &connection, err);

@@ -8,7 +8,7 @@
 static int add_daemon(vec_daemons *daemons, const char *address, struct error *err) {
     Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
     struct found_daemon found = {0};
-    int r = connection_open(&found.connection, address, false, &(Pb__Hello)PB__HELLO__INIT, err);
+    int r = daemon_socket_open(&found.connection, address, false, &(Pb__Hello)PB__HELLO__INIT, err);
     if (r < 0)
         return r;
     r = daemon_request(&found.connection, TO_DAEMON(1, STATUS, status, &request), &found.answer,
@@ -18,7 +18,7 @@ static int add_daemon(vec_daemons *daemons, const char *address, struct error *e
         r = error_memory(err);
     }
     if (r < 0)
-        connection_close(&found.connection);
+        daemon_socket_close(&found.connection);
     return r;
 }
 
@@ -52,7 +52,7 @@ int daemons_find(const char *address, vec_daemons *daemons, struct error *err) {
 
 void daemons_free(vec_daemons *daemons) {
     for (size_t i = 0; i < daemons->count; i++) {
-        connection_close(&daemons->at[i].connection);
+        daemon_socket_close(&daemons->at[i].connection);
         message_free(daemons->at[i].answer);
     }
     vec_free(daemons);
@@ -80,7 +80,7 @@ static int priority_of(const struct found_daemon *daemon, const char *job) {
     return has_job(daemon->answer->status, job) ? 1 + has_ranks(daemon->answer->status) : 0;
 }
 
-int daemons_choose(const vec_daemons *daemons, const char *job, struct connection **out,
+int daemons_choose(const vec_daemons *daemons, const char *job, struct daemon_socket **out,
                    struct error *err) {
     struct found_daemon *best = daemons->at, *equal = NULL;
     for (size_t i = 1; i < daemons->count; i++) {
@@ -101,12 +101,12 @@ int daemons_choose(const vec_daemons *daemons, const char *job, struct connectio
                      best->connection.address.sun_path, equal->connection.address.sun_path);
 }
 
-int daemon_request(struct connection *connection, const Pb__ToDaemon *message,
+int daemon_request(struct daemon_socket *connection, const Pb__ToDaemon *message,
                    Pb__FromDaemon **answer, struct error *err) {
     bool for_status = message->body_case == PB__TO_DAEMON__BODY_STATUS ||
                       message->body_case == PB__TO_DAEMON__BODY_PROBE;
     int r = frame_send(connection->socket, message, -1, err);
-    while (r == 0 && (r = connection_receive(connection, answer, err)) == 0) {
+    while (r == 0 && (r = daemon_socket_receive(connection, answer, err)) == 0) {
         Pb__FromDaemon__BodyCase body = (*answer)->body_case;
         bool is_outcome = body == PB__FROM_DAEMON__BODY_OUTCOME;
         if (is_outcome && outcome_failure((*answer)->outcome))

@@ -1,10 +1,10 @@
 /* Finds the running daemons, and sends them requests. */
 #pragma once
 
-#include "client/lib/connection.h"
+#include "client/lib/daemon_socket.h"
 
 struct found_daemon {
-    struct connection connection;
+    struct daemon_socket connection;
     Pb__FromDaemon *answer; /* holds the daemon's status */
 };
 
@@ -18,10 +18,10 @@ void daemons_free(vec_daemons *daemons);
 
 /* Chooses the daemon that has the job of this name, or any job if `job` is NULL. Fails if several
  * do. */
-int daemons_choose(const vec_daemons *daemons, const char *job, struct connection **out,
+int daemons_choose(const vec_daemons *daemons, const char *job, struct daemon_socket **out,
                    struct error *err);
 
 /* Sends the message and waits for its answer: an Outcome for a save or a flush, and otherwise a
  * Status. On success the caller frees `answer`. */
-int daemon_request(struct connection *connection, const Pb__ToDaemon *message,
+int daemon_request(struct daemon_socket *connection, const Pb__ToDaemon *message,
                    Pb__FromDaemon **answer, struct error *err);

@@ -35,7 +35,7 @@ struct dcp_client {
 
     /* The receiver thread owns these. It holds `mutex` to change the connection. */
     pthread_t receiver;
-    struct connection connection;
+    struct daemon_socket connection;
     Pb__Hello *hello; /* to send again after a reconnect */
     struct mappings mappings;
 

@@ -62,7 +62,7 @@ static int start_connection(dcp_client *client, const struct dcp_options *option
     hello.ticket_host = to_binary(span_of(host.text));
 
     forks_block();
-    int r = connection_open(&client->connection, options->address, true, &hello, err);
+    int r = daemon_socket_open(&client->connection, options->address, true, &hello, err);
     if (r == 0)
         r = reconnect_prepare(client, &hello, err);
     if (r == 0)
@@ -70,7 +70,7 @@ static int start_connection(dcp_client *client, const struct dcp_options *option
     if (r == 0)
         forks_add(&client->fork_state, &client->connection);
     else
-        connection_close(&client->connection);
+        daemon_socket_close(&client->connection);
     forks_allow();
     return r;
 }
@@ -119,7 +119,7 @@ int dcp_disconnect(dcp_client *client) {
     change_check_free(&client->change_check);
     forks_block();
     forks_remove(&client->fork_state);
-    connection_close(&client->connection);
+    daemon_socket_close(&client->connection);
     forks_allow();
 
     int r = client->unreported_failure.code;

@@ -13,7 +13,7 @@ static void after_fork_in_child(void) {
     struct fork_state *state;
     TAILQ_FOREACH(state, &states, link) {
         state->in_child = true;
-        connection_drop_descriptors(state->connection);
+        daemon_socket_drop_descriptors(state->connection);
     }
     TAILQ_INIT(&states);
     forks_allow();
@@ -29,7 +29,7 @@ void forks_block(void) {
     pthread_mutex_lock(&mutex);
 }
 
-void forks_add(struct fork_state *state, struct connection *connection) {
+void forks_add(struct fork_state *state, struct daemon_socket *connection) {
     state->connection = connection;
     TAILQ_INSERT_TAIL(&states, state, link);
 }

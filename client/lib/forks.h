@@ -5,10 +5,10 @@
 
 #include <sys/queue.h>
 
-#include "client/lib/connection.h"
+#include "client/lib/daemon_socket.h"
 
 struct fork_state {
-    struct connection *connection;
+    struct daemon_socket *connection;
     bool in_child; /* this is a child's copy, which has no threads and no socket */
     TAILQ_ENTRY(fork_state) link;
 };
@@ -18,5 +18,5 @@ void forks_block(void);
 void forks_allow(void);
 
 /* The caller has blocked forks. */
-void forks_add(struct fork_state *state, struct connection *connection);
+void forks_add(struct fork_state *state, struct daemon_socket *connection);
 void forks_remove(struct fork_state *state);

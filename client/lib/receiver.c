@@ -167,7 +167,7 @@ static int handle_message(dcp_client *client, const Pb__FromDaemon *message, str
     pthread_mutex_lock(&client->mutex);
     if (body == PB__FROM_DAEMON__BODY_WELCOME) {
         client->disconnected_ms = 0;
-        connection_name_node(&client->connection, message->welcome);
+        daemon_socket_name_node(&client->connection, message->welcome);
     } else if (body == PB__FROM_DAEMON__BODY_STAGING_BUFFER && mapping) {
         prepare_staging(client, message->staging_buffer, mapping);
     }
@@ -194,7 +194,7 @@ static int wait_for_bytes(dcp_client *client) {
 }
 
 static int receive_once(dcp_client *client, struct error *err) {
-    struct connection *connection = &client->connection;
+    struct daemon_socket *connection = &client->connection;
     void *message;
     int r = frame_next(&connection->reader, &pb__from_daemon__descriptor, &message);
     if (r > 0) {
@@ -207,7 +207,7 @@ static int receive_once(dcp_client *client, struct error *err) {
         r = frame_receive(&connection->reader, connection->socket);
         forks_allow();
     }
-    return r < 0 && r != -EAGAIN ? connection_explain_error(connection, r, err) : 0;
+    return r < 0 && r != -EAGAIN ? daemon_socket_explain_error(connection, r, err) : 0;
 }
 
 static void *receive_until_closed(void *argument) {

@@ -89,8 +89,8 @@ static void rejoin_job(dcp_client *client) {
 static bool reopen_connection(dcp_client *client) {
     struct error ignored;
     forks_block();
-    struct connection connection = client->connection;
-    bool connected = connection_reopen(&connection, &ignored) == 0;
+    struct daemon_socket connection = client->connection;
+    bool connected = daemon_socket_reopen(&connection, &ignored) == 0;
     pthread_mutex_lock(&client->mutex);
     if (connected) {
         client->connection.socket = connection.socket;
@@ -114,7 +114,7 @@ bool reconnect(dcp_client *client, const struct error *cause) {
 
     forks_block();
     pthread_mutex_lock(&client->mutex);
-    connection_disconnect(&client->connection);
+    daemon_socket_disconnect(&client->connection);
     forks_allow();
     while (!client->closing) {
         uint64_t away_ms = now_ms() - client->disconnected_ms;

@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-void sender_init(struct sender *sender, const struct connection *connection) {
+void sender_init(struct sender *sender, const struct daemon_socket *connection) {
     pthread_mutex_init(&sender->mutex, NULL);
     sender->connection = connection;
 }

@@ -6,14 +6,14 @@
 
 #include <pthread.h>
 
-#include "client/lib/connection.h"
+#include "client/lib/daemon_socket.h"
 
 struct sender {
     pthread_mutex_t mutex; /* no other lock is taken while this one is held */
-    const struct connection *connection;
+    const struct daemon_socket *connection;
 };
 
-void sender_init(struct sender *sender, const struct connection *connection);
+void sender_init(struct sender *sender, const struct daemon_socket *connection);
 
 /* Sends a frame that is packed already, with its descriptors. */
 void sender_send_frame(struct sender *sender, struct span frame, const int *descriptors,

@@ -15,13 +15,13 @@ enum {
 struct running_worker {
     struct gpu_process *gpu;
     uv_process_t process;
-    struct copier copier;
+    struct copy_process copying;
     uint64_t next_request;
     uint64_t needed_ms;
 };
 
 static void hang_up(struct running_worker *worker) {
-    channel_shut(worker->copier.channel);
+    channel_shut(worker->copying.channel);
     uv_process_kill(&worker->process, SIGKILL);
 }
 
@@ -29,7 +29,7 @@ static void on_message(void *context, Pb__ToDaemon *message) {
     struct running_worker *worker = context;
     if (message->body_case == PB__TO_DAEMON__BODY_PROGRESS ||
         message->body_case == PB__TO_DAEMON__BODY_FAILURE)
-        copier_receive(&worker->copier, message);
+        copy_process_receive(&worker->copying, message);
     message_free(message);
 }
 
@@ -50,11 +50,11 @@ static void on_exit_of(uv_process_t *process, int64_t status, int signal) {
                  "dcpd's CUDA worker ended (%s %d); the next call starts another, and "
                  "DCPD_GPU_TRANSPORT=copy does without one",
                  signal ? "signal" : "status", signal ? signal : (int)status);
-    if (!TAILQ_EMPTY(&worker->copier.sessions))
+    if (!TAILQ_EMPTY(&worker->copying.sessions))
         log_line(LOG_ERR, "%s", cause.message);
     worker->gpu->running = NULL;
-    copier_lose(&worker->copier, &cause);
-    channel_close(worker->copier.channel);
+    copy_process_lose(&worker->copying, &cause);
+    channel_close(worker->copying.channel);
     uv_close((uv_handle_t *)process, release);
 }
 
@@ -90,7 +90,7 @@ static int spawn(struct gpu_process *gpu, struct error *err) {
         return error_system(err, r, "starting the CUDA worker");
     }
     worker->gpu = gpu;
-    copier_init(&worker->copier, channel);
+    copy_process_init(&worker->copying, channel);
     gpu->running = worker;
     return 0;
 }
@@ -102,7 +102,7 @@ int gpu_process_start(struct gpu_process *gpu, struct error *err) {
 void gpu_process_send_staging(struct gpu_process *gpu, const struct staging_buffer *staging,
                               Pb__StagingBuffer message) {
     if (gpu->running)
-        copier_send_staging(&gpu->running->copier, staging, message);
+        copy_process_send_staging(&gpu->running->copying, staging, message);
 }
 
 static int pass_socket(struct gpu_process *gpu, int socket, bool for_relay, struct error *err) {
@@ -113,7 +113,7 @@ static int pass_socket(struct gpu_process *gpu, int socket, bool for_relay, stru
     passed.for_relay = for_relay;
     gpu->running->needed_ms = now_ms();
     if (socket >= 0)
-        channel_send(gpu->running->copier.channel,
+        channel_send(gpu->running->copying.channel,
                      FROM_DAEMON(0, PASSED_SOCKET, passed_socket, &passed), socket);
     return 0;
 }
@@ -123,8 +123,8 @@ int gpu_process_open(struct gpu_process *gpu, struct copy_session *session,
                      struct error *err) {
     int r = pass_socket(gpu, socket, false, err);
     if (r == 0)
-        copier_open(&gpu->running->copier, session, ++gpu->running->next_request, allocation,
-                    transfer);
+        copy_process_open(&gpu->running->copying, session, ++gpu->running->next_request, allocation,
+                          transfer);
     return r;
 }
 
@@ -137,20 +137,20 @@ void gpu_process_cancel(struct gpu_process *gpu, struct copy_session *session) {
         return;
     session->cancelled_ms = now_ms();
     Pb__Failure cancel = PB__FAILURE__INIT;
-    channel_send(gpu->running->copier.channel,
+    channel_send(gpu->running->copying.channel,
                  FROM_DAEMON(session->request, CANCEL, cancel, &cancel), -1);
 }
 
 void gpu_process_forget(struct gpu_process *gpu, uint64_t staging) {
     if (gpu->running)
-        copier_forget(&gpu->running->copier, staging);
+        copy_process_forget(&gpu->running->copying, staging);
 }
 
 /* A trainer's next attempt restores sooner from a snapshot that is still pinned. */
 static bool has_a_snapshot(const struct running_worker *worker) {
     const struct staging_buffer *staging;
     TAILQ_FOREACH(staging, &worker->gpu->staging_pool->all, link)
-        if (staging->kept && copier_has_mapped(&worker->copier, staging->id))
+        if (staging->kept && copy_process_has_mapped(&worker->copying, staging->id))
             return true;
     return false;
 }
@@ -160,12 +160,12 @@ void gpu_process_tick(struct gpu_process *gpu, bool needed) {
     if (!worker)
         return;
     uint64_t now = now_ms();
-    if (needed || !TAILQ_EMPTY(&worker->copier.sessions))
+    if (needed || !TAILQ_EMPTY(&worker->copying.sessions))
         worker->needed_ms = now;
     bool unwanted =
         now - worker->needed_ms > (has_a_snapshot(worker) ? IDLE_BUFFERS_MS : UNUSED_MS);
     const struct copy_session *session;
-    TAILQ_FOREACH(session, &worker->copier.sessions, link)
+    TAILQ_FOREACH(session, &worker->copying.sessions, link)
         unwanted |= session->cancelled_ms && now - session->cancelled_ms > CANCEL_MS;
     if (unwanted)
         hang_up(worker);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/runtime/node.h"
-#include "daemon/transfer/copier.h"
+#include "daemon/transfer/copy_session.h"
 
 struct gpu_process {
     struct node *node;
@@ -14,7 +14,7 @@ struct gpu_process {
 /* Starts the worker if there is none. */
 int gpu_process_start(struct gpu_process *gpu, struct error *err);
 
-/* As copier_send_staging(), if there is a worker. */
+/* As copy_process_send_staging(), if there is a worker. */
 void gpu_process_send_staging(struct gpu_process *gpu, const struct staging_buffer *staging,
                               Pb__StagingBuffer message);
 

@@ -203,7 +203,7 @@ void calls_drop_trainer(const struct trainer *trainer, const struct error *cause
 
 void call_send(const struct call *call, const Pb__FromDaemon *message) {
     if (call->trainer)
-        channel_send(call->trainer->copier.channel, message, -1);
+        channel_send(call->trainer->process.channel, message, -1);
 }
 
 void calls_answer(struct round *round) {

@@ -12,7 +12,7 @@ int direct_load_locate(struct direct_load *direct, struct store *store,
         struct file_location *location = &direct->locations[i];
         const struct stored_file *file = &index->files.at[i];
         struct snapshot_buffer *buffer = memory_store_locate(store, file->name, &location->offset);
-        location->staging = NO_INDEX;
+        location->staging_id = NO_INDEX;
         if (!buffer || file->size > buffer->size - location->offset ||
             index->block_size != BLOCK_SIZE_DEFAULT)
             continue;
@@ -20,7 +20,7 @@ int direct_load_locate(struct direct_load *direct, struct store *store,
         if ((!direct->sources.count || vec_last(&direct->sources)->buffer != buffer) &&
             !vec_push(&direct->sources, (struct direct_source){.buffer = buffer}))
             return error_memory(err);
-        location->staging = (uint32_t)direct->sources.count - 1;
+        location->staging_id = (uint32_t)direct->sources.count - 1;
     }
     return 0;
 }
@@ -30,7 +30,7 @@ static bool sort_segments(struct direct_load *direct, const struct load_plan *pl
         struct segment segment = plan->direct_segments.at[i];
         struct file_location location = direct->locations[segment.file];
         segment.stream_offset = location.offset + segment.file_offset;
-        if (!vec_push(&direct->sources.at[location.staging].segments, segment))
+        if (!vec_push(&direct->sources.at[location.staging_id].segments, segment))
             return false;
     }
     return true;
@@ -58,8 +58,8 @@ static bool assign_blocks(struct direct_load *direct, const struct round *round,
                            i < rank->direct_copies.count;
              i++) {
             const struct direct_copy *copy = &rank->direct_copies.at[i];
-            ok = rank_checks_assign(checks_of(direct, call, copy->staging),
-                                    blocks_of(&direct->sources.at[copy->staging], index),
+            ok = rank_checks_assign(checks_of(direct, call, copy->staging_id),
+                                    blocks_of(&direct->sources.at[copy->staging_id], index),
                                     rank->wanted, &copy->pieces);
         }
     }
@@ -86,7 +86,7 @@ int direct_load_verify(struct direct_load *direct, const struct round *round,
 
 static Pb__Transfer transfer_of(const struct direct_load *direct, const struct direct_copy *copy,
                                 struct allocation *allocation) {
-    const struct snapshot_buffer *buffer = direct->sources.at[copy->staging].buffer;
+    const struct snapshot_buffer *buffer = direct->sources.at[copy->staging_id].buffer;
     Pb__Transfer transfer = PB__TRANSFER__INIT;
     *allocation = allocation_of(buffer->staging, buffer->size);
     transfer_set_staging(&transfer, allocation);
@@ -141,7 +141,7 @@ void direct_load_advance(const struct direct_load *direct, struct round *round, 
     const struct direct_copy *copy = &rank->direct_copies.at[call->direct_copies_started++];
     struct allocation allocation;
     Pb__Transfer transfer = transfer_of(direct, copy, &allocation);
-    streams_open_host(call, &allocation, &transfer, checks_of(direct, number, copy->staging));
+    streams_open_host(call, &allocation, &transfer, checks_of(direct, number, copy->staging_id));
 }
 
 void direct_load_free(struct direct_load *direct) {

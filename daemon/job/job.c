@@ -32,7 +32,7 @@ void trainer_answer(struct trainer *trainer, uint64_t request, Pb__Outcome outco
         outcome.result_case = PB__OUTCOME__RESULT_FAILURE;
         outcome.failure = &failure;
     }
-    channel_send(trainer->copier.channel, FROM_DAEMON(request, OUTCOME, outcome, &outcome), -1);
+    channel_send(trainer->process.channel, FROM_DAEMON(request, OUTCOME, outcome, &outcome), -1);
     trainer->open_requests--;
 }
 
@@ -153,7 +153,7 @@ void job_remove_trainer(struct trainer *trainer) {
         calls_drop_trainer(trainer, &cause);
         member_remove_rank(&job->member, trainer->rank, &cause);
     }
-    copier_lose(&trainer->copier, &cause);
+    copy_process_lose(&trainer->process, &cause);
 }
 
 void jobs_stop(struct jobs *jobs) {

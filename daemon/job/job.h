@@ -18,7 +18,7 @@ enum copier_kind {
 
 /* A connected process. Its client connection owns it. */
 struct trainer {
-    struct copier copier;
+    struct copy_process process;
     pid_t pid;
     unsigned open_requests;
 

@@ -12,7 +12,7 @@ void preallocation_try_transports(struct round *round) {
     }
 }
 
-static enum copier_kind copier_of(const struct call *call) {
+static enum copier_kind choose_copier(const struct call *call) {
     const Pb__Call *message = call->body;
     return !message->n_transport_bytes          ? COPIED_ON_HOST
            : message->gpu && !call->gpu_refusal ? COPIED_BY_GPU_WORKER
@@ -22,15 +22,15 @@ static enum copier_kind copier_of(const struct call *call) {
 static void prepare(void *context, struct staging_buffer *staging) {
     const struct call *call = context;
     Pb__StagingBuffer message = PB__STAGING_BUFFER__INIT;
-    message.preparation = copier_of(call) == COPIED_ON_HOST
+    message.preparation = choose_copier(call) == COPIED_ON_HOST
                               ? PB__STAGING_BUFFER__PREPARATION__POPULATE
                               : PB__STAGING_BUFFER__PREPARATION__PIN;
-    if (copier_of(call) == COPIED_BY_GPU_WORKER) {
+    if (choose_copier(call) == COPIED_BY_GPU_WORKER) {
         message.gpu = call->body->gpu->devices[0]->uuid;
         gpu_process_send_staging(call->round->job->jobs->gpu, staging, message);
     } else {
         staging_note_mapper(staging, call->trainer->pid);
-        copier_send_staging(&call->trainer->copier, staging, message);
+        copy_process_send_staging(&call->trainer->process, staging, message);
     }
 }
 
@@ -44,7 +44,7 @@ void preallocation_start(struct round *round, unsigned count) {
         if (!trainer || !call->stream || trainer->pid == getpid())
             continue;
         const struct allocation *allocation = call->stream->allocation;
-        enum copier_kind copier = copier_of(call);
+        enum copier_kind copier = choose_copier(call);
         trainer->needs_no_gpu_worker = copier == COPIED_FROM_GPU_BY_TRAINER;
         if (!count || (trainer->preallocated_size == allocation->wanted &&
                        trainer->preallocated_for == copier))

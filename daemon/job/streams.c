@@ -64,7 +64,7 @@ static void on_session(struct copy_session *session, const struct error *cause) 
         err = *cause;
     /* Nothing is promised about the GPU memory of a process that has died. */
     else if (session == &call->gpu && session->state == SESSION_DONE && call->trainer &&
-             channel_hung_up(call->trainer->copier.channel))
+             channel_hung_up(call->trainer->process.channel))
         error_format(&err, -ECONNRESET, 0, "it exited during the copy of its GPU shards");
     if (err.code)
         round_fail_for_rank(call->round, call->rank, &err);
@@ -177,7 +177,8 @@ void streams_open_host(struct call *call, const struct allocation *allocation,
     /* For a trainer on TCP, a thread of this process does the copying. */
     if (call->trainer->pid != getpid())
         staging_note_mapper(allocation->staging, call->trainer->pid);
-    copier_open(&call->trainer->copier, &call->host, call->message->request, allocation, transfer);
+    copy_process_open(&call->trainer->process, &call->host, call->message->request, allocation,
+                      transfer);
 }
 
 bool streams_offer_to_gpu_worker(struct call *call, const struct allocation *allocation,

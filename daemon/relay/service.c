@@ -7,8 +7,8 @@
 
 #include "common/base/machine.h"
 #include "common/base/symbols.h"
-#include "common/cuda/lane.h"
 #include "common/cuda/pins.h"
+#include "common/cuda/queue.h"
 #include "common/net/frame.h"
 #include "daemon/relay/commands.h"
 
@@ -28,7 +28,7 @@ struct service {
     struct relay_command command;
     uint64_t deadline_ms;
 
-    struct gpu_lane lane; /* its context is current once it has one */
+    struct gpu_queue queue; /* its context is current once it has one */
     struct mappings batch;
     CUdeviceptr on_gpu;
     ncclComm_t communicator;
@@ -60,7 +60,7 @@ static int await(struct service *service, bool stream_too, struct error *err) {
         if (r < 0 || (r = check(state, "NCCL", err)) < 0)
             return r;
         CUresult result = state == ncclInProgress ? CUDA_ERROR_NOT_READY
-                          : stream_too            ? cuda.cuStreamQuery(service->lane.stream)
+                          : stream_too            ? cuda.cuStreamQuery(service->queue.stream)
                                                   : CUDA_SUCCESS;
         if (result != CUDA_ERROR_NOT_READY)
             return cuda_check(result, "cuStreamQuery", err);
@@ -72,19 +72,19 @@ static int await(struct service *service, bool stream_too, struct error *err) {
 }
 
 static int enter_gpu(struct service *service, struct error *err) {
-    struct gpu_lane *lane = &service->lane;
-    if (lane->context)
+    struct gpu_queue *queue = &service->queue;
+    if (queue->context)
         return 0;
     struct span uuid = {service->command.uuid, sizeof service->command.uuid};
     CUcontext context;
     int r = cuda_load(err);
     if (r < 0 || (r = load_nccl(service->command.library, err)) < 0 ||
-        (r = cuda_find_device(uuid, &lane->device, err)) < 0 ||
-        (r = cuda_primary_context(lane->device, &context, err)) < 0 ||
+        (r = cuda_find_device(uuid, &queue->device, err)) < 0 ||
+        (r = cuda_primary_context(queue->device, &context, err)) < 0 ||
         (r = cuda_enter(context, err)) < 0)
         return r;
-    lane->context = context;
-    return CUDA_CALL(err, cuStreamCreate, &lane->stream, CU_STREAM_NON_BLOCKING);
+    queue->context = context;
+    return CUDA_CALL(err, cuStreamCreate, &queue->stream, CU_STREAM_NON_BLOCKING);
 }
 
 static int join(struct service *service, struct error *err) {
@@ -94,7 +94,7 @@ static int join(struct service *service, struct error *err) {
     int r = mappings_get(&service->batch, 0, size, frame_take_descriptor(&service->reader), &batch,
                          err);
     /* A copy to memory that is not pinned would wait for the stream, with no deadline. */
-    if (r < 0 || (r = pin_now(batch, service->lane.context, service->lane.device, err)) < 0 ||
+    if (r < 0 || (r = pin_now(batch, service->queue.context, service->queue.device, err)) < 0 ||
         (r = CUDA_CALL(err, cuMemAlloc, &service->on_gpu, size)) < 0)
         return r;
     ncclUniqueId id;
@@ -109,7 +109,7 @@ static int join(struct service *service, struct error *err) {
 /* Every node broadcasts its slice. */
 static int exchange(struct service *service, struct error *err) {
     const struct mapping *batch = service->batch.list.at[0];
-    CUstream stream = service->lane.stream;
+    CUstream stream = service->queue.stream;
     uint64_t slice = service->command.slice, own = slice * service->command.rank;
     int r =
         CUDA_CALL(err, cuMemcpyHtoDAsync, service->on_gpu + own, batch->data + own, slice, stream);
@@ -157,8 +157,8 @@ static void *serve(void *argument) {
     /* This may block, but nobody waits for it, and only the batch can still be written to. */
     if (service->communicator)
         nccl.ncclCommAbort(service->communicator);
-    if (service->lane.context) {
-        gpu_lane_close(&service->lane);
+    if (service->queue.context) {
+        gpu_queue_close(&service->queue);
         if (service->on_gpu)
             cuda.cuMemFree(service->on_gpu);
         cuda_leave();

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "common/base/machine.h"
+#include "daemon/config/options.h"
 
 int node_init(struct node *node, struct error *err) {
     node->id = random_u64();

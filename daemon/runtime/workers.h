@@ -3,10 +3,6 @@
 
 #include "daemon/core/work.h"
 
-enum {
-    IO_THREADS_MAX = 64
-};
-
 struct workers;
 struct uv_loop_s;
 

@@ -54,7 +54,7 @@ static void client_close(struct client *client) {
     queries_drop(&client->clients->queries, &client->trainer);
     waiters_disconnect(&client->clients->jobs->node->waiters, &client->trainer);
     job_remove_trainer(&client->trainer);
-    channel_close(client->trainer.copier.channel);
+    channel_close(client->trainer.process.channel);
     for (size_t i = 0; i < COUNT_OF(client->layouts); i++)
         shared_layout_unref(client->layouts[i].layout);
     free(client);
@@ -94,7 +94,7 @@ static int greet(struct client *client, const Pb__Hello *hello, struct error *er
     welcome.coordinates = client->trainer.job && !client->trainer.job->link.uplink;
     client->welcomed = r == 0;
     if (client->welcomed)
-        channel_send(client->trainer.copier.channel, FROM_DAEMON(0, WELCOME, welcome, &welcome),
+        channel_send(client->trainer.process.channel, FROM_DAEMON(0, WELCOME, welcome, &welcome),
                      -1);
     buffer_free(&ticket);
     return r;
@@ -122,7 +122,7 @@ static int find_layout(struct client *client, Pb__Call *call, struct shared_layo
 
 static void take_call(struct client *client, Pb__ToDaemon *message) {
     Pb__Call *call = message->call;
-    struct channel *channel = client->trainer.copier.channel;
+    struct channel *channel = client->trainer.process.channel;
     struct incoming_call incoming = {.message = message,
                                      .folder = call->folder ? channel_take_descriptor(channel) : -1,
                                      .gpu_socket = -1};
@@ -156,7 +156,7 @@ static void answer_status(void *context, Pb__Status *status, const struct error 
         answer_saved(trainer, reply->request, NULL, err);
         return;
     }
-    channel_send(trainer->copier.channel, FROM_DAEMON(reply->request, STATUS, status, status), -1);
+    channel_send(trainer->process.channel, FROM_DAEMON(reply->request, STATUS, status, status), -1);
     trainer->open_requests--;
 }
 
@@ -165,7 +165,7 @@ static int open_root(struct trainer *trainer, const Pb__Root *message, struct er
     if (message->failure)
         return error_from_message(message->failure, err);
     struct root root = {.options = root_options_of(message->options)};
-    int descriptor = channel_take_descriptor(trainer->copier.channel);
+    int descriptor = channel_take_descriptor(trainer->process.channel);
     int r = store_from_message(message->folder, descriptor, &root.store, err);
     if (r < 0)
         return r;
@@ -245,20 +245,20 @@ static int dispatch(struct client *client, Pb__ToDaemon *message, struct error *
         return 1;
     case PB__TO_DAEMON__BODY_STEPS:
         save_trigger_set_step_page(trainer, message->steps->counting
-                                                ? channel_take_descriptor(trainer->copier.channel)
+                                                ? channel_take_descriptor(trainer->process.channel)
                                                 : -1);
         return 0;
     case PB__TO_DAEMON__BODY_ROOT:
         take_root(trainer, message);
         return 0;
     case PB__TO_DAEMON__BODY_PROGRESS:
-        copier_receive(&trainer->copier, message);
+        copy_process_receive(&trainer->process, message);
         return 0;
     case PB__TO_DAEMON__BODY_CONFIRMATION:
         calls_confirm(trainer, message->request);
         return 0;
     case PB__TO_DAEMON__BODY_FAILURE:
-        if (!copier_receive(&trainer->copier, message)) {
+        if (!copy_process_receive(&trainer->process, message)) {
             error_from_message(message->failure, err);
             calls_cancel(trainer, message->request, err);
             queries_cancel(&client->clients->queries, trainer, message->request);
@@ -354,7 +354,7 @@ void client_open(struct clients *clients, int socket) {
     client->clients = clients;
     client->opened_ms = now_ms();
     client->trainer.pid = pid;
-    copier_init(&client->trainer.copier, channel);
+    copy_process_init(&client->trainer.process, channel);
     TAILQ_INSERT_TAIL(&clients->all, client, link);
     if (allowed < 0)
         dismiss(client, &err);
@@ -375,7 +375,7 @@ void clients_tick(struct clients *clients) {
         const struct member *member = trainer->job ? &trainer->job->member : NULL;
         bool interrupted = member && member->interrupted;
         if (trainer->open_requests || interrupted || (member && trainer->job->holding_steps))
-            channel_send(trainer->copier.channel, FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat),
+            channel_send(trainer->process.channel, FROM_DAEMON(0, HEARTBEAT, heartbeat, &heartbeat),
                          -1);
         if (!client->welcomed && now_ms() - client->opened_ms > HELLO_MS)
             client_close(client);
@@ -389,7 +389,7 @@ void clients_tick(struct clients *clients) {
 void clients_forget(struct clients *clients, uint64_t staging_id) {
     struct client *client;
     TAILQ_FOREACH(client, &clients->all, link)
-        copier_forget(&client->trainer.copier, staging_id);
+        copy_process_forget(&client->trainer.process, staging_id);
 }
 
 void clients_close(struct clients *clients) {

@@ -146,13 +146,13 @@ static void granted(struct folder_access *access) {
 
 int query_take_export(struct trainer *trainer, const Pb__Export *options, struct export **out,
                       struct error *err) {
-    int to = options->out ? channel_take_descriptor(trainer->copier.channel) : -1;
-    int from = options->copy_from ? channel_take_descriptor(trainer->copier.channel) : -1;
+    int to = options->out ? channel_take_descriptor(trainer->process.channel) : -1;
+    int from = options->copy_from ? channel_take_descriptor(trainer->process.channel) : -1;
     return export_new(options, to, from, out, err);
 }
 
 void query_start(struct queries *queries, struct trainer *trainer, Pb__ToDaemon *message) {
-    int descriptor = channel_take_descriptor(trainer->copier.channel);
+    int descriptor = channel_take_descriptor(trainer->process.channel);
     struct error err;
     trainer->open_requests++;
     struct export *export = NULL;
@@ -216,7 +216,7 @@ static void note_progress(struct query *query) {
     query->exported = written.done;
     query->since_ms = query->node->progress_ms = now_ms();
     folder_access_note_progress(&query->access, query->since_ms);
-    channel_send(query->trainer->copier.channel,
+    channel_send(query->trainer->process.channel,
                  FROM_DAEMON(query->message->request, REQUEST_PROGRESS, request_progress, &written),
                  -1);
 }

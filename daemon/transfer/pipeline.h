@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/repo/stream_files.h"
+#include "daemon/config/options.h"
 #include "daemon/transfer/staging_pool.h"
 
 enum pipeline_phase {

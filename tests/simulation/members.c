@@ -107,7 +107,7 @@ static void join(struct round *round) {
 static void start(struct round *round, const Pb__Plan *plan) {
     struct node *node = node_of(round->core.member);
     struct machine *machine = node->machine;
-    round->stuck = goes_wrong() && draw(20) == 0;
+    round->stuck = goes_wrong() && draw(3) == 0;
     if (round->core.kind == KIND_SAVE) {
         round->plan = node_plan_ref(node->member.plan);
         round->kept = !goes_wrong();

@@ -117,7 +117,7 @@ void trainers_sweep(struct node *node) {
             trainer->late = draw(2 * TIMEOUT_MS / SWEEP_MS);
         } else if (trainer->next_call == world.call_count) {
             close_root(node, trainer);
-        } else if (!(trainer->late = goes_wrong() && draw(30) == 0) && draw(3) == 0) {
+        } else if (!(trainer->late = goes_wrong() && draw(10) == 0) && draw(3) == 0) {
             call(node, trainer);
         }
     }

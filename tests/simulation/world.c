@@ -84,7 +84,8 @@ static void do_coordinator_work(void) {
 
 /* At most one node of an attempt fails so, since one replica allows no more. */
 static void fail_node_at_times(struct node *node) {
-    if (world.machine_lost || node->number == NO_INDEX || !goes_wrong() || draw(100))
+    if (world.machine_lost || node->number == NO_INDEX || !goes_wrong() ||
+        draw(node == world.nodes ? 30 : 100))
         return;
     world.ending = true;
     if (draw(3) == 0) {

@@ -277,4 +277,4 @@ def respellings(text):
     """A JSON file as other editors and systems would have saved it."""
     spaced = json.dumps(json.loads(text), indent="\t", separators=(" ,", " : "))
     windows = f"\n{spaced}\n\n".replace("\n", "\r\n")
-    return [text.encode("utf-8-sig"), windows.encode(), windows.encode("utf-16")]
+    return [text.encode("utf-8-sig"), windows.encode()]

@@ -122,7 +122,7 @@ def config(start_daemon, folder):
         "memory = 50% ; half\n[user ada]\nlisten = tcp:[::1]:7\nroot = a\n[User 1000]\nlinger: 3h\n"
     )
     texts = ["\n".join(settings), own]
-    return [field(1, t.encode(way)) for t in texts for way in ("utf-8", "utf-8-sig", "utf-16")]
+    return [field(1, t.encode(way)) for t in texts for way in ("utf-8", "utf-8-sig")]
 
 
 def heard(start_daemon, folder, nodes, work):

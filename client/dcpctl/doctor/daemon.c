@@ -14,7 +14,7 @@ enum {
     SKEW_S = 60,
 };
 
-static const char *connection_cure(int code) {
+static const char *daemon_socket_cure(int code) {
     switch (-code) {
     case EACCES:
     case EPERM:
@@ -38,10 +38,11 @@ void check_connection(struct doctor *doctor) {
     options.address = doctor->arguments->address;
     int r = dcp_connect(&options, &doctor->client);
     if (r < 0) {
-        doctor_report(doctor, "socket", VERDICT_FAULT, connection_cure(r), "%s", dcp_last_error());
+        doctor_report(doctor, "socket", VERDICT_FAULT, daemon_socket_cure(r), "%s",
+                      dcp_last_error());
         return;
     }
-    const struct connection *connection = &doctor->client->connection;
+    const struct daemon_socket *connection = &doctor->client->connection;
     doctor_report(doctor, "socket", VERDICT_OK, NULL, "%s answers at %s:%s%s",
                   connection->daemon.text, connection->over_tcp ? "tcp" : "unix",
                   connection->over_tcp ? connection->tcp_address.text
@@ -133,8 +134,8 @@ static void judge_peer(struct doctor *doctor, const char *address, const Pb__Sta
                       show_text(from_binary(peer->node)).text, version.text);
 }
 
-static void check_peer(struct doctor *doctor, struct connection *connection, const Pb__Status *own,
-                       char *address) {
+static void check_peer(struct doctor *doctor, struct daemon_socket *connection,
+                       const Pb__Status *own, char *address) {
     Pb__Probe probe = PB__PROBE__INIT;
     Pb__FromDaemon *answer;
     struct error err;
@@ -151,7 +152,7 @@ static void check_peer(struct doctor *doctor, struct connection *connection, con
     message_free(answer);
 }
 
-static void check_peers(struct doctor *doctor, struct connection *connection,
+static void check_peers(struct doctor *doctor, struct daemon_socket *connection,
                         const Pb__Status *status) {
     size_t before = json_array_size(doctor->findings);
     check_trust(doctor, status->setup);
@@ -169,12 +170,12 @@ static void check_peers(struct doctor *doctor, struct connection *connection,
 void check_daemon(struct doctor *doctor) {
     Dcpd__StatusRequest request = DCPD__STATUS_REQUEST__INIT;
     Pb__FromDaemon *answer = NULL;
-    struct connection connection;
+    struct daemon_socket connection;
     struct error err;
     if (!doctor->client)
         return;
-    int opened = connection_open(&connection, doctor->arguments->address, false,
-                                 &(Pb__Hello)PB__HELLO__INIT, &err);
+    int opened = daemon_socket_open(&connection, doctor->arguments->address, false,
+                                    &(Pb__Hello)PB__HELLO__INIT, &err);
     int r = opened;
     if (r == 0 && (r = daemon_request(&connection, TO_DAEMON(1, STATUS, status, &request), &answer,
                                       &err)) == 0) {
@@ -183,12 +184,12 @@ void check_daemon(struct doctor *doctor) {
             check_limits(doctor, answer->status);
             check_peers(doctor, &connection, answer->status);
         } else {
-            r = connection_explain_error(&connection, -EBADMSG, &err);
+            r = daemon_socket_explain_error(&connection, -EBADMSG, &err);
         }
         message_free(answer);
     }
     if (r < 0)
-        doctor_report(doctor, "socket", VERDICT_FAULT, connection_cure(r), "%s", err.message);
+        doctor_report(doctor, "socket", VERDICT_FAULT, daemon_socket_cure(r), "%s", err.message);
     if (opened == 0)
-        connection_close(&connection);
+        daemon_socket_close(&connection);
 }

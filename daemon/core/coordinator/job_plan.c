@@ -1,5 +1,6 @@
 #include "daemon/core/coordinator/job_plan.h"
 
+#include "common/plan/save_plan.h"
 #include "common/tensor/piece.h"
 #include "daemon/core/coordinator/differing.h"
 

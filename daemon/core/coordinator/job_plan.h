@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/format/manifest.h"
+#include "common/plan/save_plan.h"
 #include "common/tensor/shared_layout.h"
 #include "proto/job.pb-c.h"
 #include <pthread.h>

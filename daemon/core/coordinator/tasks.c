@@ -1,4 +1,5 @@
 /* The coordinator's own tasks in a round: planning and committing. */
+#include "common/plan/save_plan.h"
 #include "common/tensor/piece.h"
 #include "daemon/core/coordinator/internal.h"
 #include "daemon/core/coordinator/offers.h"

@@ -22,39 +22,39 @@ struct copy_session {
     /* May be NULL. Sees each progress before `done` moves, and may refuse it. */
     int (*inspect)(struct copy_session *session, const Pb__Progress *progress, struct error *err);
 
-    struct copier *copier;
+    struct copy_process *process;
     uint64_t request;
     uint64_t cancelled_ms; /* when the CUDA worker was told to stop it, or 0 */
     TAILQ_ENTRY(copy_session) link;
 };
 
-struct copier {
+struct copy_process {
     struct channel *channel;
     vec_u64 mapped; /* the staging buffers that it has been sent */
     TAILQ_HEAD(, copy_session) sessions;
 };
 
-void copier_init(struct copier *copier, struct channel *channel);
+void copy_process_init(struct copy_process *process, struct channel *channel);
 
 /* Fills in what the allocation says. */
 void transfer_set_staging(Pb__Transfer *transfer, const struct allocation *allocation);
 
 /* Has the process map a staging buffer ahead of its use. `message` says what else to do. */
-void copier_send_staging(struct copier *copier, const struct staging_buffer *staging,
-                         Pb__StagingBuffer message);
+void copy_process_send_staging(struct copy_process *process, const struct staging_buffer *staging,
+                               Pb__StagingBuffer message);
 
 /* Sends the transfer. `allocation` is NULL for one without a staging buffer. */
-void copier_open(struct copier *copier, struct copy_session *session, uint64_t request,
-                 const struct allocation *allocation, Pb__Transfer *transfer);
+void copy_process_open(struct copy_process *process, struct copy_session *session, uint64_t request,
+                       const struct allocation *allocation, Pb__Transfer *transfer);
 
 /* Handles a Progress or Failure. False if no open copy session has that request. */
-bool copier_receive(struct copier *copier, const Pb__ToDaemon *message);
+bool copy_process_receive(struct copy_process *process, const Pb__ToDaemon *message);
 
-bool copier_has_mapped(const struct copier *copier, uint64_t staging);
-void copier_forget(struct copier *copier, uint64_t staging);
+bool copy_process_has_mapped(const struct copy_process *process, uint64_t staging);
+void copy_process_forget(struct copy_process *process, uint64_t staging);
 
 /* Fails the open copy sessions and frees the copier's memory, but not its channel. */
-void copier_lose(struct copier *copier, const struct error *cause);
+void copy_process_lose(struct copy_process *process, const struct error *cause);
 
 void copy_session_allow(struct copy_session *session, uint64_t limit);
 

@@ -1,26 +1,26 @@
-#include "daemon/transfer/copier.h"
+#include "daemon/transfer/copy_session.h"
 
-void copier_init(struct copier *copier, struct channel *channel) {
-    *copier = (struct copier){.channel = channel};
-    TAILQ_INIT(&copier->sessions);
+void copy_process_init(struct copy_process *process, struct channel *channel) {
+    *process = (struct copy_process){.channel = channel};
+    TAILQ_INIT(&process->sessions);
 }
 
-static uint64_t *find_mapped(const struct copier *copier, uint64_t staging) {
-    for (size_t i = 0; i < copier->mapped.count; i++)
-        if (copier->mapped.at[i] == staging)
-            return &copier->mapped.at[i];
+static uint64_t *find_mapped(const struct copy_process *process, uint64_t staging) {
+    for (size_t i = 0; i < process->mapped.count; i++)
+        if (process->mapped.at[i] == staging)
+            return &process->mapped.at[i];
     return NULL;
 }
 
-bool copier_has_mapped(const struct copier *copier, uint64_t staging) {
-    return find_mapped(copier, staging);
+bool copy_process_has_mapped(const struct copy_process *process, uint64_t staging) {
+    return find_mapped(process, staging);
 }
 
 /* Without memory to note it, the descriptor is merely sent again next time. */
-static bool needs_descriptor(struct copier *copier, const struct staging_buffer *staging) {
-    if (find_mapped(copier, staging->id))
+static bool needs_descriptor(struct copy_process *process, const struct staging_buffer *staging) {
+    if (find_mapped(process, staging->id))
         return false;
-    (void)vec_push(&copier->mapped, staging->id);
+    (void)vec_push(&process->mapped, staging->id);
     return true;
 }
 
@@ -31,18 +31,18 @@ void transfer_set_staging(Pb__Transfer *transfer, const struct allocation *alloc
     transfer->chunk_size = allocation->chunk_size;
 }
 
-void copier_send_staging(struct copier *copier, const struct staging_buffer *staging,
-                         Pb__StagingBuffer message) {
+void copy_process_send_staging(struct copy_process *process, const struct staging_buffer *staging,
+                               Pb__StagingBuffer message) {
     message.id = staging->id;
     message.size = staging->size;
-    message.has_descriptor = needs_descriptor(copier, staging);
-    channel_send(copier->channel, FROM_DAEMON(0, STAGING_BUFFER, staging_buffer, &message),
+    message.has_descriptor = needs_descriptor(process, staging);
+    channel_send(process->channel, FROM_DAEMON(0, STAGING_BUFFER, staging_buffer, &message),
                  message.has_descriptor ? staging->descriptor : -1);
 }
 
-void copier_open(struct copier *copier, struct copy_session *session, uint64_t request,
-                 const struct allocation *allocation, Pb__Transfer *transfer) {
-    int descriptor = allocation && needs_descriptor(copier, allocation->staging)
+void copy_process_open(struct copy_process *process, struct copy_session *session, uint64_t request,
+                       const struct allocation *allocation, Pb__Transfer *transfer) {
+    int descriptor = allocation && needs_descriptor(process, allocation->staging)
                          ? allocation->staging->descriptor
                          : -1;
     if (allocation)
@@ -52,20 +52,20 @@ void copier_open(struct copier *copier, struct copy_session *session, uint64_t r
     session->done = 0;
     session->limit = transfer->limit;
     session->stream_size = transfer->stream_size;
-    session->copier = copier;
+    session->process = process;
     session->request = request;
-    TAILQ_INSERT_TAIL(&copier->sessions, session, link);
-    channel_send(copier->channel, FROM_DAEMON(request, TRANSFER, transfer, transfer), descriptor);
+    TAILQ_INSERT_TAIL(&process->sessions, session, link);
+    channel_send(process->channel, FROM_DAEMON(request, TRANSFER, transfer, transfer), descriptor);
 }
 
 static void close_session(struct copy_session *session, enum copy_session_state state) {
-    TAILQ_REMOVE(&session->copier->sessions, session, link);
+    TAILQ_REMOVE(&session->process->sessions, session, link);
     session->state = state;
 }
 
-bool copier_receive(struct copier *copier, const Pb__ToDaemon *message) {
+bool copy_process_receive(struct copy_process *process, const Pb__ToDaemon *message) {
     struct copy_session *session;
-    TAILQ_FOREACH(session, &copier->sessions, link)
+    TAILQ_FOREACH(session, &process->sessions, link)
         if (session->request == message->request)
             break;
     if (!session)
@@ -84,19 +84,19 @@ bool copier_receive(struct copier *copier, const Pb__ToDaemon *message) {
     return true;
 }
 
-void copier_forget(struct copier *copier, uint64_t staging) {
-    uint64_t *mapped = find_mapped(copier, staging);
+void copy_process_forget(struct copy_process *process, uint64_t staging) {
+    uint64_t *mapped = find_mapped(process, staging);
     if (!mapped)
         return;
-    *mapped = copier->mapped.at[--copier->mapped.count];
+    *mapped = process->mapped.at[--process->mapped.count];
     Pb__DropBuffer drop_buffer = PB__DROP_BUFFER__INIT;
     drop_buffer.staging_id = staging;
-    channel_send(copier->channel, FROM_DAEMON(0, DROP_BUFFER, drop_buffer, &drop_buffer), -1);
+    channel_send(process->channel, FROM_DAEMON(0, DROP_BUFFER, drop_buffer, &drop_buffer), -1);
 }
 
-void copier_lose(struct copier *copier, const struct error *cause) {
-    vec_free(&copier->mapped);
-    for (struct copy_session *session; (session = TAILQ_FIRST(&copier->sessions));) {
+void copy_process_lose(struct copy_process *process, const struct error *cause) {
+    vec_free(&process->mapped);
+    for (struct copy_session *session; (session = TAILQ_FIRST(&process->sessions));) {
         close_session(session, SESSION_FAILED);
         session->changed(session, cause);
     }
@@ -107,7 +107,7 @@ void copy_session_allow(struct copy_session *session, uint64_t limit) {
         return;
     Pb__Window window = PB__WINDOW__INIT;
     window.limit = session->limit = limit;
-    channel_send(session->copier->channel, FROM_DAEMON(session->request, WINDOW, window, &window),
+    channel_send(session->process->channel, FROM_DAEMON(session->request, WINDOW, window, &window),
                  -1);
 }
 

@@ -1,4 +1,4 @@
-#include "client/lib/connection.h"
+#include "client/lib/daemon_socket.h"
 
 #include <poll.h>
 #include <stdio.h>
@@ -15,7 +15,7 @@ enum {
     START_TRIES = 5,
 };
 
-void connection_drop_descriptors(struct connection *connection) {
+void daemon_socket_drop_descriptors(struct daemon_socket *connection) {
     close(connection->socket);
     while (connection->reader.descriptor_count)
         close(frame_take_descriptor(&connection->reader));
@@ -23,7 +23,7 @@ void connection_drop_descriptors(struct connection *connection) {
         remote_drop_descriptors(connection->remote);
 }
 
-void connection_disconnect(struct connection *connection) {
+void daemon_socket_disconnect(struct daemon_socket *connection) {
     if (connection->socket >= 0)
         close(connection->socket);
     if (connection->remote)
@@ -34,12 +34,13 @@ void connection_disconnect(struct connection *connection) {
     connection->reader = (struct frame_reader){0};
 }
 
-void connection_close(struct connection *connection) {
-    connection_disconnect(connection);
+void daemon_socket_close(struct daemon_socket *connection) {
+    daemon_socket_disconnect(connection);
     buffer_free(&connection->ticket);
 }
 
-int connection_explain_error(const struct connection *connection, int code, struct error *err) {
+int daemon_socket_explain_error(const struct daemon_socket *connection, int code,
+                                struct error *err) {
     if (code == -ETIMEDOUT)
         return error_set(err, code,
                          "%s has been silent for %s; it may be stopped or overloaded "
@@ -51,7 +52,8 @@ int connection_explain_error(const struct connection *connection, int code, stru
     return error_system(err, code, "talking to %s", connection->daemon.text);
 }
 
-int connection_receive(struct connection *connection, Pb__FromDaemon **message, struct error *err) {
+int daemon_socket_receive(struct daemon_socket *connection, Pb__FromDaemon **message,
+                          struct error *err) {
     int r;
     while ((r = frame_next(&connection->reader, &pb__from_daemon__descriptor, (void **)message)) ==
            0) {
@@ -62,24 +64,24 @@ int connection_receive(struct connection *connection, Pb__FromDaemon **message, 
         if (r < 0 && r != -EAGAIN)
             break;
     }
-    return r < 0 ? connection_explain_error(connection, r, err) : 0;
+    return r < 0 ? daemon_socket_explain_error(connection, r, err) : 0;
 }
 
-void connection_name_node(struct connection *connection, const Pb__Welcome *welcome) {
+void daemon_socket_name_node(struct daemon_socket *connection, const Pb__Welcome *welcome) {
     size_t used = strlen(connection->daemon.text);
     snprintf(connection->daemon.text + used, sizeof connection->daemon.text - used,
              " on node %.100s", show_text(from_binary(welcome->node)).text);
 }
 
-static int take_welcome(struct connection *connection, const Pb__Welcome *welcome,
+static int take_welcome(struct daemon_socket *connection, const Pb__Welcome *welcome,
                         struct error *err) {
-    connection_name_node(connection, welcome);
+    daemon_socket_name_node(connection, welcome);
     connection->coordinates = welcome->coordinates;
     buffer_add(&connection->ticket, welcome->ticket.data, welcome->ticket.len);
     return connection->ticket.failed ? error_memory(err) : 0;
 }
 
-static int handshake(struct connection *connection, Pb__Hello *hello, struct error *err) {
+static int handshake(struct daemon_socket *connection, Pb__Hello *hello, struct error *err) {
     if (!hello)
         return 0;
     hello->silence_ms = connection->silence_ms;
@@ -88,25 +90,25 @@ static int handshake(struct connection *connection, Pb__Hello *hello, struct err
      * socket. */
     frame_send(connection->socket, TO_DAEMON(0, HELLO, hello, hello), -1, err);
     Pb__FromDaemon *answer;
-    int r = connection_receive(connection, &answer, err);
+    int r = daemon_socket_receive(connection, &answer, err);
     if (r < 0)
         return r;
     if (answer->body_case == PB__FROM_DAEMON__BODY_OUTCOME)
         r = error_from_message(outcome_failure(answer->outcome), err);
     else if (answer->body_case != PB__FROM_DAEMON__BODY_WELCOME)
-        r = connection_explain_error(connection, -EBADMSG, err);
+        r = daemon_socket_explain_error(connection, -EBADMSG, err);
     else
         r = take_welcome(connection, answer->welcome, err);
     message_free(answer);
     return r;
 }
 
-static int limit_sends(const struct connection *connection) {
+static int limit_sends(const struct daemon_socket *connection) {
     struct timeval limit = {(time_t)divide_up(connection->silence_ms, 1000), 0};
     return setsockopt(connection->socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
 }
 
-static int connect_over_tcp(struct connection *connection, Pb__Hello *hello, struct error *err) {
+static int connect_over_tcp(struct daemon_socket *connection, Pb__Hello *hello, struct error *err) {
     const char *address = connection->tcp_address.text;
     snprintf(connection->daemon.text, sizeof connection->daemon.text, "dcpd at tcp:%.200s",
              address);
@@ -116,11 +118,11 @@ static int connect_over_tcp(struct connection *connection, Pb__Hello *hello, str
         return r;
     limit_sends(connection);
     if ((r = handshake(connection, hello, err)) < 0)
-        connection_disconnect(connection);
+        daemon_socket_disconnect(connection);
     return r;
 }
 
-static int connect_to(struct connection *connection, Pb__Hello *hello, struct error *err) {
+static int connect_to(struct daemon_socket *connection, Pb__Hello *hello, struct error *err) {
     const struct sockaddr_un *address = &connection->address;
     connection->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     int r = 0;
@@ -142,7 +144,7 @@ static int connect_to(struct connection *connection, Pb__Hello *hello, struct er
     if (r == 0)
         r = handshake(connection, hello, err);
     if (r < 0)
-        connection_disconnect(connection);
+        daemon_socket_disconnect(connection);
     return r;
 }
 
@@ -152,7 +154,8 @@ static bool no_daemon_listens(int code) {
     return code == -ENOENT || code == -ECONNREFUSED || code == -ECONNRESET;
 }
 
-static int start_and_connect(struct connection *connection, Pb__Hello *hello, struct error *err) {
+static int start_and_connect(struct daemon_socket *connection, Pb__Hello *hello,
+                             struct error *err) {
     const struct sockaddr_un *address = &connection->address;
     int lock = embedded_lock(address->sun_path, 2 * connection->silence_ms, err);
     if (lock < 0)
@@ -168,15 +171,15 @@ static int start_and_connect(struct connection *connection, Pb__Hello *hello, st
     return r;
 }
 
-int connection_reopen(struct connection *connection, struct error *err) {
+int daemon_socket_reopen(struct daemon_socket *connection, struct error *err) {
     if (connection->over_tcp)
         return connect_over_tcp(connection, NULL, err);
     return (connection->embedded ? start_and_connect : connect_to)(connection, NULL, err);
 }
 
-int connection_open(struct connection *connection, const char *given, bool may_start,
-                    Pb__Hello *hello, struct error *err) {
-    *connection = (struct connection){.socket = -1};
+int daemon_socket_open(struct daemon_socket *connection, const char *given, bool may_start,
+                       Pb__Hello *hello, struct error *err) {
+    *connection = (struct daemon_socket){.socket = -1};
     int r = setting_duration("DCPD_SILENCE", SILENCE_MS, &connection->silence_ms, err);
     if (r < 0)
         return r;
