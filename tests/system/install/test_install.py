@@ -17,11 +17,11 @@ import pytest
 import torch.distributed as dist
 from cluster import spread_over
 from driver import connect
+from gpu.test_gpu import round_trip
 from harness import BUILD, ROOT, built_once, dcpctl, on_ranks, started_in, wait_until
 from runs import assert_stored, await_root, state_at, train
 from runs import run as run_ranks
 from simulator import simulated_gpu
-from test_gpu import round_trip
 
 SCRIPT = """
 import sys, torch, dcpd

@@ -27,7 +27,7 @@ from harness import (
     sharded,
     wait_until,
 )
-from test_training import build, train
+from state.test_training import build, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:steps .* were not saved")
 

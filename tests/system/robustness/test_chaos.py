@@ -14,7 +14,7 @@ import torch
 from harness import LONG, assert_same, wait_until
 from runs import replace, root_of
 
-TRAINER = pathlib.Path(__file__).with_name("chaos_trainer.py")
+TRAINER = pathlib.Path(__file__).parents[1] / "support" / "chaos_trainer.py"
 KINDS, STEPS_APART = ("trainer", "daemon", "node"), 17
 
 Kill = collections.namedtuple("Kill", "kind node step delay")

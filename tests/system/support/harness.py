@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 # The build with sanitizers.
 BUILD = pathlib.Path(os.environ.get("DCPD_TEST_BUILD", ROOT / "build" / "checked"))
 # The daemon of the wheel, which has none.

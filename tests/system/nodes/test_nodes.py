@@ -26,7 +26,7 @@ from harness import (
     started_in,
     wait_until,
 )
-from test_c_trainer import run_trainers
+from saves.test_c_trainer import run_trainers
 
 
 def state(dim, scale=1):

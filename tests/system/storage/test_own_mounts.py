@@ -8,25 +8,25 @@ import signal
 
 import dcpd
 import pytest
-from cluster import served_by, spread_over
-from harness import FORK, LONG, MOUNTS, Ranks, assert_same, dcpctl, on_ranks, raises, wait_until
-from mounts import Mount
-from runs import assert_stored, await_root, folders_in, move_to, run, state_at, train
-from test_kills import test_kills_tear_nothing_hang_nothing_and_leave_nothing
-from test_replicas import (
-    test_a_replacement_restores_from_replicas_alone,
-    test_a_survivor_writes_the_files_of_a_lost_node,
-    test_any_member_can_be_asked_for_a_flush,
-    test_preempted_daemons_flush_together,
-)
-from test_resume import test_a_second_job_on_a_root_is_refused
-from test_retention import (
+from checkpointer.test_resume import test_a_second_job_on_a_root_is_refused
+from checkpointer.test_retention import (
     test_a_damaged_later_step_does_not_count_as_the_newest,
     test_a_slow_save_is_not_taken_for_an_unfinished_one,
     test_only_what_dcpd_wrote_is_deleted,
     test_the_newest_the_multiples_and_the_pinned_stay,
     test_unfinished_saves_are_cleared_away,
 )
+from cluster import served_by, spread_over
+from harness import FORK, LONG, MOUNTS, Ranks, assert_same, dcpctl, on_ranks, raises, wait_until
+from mounts import Mount
+from nodes.test_replicas import (
+    test_a_replacement_restores_from_replicas_alone,
+    test_a_survivor_writes_the_files_of_a_lost_node,
+    test_any_member_can_be_asked_for_a_flush,
+    test_preempted_daemons_flush_together,
+)
+from robustness.test_kills import test_kills_tear_nothing_hang_nothing_and_leave_nothing
+from runs import assert_stored, await_root, folders_in, move_to, run, state_at, train
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from dcpd import _native
 from dcpd._job import find_job
 from harness import BUILD, on_ranks, raises, wait_until
 from runs import ROWS, assert_stored, await_root, run, state_at
-from test_c_trainer import run_trainers
+from saves.test_c_trainer import run_trainers
 
 HALF_OF_THE_STATE = ROWS * 4000 // 2
 
