@@ -43,7 +43,7 @@ class Dcpd(Contestant):
         dcpd.load(state, folder)
 
 
-class Stock(Contestant):
+class TorchDcp(Contestant):
     """dcp.save and dcp.load, with a cached plan."""
 
     in_background = False
@@ -65,8 +65,8 @@ class Stock(Contestant):
         dcp.load(state, checkpoint_id=folder)
 
 
-class StockAsync(Stock):
-    """With a stager that is reused. Its files are those of dcp.save."""
+class TorchDcpAsync(TorchDcp):
+    """dcp.async_save, with a stager that is reused. Its files are those of dcp.save."""
 
     loads, in_background = False, True
 
@@ -94,7 +94,7 @@ def sync_all(folder):
 
 
 class TorchCheckpointing(Contestant):
-    """Without a resharder, which is its fastest. It has no fsync, so that is done for it."""
+    """Runs without a resharder, which is its fastest way. It has no fsync, so this adds one."""
 
     module = "torch_checkpointing"
 
@@ -178,9 +178,9 @@ class FastSafetensors(Safetensors):
 CONTESTANTS = {
     "dcpd": Dcpd,
     "dcpd, lazy": lambda: Dcpd(lazy=True),
-    "dcp.save, dcp.load": Stock,
-    "dcp.async_save, thread": lambda: StockAsync(AsyncCheckpointerType.THREAD),
-    "dcp.async_save, process": lambda: StockAsync(AsyncCheckpointerType.PROCESS),
+    "dcp.save, dcp.load": TorchDcp,
+    "dcp.async_save, thread": lambda: TorchDcpAsync(AsyncCheckpointerType.THREAD),
+    "dcp.async_save, process": lambda: TorchDcpAsync(AsyncCheckpointerType.PROCESS),
     "torch-checkpointing": lambda: TorchCheckpointing(in_background=False),
     "torch-checkpointing, async": lambda: TorchCheckpointing(in_background=True),
     "safetensors": Safetensors,
@@ -189,7 +189,7 @@ CONTESTANTS = {
 
 
 def enter(names, tensors):
-    """Those that can run here, and why the others cannot."""
+    """Returns the contestants that can run here, and why the others cannot."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     # Peers with a process of their own otherwise hold a few descriptors for each tensor.

@@ -1,4 +1,4 @@
-"""The least that a save or load must do on this machine, and fio's word on that."""
+"""The least that a save or load must do on this machine, and fio's measurement of it."""
 
 import ctypes
 import itertools
@@ -25,9 +25,9 @@ class Floors:
         self.offsets = array("Q", itertools.accumulate((t.nbytes for t in tensors), initial=0))
         self.size = -(-self.offsets[-1] // 4096) * 4096
         # In huge pages, where the machine has them.
-        self.image = mmap.mmap(-1, self.size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
-        self.image.madvise(mmap.MADV_HUGEPAGE)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(self.image))
+        self.staging = mmap.mmap(-1, self.size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+        self.staging.madvise(mmap.MADV_HUGEPAGE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self.staging))
         self.start = address + -address % HUGE_PAGE
         self.threads = cores_each(dist.get_world_size())
 
@@ -35,10 +35,10 @@ class Floors:
         words = (ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments)
         return getattr(self.library, name)(*words)
 
-    def copy(self, kernel, image=None, to_image=True):
+    def copy(self, kernel, staging=None, to_staging=True):
         lists = (self.addresses.buffer_info()[0], self.offsets.buffer_info()[0])
-        rest = (len(self.addresses), to_image, self.threads)
-        return self.call("floor_copy", kernel, image or self.start, *lists, *rest)
+        rest = (len(self.addresses), to_staging, self.threads)
+        return self.call("floor_copy", kernel, staging or self.start, *lists, *rest)
 
     def kernels(self):
         usable = itertools.takewhile(lambda result: result >= 0, map(self.copy, itertools.count()))

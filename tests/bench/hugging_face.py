@@ -110,9 +110,9 @@ def main():
     print(f"{options.model} in float32 with AdamW; seconds, median of {options.saves} saves\n")
     print("| framework | saves with | first stall | stall | durable | stall is shorter by |")
     print("| --- | --- | --- | --- | --- | --- |")
-    for name, measure, stock, ours, adapt in cases:
+    for name, measure, original, ours, adapt in cases:
         stalls = []
-        for label, kind in (("its own", stock), ("dcpd", ours)):
+        for label, kind in (("its own", original), ("dcpd", ours)):
             folder = pathlib.Path(tempfile.mkdtemp(prefix="dcpd-bench-", dir=options.folder))
             try:
                 model = adapt(copy.deepcopy(base))

@@ -37,7 +37,7 @@ def leave(results, found):
 
 
 def cpu_seconds():
-    """Of this rank; and for rank 0 of the daemon too, through the clock that Linux has for it."""
+    """The CPU time of this rank. Rank 0 adds that of the daemon, from its CPU clock."""
     daemon = int(os.environ.get("BENCH_DAEMON", 0)) if dist.get_rank() == 0 else 0
     return time.process_time() + (time.clock_gettime(~daemon << 3 | 2) if daemon else 0)
 
@@ -91,7 +91,7 @@ class Run:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def remove(self, folder):
-        """Synced, so that the next contestant does not pay for it."""
+        """Syncs afterwards, so that the next contestant does not pay for the deletion."""
         dist.barrier()
         if dist.get_rank() == 0:
             shutil.rmtree(folder)
@@ -135,7 +135,7 @@ class Run:
             self.times[name, "cpu"].append(cpu)
 
     def measure_load(self, name, contestant, folder, state=None, what="load"):
-        """Into the saved tensors, unless others are given."""
+        """Loads into the saved tensors, unless others are given."""
         state = state or self.state
         for tensor in workloads.local_tensors(state):
             tensor.zero_()
@@ -244,7 +244,7 @@ def compare(rank, options, port, results, workload, rounds):
 
 
 def first_save(rank, options, port, results, name):
-    """In processes, and with a daemon, that have done nothing else."""
+    """Measures in processes, and with a daemon, that have done nothing else."""
     join(rank, options, port)
     run = Run(options, "dense", with_floors=False)
     entered, _ = contestants.enter([name], len(run.tensors))

@@ -66,7 +66,7 @@ def dense(options):
         *(ratio for what in ("stall", "durable", "load") for ratio in table.leads(what, 1)),
         *table.leads("slowdown", 3, "dcp."),
         *table.leads("lost", among="dcp."),
-        Ratio("daemon's MiB beyond its images", table.daemon_bytes / 2**20, 64),
+        Ratio("daemon's MiB beyond its staging buffers", table.daemon_bytes / 2**20, 64),
     ]
     # A floor that is much slower than fio would flatter dcpd.
     for what in ("durable", "load") if ("fio", "load") in table.times else ():
@@ -111,7 +111,7 @@ def restore(options):
 
 
 def largest_scale(options):
-    """State and images may take 80% of the free memory, and images half of all."""
+    """State and staging buffers may take 80% of the free memory, and the buffers half of all."""
     disk = os.statvfs(options.folder)
     most = min(0.4 * memory_available(), 0.5 * disk.f_bavail * disk.f_frsize)
     return max(int(most / workloads.bytes_of("dense", options.scale)), 1) * options.scale

@@ -24,7 +24,7 @@ def memory_available():
 
 
 class Daemon:
-    """A daemon of the benchmark's own, whose memory in its images and beyond them is watched."""
+    """A daemon of the benchmark's own, whose memory is watched, in and beyond staging buffers."""
 
     def __init__(self, prefix, *flags):
         os.environ["DCPD_ADDRESS"] = self.address = f"unix:{prefix}-socket"
@@ -36,7 +36,7 @@ class Daemon:
             assert self.process.poll() is None, log.read_text()
             time.sleep(0.01)
         os.environ["BENCH_DAEMON"] = str(self.process.pid)
-        self.peak, self.images_peak, self.stopping = 0, 0, threading.Event()
+        self.peak, self.staging_peak, self.stopping = 0, 0, threading.Event()
         self.watcher = threading.Thread(target=self.watch)
         self.watcher.start()
 
@@ -49,9 +49,9 @@ class Daemon:
                 if line.startswith(("RssAnon", "RssFile", "VmPTE"))
             )
             self.peak = max(self.peak, 1024 * sum(map(int, own)))
-            self.images_peak = max(self.images_peak, self.image_bytes())
+            self.staging_peak = max(self.staging_peak, self.staging_bytes())
 
-    def image_bytes(self):
+    def staging_bytes(self):
         total = 0
         for descriptor in pathlib.Path(f"/proc/{self.process.pid}/fd").iterdir():
             with contextlib.suppress(OSError):
@@ -83,7 +83,7 @@ def spawn_ranks(rank_main, options, *arguments):
 
 
 def run_ranks(rank_main, options, *arguments):
-    """With a daemon. Also returns the most memory that it used beyond its images."""
+    """Runs ranks with a daemon. Also returns the daemon's peak memory beyond staging buffers."""
     with (
         tempfile.TemporaryDirectory(prefix="dcpd-bench-") as runtime,
         contextlib.closing(Daemon(f"{runtime}/only")) as daemon,

@@ -24,7 +24,7 @@ import workloads
 from processes import Daemon, free_port, spawn_ranks
 from report import print_ratios
 
-# Until every image has been touched.
+# After so many snapshots, every staging buffer has been touched.
 WARM_UP = 4
 
 
@@ -34,7 +34,7 @@ def root_status():
 
 
 def await_root(name, value):
-    """Seldom, since asking takes a core from what is being timed."""
+    """Polls seldom, since each poll takes a core from what is being timed."""
     while (status := root_status())[name] != value:
         time.sleep(0.5)
     return status
@@ -47,9 +47,11 @@ def copy_floor(run):
         os.write(descriptor, tensor.numpy().tobytes())
 
     def copy(kernel, flags):
-        image = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | flags)
-        mapped.append(image)
-        run.floors.copy(kernel, ctypes.addressof(ctypes.c_char.from_buffer(image)), to_image=False)
+        staging = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | flags)
+        mapped.append(staging)
+        run.floors.copy(
+            kernel, ctypes.addressof(ctypes.c_char.from_buffer(staging)), to_staging=False
+        )
 
     times, mapped = [], []
     for kernel in run.kernels:
@@ -133,7 +135,7 @@ def time_restores(options, runtime):
 
 
 def time_replicas(options, runtime, secure):
-    """Also returns the highest share of its budget that a daemon's images have taken."""
+    """Also returns the highest share of a daemon's budget that staging buffers have taken."""
     service = () if secure else ("--peer-listen", f"127.0.0.1:{free_port()}")
     # The least that allows replicas: five times a node's share of all of dense.
     budget = int(5.1 * 1.32e9)
@@ -145,7 +147,7 @@ def time_replicas(options, runtime, secure):
             for name, flags in (("a", service), ("b", ()))
         ]
         times = spawn_ranks(replicate, options, [d.address for d in daemons], secure)
-    return times, max(daemon.images_peak for daemon in daemons) / budget
+    return times, max(daemon.staging_peak for daemon in daemons) / budget
 
 
 def main():
@@ -179,7 +181,7 @@ def main():
             rows |= {f"{name}, {link}": seconds for name, seconds in times.items()}
             slowness = ratio(f"replica, {link}", f"stream, {link}")
             ratios.append((f"replica / stream, {link}", slowness, round(1 / 0.7, 3)))
-            ratios.append((f"images / --memory, {link}", share, 1))
+            ratios.append((f"staging buffers / --memory, {link}", share, 1))
     print("\nseconds: median (range)")
     for name, seconds in rows.items():
         print(

@@ -43,7 +43,7 @@ def bytes_of(name, scale=1):
 
 
 def build(name, scale, dim=0):
-    """Of zeros."""
+    """Returns a state of zeros."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     shapes = shapes_of(name, scale)
 
