@@ -16,7 +16,7 @@ class Gpu:
     def __init__(self, library, ordinal=0):
         self.driver, self.ordinal = ctypes.CDLL(str(library)), ordinal
         self.stream, context = ctypes.c_void_p(), ctypes.c_void_p()
-        self._chunk_counts, self._pinned = {}, []
+        self._chunk_counts, self._in_use = {}, []
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal)
         self.call("cuCtxPushCurrent_v2", context)
@@ -54,10 +54,21 @@ class Gpu:
         return address.value
 
     def put_later(self, address, tensor, microseconds):
-        """Like a kernel that is still queued."""
-        self._pinned.append(pinned := tensor.clone())
+        """Stands for a kernel that is still queued, and runs after this time."""
+        self._put_after(address, tensor, ctypes.CDLL(None).usleep, microseconds)
+
+    def put_when_released(self, address, tensor):
+        """Stands for a kernel that stays queued until the returned function is called."""
+        libc, semaphore = ctypes.CDLL(None), (ctypes.c_uint64 * 4)()
+        self._in_use.append(semaphore)
+        assert libc.sem_init(semaphore, 0, 0) == 0
+        self._put_after(address, tensor, libc.sem_wait, semaphore)
+        return lambda: libc.sem_post(semaphore)
+
+    def _put_after(self, address, tensor, function, argument):
+        self._in_use.append(pinned := tensor.clone())
         self.call("cuMemHostRegister_v2", pinned.data_ptr(), pinned.nbytes, 1)
-        self.call("cuLaunchHostFunc", self.stream, ctypes.CDLL(None).usleep, microseconds)
+        self.call("cuLaunchHostFunc", self.stream, function, argument)
         self.call("cuMemcpyHtoDAsync_v2", address, pinned.data_ptr(), pinned.nbytes, self.stream)
 
     def get(self, address, like):

@@ -8,7 +8,6 @@ import pathlib
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import dcpd
@@ -55,7 +54,7 @@ def bytes_by_transport():
 
 
 def used_by(function):
-    """The transports that it takes."""
+    """Calls the function, and returns the transports that it has used."""
     before = bytes_by_transport()
     function()
     return "+".join(name for name, size in bytes_by_transport().items() if size > before[name])
@@ -75,7 +74,7 @@ def run_ranks(function, count):
 
 
 def count_gpus():
-    """Without starting CUDA in this process, which is yet to fork."""
+    """Does not start CUDA in this process, which is yet to fork."""
     return 2 if SIMULATED else torch.cuda.device_count()
 
 
@@ -98,7 +97,7 @@ def transports():
         gpu.free(address)
 
     for kind, expected in KINDS.items():
-        # A state this small is not worth the worker's while.
+        # For a state this small, `auto` would not use the worker.
         os.environ["DCPD_GPU_TRANSPORT"] = "auto" if expected == "copy" else expected
         taken = used_by(lambda kind=kind: round_trip(kind))
         print(f"{kind} memory: {taken}")
@@ -127,7 +126,7 @@ def lazy_training():
 
 
 def worker_mappings():
-    """Of trainers' memory, on the simulated driver."""
+    """Counts the worker's open mappings of trainers' memory, on the simulated driver."""
     lines = (RUNTIME / "trace").read_text().split()
     return lines.count("open") - lines.count("close")
 
@@ -135,6 +134,7 @@ def worker_mappings():
 def killed_trainer():
     """A staged save survives, and one that is not leaves no GPU memory behind."""
     block = numbered(1024, 1024 if SIMULATED else 256 * 1024)
+    has_checked = FORK.Event()
 
     def trainer():
         gpu, client = Gpu(DRIVER), connect()
@@ -145,6 +145,7 @@ def killed_trainer():
         gpu.call("cuLaunchHostFunc", gpu.stream, ctypes.CDLL(None).sleep, 20)
         unstaged = client.save(state, bytes(FOLDER / "unstaged"))
         assert not unstaged.poll(dcpd._native.STAGED, 500)
+        has_checked.set()
         os.kill(os.getpid(), signal.SIGKILL)
 
     def used_mib():
@@ -155,7 +156,7 @@ def killed_trainer():
     process = FORK.Process(target=trainer)
     process.start()
     process.join()
-    assert process.exitcode == -signal.SIGKILL
+    assert has_checked.is_set() and process.exitcode == -signal.SIGKILL
     assert torch.equal(dcpd.read(FOLDER / "staged")["w"], block)
     assert not (FOLDER / "unstaged" / "manifest.dcpd").exists()
     if SIMULATED:
@@ -170,10 +171,13 @@ def killed_worker():
     address = gpu.put(old)
     state = gpu.state(address, {"w": old})
     save(client, state, FOLDER)
-    gpu.put_later(address, new, 999000)
-    threading.Timer(0.5, os.kill, (status()["cuda_worker_pid"], signal.SIGKILL)).start()
+    release = gpu.put_when_released(address, new)
+    request = client.save(state, bytes(FOLDER))
+    wait_until(lambda: status()["memory"]["busy"], "the worker has been given the copy")
+    os.kill(status()["cuda_worker_pid"], signal.SIGKILL)
+    release()
     try:
-        save(client, state, FOLDER)
+        request.wait(dcpd._native.DONE)
     except dcpd.CheckpointError as error:
         print(f"as expected: {error}")
         assert torch.equal(dcpd.read(FOLDER)["w"], old)

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import pathlib
 import subprocess
@@ -8,16 +9,37 @@ import pytest
 import torch
 import torch._dynamo  # Slow to import, and otherwise imported anew by each rank.
 
-pytest.register_assert_rewrite("harness", "raw", "rig", "runs")
+pytest.register_assert_rewrite("harness", "programs", "raw", "runs", "waiting")
 
 from buckets import NO_ACCOUNT, Bucket, Server  # noqa: E402
 from cluster import Authority, Network  # noqa: E402
-from harness import Daemon, is_running, started_in, wait_until  # noqa: E402
+from fd_store import FdStore  # noqa: E402
+from harness import Daemon, Ranks, check_embedded_daemons  # noqa: E402
 from simulator import Simulator, real_driver_is_loaded  # noqa: E402
-from store import DescriptorStore  # noqa: E402
+from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: E402, F401
 
 # A thread pool would not survive the fork of a rank.
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # The imported frameworks stay for the whole run, and scanning them slows the garbage collector.
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    # Triton reports objects that are still frozen at the exit as leaks.
+    gc.unfreeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        result = yield
+    finally:
+        uncollected = Ranks.end_uncollected()
+    assert not uncollected, "the test has not called results() on its ranks, so they could not fail"
+    return result
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +60,7 @@ def clean_environment(monkeypatch):
 
 @pytest.fixture
 def start_daemon(monkeypatch):
-    """Each call starts one, and makes it the one that new ranks use."""
+    """Each call starts a daemon, which the ranks that start afterwards use."""
     daemons = []
 
     def start(*flags, **options):
@@ -70,15 +92,14 @@ def runtime(monkeypatch):
         monkeypatch.setenv("DCPD_RUNTIME_DIR", folder)
         monkeypatch.setenv("DCPD_IDLE_EXIT", "1s")
         yield pathlib.Path(folder)
-        for pid in started_in(pathlib.Path(folder)):
-            wait_until(lambda pid=pid: not is_running(pid))
+        check_embedded_daemons(pathlib.Path(folder))
 
 
 @pytest.fixture
-def new_store():
-    """Each call makes a descriptor store, for start_daemon(store=...)."""
+def new_fd_store():
+    """Each call makes an fd store, for start_daemon(store=...)."""
     with contextlib.ExitStack() as stack:
-        yield lambda: stack.enter_context(contextlib.closing(DescriptorStore()))
+        yield lambda: stack.enter_context(contextlib.closing(FdStore()))
 
 
 @pytest.fixture(scope="session")
@@ -89,7 +110,7 @@ def s3_server(tmp_path_factory):
 
 @pytest.fixture
 def bucket(s3_server, tmp_path_factory, monkeypatch):
-    """An empty one, which new processes reach through its relay."""
+    """An empty bucket, which new processes reach through its relay."""
     with contextlib.closing(Bucket(s3_server, tmp_path_factory.mktemp("relay"))) as bucket:
         monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.relay.url)
         yield bucket
@@ -136,7 +157,7 @@ def nodes(start_daemon):
 
 @pytest.fixture
 def simulator(tmp_path_factory, monkeypatch):
-    """It must come before the daemons that are to use it."""
+    """The simulated CUDA driver. A test must name it before the daemons that are to use it."""
     if real_driver_is_loaded():
         pytest.skip("the real driver is loaded")
     simulator = Simulator(tmp_path_factory.mktemp("simulator"))

@@ -25,9 +25,9 @@ from harness import (
     on_ranks,
     raises,
     sharded,
-    wait_until,
 )
-from state.test_training import build, train
+from small_model import build, train
+from waiting import not_before, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:steps .* were not saved")
 
@@ -47,16 +47,18 @@ def test_a_run_that_is_killed_and_resumed_ends_the_same(daemon, tmp_path):
                 checkpointer.save(7)
             return resumed
 
-        return Ranks(2, loop).results()
+        return Ranks(2, loop, killed=last is not None).results()
 
-    assert run(tmp_path / "calm", None) == [0, 0]
+    assert run(tmp_path / "undisturbed", None) == [0, 0]
     run(tmp_path / "killed", 4)
     assert run(tmp_path / "killed", None) == [4, 4]
     assert dcpd.steps(tmp_path / "killed") == [2, 4, 6, 7]
 
     @on_ranks(1)
     def _(rank):
-        assert_same(dcpd.read(tmp_path / "killed/step-7"), dcpd.read(tmp_path / "calm/step-7"))
+        assert_same(
+            dcpd.read(tmp_path / "killed/step-7"), dcpd.read(tmp_path / "undisturbed/step-7")
+        )
 
 
 def test_resume_takes_the_newest_committed_step_only(daemon, tmp_path):
@@ -84,12 +86,12 @@ def test_resume_takes_the_newest_committed_step_only(daemon, tmp_path):
 def test_misuse_and_failure_are_named(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):
-        for every, complaint in (
+        for every, message in (
             ("soon", "every: 'soon' is not a time"),
             (0, "every is 0"),
             (2.5, "every is 2.5"),
         ):
-            with raises(complaint):
+            with raises(message):
                 dcpd.Checkpointer(tmp_path, {}, every=every)
         with raises("'optim' is an optimizer's state_dict"):
             dcpd.Checkpointer(tmp_path, {"optim": build(0)["optim"].state_dict()})
@@ -110,11 +112,11 @@ def run_until_stopped(root, started, **options):
     """Ranks of uneven speed that never wait for each other."""
 
     def loop(rank):
-        dice, state = random.Random(rank), {"steps": {rank: 0}, "w": sharded(numbered(9))}
+        rng, state = random.Random(rank), {"steps": {rank: 0}, "w": sharded(numbered(9))}
         with dcpd.Checkpointer(root, state, **options) as checkpointer:
             started.wait(60)
             for step in itertools.count(1):
-                time.sleep(dice.random() * 0.002 * rank if step % 7 else 0.004)
+                time.sleep(rng.random() * 0.002 * rank if step % 7 else 0.004)
                 state["steps"][rank] = step
                 checkpointer.step(step)
                 if checkpointer.should_stop:
@@ -141,7 +143,7 @@ def test_many_saves_that_are_asked_for(nodes, tmp_path, count):
         wait_until(lambda: dcpctl("save", "--wait", check=False).returncode == 0)
         for number in range(count):
             address = ("--address", nodes[number % 3].address)
-            # Some pile up ahead of the slowest rank.
+            # Some requests pile up ahead of the slowest rank.
             if number % 10 == 0:
                 assert "will save" in dcpctl("save", *address).stdout
             last = ["--stop"] * (number == count - 1)
@@ -158,10 +160,10 @@ def test_saving_by_the_clock(nodes, tmp_path):
     started = FORK.Barrier(3)
     ranks = Ranks(2, run_until_stopped(tmp_path, started, every="300ms"), spread_over(nodes))
     try:
-        started.wait(60)
-        start = time.monotonic()
-        wait_until(lambda: len(dcpd.steps(tmp_path)) >= 4)
-        assert time.monotonic() - start > 0.9
+        # The first save may be due at once, and each of the others comes a period later.
+        with not_before(3 * 0.3):
+            started.wait(60)
+            wait_until(lambda: len(dcpd.steps(tmp_path)) >= 4)
         dcpctl("save", "--stop", "--address", nodes[1].address)
     finally:
         ranks.results(30)
@@ -176,13 +178,13 @@ def test_a_request_fails_when_training_ends_before_its_step(daemon, tmp_path):
             assert "from 2 on" in dcpctl("save").stdout
             command = [BUILD / "bin" / "dcpctl", "save", "--wait"]
             waiting = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-            time.sleep(1)
+            daemon.await_request(waiting)
         assert "stopped training before" in waiting.communicate(timeout=20)[1]
 
     assert "no job other is running" in dcpctl("save", "--job", "other", check=False).stderr
 
 
-def test_a_stock_grpc_client_drives_the_c_example(start_daemon, authority, tmp_path):
+def test_a_plain_grpc_client_drives_the_c_example(start_daemon, authority, tmp_path):
     address, files = f"127.0.0.1:{free_port()}", authority.issue("operator")
     daemon = start_daemon("--peer-listen", address, **authority.issue("node"))
     generate = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}", f"--python_out={tmp_path}"]
@@ -238,8 +240,7 @@ def test_flush_waits_for_the_saves_in_flight(daemon, tmp_path):
         flush = subprocess.Popen(
             [BUILD / "bin" / "dcpctl", "flush"], stdout=subprocess.PIPE, text=True
         )
-        with pytest.raises(subprocess.TimeoutExpired):
-            flush.wait(1)
+        daemon.await_request(flush)
         daemon.mend()
         assert "is durable" in flush.communicate(timeout=20)[0]
         assert all((tmp_path / name / "manifest.dcpd").exists() for name in "ab")

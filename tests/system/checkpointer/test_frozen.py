@@ -7,31 +7,9 @@ import dcpd
 import pytest
 import torch
 from cluster import spread_over
+from frozen_model import FROZEN_BYTES, build, train, weights
 from harness import assert_same, dcpctl, on_ranks
 from runs import await_root
-from torch import nn
-from torch.distributed.fsdp import fully_shard
-
-FROZEN_BYTES = 4 * 1000 * 1000 * 4
-
-
-def build(sharded=False):
-    torch.manual_seed(0)
-    base = nn.Sequential(*(nn.Linear(1000, 1000, bias=False) for _ in range(4)))
-    model = nn.Sequential(base.requires_grad_(False), nn.Linear(1000, 4))
-    if sharded:
-        fully_shard(model)
-    return {"model": model, "optim": torch.optim.Adam(model[1].parameters())}
-
-
-def train(state):
-    state["model"](torch.ones(2, 1000)).sum().backward()
-    state["optim"].step()
-
-
-def weights(state):
-    tensors = state["model"].state_dict().items()
-    return {name: getattr(t, "full_tensor", t.clone)() for name, t in tensors}
 
 
 def disk_used(folder):
@@ -87,16 +65,16 @@ def test_only_the_bytes_decide(start_daemon, tmp_path, memory):
         assert not list(tmp_path.glob("*/*.unfinished"))
 
 
-@pytest.mark.parametrize("mishap", ["deleted", "damaged", "no links"])
-def test_a_file_that_cannot_be_shared_is_written(daemon, tmp_path, mishap):
+@pytest.mark.parametrize("fault", ["deleted", "damaged", "no links"])
+def test_a_file_that_cannot_be_shared_is_written(daemon, tmp_path, fault):
     @on_ranks(1)
     def _(rank):
         state = build()
         with dcpd.Checkpointer(tmp_path, state) as checkpointer:
             checkpointer.save(1).result()
-            if mishap == "deleted":
+            if fault == "deleted":
                 shutil.rmtree(tmp_path / "step-1")
-            elif mishap == "damaged":
+            elif fault == "damaged":
                 with frozen_file(tmp_path / "step-1").open("r+b") as file:
                     file.seek(1 << 20)
                     file.write(b"damage")

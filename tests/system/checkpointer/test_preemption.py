@@ -9,17 +9,21 @@ import time
 
 import dcpd
 import pytest
+import torch.distributed as dist
 from cluster import free_port, spread_over
-from harness import BUILD, FORK, Ranks, numbered, on_ranks, raises, sharded, wait_until
+from harness import BUILD, FORK, Ranks, numbered, on_ranks, raises, sharded
+from waiting import DAEMON_TICK, outlast, wait_until
 
 
-def train_until_stopped(checkpointer, state, rank):
+def train_until_stopped(checkpointer, state, rank, has_trained=None):
     """Ranks of uneven speed that never wait for each other."""
-    dice = random.Random(rank)
+    rng = random.Random(rank)
     for step in itertools.count(1):
-        time.sleep(dice.random() * 0.003 * rank + 0.001)
+        time.sleep(rng.random() * 0.003 * rank + 0.001)
         state["steps"][rank] = step
         checkpointer.step(step)
+        if has_trained and step == 5:
+            has_trained.release()
         if checkpointer.should_stop:
             return step
 
@@ -39,18 +43,16 @@ def assert_all_stopped_at_the_only_step(root, stopped):
 
 @pytest.mark.parametrize("signalled", [[2], [0, 1, 2]])
 def test_a_signal_saves_one_step_on_all_ranks(nodes, tmp_path, signalled):
-    started = FORK.Barrier(4)
+    has_trained = FORK.Semaphore(0)
 
     def loop(rank):
         state = new_state(rank)
         with dcpd.Checkpointer(tmp_path, state, stop_on=[signal.SIGTERM]) as checkpointer:
-            started.wait(60)
-            return train_until_stopped(checkpointer, state, rank)
+            return train_until_stopped(checkpointer, state, rank, has_trained)
 
     ranks = Ranks(3, loop, spread_over(nodes))
     try:
-        started.wait(60)
-        time.sleep(0.05)
+        assert all(has_trained.acquire(timeout=60) for _ in range(3))
         for rank in signalled:
             ranks.processes[rank].terminate()
     finally:
@@ -63,11 +65,16 @@ def test_a_request_waits_for_a_rank_that_is_late_and_outlasts_the_resume(daemon,
     def stopped(rank):
         state = new_state(rank)
         dcpd.save(state, tmp_path / "connected")
-        time.sleep(0.4 * rank)
+        if rank == 1:
+            dist.barrier()
         with dcpd.Checkpointer(tmp_path, state, stop_on=signal.SIGUSR1) as checkpointer:
             if rank == 0:
                 signal.raise_signal(signal.SIGUSR1)
-            time.sleep(0.4)
+                # The daemon finds the request while rank 1 is not counting steps.
+                outlast(DAEMON_TICK)
+                dist.barrier()
+            # The daemon chooses a step in the count that the resume then ends.
+            outlast(DAEMON_TICK)
             checkpointer.resume()
             return train_until_stopped(checkpointer, state, rank)
 
@@ -75,24 +82,23 @@ def test_a_request_waits_for_a_rank_that_is_late_and_outlasts_the_resume(daemon,
 
 
 def test_a_request_outlasts_the_daemon(daemon, tmp_path):
-    meeting = FORK.Barrier(2)
+    barrier = FORK.Barrier(2)
 
     def loop(rank):
         state = new_state(rank)
         with dcpd.Checkpointer(tmp_path, state) as checkpointer:
-            meeting.wait(60)
-            meeting.wait(60)
+            barrier.wait(60)
+            barrier.wait(60)
             checkpointer.request_save(stop=True)
-            meeting.wait(60)
+            barrier.wait(60)
             return train_until_stopped(checkpointer, state, rank)
 
     ranks = Ranks(1, loop)
     try:
-        meeting.wait(60)
-        daemon.process.kill()
-        daemon.process.wait()
-        meeting.wait(60)
-        meeting.wait(60)
+        barrier.wait(60)
+        daemon.kill()
+        barrier.wait(60)
+        barrier.wait(60)
         daemon.start()
     finally:
         stopped = ranks.results(30)
@@ -113,15 +119,17 @@ def test_each_request_is_served_once_and_only_a_stop_stops(daemon, tmp_path):
                     thread.join()
                 elif step == 9:
                     checkpointer.request_save()
-                    time.sleep(0.4)
+                    outlast(DAEMON_TICK)
                     checkpointer.request_save(stop=True)
                 checkpointer.step(step)
                 assert checkpointer.should_stop == (step == 9)
-                time.sleep(0.4 * (step == 2))
+                if step == 2:
+                    # The daemon must not serve the second of the two requests again.
+                    outlast(DAEMON_TICK)
             checkpointer.request_save(stop=True)
         checkpointer.request_save(stop=True)
         with dcpd.Checkpointer(tmp_path, {}) as successor:
-            time.sleep(0.4)
+            outlast(DAEMON_TICK)
             successor.step(0)
             assert not successor.should_stop
 

@@ -49,7 +49,7 @@ def test_an_evaluator_beside_a_trainer(start_daemon, tmp_path, saves, keep):
 @pytest.mark.parametrize("where", ["same-daemon", "own-daemon"])
 @pytest.mark.parametrize("asked", [None, 10])
 def test_an_evaluator_between_two_attempts(start_daemon, tmp_path, where, asked):
-    """It stays open, and the flush of step 99 awaits its next try."""
+    """The evaluator stays open, and the flush of step 99 awaits its next try."""
     own = start_daemon()
     daemon = start_daemon() if where == "own-daemon" else own
     daemon.fail("pwrite", errno.ENOSPC, "step-99")
@@ -66,24 +66,24 @@ def test_an_evaluator_between_two_attempts(start_daemon, tmp_path, where, asked)
             saver.close()
 
     await_root(daemon, in_use=False, snapshots=[99])
-    before, meeting = contents_of(tmp_path), FORK.Barrier(2)
+    before, barrier = contents_of(tmp_path), FORK.Barrier(2)
 
     def evaluate(rank):
         state = state_at(0)
         with dcpd.Checkpointer(tmp_path, state) as reader:
             assert reader.resume(asked) == (asked or 20)
             assert_same(state, state_at(asked or 20))
-            meeting.wait(60)
-            meeting.wait(60)
+            barrier.wait(60)
+            barrier.wait(60)
 
     evaluator = Ranks(1, evaluate, served_by(own))
-    meeting.wait(60)
+    barrier.wait(60)
     try:
         assert contents_of(tmp_path) == before
         daemon.mend()
         assert run(1, tmp_path, 100, memory_every=1) == (99, "memory")
     finally:
-        meeting.wait(60)
+        barrier.wait(60)
     evaluator.results()
     assert_stored(tmp_path, [10, 20, 100])
 

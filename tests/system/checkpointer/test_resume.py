@@ -8,10 +8,11 @@ import shutil
 import dcpd
 import pytest
 import torch
-import torch.distributed.checkpoint as stock
-from harness import FORK, Ranks, assert_same, on_ranks, raises, wait_until, write_hub
-from rig import RIGGED, Trap
+import torch.distributed.checkpoint as dcp
+from harness import FORK, Ranks, assert_same, on_ranks, raises, write_hugging_face
+from programs import INSTRUMENTED, Trap
 from runs import assert_stored, await_root, folders_in, run, state_at, train
+from waiting import wait_until
 
 
 def flip_a_bit(folder):
@@ -56,7 +57,7 @@ def test_damage_is_passed_over_loudly_but_never_leads_to_a_fresh_start(daemon, t
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_io_error_at_any_read_is_tried_again(start_daemon, tmp_path):
     trap = Trap.make(tmp_path)
-    start_daemon(program=RIGGED, DCPD_TEST_FAULTS=str(tmp_path))
+    start_daemon(program=INSTRUMENTED, DCPD_TEST_FAULTS=str(tmp_path))
     run(1, tmp_path / "run", 2, every=1)
 
     @on_ranks(1)
@@ -104,12 +105,12 @@ def test_a_state_that_does_not_match_is_an_error_and_no_damage(daemon, tmp_path)
 
     @on_ranks(1)
     def _(rank):
-        for state, complaint in ((state_at(0, rows=7), "shape"), ({"x": 0}, "has no 'x'")):
-            with raises(f"step-2.*{complaint}"), dcpd.Checkpointer(tmp_path, state) as saver:
+        for state, message in ((state_at(0, rows=7), "shape"), ({"x": 0}, "has no 'x'")):
+            with raises(f"step-2.*{message}"), dcpd.Checkpointer(tmp_path, state) as saver:
                 saver.resume()
 
 
-def test_again_in_mid_run_and_it_says_from_where(daemon, tmp_path, capfd):
+def test_a_resume_in_mid_run_logs_its_source(daemon, tmp_path, capfd):
     @on_ranks(2)
     def _(rank):
         logging.getLogger().handlers.clear()
@@ -157,14 +158,14 @@ def test_a_root_that_pytorch_wrote(daemon, tmp_path):
     @on_ranks(2)
     def _(rank):
         for step in (9, 10):
-            stock.save(state_at(step), checkpoint_id=tmp_path / f"step-{step}")
+            dcp.save(state_at(step), checkpoint_id=tmp_path / f"step-{step}")
 
     run(3, tmp_path, 11, memory_every=1, keep=1, killed=True)
     assert run(2, tmp_path, 13, every=1, memory_every=1, keep=1) == (11, "memory")
     assert_stored(tmp_path, [9, 10, 13])
 
 
-@pytest.mark.parametrize("kind", ["hub", "checkpoint"])
+@pytest.mark.parametrize("kind", ["hugging_face", "checkpoint"])
 def test_the_initial_weights_are_loaded_only_while_there_is_no_step(daemon, tmp_path, kind):
     @on_ranks(1)
     def _(rank):
@@ -173,8 +174,8 @@ def test_the_initial_weights_are_loaded_only_while_there_is_no_step(daemon, tmp_
             return {"model": model, "optim": torch.optim.Adam(model.parameters()), "step": 0}
 
         source = build()
-        if kind == "hub":
-            write_hub(tmp_path / "initial", source["model"].state_dict())
+        if kind == "hugging_face":
+            write_hugging_face(tmp_path / "initial", source["model"].state_dict())
         else:
             dcpd.save(source | {"step": 99}, tmp_path / "initial")
         for origin in ("initial", "storage"):
@@ -208,18 +209,18 @@ def test_a_root_that_is_deleted_between_two_resumes(daemon, tmp_path):
 def test_a_second_job_on_a_root_is_refused(start_daemon, tmp_path, where):
     first = start_daemon()
     second = first if where == "same-node" else start_daemon()
-    meeting = FORK.Barrier(2)
+    barrier = FORK.Barrier(2)
 
     def live(rank):
         state = state_at(0)
         with dcpd.Checkpointer(tmp_path, state, memory_every=1) as saver:
             saver.save(0).result()
-            meeting.wait(60)
-            meeting.wait(60)
+            barrier.wait(60)
+            barrier.wait(60)
             train(saver, state, 1, 1)
 
     ranks = Ranks(1, live, lambda rank: {"DCPD_ADDRESS": first.address})
-    meeting.wait(60)
+    barrier.wait(60)
     try:
 
         @on_ranks(1)
@@ -236,7 +237,7 @@ def test_a_second_job_on_a_root_is_refused(start_daemon, tmp_path, where):
                 with raises("another job"):
                     reader.save(5)
     finally:
-        meeting.wait(60)
+        barrier.wait(60)
         ranks.results()
     assert run(1, tmp_path, 1) == (1, "storage") and second.status()
     assert_stored(tmp_path, [0, 1])

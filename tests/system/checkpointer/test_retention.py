@@ -3,14 +3,14 @@
 import errno
 import os
 import shutil
-import signal
 import threading
 
 import dcpd
 import pytest
 import torch.distributed as dist
-from harness import Ranks, assert_same, dcpctl, on_ranks, raises, wait_until
+from harness import Ranks, assert_same, dcpctl, on_ranks, raises
 from runs import assert_stored, folders_in, move_to, run, state_at, train
+from waiting import wait_until
 
 
 def test_the_newest_the_multiples_and_the_pinned_stay(daemon, tmp_path):
@@ -67,10 +67,9 @@ def test_unfinished_saves_are_cleared_away(daemon, tmp_path):
 
     def kill_the_daemon(rank):
         wait_until(lambda: dcpd.steps(tmp_path) == [1, 2] and any(tmp_path.glob("step-3/.*")))
-        os.kill(daemon.pid, signal.SIGKILL)
+        daemon.kill()
 
     run(1, tmp_path, 3, every=1, killed=True, before_end=kill_the_daemon)
-    daemon.process.wait()
     daemon.mend()
     daemon.start()
     assert run(1, tmp_path, 2, every=1) == (2, "storage")
@@ -160,7 +159,7 @@ def test_keep_bounds_the_disk_when_saves_come_back_to_back(daemon, tmp_path):
     def watch():
         nonlocal most
         while not done.wait(0.002):
-            # Downwards, so that steps which never were there together are not counted together.
+            # Newest first, so that two steps that never existed together are not both counted.
             steps = sorted(int(name[5:]) for name in folders_in(tmp_path))[::-1]
             most = max(most, sum(has_files(tmp_path / f"step-{step}") for step in steps))
 

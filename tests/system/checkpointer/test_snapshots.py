@@ -7,23 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import dcpd
 import pytest
 import torch
-from harness import (
-    FORK,
-    Ranks,
-    assert_same,
-    dcpctl,
-    die,
-    is_running,
-    on_ranks,
-    raises,
-    started_in,
-    wait_until,
-)
+from harness import FORK, Ranks, assert_same, dcpctl, die, on_ranks, raises, started_in
 from runs import assert_stored, await_root, folders_in, move_to, root_of, run, state_at, train
+from waiting import is_running, not_before, outlast, wait_until
 
 
 def test_snapshots_write_nothing_until_the_close(daemon, tmp_path):
@@ -97,7 +88,7 @@ def test_a_budget_that_cannot_hold_two_is_refused_at_the_start(start_daemon, tmp
 def test_a_snapshot_without_room_is_skipped_and_the_last_one_stays(start_daemon, tmp_path):
     daemon = start_daemon("--memory", "5M")
 
-    @on_ranks(1)
+    @on_ranks(1, killed=True)
     def _(rank):
         state = state_at(0)
         saver = dcpd.Checkpointer(tmp_path, state, every=3, memory_every=1)
@@ -169,7 +160,7 @@ def test_sigterm_flushes_before_the_daemon_exits(daemon, tmp_path):
 
 @pytest.mark.parametrize("phase", ["copying", "writing"])
 def test_a_kill_in_mid_save_and_a_successor_that_saves_at_once(daemon, tmp_path, phase):
-    @on_ranks(1)
+    @on_ranks(1, killed=True)
     def _(rank):
         state = state_at(0, rows=40000)
         saver = dcpd.Checkpointer(tmp_path, state, memory_every=1, lazy=True)
@@ -205,15 +196,15 @@ def test_a_kill_in_mid_save_and_a_successor_that_saves_at_once(daemon, tmp_path,
             assert_same(saved, state_at(step, rows=40000)["w"])
 
 
-def test_an_image_that_has_changed_is_neither_flushed_nor_loaded(daemon, tmp_path):
-    def scribble(rank):
+def test_a_snapshot_buffer_that_has_changed_is_neither_flushed_nor_loaded(daemon, tmp_path):
+    def overwrite(rank):
         await_root(daemon, snapshots=[3])
         for descriptor in os.scandir(f"/proc/{daemon.pid}/fd"):
             if "dcpd-staging" in os.readlink(descriptor):
-                with open(descriptor, "r+b") as image:
-                    os.pwrite(image.fileno(), b"oops", 500_000)
+                with open(descriptor, "r+b") as buffer:
+                    os.pwrite(buffer.fileno(), b"oops", 500_000)
 
-    run(1, tmp_path, 3, every=2, memory_every=1, killed=True, before_end=scribble)
+    run(1, tmp_path, 3, every=2, memory_every=1, killed=True, before_end=overwrite)
     wait_until(lambda: "has changed in memory" in (root_of(daemon)["flush_error"] or ""))
 
     @on_ranks(1)
@@ -229,7 +220,7 @@ def test_an_image_that_has_changed_is_neither_flushed_nor_loaded(daemon, tmp_pat
 
 @pytest.mark.parametrize("deleted", ["root", "contents", "newest"])
 @pytest.mark.parametrize("flushed", [True, False], ids=["flushed", "unflushed"])
-def test_whoever_deletes_what_a_snapshot_rests_on_does_not_get_it(
+def test_a_snapshot_is_dropped_when_the_steps_before_it_are_deleted(
     daemon, tmp_path, deleted, flushed
 ):
     root = tmp_path / "run"
@@ -248,7 +239,7 @@ def test_whoever_deletes_what_a_snapshot_rests_on_does_not_get_it(
 
 
 def test_snapshots_count_again_after_a_deletion_in_mid_run(daemon, tmp_path):
-    @on_ranks(1)
+    @on_ranks(1, killed=True)
     def _(rank):
         state = state_at(0)
         saver = dcpd.Checkpointer(tmp_path, state, memory_every=1)
@@ -264,11 +255,16 @@ def test_snapshots_count_again_after_a_deletion_in_mid_run(daemon, tmp_path):
     assert run(1, tmp_path, 0, memory_every=1) == (10**6, "memory")
 
 
-def test_images_go_some_time_after_a_kill_or_when_room_is_short(start_daemon, tmp_path):
-    daemon = start_daemon("--linger", "2s")
-    run(1, tmp_path / "a", 2, memory_every=1, killed=True)
-    await_root(daemon, in_use=False, snapshots=[2])
+def test_snapshots_go_some_time_after_a_kill_or_when_room_is_short(start_daemon, tmp_path):
+    daemon, last_alive = start_daemon("--linger", "2s"), FORK.Value("d")
+
+    def note_the_time(rank):
+        await_root(daemon, snapshots=[2])
+        last_alive.value = time.monotonic()
+
+    run(1, tmp_path / "a", 2, memory_every=1, killed=True, before_end=note_the_time)
     wait_until(lambda: not root_of(daemon))
+    assert time.monotonic() - last_alive.value >= 2, "the snapshot went before its time"
 
     daemon = start_daemon("--memory", "5M")
     run(1, tmp_path / "b", 2, memory_every=1, killed=True)
@@ -279,8 +275,9 @@ def test_images_go_some_time_after_a_kill_or_when_room_is_short(start_daemon, tm
 def test_an_embedded_daemon_stays_for_the_next_attempt(runtime, tmp_path, monkeypatch):
     monkeypatch.setenv("DCPD_LINGER", "5min")
     run(1, tmp_path, 2, memory_every=1, killed=True)
-    with pytest.raises(AssertionError, match="never came true"):
-        wait_until(lambda: not is_running(started_in(runtime)[0]), 2)
+    # The fixture sets DCPD_IDLE_EXIT to a second.
+    outlast(1)
+    assert is_running(started_in(runtime)[0])
     assert run(1, tmp_path, 2, memory_every=1) == (2, "memory")
 
 
@@ -290,7 +287,8 @@ def test_a_script_that_never_closes_leaves_its_last_step(daemon, tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], check=True)
     assert dcpd.steps(tmp_path) == [1]
-    wait_until(lambda: not root_of(daemon), 5)
+    # After a kill, the snapshot would stay for ten minutes.
+    wait_until(lambda: not root_of(daemon))
 
 
 def test_a_close_does_not_wait_for_ever_on_storage_that_hangs(daemon, tmp_path):
@@ -299,7 +297,7 @@ def test_a_close_does_not_wait_for_ever_on_storage_that_hangs(daemon, tmp_path):
         saver = dcpd.Checkpointer(tmp_path, state_at(1), memory_every=1)
         saver.step(1)
         daemon.stall("fsync", "manifest.unfinished")
-        with raises("the flush to .* made no progress for 1"):
+        with not_before(1), raises("the flush to .* made no progress for 1"):
             saver.close()
 
     daemon.mend()

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import wait_until
+from waiting import wait_until
 
 SAVE_AND_COUNT_THREADS = """
 import os, sys, torch, dcpd

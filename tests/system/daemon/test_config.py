@@ -98,7 +98,7 @@ def test_a_relative_path_starts_from_the_file(check, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("\r\n\r\nmemroy = 1G", "c:3: there is no key 'memroy'; the nearest is 'memory'"),
         ("mem = 1G", "the nearest is 'memory'"),
@@ -120,9 +120,9 @@ def test_a_relative_path_starts_from_the_file(check, tmp_path):
         ("memory = 1G\0", "is not text"),
     ],
 )
-def test_a_fault_names_its_line_and_cure(check, text, complaint):
+def test_a_fault_names_its_line_and_remedy(check, text, message):
     done = check(text)
-    assert done.returncode == 2 and re.search(complaint, done.stderr), done.stderr
+    assert done.returncode == 2 and re.search(message, done.stderr), done.stderr
 
 
 def test_a_file_that_is_named_must_be_there():

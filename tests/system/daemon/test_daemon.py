@@ -17,15 +17,15 @@ from harness import (
     assert_same,
     dcpctl,
     die,
-    is_running,
+    kill_embedded_daemon,
     numbered,
     on_ranks,
     raises,
     sharded,
     started_in,
-    wait_until,
 )
 from raw import PROTOCOL
+from waiting import is_running, wait_until
 
 
 def test_eight_ranks_race_and_one_detached_daemon_starts(runtime, tmp_path):
@@ -52,10 +52,10 @@ def test_eight_ranks_race_and_one_detached_daemon_starts(runtime, tmp_path):
 
 
 def test_a_killed_embedded_daemon_is_replaced(runtime, tmp_path):
-    @on_ranks(1)
+    @on_ranks(1, killed=True)
     def _(rank):
         dcpd.save({"step": 1}, tmp_path)
-        os.kill(started_in(runtime)[0], signal.SIGKILL)
+        kill_embedded_daemon(runtime, started_in(runtime)[0])
         die()
 
     @on_ranks(1)
@@ -73,7 +73,7 @@ def test_a_running_service_is_preferred(runtime, start_daemon, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("variable", "value", "complaint"),
+    ("variable", "value", "message"),
     [
         ("DCPD_ADDRESS", "unix:/nonexistent/x", "no dcpd answers at unix:/nonexistent/x"),
         ("DCPD_ADDRESS", "unix:/" + "x" * 200, "longer than 107 bytes"),
@@ -83,10 +83,10 @@ def test_a_running_service_is_preferred(runtime, start_daemon, tmp_path, monkeyp
         ("DCPD_RUNTIME_DIR", "/tmp", "only this user can write to"),
     ],
 )
-def test_bad_settings_are_named(runtime, tmp_path, variable, value, complaint):
+def test_bad_settings_are_named(runtime, tmp_path, variable, value, message):
     @on_ranks(1, lambda rank: {variable: value})
     def _(rank):
-        with raises(complaint):
+        with raises(message):
             dcpd.save({}, tmp_path)
 
     assert not started_in(runtime)
@@ -156,17 +156,17 @@ def test_the_handshake_says_which_side_to_upgrade(daemon):
 
 
 def test_garbage_ends_only_its_own_connection(daemon, tmp_path):
-    dice = random.Random(1)
+    rng = random.Random(1)
     assert b"could not handle" in exchange(daemon, b"\xff\xff\xff\xff")
     for number in range(300):
-        seated = hello(
+        greeting = hello(
             PROTOCOL, b"\x1a\x01j\x22\x02" + struct.pack("<H", number) + b"\x30\x01\x38\x7f"
         )
-        body = dice.randbytes(dice.randrange(3)) + bytes(
-            dice.choices(range(0, 90, 2), k=dice.randrange(6))
+        body = rng.randbytes(rng.randrange(3)) + bytes(
+            rng.choices(range(0, 90, 2), k=rng.randrange(6))
         )
-        message = bytes([0x08, 1, dice.randrange(2, 8) << 3 | 2, len(body)]) + body
-        exchange(daemon, seated + frame(message) * 2)
+        message = bytes([0x08, 1, rng.randrange(2, 8) << 3 | 2, len(body)]) + body
+        exchange(daemon, greeting + frame(message) * 2)
 
     @on_ranks(1)
     def _(rank):

@@ -1,3 +1,5 @@
+"""The commands of dcpctl that show a daemon or a checkpoint."""
+
 import json
 import os
 import re
@@ -48,7 +50,7 @@ def test_inspect_and_verify_need_no_daemon(daemon, tmp_path):
     assert json.loads(dcpctl("verify", "--json", tmp_path).stdout)["sound"]
 
 
-def test_misuse_is_told_from_failure(tmp_path):
+def test_misuse_and_failure_have_different_exit_codes(tmp_path):
     for arguments in ([], ["frobnicate"], ["verify"], ["status", "--frob"]):
         assert dcpctl(*arguments, check=False).returncode == 2
     failed = dcpctl("inspect", tmp_path / "nowhere", check=False)

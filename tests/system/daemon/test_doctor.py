@@ -1,3 +1,5 @@
+"""`dcpctl doctor`, which checks a node."""
+
 import errno
 import json
 import os
@@ -59,18 +61,22 @@ def test_a_file_system_without_direct_io(daemon, tmp_path):
     assert done.returncode == 0 and "direct I/O  warning  it is refused" in done.stdout
 
 
-def test_limits(start_daemon, tmp_path):
+def test_low_limits_are_named(start_daemon, tmp_path):
     start_daemon("--memory", "95%", prefix=["prlimit", "--nofile=512"])
     limits = doctor(tmp_path)["limits"]
     assert "may open 512 files" in limits and "LimitNOFILE" in limits and "leave trainers" in limits
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 16384:
-        start_daemon()
-        assert doctor(tmp_path)["limits"].startswith("ok")
+
+
+@pytest.mark.skipif(
+    resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 16384, reason="needs 16384 open files"
+)
+def test_sufficient_limits_pass(daemon, tmp_path):
+    assert doctor(tmp_path)["limits"].startswith("ok")
 
 
 def test_the_transports_of_a_simulated_gpu(simulator, start_daemon, tmp_path, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(BUILD / "simulator"))
-    monkeypatch.setenv("LSAN_OPTIONS", f"suppressions={ROOT}/tests/system/leaks.txt")
+    monkeypatch.setenv("LSAN_OPTIONS", f"suppressions={ROOT}/tests/system/support/leaks.txt")
     start_daemon()
     found = doctor(tmp_path)
     assert all(found[f"GPU {way}"].startswith("ok") for way in ("ipc", "vmm", "copy")), found

@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import subprocess
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -15,8 +16,9 @@ import dcpd
 import pytest
 import torch.distributed as dist
 from cluster import free_port, spread_over
-from harness import BUILD, FORK, ROOT, Ranks, numbered, on_ranks, raises, sharded, wait_until
+from harness import BUILD, FORK, ROOT, Ranks, numbered, on_ranks, raises, sharded
 from runs import await_root, state_at, train
+from waiting import wait_until
 
 ALERTS = ROOT / "deploy/examples/alerts.yml"
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
@@ -37,7 +39,7 @@ def address():
     return f"127.0.0.1:{free_port()}"
 
 
-def test_it_is_off_by_default(daemon):
+def test_the_metrics_are_off_by_default(daemon):
     listening = subprocess.check_output(["ss", "-Hltnp"], text=True)
     assert f"pid={daemon.pid}," not in listening
 
@@ -50,14 +52,15 @@ def test_saves_failures_and_fallbacks_are_counted(start_daemon, address, tmp_pat
         state = state_at(0)
         with dcpd.Checkpointer(tmp_path, state, memory_every=1) as saver:
             train(saver, state, 1, 2)
+            began = time.monotonic()
             written = saver.save(3)
             written.result()
             train(saver, state, 4, 4)
             await_root(daemon, snapshots=[4])
-            found = samples(address)
+            found, since_save = samples(address), time.monotonic() - began
         assert found['staged_step{training_job="llama"}'] == 4
         assert found['durable_step{training_job="llama"}'] == 3
-        assert found['last_durable_age_seconds{training_job="llama"}'] < 60
+        assert found['last_durable_age_seconds{training_job="llama"}'] <= since_save + 0.002
         assert found['stall_seconds_count{operation="snapshot"}'] == 3
         assert found['stall_seconds_bucket{operation="save",le="+Inf"}'] == 1
         assert found['storage_bytes_total{direction="written"}'] == written.report.bytes
@@ -100,7 +103,7 @@ def test_bad_requests_harm_nothing(start_daemon, address):
 
 
 @needs_prometheus
-def test_prometheus_scrapes_it_and_raises_an_alert(start_daemon, address, tmp_path):
+def test_prometheus_scrapes_the_daemon_and_raises_an_alert(start_daemon, address, tmp_path):
     daemon, web = start_daemon("--metrics-listen", address), f"127.0.0.1:{free_port()}"
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -186,7 +189,10 @@ def test_a_save_reports_its_bytes_and_where_its_time_went(nodes, tmp_path):
         return first, pending.report
 
     ranks = Ranks(2, loop, spread_over(nodes))
-    assert staged.wait(60) and not FORK.Event().wait(delay)
+    assert staged.wait(60)
+    nodes[1].await_stall("fsync")
+    # This is the time that the reports must account for.
+    time.sleep(delay)
     nodes[1].mend()
     (first, waited), (_, slow) = ranks.results()
     sizes = [file.stat().st_size for file in sorted((tmp_path / "first").glob("*.safetensors"))]

@@ -7,7 +7,8 @@ import subprocess
 
 import dcpd
 import pytest
-from harness import BUILD, dcpctl, is_running, wait_until
+from harness import BUILD, dcpctl
+from waiting import is_running, wait_until
 
 TRAINER = BUILD / "bin/example-resilient"
 

@@ -15,13 +15,14 @@ from harness import (
     SANITIZER_OPTIONS,
     Ranks,
     dcpctl,
-    is_running,
+    die,
+    kill_embedded_daemon,
     numbered,
     on_ranks,
     started_in,
-    wait_until,
 )
 from runs import assert_stored, move_to, state_at
+from waiting import wait_until
 
 
 def slurm_step(step, **variables):
@@ -43,7 +44,7 @@ def test_the_end_of_one_slurm_step_does_not_touch_the_save_of_another(runtime, t
     def first_job(rank):
         dcpd.Checkpointer(tmp_path / "first", state_at(0))
         ready.set()
-        time.sleep(100)
+        signal.pause()
 
     def second_job(rank):
         pending = dcpd.async_save(state_at(7), tmp_path / "second/step-7")
@@ -52,7 +53,7 @@ def test_the_end_of_one_slurm_step_does_not_touch_the_save_of_another(runtime, t
         dcpd.save(state_at(8), tmp_path / "second/step-8")
         return True
 
-    first = Ranks(1, first_job, slurm_step(0, **stalling))
+    first = Ranks(1, first_job, slurm_step(0, **stalling), killed=True)
     assert ready.wait(60)
     (first_daemon,) = started_in(runtime)
     second = Ranks(1, second_job, slurm_step(1, **stalling))
@@ -60,9 +61,8 @@ def test_the_end_of_one_slurm_step_does_not_touch_the_save_of_another(runtime, t
         assert staged.wait(60)
         assert not dcpd.steps(tmp_path / "second")
     finally:
-        for pid in (first.processes[0].pid, first_daemon):
-            os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: not is_running(first_daemon))
+        first.kill(0)
+        kill_embedded_daemon(runtime, first_daemon)
         (faults / "pwrite").unlink()
     first.results()
     assert second.results() == [True] and len(started_in(runtime)) == 2
@@ -79,11 +79,11 @@ def test_a_restart_within_a_step_finds_its_daemon_again(runtime, tmp_path):
             return step, saver.resumed_from
         move_to(state, 1)
         saver.step(1)
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
     for restarts in "01":
         variables = {"TORCHELASTIC_RESTART_COUNT": restarts, "DCPD_LINGER": "60s"}
-        (result,) = Ranks(1, attempt, slurm_step(0, **variables)).results()
+        (result,) = Ranks(1, attempt, slurm_step(0, **variables), killed=restarts == "0").results()
     assert result == (1, "memory") and len(started_in(runtime)) == 1
 
 
@@ -135,8 +135,8 @@ def test_the_files_of_daemons_that_went_a_week_ago_are_removed(runtime, tmp_path
     assert len([*runtime.glob("embedded-recent*"), *runtime.glob("other*")]) == 6
 
 
-# It runs with an empty folder in the place of the cgroups, and gives itself a limit of which it is
-# using 65%. Its state fits into the budget, which is half of that, but not into the rest.
+# This trainer sees an empty folder in the place of the cgroups, and gives itself a limit of which
+# it is using 65%. Its state fits into the budget, which is half the limit, but not into the rest.
 NEAR_ITS_LIMIT = """
 import json, os, pathlib, subprocess, sys, warnings, torch, dcpd
 kind, folder, dcpctl = sys.argv[1:]

@@ -1,10 +1,12 @@
+"""Exports to Hugging Face folders, by the daemon and by dcpctl."""
+
 import errno
 import json
 import os
+import pathlib
 import pty
 import signal
 import subprocess
-import threading
 
 import dcpd
 import pytest
@@ -20,10 +22,10 @@ from harness import (
     raises,
     respellings,
     sharded,
-    wait_until,
-    write_hub,
+    write_hugging_face,
 )
 from safetensors.torch import load_file
+from waiting import meanwhile, wait_until
 
 INDEX = "model.safetensors.index.json"
 MODEL = {
@@ -62,7 +64,7 @@ def save(folder, ranks=3):
         dcpd.save({"model": wrapped, "other": numbered(2), "step": 3, "own": own}, folder)
 
 
-def test_ddp_s_level_goes_only_if_all_names_have_it(daemon, tmp_path):
+def test_the_prefix_of_ddp_is_dropped_only_if_all_names_have_it(daemon, tmp_path):
     @on_ranks(2)
     def _(rank):
         model = torch.nn.Linear(2, 3)
@@ -89,13 +91,13 @@ def test_a_tensor_that_differed_by_rank_is_exported_only_if_it_is_a_buffer(daemo
             assert_same(exported(tmp_path / "out")["running_mean"], torch.ones(2))
 
 
-def test_a_config_changes_only_where_it_would_belie_the_weights(daemon, tmp_path):
+def test_a_config_changes_only_where_it_would_contradict_the_weights(daemon, tmp_path):
     quantization = {"quant_method": "fp8", "dtype": "float16", "skip": ["a}", {"b": '",'}]}
     kept = {"n": 1, "x": 1.0, "limit": float("inf"), "é": [{}], "big": 2**70, "empty": {}}
     config = {"quantization_config": quantization, "dtype": "bfloat16"} | kept
     config |= {"text_config": {"torch_dtype": "float16"}, "transformers_weights": "a.safetensors"}
     expected = {"dtype": "float32"} | kept | {"text_config": {"torch_dtype": "float32"}}
-    write_hub(tmp_path / "in", {"w": torch.ones(2, 2)})
+    write_hugging_face(tmp_path / "in", {"w": torch.ones(2, 2)})
     (tmp_path / "base").mkdir()
     for spelling in respellings(json.dumps(config)):
         (tmp_path / "base" / "config.json").write_bytes(spelling)
@@ -120,7 +122,7 @@ def test_shards_become_whole_tensors(daemon, tmp_path):
         assert_same(exported(out), cast | {"other": numbered(2)})
         assert names(out)[:-1] == [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
 
-        # The same names again, with other contents.
+        # This export has the same file names, with other contents.
         options = {
             "rename": {"head.": "lm_head", "big": "a"},
             "fqn_to_index_mapping": {"a": 2, "flag": 1},
@@ -133,13 +135,15 @@ def test_shards_become_whole_tensors(daemon, tmp_path):
 
 def test_dcpctl_needs_no_daemon(daemon, tmp_path):
     save(tmp_path / "in")
-    daemon.process.kill()
-    hub, out = tmp_path / "hub", tmp_path / "out"
-    write_hub(hub, {"x.big": numbered(1)}, {"x.flag": numbered(1)}, config={"a": 1})
-    (hub / "tokenizer.model").write_bytes(b"\0\1")
-    (hub / "pytorch_model.bin").write_bytes(b"old weights")
-    options = ["--key", "model", "--dtype", "BF16", "--rename", "=x", "--copy-from", hub]
-    dcpctl("export", tmp_path / "in", out, *options, "--mapping", hub / INDEX)
+    daemon.kill()
+    hugging_face, out = tmp_path / "hugging_face", tmp_path / "out"
+    write_hugging_face(
+        hugging_face, {"x.big": numbered(1)}, {"x.flag": numbered(1)}, config={"a": 1}
+    )
+    (hugging_face / "tokenizer.model").write_bytes(b"\0\1")
+    (hugging_face / "pytorch_model.bin").write_bytes(b"old weights")
+    options = ["--key", "model", "--dtype", "BF16", "--rename", "=x", "--copy-from", hugging_face]
+    dcpctl("export", tmp_path / "in", out, *options, "--mapping", hugging_face / INDEX)
     assert names(out)[::3] == ["config.json", INDEX] and len(names(out)) == 5
     assert (out / "tokenizer.model").read_bytes() == b"\0\1"
     assert_same(exported(out)["x.head.weight"], MODEL["head.weight"].bfloat16())
@@ -183,19 +187,20 @@ def test_a_terminal_shows_progress(daemon, tmp_path):
 def test_foreign_checkpoints_export_too(daemon, tmp_path):
     weight = torch.randn(200, 130).to(torch.float8_e4m3fn)
     quantized = {"x.weight": weight, "x.weight_scale_inv": torch.full((2, 2), 0.5)}
-    write_hub(tmp_path / "hub", quantized)
-    dcpctl("export", tmp_path / "hub", tmp_path / "out")
+    write_hugging_face(tmp_path / "hugging_face", quantized)
+    dcpctl("export", tmp_path / "hugging_face", tmp_path / "out")
     assert_same(exported(tmp_path / "out"), quantized)
-    dcpctl("export", tmp_path / "hub", tmp_path / "out", "--dtype", "fp32")
+    dcpctl("export", tmp_path / "hugging_face", tmp_path / "out", "--dtype", "fp32")
     assert_same(exported(tmp_path / "out"), {"x.weight": weight.float() / 2})
 
     @on_ranks(2)
     def _(rank):
         dcp.save(
-            MODEL | {"big": sharded(MODEL["big"], 1), "step": 3}, checkpoint_id=tmp_path / "stock"
+            MODEL | {"big": sharded(MODEL["big"], 1), "step": 3},
+            checkpoint_id=tmp_path / "torch_dcp",
         )
 
-    dcpctl("export", tmp_path / "stock", tmp_path / "out")
+    dcpctl("export", tmp_path / "torch_dcp", tmp_path / "out")
     assert_same(exported(tmp_path / "out"), MODEL)
 
 
@@ -221,12 +226,12 @@ def test_a_failed_export_leaves_the_old_one(daemon, tmp_path):
 
 def test_the_daemons_export_a_save_after_the_trainers_are_gone(nodes, tmp_path):
     nodes[0].stall("pwrite", "/out/")
-    write_hub(tmp_path / "hub", config={"a": 1})
+    write_hugging_face(tmp_path / "hugging_face", config={"a": 1})
 
-    @on_ranks(2, lambda rank: {"DCPD_ADDRESS": nodes[rank].address})
+    @on_ranks(2, lambda rank: {"DCPD_ADDRESS": nodes[rank].address}, killed=True)
     def _(rank):
         export = dcpd.Export(
-            tmp_path / "out", key="m", dtype=torch.half, copy_from=tmp_path / "hub"
+            tmp_path / "out", key="m", dtype=torch.half, copy_from=tmp_path / "hugging_face"
         )
         dcpd.async_save(
             {"m": {"w": sharded(torch.ones(5))}, "n": 1}, tmp_path / "in", export=export
@@ -244,11 +249,16 @@ def test_ctrl_c_ends_an_export_and_leaves_nothing(daemon, tmp_path, capfd):
     save(tmp_path / "in", 1)
     daemon.stall("fsync", "/out/")
 
+    def interrupt_once_progress_shows():
+        daemon.await_stall("fsync")
+        # capfd has made the standard error a file.
+        wait_until(lambda: "exporting [###" in pathlib.Path("/proc/self/fd/2").read_text())
+        os.kill(os.getpid(), signal.SIGINT)
+
     @on_ranks(1)
     def _(rank):
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
+        with meanwhile(interrupt_once_progress_shows), pytest.raises(KeyboardInterrupt):
             dcpd.export(tmp_path / "in", tmp_path / "out", progress=True)
         dcpd.read(tmp_path / "in", "step")
 

@@ -15,7 +15,7 @@ TOKENS = torch.arange(100, 116)[None]
 
 
 @pytest.fixture
-def hub_folder():
+def pretrained():
     name, patterns = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.txt", "*.safetensors"]
     return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
@@ -25,8 +25,8 @@ def logits_of(folder):
     return model(TOKENS).logits.detach()
 
 
-def test_load_train_save_export(daemon, tmp_path, hub_folder):
-    config = transformers.AutoConfig.from_pretrained(hub_folder)
+def test_load_train_save_export(daemon, tmp_path, pretrained):
+    config = transformers.AutoConfig.from_pretrained(pretrained)
     kind = transformers.LlamaForCausalLM
 
     @on_ranks(2)
@@ -38,7 +38,7 @@ def test_load_train_save_export(daemon, tmp_path, hub_folder):
             fully_shard(module, mesh=mesh)
         model.to_empty(device="cpu")
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
-        assert dcpd.load(model, hub_folder) == dcpd.LoadResult([], [])
+        assert dcpd.load(model, pretrained) == dcpd.LoadResult([], [])
 
         before = model(TOKENS, labels=TOKENS)
         before.loss.backward()
@@ -52,17 +52,17 @@ def test_load_train_save_export(daemon, tmp_path, hub_folder):
     @on_ranks(1)
     def _(rank):
         before, after = torch.load(tmp_path / "logits")
-        assert torch.equal(before, logits_of(hub_folder))
+        assert torch.equal(before, logits_of(pretrained))
         out = tmp_path / "out"
         dcpd.export(
-            tmp_path / "step-1", out, key="model", max_file_size="300MB", copy_from=hub_folder
+            tmp_path / "step-1", out, key="model", max_file_size="300MB", copy_from=pretrained
         )
         assert torch.equal(after, logits_of(out)) and not torch.equal(after, before)
         assert transformers.AutoTokenizer.from_pretrained(out)("a").input_ids
 
 
 @pytest.mark.long
-def test_gpt2_from_the_hub(daemon, tmp_path):
+def test_the_published_gpt2_loads(daemon, tmp_path):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).symlink_to(huggingface_hub.hf_hub_download("openai-community/gpt2", name))
     kind = transformers.GPT2LMHeadModel

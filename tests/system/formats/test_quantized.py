@@ -13,7 +13,7 @@ from harness import (
     raises,
     respellings,
     sharded,
-    write_hub,
+    write_hugging_face,
 )
 
 FP8 = torch.float8_e4m3fn
@@ -46,7 +46,7 @@ def test_blocks_are_scaled_as_pytorch_scales_them(daemon, tmp_path, block):
         for name, weight in weights.items()
     }
     scales["wide.weight_scale_inv"] = scales["wide.weight_scale_inv"].bfloat16()
-    write_hub(tmp_path, weights | {"norm.weight": torch.randn(9, 2)}, scales)
+    write_hugging_face(tmp_path, weights | {"norm.weight": torch.randn(9, 2)}, scales)
     shapes = {name: weight.shape for name, weight in weights.items()} | {"norm.weight": (9, 2)}
     options = {} if block == 128 else {"block_size": block}
 
@@ -75,7 +75,7 @@ def test_mxfp4_is_unpacked_as_pytorch_unpacks_it(daemon, tmp_path):
     data = {"up_blocks": random_bytes(3, 70, 5, 16), "o.weight_packed": random_bytes(9, 48)}
     scales = {"up_scales": random_bytes(3, 70, 5), "o.weight_scale": random_bytes(9, 3)}
     scales["up_scales"][0, 0] = torch.tensor([0, 1, 127, 254, 255])
-    write_hub(tmp_path, data, scales)
+    write_hugging_face(tmp_path, data, scales)
 
     @on_ranks(3)
     def _(rank):
@@ -101,7 +101,7 @@ def test_the_stored_bytes_are_there_for_who_asks(daemon, tmp_path):
         "up_blocks": random_bytes(1, 2, 1, 16),
         "up_scales": random_bytes(1, 2, 1),
     }
-    write_hub(tmp_path, stored)
+    write_hugging_face(tmp_path, stored)
     unscaled = stored["a.weight"].float()
 
     @on_ranks(1)
@@ -120,7 +120,7 @@ def test_the_stored_bytes_are_there_for_who_asks(daemon, tmp_path):
 def test_the_block_size_comes_from_the_config(daemon, tmp_path):
     weight, scale = torch.randn(2, 5, 9).to(FP8), torch.rand(2, 3, 3)
     config = {"limit": float("inf"), "quantization_config": {"weight_block_size": [2, 4]}}
-    write_hub(tmp_path, {"x.weight": weight, "x.weight_scale_inv": scale})
+    write_hugging_face(tmp_path, {"x.weight": weight, "x.weight_scale_inv": scale})
     spread = scale.repeat_interleave(2, 1).repeat_interleave(4, 2)[:, :5, :9]
 
     @on_ranks(1)
@@ -138,7 +138,7 @@ def test_the_block_size_comes_from_the_config(daemon, tmp_path):
 
 def test_a_missing_scale_is_an_error(daemon, tmp_path):
     stored = {"x.weight": torch.randn(2, 2).to(FP8), "up_blocks": random_bytes(1, 1, 1, 16)}
-    (file,) = write_hub(tmp_path, stored)
+    (file,) = write_hugging_face(tmp_path, stored)
 
     @on_ranks(1)
     def _(rank):
@@ -175,14 +175,14 @@ SCALES = [
 
 def write_as(kind, tensors, place):
     if kind == "safetensors":
-        write_hub(place, tensors)
+        write_hugging_face(place, tensors)
     elif kind == "torch.save":
         torch.save(tensors, place)
     else:
         (dcpd.save if kind == "dcpd" else dcp.save)(tensors, checkpoint_id=place, no_dist=True)
 
 
-KINDS = ("safetensors", "torch.save", "dcpd", "stock")
+KINDS = ("safetensors", "torch.save", "dcpd", "torch_dcp")
 
 
 def test_fp8_is_scaled_whatever_its_scale_is_called_and_shaped(daemon, tmp_path):

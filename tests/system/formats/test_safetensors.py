@@ -15,7 +15,7 @@ from harness import (
     raises,
     respellings,
     sharded,
-    write_hub,
+    write_hugging_face,
 )
 from safetensors.torch import save_file
 
@@ -36,10 +36,10 @@ def write_raw(path, header, data=b""):
 
 
 def test_files_and_folders_load_into_any_sharding(daemon, tmp_path):
-    write_hub(tmp_path / "indexed", FIRST, SECOND)
-    # The index leaves this one out.
+    write_hugging_face(tmp_path / "indexed", FIRST, SECOND)
+    # The index does not name this file.
     save_file({"a.weight": numbered(1)}, tmp_path / "indexed" / "consolidated.safetensors")
-    write_hub(tmp_path / "bare", FIRST, SECOND, index=False)
+    write_hugging_face(tmp_path / "bare", FIRST, SECOND, index=False)
     (tmp_path / "bare" / "._model.safetensors").write_bytes(b"\0\5\26\7")
     (tmp_path / "cache").mkdir()
     save_file(ALL, tmp_path / "blob")
@@ -102,7 +102,7 @@ def test_a_missing_shard_is_found_before_anything_changes(daemon, tmp_path):
 
 
 def test_a_bad_file_is_named_with_the_cause(daemon, tmp_path):
-    first, file = write_hub(tmp_path, FIRST, SECOND)
+    first, file = write_hugging_face(tmp_path, FIRST, SECOND)
     good = file.read_bytes()
 
     def entry(**changes):

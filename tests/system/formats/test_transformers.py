@@ -72,8 +72,8 @@ def assert_loads_as_from_pretrained(model, folder, **options):
             assert_same(weights(target), weights(oracle))
 
 
-def test_gpt2_as_it_is_on_the_hub(daemon, tmp_path):
-    """Its names lack the model's first level, its head is tied, and it has buffers of old."""
+def test_gpt2_as_hugging_face_publishes_it(daemon, tmp_path):
+    """Its names lack the model's first level, its head is tied, and it has obsolete buffers."""
     model = build("GPT2LMHeadModel")
     model.transformer.save_pretrained(tmp_path)
     edit(tmp_path, lambda tensors: tensors | {"h.0.attn.bias": torch.ones(2, 2)})
@@ -106,17 +106,17 @@ def test_gpt2_as_it_is_on_the_hub(daemon, tmp_path):
 )
 def test_experts_are_fused(daemon, tmp_path, name, options):
     model = build(name, num_experts_per_tok=2, **options)
-    model.save_pretrained(tmp_path / "hub", max_shard_size="2KB")
-    assert ".experts.3." in (tmp_path / "hub" / "model.safetensors.index.json").read_text()
-    assert_loads_as_from_pretrained(model, tmp_path / "hub")
+    model.save_pretrained(tmp_path / "hugging_face", max_shard_size="2KB")
+    assert ".experts.3." in (tmp_path / "hugging_face" / "model.safetensors.index.json").read_text()
+    assert_loads_as_from_pretrained(model, tmp_path / "hugging_face")
 
     @on_ranks(1)
     def _(rank):
         with raises("has no .*gate_up_proj.* pass rename=") as caught:
-            dcpd.load(fresh(model).state_dict(), tmp_path / "hub")
+            dcpd.load(fresh(model).state_dict(), tmp_path / "hugging_face")
         assert "strict" not in str(caught.value)
 
-        export = dcpd.Export(tmp_path / "out", copy_from=tmp_path / "hub")
+        export = dcpd.Export(tmp_path / "out", copy_from=tmp_path / "hugging_face")
         dcpd.save(model, tmp_path / "saved", export=export)
         assert_same(weights(type(model).from_pretrained(tmp_path / "out")), weights(model))
 
@@ -197,7 +197,7 @@ def test_rules_come_from_transformers_whatever_they_do(daemon, tmp_path, monkeyp
 
 def test_the_files_are_those_that_transformers_chooses(daemon, tmp_path):
     models = [build("LlamaForCausalLM", seed) for seed in range(5)]
-    folder = tmp_path / "hub"
+    folder = tmp_path / "hugging_face"
     models[0].save_pretrained(folder, max_shard_size="2KB")
     models[1].save_pretrained(tmp_path / "single")
     shutil.copy(tmp_path / "single" / "model.safetensors", folder)
@@ -239,24 +239,24 @@ def test_a_base_folder_loads_into_a_peft_model(daemon, tmp_path):
     import peft
 
     base = build("GPT2LMHeadModel")
-    base.transformer.save_pretrained(tmp_path / "hub")
+    base.transformer.save_pretrained(tmp_path / "hugging_face")
     options = {"target_modules": ["c_attn"], "modules_to_save": ["ln_f"], "fan_in_fan_out": True}
 
     def adapted(model):
         torch.manual_seed(7)
         return peft.get_peft_model(model, peft.LoraConfig(r=2, **options))
 
-    oracle = adapted(type(base).from_pretrained(tmp_path / "hub"))
+    oracle = adapted(type(base).from_pretrained(tmp_path / "hugging_face"))
 
     @on_ranks(2)
     def _(rank):
         model = shard(adapted(fresh(base)))
-        result = dcpd.load(model, tmp_path / "hub")
+        result = dcpd.load(model, tmp_path / "hugging_face")
         assert sorted(result.missing_keys) == [name for name in weights(model) if "lora_" in name]
         assert_same(weights(model), weights(oracle))
         dcpd.save(model, tmp_path / "saved")
         with raises("of a PEFT model.*merge_and_unload"):
-            dcpd.export(tmp_path / "saved", tmp_path / "out", copy_from=tmp_path / "hub")
+            dcpd.export(tmp_path / "saved", tmp_path / "out", copy_from=tmp_path / "hugging_face")
 
 
 def test_an_export_opens_as_the_weights_that_were_saved(daemon, tmp_path):

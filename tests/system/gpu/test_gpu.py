@@ -8,27 +8,16 @@ import pathlib
 import signal
 import subprocess
 import sys
-import threading
 import types
 
 import dcpd
 import pytest
 import torch
 from dcpd import _native
-from driver import CHUNK, KINDS, connect, load, save, views
-from harness import (
-    ROOT,
-    assert_same,
-    dcpctl,
-    die,
-    is_running,
-    long,
-    numbered,
-    on_ranks,
-    raises,
-    wait_until,
-)
-from simulator import simulated_gpu
+from driver import CHUNK, KINDS, connect, load, save
+from harness import ROOT, assert_same, dcpctl, die, long, numbered, on_ranks, raises
+from simulator import round_trip, simulated_gpu
+from waiting import is_running, meanwhile, once_blocked, wait_until
 
 pytestmark = pytest.mark.usefixtures("simulator")
 
@@ -36,24 +25,6 @@ pytestmark = pytest.mark.usefixtures("simulator")
 def transports(daemon):
     jobs = daemon.status()["jobs"]
     return {name for job in jobs for name, size in job["gpu_bytes"].items() if size}
-
-
-def round_trip(gpu, client, folder, kind="plain"):
-    block = numbered(1100, 2000, start=1)
-    address = gpu.put(block, kind)
-    saved = views(block) | {"expanded": block[0, :3].expand(4, 3)}
-    on_host = {"step": numbered(1, start=9)}
-    save(client, gpu.state(address, saved, on_host), folder)
-    gpu.free(address)
-    assert_same(dcpd.read(folder), saved | on_host)
-
-    expected, step = torch.zeros_like(block), numbered(1)
-    address = gpu.put(expected, kind)
-    load(client, gpu.state(address, views(block), {"step": step}), folder)
-    for name, view in views(expected).items():
-        view.copy_(saved[name])
-    assert torch.equal(gpu.get(address, block), expected) and step == 9
-    gpu.free(address)
 
 
 @pytest.mark.parametrize("memory", ["1G", "2M"])
@@ -145,7 +116,7 @@ def test_neighbours_are_merged_and_chunks_take_no_descriptors(start_daemon, simu
         address = gpu.put(block, "vmm")
         save(client, gpu.state(address, small), tmp_path)
         assert_same(dcpd.read(tmp_path), small)
-        # The trial's five, the probe, and all the rest.
+        # The trial makes five copies and the probe one. All tensors together take one more.
         assert simulator.calls_of(daemon.status()["cuda_worker_pid"])["copy"] == 7
         save(client, gpu.state(address, {"w": block}), tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": block})
@@ -171,12 +142,15 @@ def test_copies_wait_for_the_work_that_is_queued(daemon, simulator, tmp_path, ki
 
         # Without the wait for the event, this test would fail.
         simulator.set("no-waits")
-        gpu.put_later(address, later, 999000)
+        release = gpu.put_when_released(address, later)
         save(client, state, tmp_path)
+        release()
         assert_same(dcpd.read(tmp_path)["w"], new)
 
 
-def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulator, tmp_path):
+def test_gpus_are_found_by_uuid_and_staging_buffers_are_pinned_once(
+    start_daemon, simulator, tmp_path
+):
     daemon = start_daemon(DCPD_SIM_DEVICES="2,0,1")
     whole = numbered(600, 800)
 
@@ -204,17 +178,18 @@ def test_gpus_are_found_by_uuid_and_images_are_pinned_once(start_daemon, simulat
     worker = daemon.status()["cuda_worker_pid"]
     calls = simulator.calls_of(worker)
     del calls["copy"], calls["pin-other"]
-    # Two images for the saves and one for the load. Each rank has four allocations and a probe, and
-    # its trial opens two of those once more.
+    # The saves have two staging buffers and the load has one. Each rank has four allocations and a
+    # probe, and its trial opens two of them once more.
     assert calls == {"context-0": 1, "context-1": 1, "pin": 3, "open": 14, "close": 14}
-    if (policies := pathlib.Path(f"/proc/{worker}/numa_maps")).exists():
-        images = [line for line in policies.read_text().splitlines() if "dcpd-staging" in line]
-        assert [line.split()[1] for line in images] == ["prefer:0"] * 3
+    if not (policies := pathlib.Path(f"/proc/{worker}/numa_maps")).exists():
+        pytest.skip("the last check needs a kernel with NUMA")
+    buffers = [line for line in policies.read_text().splitlines() if "dcpd-staging" in line]
+    assert [line.split()[1] for line in buffers] == ["prefer:0"] * 3
 
 
-@pytest.mark.parametrize("fate", ["killed", "poisoned"])
-def test_a_failed_worker_fails_only_the_save_in_flight(daemon, simulator, tmp_path, fate):
-    marker = "poison-cuMemcpyDtoHAsync_v2" if fate == "poisoned" else "none"
+@pytest.mark.parametrize("fault", ["killed", "poisoned"])
+def test_a_failed_worker_fails_only_the_save_in_flight(daemon, simulator, tmp_path, fault):
+    marker = "poison-cuMemcpyDtoHAsync_v2" if fault == "poisoned" else "none"
 
     @on_ranks(1)
     def _(rank):
@@ -223,12 +198,17 @@ def test_a_failed_worker_fails_only_the_save_in_flight(daemon, simulator, tmp_pa
         state = gpu.state(address, {"w": old})
         save(client, state, tmp_path)
         simulator.set(marker)
-        gpu.put_later(address, new, 999000 if fate == "killed" else 0)
-        if fate == "killed":
-            threading.Timer(
-                0.5, os.kill, (daemon.status()["cuda_worker_pid"], signal.SIGKILL)
-            ).start()
-        with raises("CUDA worker ended"):
+        release, worker = gpu.put_when_released(address, new), daemon.status()["cuda_worker_pid"]
+        opened = simulator.calls_of(worker)["open"]
+
+        def kill_in_mid_save():
+            if fault == "killed":
+                wait_until(lambda: simulator.calls_of(worker)["open"] > opened)
+                os.kill(worker, signal.SIGKILL)
+                wait_until(lambda: not is_running(worker))
+            release()
+
+        with meanwhile(kill_in_mid_save), raises("CUDA worker ended"):
             save(client, state, tmp_path)
         simulator.clear(marker)
         assert_same(dcpd.read(tmp_path), {"w": old})
@@ -282,7 +262,7 @@ def test_imports_are_closed_when_a_trainer_gives_up(
     def calls():
         return simulator.calls_of(daemon.status()["cuda_worker_pid"])
 
-    @on_ranks(1)
+    @on_ranks(1, killed=ending == "killed")
     def _(rank):
         gpu, client, block = simulated_gpu(), connect(), numbered(1000, 1000)
         address = gpu.put(block, kind)
@@ -290,23 +270,23 @@ def test_imports_are_closed_when_a_trainer_gives_up(
         wait_until(lambda: calls()["pin"])
         if ending == "killed":
             die()
-        threading.Timer(0.3, daemon.mend).start()
-        request.close()
+        with once_blocked(daemon.mend):
+            request.close()
         gpu.free(address)
 
     wait_until(lambda: calls()["close"] == calls()["open"] > 0)
     assert not (tmp_path / "manifest.dcpd").exists()
     worker = daemon.status()["cuda_worker_pid"]
-    daemon.process.kill()
+    daemon.kill()
     wait_until(lambda: not is_running(worker))
 
 
 @pytest.mark.parametrize("kind", ["plain", "vmm"])
 @pytest.mark.parametrize("moment", ["before the call", "during the copy"])
-def test_the_worker_lets_go_when_the_daemon_is_silent(
+def test_the_worker_closes_its_imports_when_the_daemon_is_silent(
     start_daemon, simulator, tmp_path, moment, kind
 ):
-    """The simulator objects if it holds memory that is freed, or opens it later."""
+    """The simulator reports a worker that holds memory which is freed, or opens it later."""
     daemon = start_daemon("--memory", "1M")
     daemon.stall()
 
@@ -394,10 +374,11 @@ def test_the_simulator_is_as_strict_as_it_claims(simulator):
     def _(rank):
         gpu, old, new, seen = simulated_gpu(), numbered(9), numbered(9, start=1), numbered(9) * 0
         address = gpu.put(old)
-        gpu.put_later(address, new, 300000)
+        release = gpu.put_when_released(address, new)
         gpu.call("cuMemcpyDtoHAsync_v2", seen.data_ptr(), address, seen.nbytes, None)
         assert torch.equal(seen, old)
-        for misdeed, number in (
+        release()
+        for misbehave, number in (
             (lambda: ctypes.string_at(address, 1), signal.SIGSEGV),
             (
                 lambda: (
@@ -409,7 +390,7 @@ def test_the_simulator_is_as_strict_as_it_claims(simulator):
         ):
             if (child := os.fork()) == 0:
                 signal.signal(number, signal.SIG_DFL)
-                misdeed()
+                misbehave()
                 os._exit(0)
             assert os.WTERMSIG(os.waitpid(child, 0)[1]) == number
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 from dcpd import _native
 from driver import connect, load, save
-from harness import assert_same, dcpctl, is_running, numbered, on_ranks, raises, wait_until
+from harness import assert_same, dcpctl, numbered, on_ranks, raises
 from simulator import simulated_gpu
+from waiting import is_running, wait_until
 
 pytestmark = pytest.mark.usefixtures("simulator")
 MIB = 1 << 20
@@ -161,7 +162,7 @@ def test_saves_after_a_checkpointers_first_step_pin_nothing(
         assert_same(dcpd.read(tmp_path / "step-4"), {"w": values})
 
 
-def test_a_checkpointers_first_step_gives_a_host_image_its_pages(daemon, tmp_path):
+def test_a_checkpointers_first_step_gives_a_host_staging_buffer_its_pages(daemon, tmp_path):
     def shared_kib():
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith("RssShmem"))

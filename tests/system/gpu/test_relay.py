@@ -6,16 +6,17 @@ import dcpd
 import pytest
 import torch
 from driver import connect, load
-from harness import FORK, numbered, on_ranks, wait_until
+from harness import FORK, numbered, on_ranks
 from simulator import NCCL, Simulator, simulated_gpu
+from waiting import wait_until
 
-# More than one parcel, and no whole number of blocks.
+# It takes more than one NCCL transfer, and is not a whole number of blocks.
 WHOLE = numbered(9001, 1111)
 
 
 @pytest.fixture
 def start_nodes(simulator, start_daemon, tmp_path, tmp_path_factory):
-    """Each has a simulator's folder of its own, and holds the checkpoint in `tmp_path`."""
+    """Starts daemons that each have a simulator folder, and saves a checkpoint in `tmp_path`."""
     daemons = []
 
     def start(count, *flags):
@@ -40,7 +41,7 @@ def load_on(nodes, folder, rows=lambda rank: slice(0, None), each=2, **variables
     count, tickets = len(nodes) * each, FORK.SimpleQueue()
     attempt = os.urandom(8).hex()
     before = sum(node.status()["bytes_read"] for node in nodes)
-    settings = {"DCPD_NCCL": "on", "DCPD_NCCL_LIBRARY": str(NCCL), "DCPD_SILENCE": "2s"} | variables
+    settings = {"DCPD_NCCL": "on", "DCPD_NCCL_LIBRARY": str(NCCL)} | variables
 
     @on_ranks(
         count,
@@ -86,7 +87,7 @@ def test_each_group_of_replicas_has_a_relay(start_nodes, tmp_path):
 
 
 @pytest.mark.parametrize("setting", ["", "off", "auto"])
-def test_a_small_load_and_a_setting_do_without(start_nodes, tmp_path, setting):
+def test_a_small_load_and_a_setting_do_without_nccl(start_nodes, tmp_path, setting):
     nodes = start_nodes(2)
     assert load_on(nodes, tmp_path, DCPD_NCCL=setting) >= 2
     assert not any(calls_on(node)["communicator"] for node in nodes)
@@ -105,11 +106,11 @@ FAULTS = {
 
 def test_any_fault_of_one_node_ends_in_plain_reads(start_nodes, tmp_path):
     nodes = start_nodes(2)
-    for marker, heard in FAULTS.items():
+    for marker, logged in FAULTS.items():
         nodes[0].simulator.set(marker)
         assert load_on(nodes, tmp_path, each=1, DCPD_SILENCE="1s") > 1.1, marker
         nodes[0].simulator.clear(marker)
-        assert heard in nodes[1].log.read_text().splitlines()[-1], marker
+        assert logged in nodes[1].log.read_text().splitlines()[-1], marker
     assert "wrong checksum" in nodes[0].log.read_text()
     assert load_on(nodes, tmp_path, each=1) < 1.02
     for node in nodes:
@@ -118,5 +119,6 @@ def test_any_fault_of_one_node_ends_in_plain_reads(start_nodes, tmp_path):
 
 def test_without_nccl_the_nodes_read_by_themselves(start_nodes, tmp_path):
     nodes = start_nodes(2)
-    assert load_on(nodes, tmp_path, DCPD_NCCL_LIBRARY="/nonexistent/libnccl.so.2") >= 2
+    missing = "/nonexistent/libnccl.so.2"
+    assert load_on(nodes, tmp_path, DCPD_NCCL_LIBRARY=missing, DCPD_SILENCE="2s") >= 2
     assert "NCCL 2.14 or newer did not load" in nodes[0].log.read_text()

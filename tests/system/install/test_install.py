@@ -17,11 +17,11 @@ import pytest
 import torch.distributed as dist
 from cluster import spread_over
 from driver import connect
-from gpu.test_gpu import round_trip
-from harness import BUILD, ROOT, built_once, dcpctl, on_ranks, started_in, wait_until
+from harness import BUILD, ROOT, built_once, dcpctl, on_ranks, started_in
 from runs import assert_stored, await_root, state_at, train
 from runs import run as run_ranks
-from simulator import simulated_gpu
+from simulator import round_trip, simulated_gpu
+from waiting import wait_until
 
 SCRIPT = """
 import sys, torch, dcpd
@@ -141,10 +141,10 @@ def test_the_wheel_needs_only_libc(wheel, runtime, tmp_path):
     (crypto,) = target.rglob("libcrypto*")
     assert b'OPENSSLDIR: "/usr/lib/dcpd/ssl"' in crypto.read_bytes()
 
-    hidden = ()
-    if can_mount():
-        libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
-        hidden = ("unshare", "-m", "bash", "-c", HIDE, "-", libraries)
+    if not can_mount():
+        pytest.skip("the last checks need the right to make a mount namespace")
+    libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
+    hidden = ("unshare", "-m", "bash", "-c", HIDE, "-", libraries)
     environment = os.environ | {"PYTHONPATH": str(target)}
     run(*hidden, sys.executable, "-c", SCRIPT, target, cwd=tmp_path, env=environment)
     assert "is sound" in run(*hidden, target / "bin/dcpctl", "verify", tmp_path / "checkpoint")
@@ -293,7 +293,7 @@ def test_the_debian_package_has_the_notices_of_what_is_linked_in(tmp_path_factor
 
 
 def test_an_upgrade_harms_no_running_embedded_daemon(wheel, simulator, runtime, tmp_path):
-    """Whatever the daemon does first after its files have gone: a CUDA worker, gRPC and TLS."""
+    """The daemon first needs a CUDA worker, gRPC and TLS after its files have been removed."""
     target = tmp_path / "target"
     pip_install(wheel, target)
     variables = {

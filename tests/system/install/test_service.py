@@ -2,16 +2,16 @@
 
 import contextlib
 import json
-import os
 import re
 import shutil
 import time
 
 import dcpd
 import pytest
-from harness import FORK, ROOT, Ranks, assert_same, built_once, wait_until
+from harness import FORK, ROOT, Ranks, assert_same, built_once, die
 from runs import assert_stored, await_root, state_at, train
 from systemd import Machine
+from waiting import outlast, wait_until
 
 NOBODY, OTHER = 65534, 65533
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
@@ -41,37 +41,37 @@ def build_trainer(machine):
 
 
 def test_snapshots_outlive_a_crash_and_a_restart_and_a_stop_flushes(machine, tmp_path):
-    meeting = FORK.Barrier(3)
+    barrier = FORK.Barrier(3)
 
     def loop(rank):
         state = state_at(0)
         saver = dcpd.Checkpointer(tmp_path, state, memory_every=1)
         for last in (20, 40, 60):
             train(saver, state, last - 19, last)
-            meeting.wait(60)
-            meeting.wait(60)
+            barrier.wait(60)
+            barrier.wait(60)
             if last == 60:
-                os._exit(0)
+                die()
             state |= state_at(-1)
             assert (saver.resume(), saver.resumed_from) == (last, "memory")
             assert_same(state, state_at(last))
 
     machine.run("systemctl", "start", "dcpd.socket")
     assert machine.show("ActiveState") == "inactive"
-    ranks = Ranks(2, loop, lambda rank: {"DCPD_JOB": "llama"})
+    ranks = Ranks(2, loop, lambda rank: {"DCPD_JOB": "llama"}, killed=True)
     commands = (["kill", "--signal=KILL"], ["restart"], ["stop", "dcpd.socket"])
     try:
         for turn, command in enumerate(commands, 1):
-            meeting.wait(60)
+            barrier.wait(60)
             await_root(machine, snapshots=[20 * turn])
-            # The root, two images, a manifest and a record: none of an earlier step.
+            # These are the root, two snapshot buffers, a manifest and a record, all of this step.
             wait_until(lambda: machine.show("NFileDescriptorStore") == "5")
             pid = machine.show("MainPID")
             machine.run("systemctl", *command, "dcpd.service")
             if "stop" in command:
                 assert dcpd.steps(tmp_path)[-1] == 60 and machine.show("Result") == "success"
             wait_until(lambda pid=pid: machine.show("MainPID") != pid)
-            meeting.wait(60)
+            barrier.wait(60)
     finally:
         ranks.results()
     machine.run("systemctl", "start", "dcpd.service")
@@ -127,7 +127,7 @@ def test_each_user_has_a_daemon_and_finds_it(machine):
     doctor = machine.run("dcpctl", "doctor", "--size", "1M", machine.folder, user=NOBODY).stdout
     assert f"dcpd (pid {status['pid']})" in doctor and re.search("direct I/O +ok", doctor)
 
-    # By the socket's mode; and where that does not count, by the daemon.
+    # The socket's mode keeps other users out. Where the mode does not, the daemon refuses them.
     socket = ("dcpctl", "status", "--address", "unix:/run/dcpd/dcpd@nobody.sock")
     assert "Permission denied" in machine.run(*socket, user=OTHER, check=False).stderr
     assert "a dcpd serves one user" in machine.run(*socket, check=False).stderr
@@ -154,6 +154,7 @@ def test_an_idle_daemon_sleeps_and_the_watchdog_replaces_one_that_hangs(machine)
     pid = machine.show("MainPID")
     assert machine.show("StatusText") == "Listening on unix:/run/dcpd/dcpd.sock"
     before = wakings(pid)
+    # The wakings are counted over this time.
     time.sleep(2)
     assert wakings(pid) - before <= 2
     resident = re.search(r"VmRSS:\s+(\d+)", machine.run("cat", f"/proc/{pid}/status").stdout)
@@ -163,7 +164,7 @@ def test_an_idle_daemon_sleeps_and_the_watchdog_replaces_one_that_hangs(machine)
     machine.run("systemctl", "daemon-reload")
     machine.run("systemctl", "restart", "dcpd.service")
     pid = machine.show("MainPID")
-    time.sleep(3)
+    outlast(2)
     assert machine.show("MainPID") == pid
     machine.run("systemctl", "kill", "--signal=STOP", "dcpd.service")
     wait_until(lambda: machine.show("MainPID") not in (pid, "0"))

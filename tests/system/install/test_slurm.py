@@ -1,5 +1,5 @@
-"""The example batch script under a real Slurm of one node. That has no authentication, and so lives
-in namespaces of its own."""
+"""The example batch script under a real Slurm of one node. That Slurm has no authentication, so it
+runs in namespaces of its own."""
 
 import os
 import pathlib
@@ -8,12 +8,14 @@ import subprocess
 
 import dcpd
 import pytest
-from harness import ROOT, wait_until
+from harness import ROOT
+from waiting import is_running, wait_until
 
 pytestmark = pytest.mark.long
 
 CONFIG = """
 ClusterName=test
+FirstJobId={first_job}
 SlurmctldHost=localhost(127.0.0.1)
 AuthType=auth/none
 CredType=cred/none
@@ -47,7 +49,10 @@ slurmctld -c && slurmd -c && exec sleep infinity
 def slurm(tmp_path, monkeypatch):
     if not shutil.which("slurmctld") or os.geteuid() != 0:
         pytest.skip("needs Slurm, and the right to make namespaces")
-    (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path))
+    # The script names its socket in /tmp after the job's id, and tests that run at the same time
+    # share /tmp. So each Slurm numbers its jobs from an id of its own.
+    first_job = 10 * os.getpid()
+    (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path, first_job=first_job))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     process = subprocess.Popen(
         ["unshare", "-npuf", "--mount-proc", "--kill-child", "sh", "-c", BOOT]
@@ -65,6 +70,9 @@ def slurm(tmp_path, monkeypatch):
     finally:
         process.kill()
         process.wait()
+        wait_until(lambda: not is_running(first))
+        for leftover in pathlib.Path("/tmp").glob(f"dcpd-job-{first_job}.sock*"):
+            leftover.unlink()
 
 
 @pytest.mark.timeout(900)

@@ -9,12 +9,13 @@ import subprocess
 import dcpd
 import pytest
 import torch.distributed as dist
+from c_example import run_trainers
 from cluster import spread_over
 from dcpd import _native
 from dcpd._job import find_job
-from harness import BUILD, on_ranks, raises, wait_until
+from harness import BUILD, on_ranks, raises
 from runs import ROWS, assert_stored, await_root, run, state_at
-from saves.test_c_trainer import run_trainers
+from waiting import wait_until
 
 HALF_OF_THE_STATE = ROWS * 4000 // 2
 
@@ -83,7 +84,7 @@ def test_what_the_ranks_put_in_the_store_admits_nobody(nodes, tmp_path):
             assert key not in stored and key.hex().encode() not in stored
             assert b"dcpd:" not in stored
 
-            # Whoever has the rest, and has found the port, is refused.
+            # A client that has all but the key, and has found the port, is refused.
             address = nodes[1].status()["jobs"][0]["coordinator"]
             os.environ["DCPD_ADDRESS"] = nodes[2].address
             stranger = _native.Client(notice["job"], notice["attempt"], 1, 2, address)
@@ -117,6 +118,7 @@ def test_c_trainers_meet_again_after_a_restart_by_torchrun(start_services, tmp_p
             wait_until(lambda rank=rank: "has connected" in daemons[rank].log.read_text())
         if died == "in-training":
             wait_until((tmp_path / "many/manifest.dcpd").exists)
+        assert all(process.poll() is None for process in first)
     finally:
         for process in first:
             process.kill()

@@ -5,18 +5,19 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 
 import dcpd
 import pytest
 import torch
 import torch.distributed as dist
+from c_example import run_trainers
 from cluster import Authority, free_port, spread_over
 from dcpd import _native
 from dcpd._job import find_job
 from harness import (
     BUILD,
+    FORK,
+    Ranks,
     assert_same,
     long,
     numbered,
@@ -24,9 +25,8 @@ from harness import (
     raises,
     sharded,
     started_in,
-    wait_until,
 )
-from saves.test_c_trainer import run_trainers
+from waiting import outlast, wait_until
 
 
 def state(dim, scale=1):
@@ -35,7 +35,7 @@ def state(dim, scale=1):
         "replicated": {n: numbered(200, 200, start=n) * scale for n in range(3)},
         "a.b": numbered(2) * scale,
         "a": {"b": numbered(3) * scale},
-        # More than gRPC takes in one message.
+        # This is more than gRPC takes in one message.
         "notes": bytes(range(256)) * 24000 * scale,
     }
 
@@ -89,7 +89,7 @@ def test_a_peer_without_a_valid_certificate_can_do_nothing(
         waiting = save(first, 0)
         with raises("lost the coordinator at 10.77.0.1:7420: .*certificate"):
             save(stranger, 1, "10.77.0.1:7420").wait(_native.DONE)
-        # It has neither taken the seat nor harmed the round.
+        # The stranger has neither taken rank 1's place nor harmed the round.
         assert not waiting.poll(_native.DONE) and not os.listdir(tmp_path)
         save(friend, 1, "10.77.0.1:7420").wait(_native.DONE)
         waiting.wait(_native.DONE)
@@ -108,83 +108,108 @@ def test_plain_text_needs_loopback_or_the_flag(network, start_daemon):
             _native.Client("job", "attempt", 1, 2, "10.77.0.1:7420")
 
 
-FATES = ("killed", "paused", "cut-off")
+FAULTS = ("killed", "paused", "cut-off")
 PHASES = ("gathering", "copying", "writing", "committing", "loading")
+STALLS = {
+    "copying": ("pwrite",),
+    "writing": ("pwrite",),
+    "committing": ("fsync", "manifest.unfinished"),
+    "loading": ("pread", "shard-"),
+}
 
 
-# Every run has the coordinator (0) and a member (2) lost in each phase, by the fates in turn.
+# Every run has the coordinator (0) and a member (2) lost in each phase, by the faults in turn.
 @pytest.mark.parametrize(
-    ("fate", "victim", "phase"),
+    ("fault", "victim", "phase"),
     [
-        (fate, victim, phase) if fate == FATES[(turn + victim) % 3] else long(fate, victim, phase)
-        for fate in FATES
+        (fault, victim, phase)
+        if fault == FAULTS[(turn + victim) % 3]
+        else long(fault, victim, phase)
+        for fault in FAULTS
         for victim in (0, 2)
         for turn, phase in enumerate(PHASES)
     ],
 )
-def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
+def test_a_lost_node(start_services, network, tmp_path, fault, victim, phase):
     daemons = start_services("--memory", "1M" if phase == "copying" else "1G")
-    silence = 30 if fate == "killed" else 2
-    environment = spread_over(daemons, DCPD_SILENCE=f"{silence}s")
+    # A killed daemon is given a third of the peer timeout to come back.
+    environment = spread_over(daemons, DCPD_SILENCE="6s" if fault == "killed" else "2s")
     whole = numbered(1500, 1000)
+    barrier, lost = FORK.Barrier(4), FORK.Event()
+    staged, failed = FORK.Semaphore(0), FORK.Semaphore(0)
 
-    def strike():
-        if fate == "cut-off":
-            network.cut(victim)
-        else:
-            os.kill(daemons[victim].pid, signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
-
-    @on_ranks(3, environment)
-    def errors(rank):
+    def call(rank):
         dcpd.save({"w": sharded(whole)}, tmp_path)
         new = {"w": sharded(whole + 1)}
-        if rank == 0 and phase == "committing":
-            daemons[0].stall("fsync", "manifest.unfinished")
-        elif rank == 0 and phase != "gathering":
-            # A coordinator that is cut off needs nothing more from members that have finished.
-            behind = 2 if fate == "cut-off" else victim
-            daemons[behind].stall(*(("pread", "shard-") if phase == "loading" else ()))
-        dist.barrier()
-        start = time.monotonic()
-        if rank == 1:
-            threading.Timer(1, strike).start()
+        barrier.wait(60)
+        barrier.wait(60)
         if phase == "gathering" and rank == victim:
-            time.sleep(1.3)
+            assert lost.wait(60)
         try:
             if phase == "loading":
                 dcpd.load(new, tmp_path)
             else:
-                if rank == 0 and phase == "committing" and victim:
-                    threading.Timer(1.5, daemons[0].mend).start()
                 pending = dcpd.async_save(new, tmp_path)
                 assert phase in ("writing", "committing")
-                if rank == 0 and phase == "committing" and fate == "cut-off":
-                    threading.Timer(4.5, daemons[0].mend).start()
+                staged.release()
                 pending.result()
         except dcpd.CheckpointError as error:
-            # A closed connection is noticed long before the silence is over.
-            assert time.monotonic() - start < 16
+            failed.release()
             return str(error)
+
+    # A stalled call of one daemon holds the round in the phase. A coordinator that is cut off needs
+    # nothing more from members that have finished, so a member stalls in that case.
+    stalled = daemons[0 if phase == "committing" else 2 if fault == "cut-off" else victim]
+    stall = STALLS.get(phase)
+    ranks = Ranks(3, call, environment)
+    barrier.wait(60)
+    if stall:
+        stalled.stall(*stall)
+    barrier.wait(60)
+    if stall:
+        stalled.await_stall(stall[0])
+    for node, daemon in enumerate(daemons):
+        if (phase, node) != ("gathering", victim):
+            wait_until(lambda d=daemon: any(job["in_flight"] for job in d.status()["jobs"]))
+    if phase in ("writing", "committing"):
+        assert all(staged.acquire(timeout=60) for _ in range(3))
+
+    if fault == "killed":
+        daemons[victim].kill()
+    elif fault == "paused":
+        daemons[victim].process.send_signal(signal.SIGSTOP)
+    else:
+        network.cut(victim)
+    lost.set()
+
+    if (phase, victim) == ("committing", 2):
+        daemons[0].mend()
+    elif (phase, fault) == ("committing", "cut-off"):
+        # The coordinator commits only after both members have given it up.
+        assert all(failed.acquire(timeout=60) for _ in range(2))
+        daemons[0].mend()
+    errors = ranks.results()
+    if fault == "killed":
+        # A closed connection is noticed as such, and not through the peer timeout.
+        assert not any("silent" in error for error in filter(None, errors)), errors
 
     # Once every node's files are on storage, only the coordinator matters.
     committed = phase == "committing" and errors[0] is None
     if committed:
-        assert (victim == 2 and errors[1] is None) or fate == "cut-off"
+        assert (victim == 2 and errors[1] is None) or fault == "cut-off"
     for rank, error in enumerate(errors):
         if not committed or rank == victim != 0:
             # A coordinator that is cut off sees the others go.
-            assert f"node{victim}" in error or (fate, victim, rank) == ("cut-off", 0, 0), errors
+            assert f"node{victim}" in error or (fault, victim, rank) == ("cut-off", 0, 0), errors
 
     network.plug(victim)
-    if fate == "killed" or (phase, victim) == ("committing", 0):
-        daemons[victim].process.kill()
-        daemons[victim].process.wait()
-        daemons[victim].start()
+    if fault == "killed" or (phase, victim) == ("committing", 0):
+        daemons[victim].replace()
     daemons[victim].process.send_signal(signal.SIGCONT)
     for daemon in daemons:
         daemon.mend()
-    if (fate, victim, phase) == ("paused", 0, "writing"):
-        # It may wake to find all nodes' files in place, before it finds that the others have left.
+    if (fault, victim, phase) == ("paused", 0, "writing"):
+        # The coordinator may wake to find all nodes' files in place before it misses the others.
         wait_until(lambda: not any(job["in_flight"] for job in daemons[0].status()["jobs"]))
         committed = torch.equal(dcpd.read(tmp_path)["w"], whole + 1)
 
@@ -199,9 +224,10 @@ def test_a_lost_node(start_services, network, tmp_path, fate, victim, phase):
 
 def test_a_member_that_dies_with_an_order_unread_is_noticed_at_once(start_services, tmp_path):
     daemons = start_services()
-    daemons[1].stall()
+    daemons[0].stall("fsync", "manifest.unfinished")
 
-    @on_ranks(3, spread_over(daemons))
+    # A killed daemon is given a third of the peer timeout to come back.
+    @on_ranks(3, spread_over(daemons, DCPD_SILENCE="12s"))
     def _(rank):
         pending = dcpd.async_save({"w": sharded(numbered(1500, 1000))}, tmp_path)
         if rank == 2:
@@ -209,42 +235,47 @@ def test_a_member_that_dies_with_an_order_unread_is_noticed_at_once(start_servic
                 pending.result()
             return
         if rank == 0:
-            # The last node finishes, and stops before it can be told of the commit.
-            time.sleep(2)
+            # The last node has finished, and stops before it can be told of the commit.
+            daemons[0].await_stall("fsync")
             os.kill(daemons[2].pid, signal.SIGSTOP)
-            daemons[1].mend()
+            daemons[0].mend()
         pending.result()
         if rank == 0:
-            os.kill(daemons[2].pid, signal.SIGKILL)
+            daemons[2].kill()
         with raises("node node2 has exited or closed its connection"):
             dcpd.save({"n": 1}, tmp_path)
 
 
-def test_a_job_rides_out_a_partition_between_its_saves(start_services, network, tmp_path):
+def test_a_job_survives_a_partition_between_its_saves(start_services, network, tmp_path):
     @on_ranks(3, spread_over(start_services(), DCPD_SILENCE="3s"))
     def _(rank):
         dcpd.save({"w": sharded(numbered(9))}, tmp_path)
+        dist.barrier()
         if rank == 0:
-            time.sleep(0.5)
             network.cut(1)
-            time.sleep(4)
+            outlast(3)
             network.plug(1)
-            time.sleep(3)
+            # TCP has backed off, and sends again only after a pause.
+            wait_until(lambda: network.is_drained(0) and network.is_drained(1))
         dist.barrier()
         dcpd.save({"w": sharded(numbered(8))}, tmp_path)
 
 
-def test_slow_storage_is_no_silence(nodes, tmp_path):
-    @on_ranks(3, spread_over(nodes, DCPD_SILENCE="2s"))
-    def _(rank):
-        if rank == 1:
-            nodes[1].stall()
-            threading.Timer(4, nodes[1].mend).start()
-        dcpd.save({"w": sharded(numbered(9))}, tmp_path)
+def test_slow_storage_does_not_trip_the_peer_timeout(nodes, tmp_path):
+    nodes[1].stall()
+    ranks = Ranks(
+        3,
+        lambda rank: dcpd.save({"w": sharded(numbered(9))}, tmp_path).bytes,
+        spread_over(nodes, DCPD_SILENCE="2s"),
+    )
+    nodes[1].await_stall()
+    outlast(2)
+    nodes[1].mend()
+    assert all(ranks.results())
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows", "complaint"),
+    ("shape", "rows", "message"),
     [
         (
             lambda rank: 12 if rank < 3 else 4,
@@ -264,14 +295,14 @@ def test_slow_storage_is_no_silence(nodes, tmp_path):
     ],
     ids=["shapes", "overlap", "gap"],
 )
-def test_shards_that_do_not_fit_together(nodes, tmp_path, shape, rows, complaint):
+def test_shards_that_do_not_fit_together(nodes, tmp_path, shape, rows, message):
     @on_ranks(4, lambda rank: {"DCPD_ADDRESS": nodes[min(rank, 2)].address})
     def errors(rank):
         native, data = _native.State(), numbered(4)
         leaf = native.add_tensor(("w",), _native.dtype_number("int32"), [shape(rank)])
         native.add_shard(leaf, rows(rank)[:1], rows(rank)[1:], [1], None)
         native.set_data([data.data_ptr()])
-        with raises(complaint) as caught:
+        with raises(message) as caught:
             find_job(None, False).client.save(native, bytes(tmp_path)).wait(_native.DONE)
         return str(caught.value)
 

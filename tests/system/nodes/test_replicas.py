@@ -9,28 +9,29 @@ import dcpd
 import pytest
 import torch.distributed as dist
 from cluster import free_port, spread_over
-from harness import dcpctl, is_running, on_ranks, raises, wait_until
-from runs import assert_stored, await_root, replace, root_of, run, state_at, train
+from harness import dcpctl, die, on_ranks, raises
+from runs import ROWS, assert_stored, await_root, root_of, run, state_at, train
+from waiting import is_running, wait_until
 
 
 def kill_once_replicated(daemons, victims, step):
-    def strike(rank):
+    def kill(rank):
         if rank == 0:
             for daemon in daemons:
                 await_root(daemon, replicated=step)
             for victim in victims:
-                os.kill(daemons[victim].pid, signal.SIGKILL)
+                daemons[victim].kill()
 
-    return strike
+    return kill
 
 
 @pytest.mark.parametrize("victim", [0, 2], ids=["coordinator", "member"])
 def test_a_survivor_writes_the_files_of_a_lost_node(start_services, tmp_path, victim):
     daemons = start_services()
-    strike = kill_once_replicated(daemons, [victim], 4)
-    run(3, tmp_path, 4, spread_over(daemons), memory_every=1, killed=True, before_end=strike)
+    kill = kill_once_replicated(daemons, [victim], 4)
+    run(3, tmp_path, 4, spread_over(daemons), memory_every=1, killed=True, before_end=kill)
     wait_until(lambda: dcpd.steps(tmp_path))
-    replace(daemons[victim])
+    daemons[victim].replace()
     assert_stored(tmp_path, [4])
 
 
@@ -38,10 +39,10 @@ def test_a_survivor_writes_the_files_of_a_lost_node(start_services, tmp_path, vi
 def test_a_replacement_restores_from_replicas_alone(nodes, tmp_path, victim):
     for daemon in nodes:
         daemon.fail("pwrite", errno.EROFS, "step-4")
-    strike = kill_once_replicated(nodes, [victim], 4)
-    run(3, tmp_path, 4, spread_over(nodes), memory_every=1, killed=True, before_end=strike)
-    replace(nodes[victim])
-    # On other nodes, and cut the other way.
+    kill = kill_once_replicated(nodes, [victim], 4)
+    run(3, tmp_path, 4, spread_over(nodes), memory_every=1, killed=True, before_end=kill)
+    nodes[victim].replace()
+    # The ranks come back on other nodes, sharded along the other dimension.
     moved = spread_over(nodes[::-1])
     assert run(3, tmp_path, 5, moved, memory_every=1, dim=1) == (4, "memory")
     for daemon in nodes:
@@ -50,41 +51,43 @@ def test_a_replacement_restores_from_replicas_alone(nodes, tmp_path, victim):
 
 
 def test_two_replicas_outlive_two_nodes(nodes, tmp_path):
-    strike = kill_once_replicated(nodes, [0, 1], 2)
+    kill = kill_once_replicated(nodes, [0, 1], 2)
     options = {"memory_every": 1, "replicas": 2}
-    run(3, tmp_path, 2, spread_over(nodes), killed=True, before_end=strike, **options)
+    run(3, tmp_path, 2, spread_over(nodes), killed=True, before_end=kill, **options)
     assert run(2, tmp_path, 2, **options) == (2, "memory")
 
 
 def test_the_replicated_step_stays_until_its_successor_is_everywhere(nodes, tmp_path):
-    """At this rate a replica takes two seconds, and the trainers go on meanwhile."""
+    """At this rate the first replica takes two seconds. The state then grows, so that the second
+    would take a minute, and the trainers go on meanwhile."""
 
-    @on_ranks(2, spread_over(nodes))
+    @on_ranks(2, spread_over(nodes), killed=True)
     def _(rank):
         state = state_at(0)
         saver = dcpd.Checkpointer(tmp_path, state, memory_every=1, replica_rate="640KiB/s")
         train(saver, state, 1, 1)
         await_root(nodes[rank], replicated=1)
+        state |= state_at(0, rows=30 * ROWS)
         train(saver, state, 2, 5)
         await_root(nodes[rank], replicated=1, snapshots=[1, 2, 5], skipped=0)
         dist.barrier()
-        os.kill(nodes[1].pid, signal.SIGKILL)
-        os.kill(os.getpid(), signal.SIGKILL)
+        nodes[1].kill()
+        die()
 
     assert root_of(nodes[0])["replication_ms"] >= 1900
-    replace(nodes[1])
+    nodes[1].replace()
     assert run(2, tmp_path, 1, spread_over(nodes), memory_every=1) == (1, "memory")
     assert_stored(tmp_path, [1])
 
 
 def test_without_replicas_a_lost_node_costs_the_steps_since_storage(nodes, tmp_path):
-    strike = (
+    kill = (
         lambda rank: await_root(nodes[rank], snapshots=[3], durable=2),
-        lambda rank: os.kill(nodes[1].pid, signal.SIGKILL),
+        lambda rank: nodes[1].kill(),
     )
     options = {"every": 2, "memory_every": 1, "replicas": 0}
-    run(2, tmp_path, 3, spread_over(nodes), killed=True, before_end=strike, **options)
-    replace(nodes[1])
+    run(2, tmp_path, 3, spread_over(nodes), killed=True, before_end=kill, **options)
+    nodes[1].replace()
     assert run(2, tmp_path, 2, spread_over(nodes), **options) == (2, "storage")
     assert_stored(tmp_path, [2])
 
@@ -123,7 +126,7 @@ def test_preempted_daemons_flush_together(nodes, tmp_path, stopped):
     options = {"memory_every": 1, "replicas": 0}
     run(3, tmp_path, 3, spread_over(nodes), killed=True, before_end=preempt, **options)
     assert [nodes[node].process.wait() for node in stopped] == [0] * len(stopped)
-    replace(nodes[2])
+    nodes[2].replace()
     assert_stored(tmp_path, [3])
 
 
@@ -151,12 +154,12 @@ def test_a_node_that_falls_silent(start_services, network, tmp_path):
 
 
 @pytest.mark.parametrize("secured", [True, False], ids=["tls", "plain"])
-def test_a_depot_answers_only_those_with_the_key(start_daemon, tmp_path, secured):
+def test_a_snapshot_server_answers_only_clients_with_the_key(start_daemon, tmp_path, secured):
     port = free_port()
     service = () if secured else ("--peer-listen", f"127.0.0.1:{free_port()}")
     daemons = [start_daemon("--replica-ports", f"{port}-{port}", *service), start_daemon()]
 
-    def pry(rank):
+    def send_without_the_key(rank):
         await_root(daemons[rank], replicated=1)
         for ask in (b"\0\0\0\0", b"\x22\0\0\0\x12\x20" + bytes(32), b"\xff" * 64):
             with socket.create_connection(("127.0.0.1", port), 20) as connection:
@@ -167,8 +170,8 @@ def test_a_depot_answers_only_those_with_the_key(start_daemon, tmp_path, secured
                 except OSError as error:
                     assert error.errno in (errno.ECONNRESET, errno.ENOTCONN)
                     answer = b""
-            # At most an alert of TLS.
+            # The server sends at most a TLS alert.
             assert answer[:1] in (b"", b"\x15")
 
-    run(2, tmp_path, 1, spread_over(daemons), memory_every=1, before_end=pry)
+    run(2, tmp_path, 1, spread_over(daemons), memory_every=1, before_end=send_without_the_key)
     assert_stored(tmp_path, [1])

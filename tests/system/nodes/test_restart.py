@@ -14,15 +14,15 @@ from harness import (
     Ranks,
     assert_same,
     dcpctl,
-    is_running,
+    kill_embedded_daemon,
     numbered,
     on_ranks,
     raises,
     sharded,
     started_in,
-    wait_until,
 )
 from runs import assert_stored, await_root, root_of, run, state_at, train
+from waiting import wait_until
 
 
 def save_and_check(folder, start):
@@ -32,25 +32,37 @@ def save_and_check(folder, start):
     assert_same(state["w"], sharded(numbered(6, 5, start=start)))
 
 
+def stop(daemon, how):
+    if how == signal.SIGKILL:
+        daemon.kill()
+    else:
+        daemon.process.send_signal(how)
+        assert daemon.process.wait(30) == 0, daemon.log.read_text()
+
+
+def restart(daemon, how):
+    stop(daemon, how)
+    daemon.start()
+
+
 def save_across_restarts(daemons, folder, ranks_each):
     """The ranks call at once, before anyone has noticed, and while the daemon is away."""
     turns = [(daemon, how) for daemon in daemons for how in (signal.SIGKILL, signal.SIGTERM)]
-    meeting = FORK.Barrier(len(daemons) * ranks_each + 1)
+    barrier = FORK.Barrier(len(daemons) * ranks_each + 1)
 
     def loop(rank):
         for turn in range(len(turns)):
             save_and_check(folder, turn)
-            meeting.wait(60)
-            meeting.wait(60)
+            barrier.wait(60)
+            barrier.wait(60)
         save_and_check(folder, 100)
 
     ranks = Ranks(len(daemons) * ranks_each, loop, spread_over(daemons, ranks_each))
     try:
         for daemon, how in turns:
-            meeting.wait(60)
-            daemon.process.send_signal(how)
-            assert daemon.process.wait(30) in (0, -signal.SIGKILL), daemon.log.read_text()
-            meeting.wait(60)
+            barrier.wait(60)
+            stop(daemon, how)
+            barrier.wait(60)
             daemon.start()
     finally:
         ranks.results()
@@ -74,24 +86,23 @@ def test_an_embedded_daemon_is_started_again_and_can_be_asked_for_saves(runtime,
         with dcpd.Checkpointer(tmp_path, {"w": numbered(3)}) as saver:
             saver.save(1).result()
             (first,) = started_in(runtime)
-            os.kill(first, signal.SIGKILL)
-            wait_until(lambda: not is_running(first))
+            kill_embedded_daemon(runtime, first)
             wait_until(lambda: dcpctl("save", check=False).returncode == 0)
             saver.step(2)
         assert dcpd.steps(tmp_path) == [1, 2]
 
 
 def test_a_call_that_only_one_rank_has_given_up_on_fails_on_all(daemon, tmp_path):
-    meeting = FORK.Barrier(3)
+    barrier = FORK.Barrier(3)
 
     def loop(rank):
         save_and_check(tmp_path, 1)
-        meeting.wait(60)
-        meeting.wait(60)
+        barrier.wait(60)
+        barrier.wait(60)
         if rank == 0:
             with raises("has exited"):
                 dcpd.save({"w": sharded(numbered(4))}, tmp_path)
-        meeting.wait(60)
+        barrier.wait(60)
         if rank == 1:
             with raises("restarted during this call"):
                 dcpd.save({"w": sharded(numbered(4))}, tmp_path)
@@ -99,22 +110,15 @@ def test_a_call_that_only_one_rank_has_given_up_on_fails_on_all(daemon, tmp_path
 
     ranks = Ranks(2, loop, lambda rank: {"DCPD_SILENCE": "1s" if rank == 0 else "30s"})
     try:
-        meeting.wait(60)
-        daemon.process.kill()
-        daemon.process.wait()
-        meeting.wait(60)
-        wait_until(lambda: meeting.n_waiting == 2)
+        barrier.wait(60)
+        daemon.kill()
+        barrier.wait(60)
+        wait_until(lambda: barrier.n_waiting == 2)
         daemon.start()
         wait_until(lambda: [job["connected"] for job in daemon.status()["jobs"]] == [2])
-        meeting.wait(60)
+        barrier.wait(60)
     finally:
         ranks.results()
-
-
-def restart(daemon, how):
-    daemon.process.send_signal(how)
-    assert daemon.process.wait(30) in (0, -signal.SIGKILL), daemon.log.read_text()
-    daemon.start()
 
 
 HOW = pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["crash", "restart"])
@@ -148,10 +152,8 @@ def test_training_goes_on_across_restarts(nodes, tmp_path, how, turns):
 
 
 @HOW
-def test_snapshots_outlive_the_daemon_in_the_descriptor_store(
-    new_store, start_daemon, tmp_path, how
-):
-    stores = [new_store(), new_store()]
+def test_snapshots_outlive_the_daemon_in_the_fd_store(new_fd_store, start_daemon, tmp_path, how):
+    stores = [new_fd_store(), new_fd_store()]
     daemons = [start_daemon(store=store) for store in stores]
     for daemon in daemons:
         daemon.fail("pwrite", errno.ENOSPC, "step-3")
@@ -166,8 +168,8 @@ def test_snapshots_outlive_the_daemon_in_the_descriptor_store(
     wait_until(lambda: not any(store.entries for store in stores))
 
 
-def test_restarted_daemons_flush_what_a_crash_has_left(new_store, start_daemon, tmp_path):
-    daemons = [start_daemon(store=new_store()) for _ in range(2)]
+def test_restarted_daemons_flush_what_a_crash_has_left(new_fd_store, start_daemon, tmp_path):
+    daemons = [start_daemon(store=new_fd_store()) for _ in range(2)]
 
     crash = (
         lambda rank: await_root(daemons[rank], snapshots=[3]),
@@ -189,8 +191,10 @@ def test_restarted_daemons_flush_what_a_crash_has_left(new_store, start_daemon, 
     assert_stored(tmp_path, [3])
 
 
-def test_a_store_that_was_too_small_gives_no_half_snapshot(new_store, start_daemon, tmp_path):
-    store = new_store()
+def test_an_fd_store_that_was_too_small_gives_no_half_snapshot(
+    new_fd_store, start_daemon, tmp_path
+):
+    store = new_fd_store()
     daemon = start_daemon(store=store)
     daemon.fail("pwrite", errno.ENOSPC, "step-")
     run(2, tmp_path, 1, memory_every=1, killed=True)
@@ -229,17 +233,17 @@ def test_what_the_last_job_has_left_does_not_crowd_out_new_snapshots(start_daemo
         await_root(daemons[rank], replicated=1)
         train(saver, state, 2, 3)
         await_root(daemons[rank], snapshots=[1, 2, 3])
-        meeting.wait(60)
-        meeting.wait(60)
+        barrier.wait(60)
+        barrier.wait(60)
         train(saver, state, 4, 6)
         saver.close()
 
-    meeting = FORK.Barrier(3)
+    barrier = FORK.Barrier(3)
     ranks = Ranks(2, loop, spread_over(daemons))
     try:
-        meeting.wait(60)
+        barrier.wait(60)
         restart(daemons[1], signal.SIGKILL)
-        meeting.wait(60)
+        barrier.wait(60)
     finally:
         ranks.results()
     assert_stored(tmp_path, [1, 6])

@@ -116,12 +116,12 @@ def test_both_ends_are_authenticated(start_gateway, authority, tmp_path, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"), [((), "need a --root"), (("--root", "/tmp"), "needs certificates")]
+    ("flags", "message"), [((), "need a --root"), (("--root", "/tmp"), "needs certificates")]
 )
-def test_tcp_is_never_opened_unguarded(flags, complaint):
+def test_tcp_is_never_opened_unguarded(flags, message):
     command = [BUILD / "bin" / "dcpd", "--listen", "tcp:127.0.0.1:0", *flags]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=30)
-    assert refused.returncode == 1 and complaint in refused.stderr
+    assert refused.returncode == 1 and message in refused.stderr
 
 
 def test_exports_and_single_files_stay_within_the_roots(start_gateway, tmp_path):

@@ -11,8 +11,9 @@ import time
 
 import pytest
 import torch
-from harness import LONG, assert_same, wait_until
-from runs import replace, root_of
+from harness import LONG, assert_same
+from runs import root_of
+from waiting import wait_until
 
 TRAINER = pathlib.Path(__file__).parents[1] / "support" / "chaos_trainer.py"
 KINDS, STEPS_APART = ("trainer", "daemon", "node"), 17
@@ -22,10 +23,10 @@ Event = collections.namedtuple("Event", "what rank step pid")
 
 
 def plan(count):
-    dice = random.Random(count)
-    kinds = dice.sample([KINDS[number % 3] for number in range(count)], count)
+    rng = random.Random(count)
+    kinds = rng.sample([KINDS[number % 3] for number in range(count)], count)
     return [
-        Kill(kind, dice.randrange(2), STEPS_APART * n + dice.randrange(5, 15), dice.random() / 10)
+        Kill(kind, rng.randrange(2), STEPS_APART * n + rng.randrange(5, 15), rng.random() / 10)
         for n, kind in enumerate(kinds)
     ]
 
@@ -55,17 +56,18 @@ class Run:
         steps = [root_of(daemon).get("replicated") for daemon in self.daemons]
         return None if None in steps else min(steps)
 
-    def strike(self, kill):
-        """Returns how many steps have been done twice, or begun twice."""
+    def inflict(self, kill):
+        """Carries out a kill. Returns how many steps have been done twice, or begun twice."""
         wait_until(lambda: (e := self.latest("began", kill.node)) and e.step >= kill.step, 120)
         safe = wait_until(self.replicated) if self.library == "dcpd" else None
+        # The delay moves the kill to a random point within a step.
         time.sleep(kill.delay)
         attempts = len(self.events("resumed"))
         pids = [self.latest("resumed", rank).pid for rank in range(2)]
         if kill.kind != "daemon":
             os.kill(pids[kill.node], signal.SIGKILL)
         if kill.kind != "trainer" and self.library == "dcpd":
-            replace(self.daemons[kill.node])
+            self.daemons[kill.node].replace()
         if kill.kind == "daemon":
             # The trainers go on, unless a save to storage was lost with the daemon.
             wait_until(lambda: self.library != "dcpd" or self.replicated(), 120)
@@ -78,14 +80,17 @@ class Run:
             assert 0 <= lost <= 1 if kill.kind == "trainer" else resumed >= safe, (kill, resumed)
         return lost
 
-    def endure(self, kills):
+    def train_through(self, kills):
         try:
-            lost = [self.strike(kill) for kill in kills]
+            lost = [self.inflict(kill) for kill in kills]
             (self.folder / "may-end").touch()
             assert self.launcher.wait(200) == 0, (self.folder / "log").read_text()
         finally:
             self.launcher.terminate()
             self.launcher.wait()
+        # torchrun restarts the ranks after any failure, so only the kills may have caused restarts.
+        certain = sum(kill.kind != "daemon" for kill in kills)
+        assert certain <= len(self.events("resumed")) // 2 - 1 <= len(kills)
         return lost, [torch.load(self.folder / f"weights-{rank}") for rank in range(2)]
 
 
@@ -99,11 +104,11 @@ class Run:
 def test_kills_change_no_bit_of_the_weights(start_daemon, tmp_path, count, libraries):
     daemons = [start_daemon("--node", f"node{node}") for node in range(2)]
     kills, last = plan(count), STEPS_APART * count + 15
-    _, calm = Run("dcpd", tmp_path / "calm", last, daemons).endure([])
+    _, undisturbed = Run("dcpd", tmp_path / "undisturbed", last, daemons).train_through([])
     print(f"\nsteps lost to {count} kills:", *(f"{kind:>12}" for kind in KINDS))
     for library in libraries:
-        lost, weights = Run(library, tmp_path / library, last, daemons).endure(kills)
-        assert_same(weights, calm)
+        lost, weights = Run(library, tmp_path / library, last, daemons).train_through(kills)
+        assert_same(weights, undisturbed)
         pairs = list(zip(kills, lost, strict=True))
         shares = [[steps for kill, steps in pairs if kill.kind == kind] for kind in KINDS]
         print(f"{library:23}", *(f"{f'{sum(share)} in {len(share)}':>12}" for share in shares))

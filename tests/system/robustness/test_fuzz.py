@@ -12,14 +12,14 @@ import dcpd
 import pytest
 from dcpd import _values
 from harness import BUILD, LONG, ROOT, SANITIZER_OPTIONS
-from rig import build_with
+from programs import build_with
 from seeds import TARGETS, VALUES
 
 FOUND = ROOT / "tests" / "fuzz" / "found"
 SECONDS = int(os.environ.get("FUZZ_SECONDS", 600))
 
 
-def sow(target, start_daemon, tmp_path, corpus):
+def write_corpus(target, start_daemon, tmp_path, corpus):
     (folder := tmp_path / "work").mkdir()
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(TARGETS[target](start_daemon, folder)):
@@ -30,7 +30,7 @@ def sow(target, start_daemon, tmp_path, corpus):
 
 
 def fuzz(build, target, *arguments):
-    """In memory, since a daemon syncs. Returns what it has printed."""
+    """Runs a target in a folder in memory, since a daemon syncs. Returns the target's output."""
     # A size that an input claims must meet a failed allocation, and not the sanitizer's report.
     options = f"{SANITIZER_OPTIONS['ASAN_OPTIONS']}:max_allocation_size_mb=256"
     variables = {"DCPD_FUZZ_TARGET": target, "ASAN_OPTIONS": options}
@@ -51,7 +51,7 @@ def fuzz(build, target, *arguments):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_seeded_mutations_do_no_harm(start_daemon, tmp_path, target):
-    seeds = sow(target, start_daemon, tmp_path, tmp_path / "corpus")
+    seeds = write_corpus(target, start_daemon, tmp_path, tmp_path / "corpus")
     assert "refused" not in fuzz(BUILD, target, "0", *seeds)
     fuzz(BUILD, target, "25" if target in ("frames", "peers") else "1000", *seeds)
     if found := sorted(FOUND.glob(f"{target}/*")):
@@ -60,22 +60,22 @@ def test_seeded_mutations_do_no_harm(start_daemon, tmp_path, target):
 
 @pytest.mark.parametrize("target", [pytest.param(target, marks=LONG) for target in TARGETS])
 def test_libfuzzer_finds_nothing(start_daemon, tmp_path, target):
-    """Its corpus grows from run to run."""
+    """The corpus grows from run to run."""
     options = ["-DCMAKE_C_COMPILER=clang", "-DDCPD_FUZZ=ON", "-DDCPD_SANITIZE=address,undefined"]
     build = build_with("fuzz", ["fuzz"], *options)
-    sow(target, start_daemon, tmp_path, corpus := build / "corpus" / target)
+    write_corpus(target, start_daemon, tmp_path, corpus := build / "corpus" / target)
     flags = [f"-max_total_time={SECONDS}", "-timeout=60", "-malloc_limit_mb=1000000000"]
     flags += ["-close_fd_mask=2", "-max_len=65536", f"-artifact_prefix={build}/{target}-"]
-    told = fuzz(build, target, *flags, corpus)
-    runs, edges = re.search(r"#(\d+)\s+DONE\s+cov: (\d+)", told).groups()
+    output = fuzz(build, target, *flags, corpus)
+    runs, edges = re.search(r"#(\d+)\s+DONE\s+cov: (\d+)", output).groups()
     print(f"\n{target}: {runs} inputs, {edges} edges")
 
 
 def test_python_decodes_a_damaged_value_or_says_why_not():
-    dice, refused = random.Random(0), 0
+    rng, refused = random.Random(0), 0
     for encoded in [_values.encode(value, (), False) for value in VALUES[1:]] * 400:
         damaged = bytearray(encoded)
-        damaged[dice.randrange(len(damaged))] = dice.choice([0, 255, *encoded])
+        damaged[rng.randrange(len(damaged))] = rng.choice([0, 255, *encoded])
         try:
             _values.decode(bytes(damaged), ("x",), False)
         except dcpd.CheckpointError as error:

@@ -12,12 +12,13 @@ import time
 import dcpd
 import pytest
 from cluster import free_port
-from harness import LONG, dcpctl, is_running, on_ranks, wait_until
-from rig import Workout
+from harness import LONG, dcpctl, on_ranks
+from programs import Workout
+from waiting import is_running, wait_until
 
 # A process that is stopped for the longest pause is given up, and comes back all the same.
 PAUSES, TIMES = (0.01, 0.05, 0.2, 0.2, 1.6), {"DCPD_SILENCE": "1s", "DCPD_TIMEOUT": "4s"}
-PATIENCE = 90
+DEADLINE = 90
 
 
 class Job:
@@ -39,17 +40,17 @@ class Job:
 
     def collect(self):
         with self.running:
-            codes = [rank.result(PATIENCE) for rank in self.ranks]
+            codes = [rank.result(DEADLINE) for rank in self.ranks]
             resumed = {step for rank in self.ranks for step in rank.steps("resumed")}
-            told = "".join(rank.output()[-600:] for rank in self.ranks)
-            assert len(resumed) <= 1 and all(step >= self.durable for step in resumed), told
-            assert "damaged" not in told and "checksum" not in told, told
+            output = "".join(rank.output()[-600:] for rank in self.ranks)
+            assert len(resumed) <= 1 and all(step >= self.durable for step in resumed), output
+            assert "damaged" not in output and "checksum" not in output, output
             self.durable = max([self.durable, *(s for r in self.ranks for s in r.steps("durable"))])
         for step in self.stored():
             verified = dcpctl("verify", self.root / f"step-{step}", check=False)
             assert verified.returncode == 0 or step not in self.stored(), verified.stderr
         assert max([0, *self.stored()]) >= self.durable
-        return codes, told
+        return codes, output
 
     def stored(self):
         return on_ranks(1)(lambda _: dcpd.steps(self.root))[0]
@@ -71,7 +72,7 @@ class Job:
             return position() != before and position()[1]
 
         before = position()
-        wait_until(has_moved, PATIENCE)
+        wait_until(has_moved, DEADLINE)
 
 
 def children_of(pid):
@@ -84,32 +85,35 @@ def send(pid, number):
         os.kill(pid, number)
 
 
-def strike(job, network, dice):
-    """Returns what it has done, or nothing if there was no such process."""
+def inject_fault(job, network, rng):
+    """Kills, stops or cuts off something. Returns what it did, or None if there was no victim."""
     node, victim = (
-        dice.randrange(3),
-        dice.choice(["trainer", "daemon", "worker"] * 3 + ["link"] * bool(network)),
+        rng.randrange(3),
+        rng.choice(["trainer", "daemon", "worker"] * 3 + ["link"] * bool(network)),
     )
     if victim == "link":
         network.cut(node)
-        time.sleep(dice.choice(PAUSES))
+        time.sleep(rng.choice(PAUSES))
         network.plug(node)
         return victim, "cut"
     daemon, trainer = job.daemons[node], job.ranks[node].process
     workers = children_of(daemon.pid)
     living = {"trainer": [trainer.pid] * (trainer.poll() is None), "daemon": [daemon.pid]}
     for pid in living.get(victim, workers)[:1]:
-        if dice.random() < 0.5:
+        if rng.random() < 0.5:
             send(pid, signal.SIGSTOP)
-            time.sleep(dice.choice(PAUSES))
+            time.sleep(rng.choice(PAUSES))
             send(pid, signal.SIGCONT)
             return victim, "stopped"
-        send(pid, signal.SIGKILL)
         if victim == "daemon":
+            daemon.kill()
             assert daemon.process.wait() == -signal.SIGKILL, daemon.log.read_text()
             wait_until(lambda: not any(map(is_running, workers)))
-            assert "Sanitizer" not in daemon.log.read_text(), daemon.log.read_text()
             daemon.start()
+        elif victim == "trainer":
+            job.ranks[node].kill()
+        else:
+            send(pid, signal.SIGKILL)
         return victim, "killed"
     return None
 
@@ -121,28 +125,28 @@ def is_empty(daemon):
 
 def run_under_kills(job, network, seed, count):
     daemons = job.daemons
-    dice, done = random.Random(seed), collections.Counter()
+    rng, done = random.Random(seed), collections.Counter()
     with job.running:
         job.launch()
         while sum(n for (victim, _), n in done.items() if victim != "link") < count:
-            # The others meet a job that is starting, or still failing.
-            if dice.random() < 0.7:
+            # The other faults meet a job that is starting, or still failing.
+            if rng.random() < 0.7:
                 job.await_progress()
-            time.sleep(dice.random() / 20)
+            time.sleep(rng.random() / 20)
             job.keep_running()
-            done.update(filter(None, [strike(job, network, dice)]))
+            done.update(filter(None, [inject_fault(job, network, rng)]))
             for daemon in daemons:
                 assert daemon.process.poll() is None, daemon.log.read_text()[-6000:]
         job.await_progress()
-        job.ranks[0].process.kill()
+        job.ranks[0].kill()
         job.collect()
         job.launch(steps=5, variables={})
-        codes, told = job.collect()
-    assert codes == [0, 0, 0], told
+        codes, output = job.collect()
+    assert codes == [0, 0, 0], output
     print(f"\n{job.attempts} attempts, {job.durable} steps;", *sorted(done.items()))
 
     for daemon in daemons:
-        wait_until(lambda daemon=daemon: is_empty(daemon), PATIENCE)
+        wait_until(lambda daemon=daemon: is_empty(daemon), DEADLINE)
         assert len(children_of(daemon.pid)) <= 1
 
 
@@ -159,7 +163,7 @@ def test_kills_tear_nothing_hang_nothing_and_leave_nothing(
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 4), pytest.param(1, 60, marks=LONG)])
 def test_kills_on_s3(simulator, start_daemon, authority, bucket, seed, count):
-    """On loopback, where the server is, and so without partitions."""
+    """The daemons are on loopback, where the S3 server is, so there are no partitions."""
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
     daemons = [
         start_daemon(

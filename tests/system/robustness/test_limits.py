@@ -1,4 +1,4 @@
-"""Input at each limit works. Input past it is refused, quickly and within a cap on memory."""
+"""Input at each limit works. Input past it is refused within a cap on memory and CPU time."""
 
 import resource
 import struct
@@ -7,15 +7,16 @@ import dcpd
 import pytest
 import raw
 import torch
-from harness import INSTALLED, LONG, Ranks, assert_same, numbered, on_ranks, raises, wait_until
-from rig import Workout, status_of
+from harness import INSTALLED, LONG, Ranks, assert_same, numbered, on_ranks, raises
+from programs import Workout, status_of
+from waiting import wait_until
 
 GIB = 1 << 30
 
 
 @pytest.fixture
 def capped(start_daemon):
-    """The kernel refuses it more memory, and ends it after so much CPU time."""
+    """A daemon whose memory and CPU time the kernel limits."""
     daemon = start_daemon(program=INSTALLED)
     resource.prlimit(daemon.pid, resource.RLIMIT_DATA, (GIB // 2,) * 2)
     resource.prlimit(daemon.pid, resource.RLIMIT_CPU, (10, 11))
@@ -38,19 +39,19 @@ STATES = {
 
 @pytest.mark.parametrize("name", STATES)
 def test_a_state_at_a_limit_saves_and_one_past_it_does_not(capped, tmp_path, name):
-    limit, make, complaint = STATES[name]
+    limit, make, message = STATES[name]
 
     @on_ranks(1)
     def _(rank):
         dcpd.save(make(limit), tmp_path)
         for beyond in (limit + 2, 100 * limit):
-            with raises(complaint):
+            with raises(message):
                 dcpd.save(make(beyond), tmp_path)
         assert_same(dcpd.read(tmp_path), make(limit))
 
 
 def test_a_state_that_contains_itself_in_any_way(capped, tmp_path):
-    class Selfish:
+    class SelfContaining:
         def state_dict(self):
             return {"me": self}
 
@@ -66,7 +67,7 @@ def test_a_state_that_contains_itself_in_any_way(capped, tmp_path):
         looped([], lambda items: items.extend([items, items])),
         looped([numbered(1)], lambda items: items.extend([(items,), items])),
         looped(dcpd.RankLocal(None), lambda local: setattr(local, "value", local)),
-        Selfish(),
+        SelfContaining(),
     ]
 
     @on_ranks(1, seconds=30)
@@ -83,20 +84,20 @@ def test_sizes_past_a_limit(capped, tmp_path):
     def _(rank):
         with raises("'x'.*over the limit of 4.0 PiB"):
             dcpd.save({"x": torch.zeros(1, dtype=torch.uint8).expand(2**52 + 1)}, tmp_path)
-        assert "1 to 1048576 ranks" in raw.Client(capped, ranks=2**20 + 1).complaint()
+        assert "1 to 1048576 ranks" in raw.Client(capped, ranks=2**20 + 1).error_message()
 
         client = raw.Client(capped)
         client.socket.sendall(struct.pack("<I", GIB + 1))
-        assert "over the limit of 1.0 GiB" in client.complaint()
+        assert "over the limit of 1.0 GiB" in client.error_message()
 
         count, client = 2**24 + 1, raw.Client(capped)
         tree = {"paths": {"ends": [0] * count}, "types": bytes(count), "dims": bytes(count)}
         client.save(tmp_path, raw.pack_layout(tree, {}))
-        assert "16777216" in client.complaint()
+        assert "16777216" in client.error_message()
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "size", "complaint"),
+    ("name", "start", "size", "message"),
     [
         ("model.safetensors", struct.pack("<Q", 10**8 + 1) + b"{", GIB, "header"),
         ("model.safetensors.index.json", b"{", GIB + 1, "over the limit of 1.0 GiB"),
@@ -106,7 +107,7 @@ def test_sizes_past_a_limit(capped, tmp_path):
     ],
     ids=["header", "index", "nesting", "metadata", "manifest"],
 )
-def test_files_past_a_limit(capped, tmp_path, name, start, size, complaint):
+def test_files_past_a_limit(capped, tmp_path, name, start, size, message):
     @on_ranks(1)
     def _(rank):
         if not start:
@@ -114,7 +115,7 @@ def test_files_past_a_limit(capped, tmp_path, name, start, size, complaint):
         with (tmp_path / name).open("ab") as file:
             file.write(start or b"")
             file.truncate(size)
-        with raises(f"{name}.*{complaint}"):
+        with raises(f"{name}.*{message}"):
             dcpd.read(tmp_path)
 
 
@@ -157,7 +158,7 @@ def test_a_tensor_of_over_4_gib_and_2_to_the_32_elements(daemon, tmp_path, rows)
         dcpd.save({"x": tensor.view(-1)}, tmp_path / "flat")
         dcpd.export(tmp_path / "rows", tmp_path / "out")
         del tensor
-        # One is loaded into rows that have gaps between them.
+        # The first is loaded into rows that have gaps between them.
         block = torch.empty(rows * 66_002, dtype=torch.uint8)
         flat, spaced = block[: rows * 66_001], block.view(rows, -1)[:, 1:]
         for name, target in (("rows", spaced), ("flat", flat), ("out", flat.view(rows, -1))):

@@ -11,15 +11,9 @@ import dcpd
 import pytest
 import raw
 from cluster import free_port
-from harness import (
-    BUILD,
-    FORK,
-    LONG,
-    Ranks,
-    numbered,
-    wait_until,
-)
-from rig import Workout, build_with
+from harness import BUILD, FORK, LONG, Ranks, numbered
+from programs import Workout, build_with
+from waiting import wait_until
 
 MIB = 1 << 20
 
@@ -49,7 +43,7 @@ def never_read(daemon, folder):
 
 def flood_with_connections(daemon, folder):
     clients = [raw.Client(daemon) for _ in range(300)]
-    assert "at most 256 connections" in clients[-1].complaint()
+    assert "at most 256 connections" in clients[-1].error_message()
     yield
 
 
@@ -57,7 +51,7 @@ def flood_with_calls(daemon, folder):
     client = raw.Client(daemon, ranks=2)
     while client.save(folder, raw.layout_of(1)):
         assert client.calls < 100_000
-    assert "at most 256 requests in flight" in client.complaint()
+    assert "at most 256 requests in flight" in client.error_message()
     yield
 
 
@@ -65,7 +59,7 @@ def run_far_ahead(daemon, folder):
     client = raw.Client(daemon, ranks=2)
     for number in range(4200):
         client.send(request=1, call={"refusal": {}, "sequence": number})
-        if "at most 4096 calls ahead" in client.complaint():
+        if "at most 4096 calls ahead" in client.error_message():
             break
     assert number == 4096
     yield
@@ -75,7 +69,7 @@ def flood_with_descriptors(daemon, folder):
     client = raw.Client(daemon)
     for _ in range(20):
         client.send([0], status={})
-    assert "could not handle" in client.complaint()
+    assert "could not handle" in client.error_message()
     yield
 
 
@@ -83,24 +77,24 @@ def lie_about_sizes(daemon, folder):
     for size in (1 << 44, 1 << 48):
         client = raw.Client(daemon)
         client.save(folder, raw.layout_of(size))
-        assert client.complaint()
+        assert client.error_message()
     client.save(folder, raw.layout_of(MIB))
     transfer = client.expect("transfer")
     client.send(request=client.calls, progress={"done": transfer.stream_size + 1})
-    assert "past the end" in client.complaint()
+    assert "past the end" in client.error_message()
     yield
 
 
 def lie_about_descriptors(daemon, folder):
     client = raw.Client(daemon)
     client.save(os.fsencode(os.devnull), raw.layout_of(1))
-    assert "Not a directory" in client.complaint()
-    beacon = os.memfd_create("unsealed")
-    os.ftruncate(beacon, 4096)
-    client.send([beacon], steps={"counting": True})
+    assert "Not a directory" in client.error_message()
+    step_page = os.memfd_create("unsealed")
+    os.ftruncate(step_page, 4096)
+    client.send([step_page], steps={"counting": True})
     client.send(status={})
     client.expect("status")
-    os.ftruncate(beacon, 0)
+    os.ftruncate(step_page, 0)
     client.send(save={})
     yield
 
@@ -113,31 +107,31 @@ def lie_about_gpu_handles(daemon, folder):
     yield
 
 
-def scribble_on_old_images(daemon, folder):
-    """One of them is its own still, and one is from a job that has ended."""
-    images, clients = [], [raw.Client(daemon) for _ in range(2)]
+def overwrite_old_staging_buffers(daemon, folder):
+    """One buffer still belongs to the client, and the other to a job that has ended."""
+    buffers, clients = [], [raw.Client(daemon) for _ in range(2)]
     for client in clients:
         client.save(folder, raw.layout_of(MIB))
         transfer = client.expect("transfer")
-        images.append(mmap.mmap(client.descriptors[0], transfer.image_size))
+        buffers.append(mmap.mmap(client.descriptors[0], transfer.staging_size))
     for client in clients:
         client.send(request=1, progress={"done": transfer.stream_size})
-        assert not client.complaint()
+        assert not client.error_message()
     clients.pop().socket.close()
     wait_until(lambda: len(daemon.status()["jobs"]) == 1)
 
-    def scribble():
+    def overwrite():
         while True:
-            for image in images:
-                image[:] = bytes(len(image))
+            for buffer in buffers:
+                buffer[:] = bytes(len(buffer))
             time.sleep(0.001)
 
-    threading.Thread(target=scribble, daemon=True).start()
+    threading.Thread(target=overwrite, daemon=True).start()
     yield
 
 
 @pytest.mark.parametrize(
-    "misdeed",
+    "misbehave",
     [
         stall_in_a_frame,
         stall_in_a_copy_with_all_memory,
@@ -149,24 +143,24 @@ def scribble_on_old_images(daemon, folder):
         lie_about_sizes,
         lie_about_descriptors,
         lie_about_gpu_handles,
-        scribble_on_old_images,
+        overwrite_old_staging_buffers,
     ],
 )
-def test_a_bad_neighbour_harms_no_other_job(simulator, start_daemon, tmp_path, misdeed):
-    daemon, meeting = start_daemon("--memory", "256M"), FORK.Barrier(2)
+def test_a_bad_neighbour_harms_no_other_job(simulator, start_daemon, tmp_path, misbehave):
+    daemon, barrier = start_daemon("--memory", "256M"), FORK.Barrier(2)
     (tmp_path / "bad").mkdir()
 
     def act(rank):
         if rank == 0:
-            for _ in misdeed(daemon, tmp_path / "bad"):
-                meeting.wait(60)
-                meeting.wait(120)
+            for _ in misbehave(daemon, tmp_path / "bad"):
+                barrier.wait(60)
+                barrier.wait(120)
             return
-        meeting.wait(60)
+        barrier.wait(60)
         settings = {"steps": 8, "attempts": 3, "gpu": 1}
         with Workout(tmp_path / "good", daemon, {"DCPD_TIMEOUT": "20s"}, **settings) as good:
             good.finish()
-        meeting.wait(60)
+        barrier.wait(60)
 
     Ranks(2, act).results()
 
@@ -191,7 +185,7 @@ def test_a_job_whose_storage_hangs_leaves_memory_and_threads(start_daemon, tmp_p
         hung.results()
 
 
-def crowd(daemons, tmp_path, build, steps, coordinator=None):
+def run_eight_jobs(daemons, tmp_path, build, steps, coordinator=None):
     with contextlib.ExitStack() as running:
         ranks = []
         for job, rank in ((job, rank) for job in range(8) for rank in range(8)):
@@ -207,23 +201,23 @@ def crowd(daemons, tmp_path, build, steps, coordinator=None):
 
 
 def test_64_clients_in_8_jobs(simulator, daemon, tmp_path):
-    crowd([daemon], tmp_path, BUILD, 6)
+    run_eight_jobs([daemon], tmp_path, BUILD, 6)
 
 
 @pytest.fixture
-def watched_build():
+def thread_sanitizer_build():
     targets = ["dcpd", "workout", "faults", "simulated-nccl"]
     return build_with("threads", targets, "-DDCPD_SANITIZE=thread")
 
 
 @pytest.mark.parametrize("count", [pytest.param(n, marks=LONG) for n in (1, 2)])
 def test_the_thread_sanitizer_finds_nothing(
-    watched_build, simulator, start_daemon, tmp_path, count
+    thread_sanitizer_build, simulator, start_daemon, tmp_path, count
 ):
-    """On one node, and on two, with replicas."""
-    address, program = f"127.0.0.1:{free_port()}", watched_build / "bin" / "dcpd"
+    """The jobs run on one node, and on two nodes with replicas."""
+    address, program = f"127.0.0.1:{free_port()}", thread_sanitizer_build / "bin" / "dcpd"
     daemons = [
         start_daemon("--node", f"node{node}", *flags, program=program)
         for node, flags in enumerate([("--peer-listen", address), ()][:count])
     ]
-    crowd(daemons, tmp_path, watched_build, 30, address if count > 1 else None)
+    run_eight_jobs(daemons, tmp_path, thread_sanitizer_build, 30, address if count > 1 else None)

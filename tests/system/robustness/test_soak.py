@@ -4,8 +4,9 @@ import statistics
 
 import dcpd
 import pytest
-from harness import INSTALLED, LONG, SANITIZER_OPTIONS, wait_until
-from rig import Workout, descriptors_of, status_of
+from harness import INSTALLED, LONG, SANITIZER_OPTIONS
+from programs import Workout, descriptors_of, status_of
+from waiting import wait_until
 
 STEPS = 50
 
@@ -22,7 +23,7 @@ def footprint(pid, root):
 
 @pytest.mark.parametrize("attempts", [8, pytest.param(200, marks=LONG)])
 def test_nothing_grows_over_saves_layouts_and_reconnections(start_daemon, tmp_path, attempts):
-    """With keep=2. The daemon is the one that users get, since a sanitizer holds memory back."""
+    """The trainer has keep=2. The daemon is the wheel's, since a sanitizer holds memory back."""
     daemon, samples = start_daemon(program=INSTALLED), {"daemon": [], "trainer": []}
     unheld = {"ASAN_OPTIONS": f"{SANITIZER_OPTIONS['ASAN_OPTIONS']}:quarantine_size_mb=0"}
     with Workout(tmp_path, daemon, unheld, steps=STEPS, attempts=attempts, pause=1) as run:

@@ -9,13 +9,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import dcpd
 import pytest
 import torch
 import torch.distributed as dist
-from harness import FORK, Ranks, assert_same, die, numbered, on_ranks, raises, sharded, wait_until
+from harness import FORK, Ranks, assert_same, die, numbered, on_ranks, raises, sharded
+from waiting import await_blocked, once_blocked, wait_until
 
 
 def test_new_storage_under_the_same_name_is_saved_with_the_cached_plan(daemon, tmp_path):
@@ -49,8 +49,9 @@ def test_a_save_holds_the_state_as_it_was_at_the_call(daemon, tmp_path, lazy):
         state["w"] += 1
         state["step"] += 1
         assert isinstance(pending, concurrent.futures.Future) and not pending.cancel()
+        daemon.await_stall()
         with pytest.raises(concurrent.futures.TimeoutError):
-            pending.result(0.2)
+            pending.result(0.01)
         assert not (tmp_path / "manifest.dcpd").exists()
         daemon.mend()
         assert pending.result() is None
@@ -62,25 +63,32 @@ def test_a_save_holds_the_state_as_it_was_at_the_call(daemon, tmp_path, lazy):
 def test_a_staged_save_survives_its_trainers_and_a_load_waits_for_it(daemon, tmp_path):
     daemon.stall()
 
-    @on_ranks(2)
+    @on_ranks(2, killed=True)
     def _(rank):
         dcpd.async_save({"w": sharded(numbered(999, 999))}, tmp_path)
         die()
 
-    reader = Ranks(1, lambda rank: assert_same(dcpd.read(tmp_path), {"w": numbered(999, 999)}))
-    wait_until(lambda: any(job["world_size"] == 1 for job in daemon.status()["jobs"]))
-    time.sleep(0.3)
-    daemon.mend()
-    reader.results()
+    def reader_has_connected():
+        return any(job["world_size"] == 1 for job in daemon.status()["jobs"])
+
+    @on_ranks(1)
+    def _(rank):
+        with once_blocked(daemon.mend, after=reader_has_connected):
+            found = dcpd.read(tmp_path)
+        assert_same(found, {"w": numbered(999, 999)})
 
 
-def test_saves_to_one_folder_commit_in_their_order(daemon, tmp_path):
+def test_saves_to_one_folder_commit_in_their_order(daemon, tmp_path, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+
     @on_ranks(1)
     def _(rank):
         daemon.stall(pattern="-0-0.unfinished")
         slow = dcpd.async_save({"w": numbered(9)}, tmp_path)
         quick = dcpd.async_save({"step": 2}, tmp_path)
-        assert not concurrent.futures.wait([slow, quick], 0.3).done
+        # A later save of the same kind overtakes both, so only the folder holds the second back.
+        dcpd.save({"step": 3}, elsewhere)
+        assert not slow.done() and not quick.done()
         daemon.mend()
         assert dcpd.read(tmp_path) == {"step": 2}
         assert sorted(os.listdir(tmp_path)) == [".metadata", "manifest.dcpd"]
@@ -115,14 +123,11 @@ def test_a_script_that_ends_at_once_commits_or_says_why_not(daemon, tmp_path):
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as run:
         assert run.stdout.readline() == "ending\n"
-        with pytest.raises(subprocess.TimeoutExpired):
-            run.wait(1.5)
+        await_blocked(run)
         daemon.fail("pwrite", errno.ENOSPC, "/bad/")
-        complaints = run.communicate(timeout=60)[1]
+        errors = run.communicate(timeout=60)[1]
     assert (tmp_path / "good" / "manifest.dcpd").exists()
-    assert (
-        f"dcpd: the save to {tmp_path}/bad failed" in complaints and "No space left" in complaints
-    )
+    assert f"dcpd: the save to {tmp_path}/bad failed" in errors and "No space left" in errors
 
 
 def test_many_saves_in_a_row_beside_barriers(daemon, tmp_path):
@@ -138,7 +143,7 @@ def test_many_saves_in_a_row_beside_barriers(daemon, tmp_path):
             assert_same(dcpd.read(tmp_path / str(step)), {"w": numbered(300, 300, start=step)})
 
 
-def test_forked_children_hold_neither_images_nor_the_connection(daemon, tmp_path):
+def test_forked_children_hold_neither_staging_buffers_nor_the_connection(daemon, tmp_path):
     done = FORK.Event()
 
     class Holdings(torch.utils.data.Dataset):
@@ -156,13 +161,13 @@ def test_forked_children_hold_neither_images_nor_the_connection(daemon, tmp_path
         dcpd.save({"w": numbered(999)}, tmp_path / "2")
         if os.fork() == 0:
             done.wait(60)
-            # A child may still save on its own account.
+            # A child may still save by itself.
             dcpd.save({"child": 1}, tmp_path / "child")
             os._exit(0)
         (tmp_path / "forked").touch()
         die()
 
-    ranks = Ranks(1, trainer)
+    ranks = Ranks(1, trainer, killed=True)
     wait_until(lambda: (tmp_path / "forked").exists() or not ranks.processes[0].is_alive())
     wait_until(lambda: not daemon.status()["jobs"])
     done.set()

@@ -2,16 +2,16 @@
 
 import copy
 import errno
-import threading
 
 import dcpd
 import pytest
 import torch
 from cluster import spread_over
 from dcpd import _lazy
-from harness import FORK, assert_same, on_ranks, raises, wait_until
+from harness import FORK, assert_same, on_ranks, raises
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from waiting import once_blocked, wait_until
 
 
 def build():
@@ -76,9 +76,8 @@ def test_a_checkpointer_fences_the_optimizer_and_captures_the_rest(daemon, tmp_p
             checkpointer.step(1)
             if rank == 0:
                 backward(state)
-                threading.Timer(0.3, go.set).start()
-                finish(state)
-                assert go.is_set()
+                with once_blocked(go.set):
+                    finish(state)
         assert not _global_optimizer_pre_hooks
         dcpd.load(loaded := build(), tmp_path / "step-1")
         assert_same(contents(loaded), expected)
@@ -112,9 +111,8 @@ def test_the_fence_holds_for_whichever_optimizer_steps(daemon, tmp_path, monkeyp
             assert rank == 0 or go.wait(30)
             checkpointer.step(1)
             if rank == 0:
-                threading.Timer(0.3, go.set).start()
-                train()
-                assert go.is_set()
+                with once_blocked(go.set):
+                    train()
         saved = dcpd.read(tmp_path / "step-1")
         assert_same(dict(saved["model"]), dict(expected["model"]))
         assert_same(saved["optim"], expected["optim"])

@@ -1,4 +1,4 @@
-"""Images: their budget, their reuse, and streaming through less than a state needs."""
+"""Staging buffers: their budget, their reuse, and streaming through less than a state needs."""
 
 import os
 import pathlib
@@ -6,11 +6,12 @@ import threading
 
 import dcpd
 import pytest
-from harness import Ranks, assert_same, numbered, on_ranks, raises, sharded, wait_until
+from harness import Ranks, assert_same, numbered, on_ranks, raises, sharded
+from waiting import wait_until
 
 
-def image_bytes(daemon):
-    """What the kernel has really allocated."""
+def staging_bytes(daemon):
+    """The memory that the kernel has really allocated for the daemon's staging buffers."""
     sizes = {}
     for link in pathlib.Path(f"/proc/{daemon.pid}/fd").iterdir():
         try:
@@ -52,7 +53,7 @@ def test_a_large_state_streams_within_the_budget(start_daemon, tmp_path, mebibyt
     def watch():
         nonlocal peak
         while not finished.wait(0.005):
-            peak = max(peak, image_bytes(daemon))
+            peak = max(peak, staging_bytes(daemon))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -64,7 +65,7 @@ def test_a_large_state_streams_within_the_budget(start_daemon, tmp_path, mebibyt
     assert mebibytes << 18 < peak <= mebibytes << 20
 
 
-def test_images_are_reused_and_a_growing_state_leaves_no_trail(daemon, tmp_path):
+def test_staging_buffers_are_reused_and_a_growing_state_leaves_no_old_ones(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):
         held = set()

@@ -158,10 +158,10 @@ def test_an_optimizer_without_a_template(daemon, tmp_path):
         model, optimizer = build(two_dimensional, 0, 2)
         state = {"model": model, "optim": get_optimizer_state_dict(model, optimizer)}
         dcpd.save(state, tmp_path / "ours")
-        dcp.save(state, checkpoint_id=tmp_path / "stock")
+        dcp.save(state, checkpoint_id=tmp_path / "torch_dcp")
         expected = whole(model, optimizer)[1:]
 
-        for source in (tmp_path / "ours", dcp.FileSystemReader(tmp_path / "stock")):
+        for source in (tmp_path / "ours", dcp.FileSystemReader(tmp_path / "torch_dcp")):
             model, optimizer = build(per_parameter, 1, 0)
             found = dcpd.load_sharded_optimizer_state_dict(model.state_dict(), "optim", source)
             assert (

@@ -154,9 +154,9 @@ def test_subclasses_with_hooks(daemon, tmp_path):
         state = {"rows": Rows(whole, range(rank, 6, 2)), "wrapped": wrapped(whole, rank)[0]}
         dcpd.save(state, tmp_path / "ours")
         dcp.save(
-            {"rows": state["rows"], "wrapped": sharded(whole)}, checkpoint_id=tmp_path / "stock"
+            {"rows": state["rows"], "wrapped": sharded(whole)}, checkpoint_id=tmp_path / "torch_dcp"
         )
-        for folder in ("ours", "stock"):
+        for folder in ("ours", "torch_dcp"):
             assert_same(dcpd.read(tmp_path / folder), {"rows": whole, "wrapped": whole})
             rows, (tensor, parts) = Rows(whole * 0, [rank, 5]), wrapped(whole * 0, rank)
             dcpd.load({"rows": rows, "wrapped": tensor}, tmp_path / folder)

@@ -188,7 +188,9 @@ def test_a_snapshot_keeps_what_differs(daemon, tmp_path):
                 die()
         assert_same(state, {"w": numbered(300, 300, start=rank), "n": rank})
 
-    on_ranks(2)(lambda rank: run(rank, {"w": numbered(300, 300, start=rank), "n": rank}))
+    on_ranks(2, killed=True)(
+        lambda rank: run(rank, {"w": numbered(300, 300, start=rank), "n": rank})
+    )
     on_ranks(2)(lambda rank: run(rank, {"w": numbered(300, 300), "n": None}))
 
 

@@ -113,7 +113,7 @@ def test_ranks_that_disagree_all_get_the_cause(tmp_path):
 
 
 @pytest.mark.parametrize("overwritten", [False, True])
-def test_stock_readers_open_a_checkpoint(tmp_path, overwritten):
+def test_the_readers_of_torch_dcp_and_safetensors_open_a_checkpoint(tmp_path, overwritten):
     def tensors(scale):
         return {
             "model": {

@@ -5,7 +5,7 @@ import warnings
 import dcpd
 import pytest
 import torch
-from harness import assert_same, numbered, on_ranks, raises, sharded, write_hub
+from harness import assert_same, numbered, on_ranks, raises, sharded, write_hugging_face
 from torch import nn
 
 pytestmark = [
@@ -60,8 +60,8 @@ def test_what_is_renamed_takes_the_place_of_what_had_the_name(tmp_path):
             warnings.simplefilter("error")
             dcpd.load({"model": fresh}, tmp_path / "run", rename={"ema": "model"})
         assert_same(fresh.state_dict(), ema.state_dict())
-        write_hub(tmp_path / "hub", model.state_dict())
-        dcpd.load({"model": fresh}, tmp_path / "hub", rename={"": "model"})
+        write_hugging_face(tmp_path / "hugging_face", model.state_dict())
+        dcpd.load({"model": fresh}, tmp_path / "hugging_face", rename={"": "model"})
         assert_same(fresh.state_dict(), model.state_dict())
 
 
@@ -179,13 +179,13 @@ def test_a_notebook_cell_may_be_run_again(tmp_path, options):
 def test_a_state_that_cannot_be_saved_fails_at_the_first_step(tmp_path, options):
     @on_ranks(2)
     def _(rank):
-        for state, complaint in [
+        for state, message in [
             ({"x": object() if rank else 0}, "'x' holds a builtins.object"),
             ({"x": numbered(2 + rank)}, r"'x'.*\[2\].*\[3\]"),
         ]:
             with dcpd.Checkpointer(tmp_path, state, **options) as checkpointer:
                 checkpointer.resume()
-                with raises(complaint):
+                with raises(message):
                     checkpointer.step(1)
         with dcpd.Checkpointer(tmp_path, {"x": numbered(2)}, **options) as checkpointer:
             checkpointer.step(1)

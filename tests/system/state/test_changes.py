@@ -15,7 +15,7 @@ def swap_data(tensor, data):
     return tensor
 
 
-# Most keep the object, or the address, or the number of bytes.
+# Most of these changes keep the object, the address, or the number of bytes.
 CHANGES = {
     "nothing": lambda t: t,
     "in place": lambda t: t.add_(1),

@@ -144,11 +144,11 @@ def items_of(node):
     return None
 
 
-def picture(node):
-    """Equal only for the same types, keys, order and bytes."""
+def describe(node):
+    """Returns a value that is equal only for the same types, keys, order and bytes."""
     if (items := items_of(node)) is not None:
         extra = [getattr(node, name, None) for name in ("maxlen", "default_factory")]
-        return type(node), extra, [(repr(key), picture(item)) for key, item in items]
+        return type(node), extra, [(repr(key), describe(item)) for key, item in items]
     if isinstance(node, torch.Tensor | numpy.ndarray):
         array = numpy.asarray(node)
         return type(node), array.dtype, array.shape, array.tobytes()
@@ -160,7 +160,7 @@ def picture(node):
 
 
 def mutable_objects(node, path=()):
-    """Without those in an object's state, which its load_state_dict() puts where it likes."""
+    """Leaves out the objects inside a Stateful, whose load_state_dict() may replace them."""
     found = {path: node} if isinstance(node, MUTABLE) else {}
     for key, item in () if isinstance(node, Stateful) else items_of(node) or ():
         found |= mutable_objects(item, (*path, repr(key)))
@@ -175,7 +175,7 @@ def check(seed, folder, for_pytorch):
     else:
         dcpd.save(state, folder)
     assert dcpd.load(twin, folder, allow_pickle=for_pytorch) == dcpd.LoadResult([], [])
-    assert picture(twin) == picture(state)
+    assert describe(twin) == describe(state)
     after = mutable_objects(twin)
     assert [path for path, node in before.items() if after[path] is not node] == []
 

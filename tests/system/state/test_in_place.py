@@ -89,7 +89,7 @@ def test_a_loop_goes_on_with_its_own_objects(tmp_path):
     @on_ranks(1)
     def _(rank):
         run(tmp_path / "resumed", 2)
-        assert run(tmp_path / "resumed", 5) == run(tmp_path / "calm", 5)
+        assert run(tmp_path / "resumed", 5) == run(tmp_path / "undisturbed", 5)
 
 
 def test_a_strict_load_names_every_key_that_it_cannot_fill(tmp_path):
@@ -194,10 +194,10 @@ def test_a_resume_with_a_loader_and_dropout_is_exact(tmp_path):
     @on_ranks(1)
     def _(rank):
         for number, options in enumerate([(False, 0), (True, 0), (True, 1)]):
-            calm = run(tmp_path / f"calm-{number}", 8, *options)
+            undisturbed = run(tmp_path / f"undisturbed-{number}", 8, *options)
             for last in (3, 4, 8):
                 losses = run(tmp_path / str(number), last, *options)
-            assert losses == calm, options
+            assert losses == undisturbed, options
 
 
 def test_objects_are_asked_in_one_order_on_all_ranks(tmp_path):

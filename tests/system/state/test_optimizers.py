@@ -94,7 +94,7 @@ def train(state, steps):
 
 
 def resumed_by_pytorch(make, folder):
-    """As its recipe has it, since its load fills only the state that an optimizer has already."""
+    """Follows PyTorch's recipe, since its load fills only the state that an optimizer has."""
     state = make(1)
     model, moments = get_state_dict(state["model"], state["optim"])
     dicts = {"model": model, "optim": moments, "lr": state["lr"]}
@@ -143,7 +143,7 @@ def test_every_optimizer_and_scheduler(tmp_path):
     assert set(subclasses_in(lr, lr.LRScheduler)) == set(SCHEDULERS) - {SWALR}
     makers = {kind.__name__: functools.partial(build, kind=kind) for kind in OPTIMIZERS}
     makers |= {k.__name__: functools.partial(build, schedule=s) for k, s in SCHEDULERS.items()}
-    # Its mu_product is float32, which load_state_dict() alone would round.
+    # NAdam's mu_product is float32, which load_state_dict() alone would round.
     makers["narrow"] = functools.partial(build, kind=optim.NAdam, dtype=torch.bfloat16)
     makers["tensor"] = lambda seed: build(seed, optim.Adam, rate=torch.tensor(0.01 * (1 + seed)))
 
@@ -219,9 +219,9 @@ def test_settings_follow_their_parameters_or_the_load_fails(tmp_path):
 
         with raises("'optim' has '1.bias' and '1.weight' in one .* differ in weight_decay"):
             dcpd.load(grouped("e", "bw", schedule=schedule), tmp_path)
-        for names, complaint in ((("e", "bw"), "differ in weight_decay"), (("b", "ew"), "'lr'")):
+        for names, message in ((("e", "bw"), "differ in weight_decay"), (("b", "ew"), "'lr'")):
             state = grouped(*names, schedule=schedule)
-            with raises(complaint):
+            with raises(message):
                 moments = get_state_dict(state["model"], state["optim"])[1]
                 dcpd.load({"optim": moments, "lr": state["lr"]}, tmp_path)
         dcpd.save(grouped("ew", "b", schedule=Own), tmp_path)

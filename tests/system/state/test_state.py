@@ -196,7 +196,7 @@ def containing_itself():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("make", "complaint"),
+    ("make", "message"),
     [
         (lambda: [Config(1)], r"'x' holds a test_state.Config.*allow_pickle=True"),
         (lambda: numbered(2, 2).to_sparse(), "'x' is a sparse_coo tensor"),
@@ -206,11 +206,11 @@ def containing_itself():
         (containing_itself, "contains itself"),
     ],
 )
-def test_what_cannot_be_saved_is_named_and_the_earlier_checkpoint_stays(tmp_path, make, complaint):
+def test_what_cannot_be_saved_is_named_and_the_earlier_checkpoint_stays(tmp_path, make, message):
     @on_ranks(1)
     def _(rank):
         dcpd.save({"x": 1}, tmp_path)
-        with raises(complaint):
+        with raises(message):
             dcpd.save({"x": make()}, tmp_path)
         assert dcpd.read(tmp_path) == {"x": 1}
 

@@ -68,14 +68,14 @@ def test_training_resumes_and_moves_between_world_sizes(tmp_path, optimizer, flo
         train(state := build(0, optimizer, float8), 2)
         dcpd.save(state, tmp_path / "2")
         model, moments = get_state_dict(state["model"], state["optim"])
-        dcp.save({"model": model, "optim": moments}, checkpoint_id=tmp_path / "stock")
+        dcp.save({"model": model, "optim": moments}, checkpoint_id=tmp_path / "torch_dcp")
         expected = train(state, 3)
-        for folder in ("2", "stock"):
+        for folder in ("2", "torch_dcp"):
             for target in (build(1, optimizer, float8), state):
                 assert dcpd.load(target, tmp_path / folder) == dcpd.LoadResult([], [])
                 assert train(target, 3) == expected
 
-    for count, source in ((3, "stock"), (1, "3"), (3, "1")):
+    for count, source in ((3, "torch_dcp"), (1, "3"), (3, "1")):
 
         @on_ranks(count)
         def _(rank, count=count, source=source):

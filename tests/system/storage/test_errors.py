@@ -14,9 +14,10 @@ import warnings
 import dcpd
 import pytest
 import torch
-from harness import LONG, assert_same, numbered, on_ranks, raises, wait_until
-from rig import RIGGED, Trap, Workout, descriptors_of
+from harness import LONG, assert_same, numbered, on_ranks, raises
+from programs import INSTRUMENTED, Trap, Workout, descriptors_of
 from runs import move_to, state_at
+from waiting import wait_until
 
 ROWS = 70  # so that there is more than one block
 NO_MEMORY = "(out of |allocate |--)memory"
@@ -24,7 +25,7 @@ OPENS = "open create list open_folder make_folder sync_folder"
 CHANGES = "reserve write truncate sync close rename link sync_folder"
 FAULTS = {
     "EIO": (f"{OPENS} {CHANGES} status read remove remove_folder", errno.EIO),
-    "EIO after the deed": ("write truncate sync rename link sync_folder remove", errno.EIO, True),
+    "EIO after its effect": ("write truncate sync rename link sync_folder remove", errno.EIO, True),
     "ENOSPC": (f"create {CHANGES}", errno.ENOSPC),
     "EMFILE": (OPENS, errno.EMFILE),
     "EINTR": ("read write", errno.EINTR),
@@ -34,7 +35,7 @@ FAULTS = {
 
 
 def step_in(state):
-    """Which must be whole."""
+    """Returns the step of a state, which must be whole."""
     step = state["step"]
     assert_same(dict(sorted(state.items())), dict(sorted(state_at(step, rows=ROWS).items())))
     return step
@@ -129,44 +130,46 @@ def is_idle(status):
 
 
 def sweep(daemon, trap, work, fault, stride):
-    """Returns how often each call was struck."""
+    """Fails each call of the work in turn. Returns how often each kind of call has failed."""
     work.prepare(1)
     work.do(1)
-    files, struck, code = work.files(), collections.Counter(), (*fault, 0)[1]
+    files, failed_calls, code = work.files(), collections.Counter(), (*fault, 0)[1]
     for turn, nth in enumerate(itertools.count(1, stride), start=1):
         work.prepare(2 * turn)
         logged = len(daemon.log.read_text())
         trap.set(nth, *fault)
-        told = attempt(work, 2 * turn)
+        error_text = attempt(work, 2 * turn)
         if not (call := trap.clear()):
-            assert not told
+            assert not error_text
             break
-        struck[call] += 1
-        where = f"{call}, number {nth}: {told}"
+        failed_calls[call] += 1
+        where = f"{call}, number {nth}: {error_text}"
         if code in (0, errno.EINTR):
-            assert not told, where
-        elif "see its log" in told:
+            assert not error_text, where
+        elif "see its log" in error_text:
             # There was no memory to tell the trainer, or for the snapshot before the flush.
             assert call == "allocate", where
             wait_until(lambda at=logged: re.search(NO_MEMORY, daemon.log.read_text()[at:]))
-        elif told:
-            assert re.search(NO_MEMORY if call == "allocate" else os.strerror(code), told), where
+        elif error_text:
+            assert re.search(NO_MEMORY if call == "allocate" else os.strerror(code), error_text), (
+                where
+            )
         else:
             assert call not in ("write", "truncate", "sync"), where
-        assert work.found() in ((2 * turn - 1, 2 * turn) if told else (2 * turn,)), where
+        assert work.found() in ((2 * turn - 1, 2 * turn) if error_text else (2 * turn,)), where
 
         work.prepare(2 * turn + 1)
         work.do(2 * turn + 1)
         assert work.found() == 2 * turn + 1 and work.files() == files, where
     wait_until(lambda: not open_in(daemon, work.folder) and is_idle(daemon.status()))
-    return struck
+    return failed_calls
 
 
 @pytest.mark.parametrize("full", [False, pytest.param(True, marks=LONG)])
 @pytest.mark.parametrize("name", WORK)
 def test_each_call_of_the_daemon_fails_in_turn(start_daemon, tmp_path, name, full):
     trap = Trap.make(tmp_path)
-    daemon = start_daemon(program=RIGGED, DCPD_TEST_FAULTS=str(tmp_path))
+    daemon = start_daemon(program=INSTRUMENTED, DCPD_TEST_FAULTS=str(tmp_path))
 
     @on_ranks(1, seconds=1500)
     def _(rank):
@@ -174,9 +177,9 @@ def test_each_call_of_the_daemon_fails_in_turn(start_daemon, tmp_path, name, ful
             if name == "load" and "after" in kind:
                 continue
             stride = 1 if full else 23 if kind == "no memory" else 7 if name == "root" else 2
-            struck = sweep(daemon, trap, WORK[name](tmp_path / kind), fault, stride)
-            print(f"\n{name}, {kind}: {sum(struck.values())} calls", end="")
-            assert struck
+            failed_calls = sweep(daemon, trap, WORK[name](tmp_path / kind), fault, stride)
+            print(f"\n{name}, {kind}: {sum(failed_calls.values())} calls", end="")
+            assert failed_calls
 
 
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=LONG)])
@@ -184,10 +187,12 @@ def test_each_allocation_of_libdcp_fails_in_turn(daemon, tmp_path, stride):
     trap, root, newest = Trap.make(tmp_path), tmp_path / "root", 0
     for nth in itertools.count(1, stride):
         trap.set(nth, "allocate", errno.ENOMEM)
-        rigged = {"DCPD_TEST_FAULTS": str(tmp_path)}
-        with Workout(root, daemon, rigged, steps=2, every=2, attempt=nth) as run:
-            failed, told = run.result(), run.output()
-            assert not failed or "memory" in told or "starting a thread" in told, told
+        variables = {"DCPD_TEST_FAULTS": str(tmp_path)}
+        with Workout(root, daemon, variables, steps=2, every=2, attempt=nth) as run:
+            failed, error_text = run.result(), run.output()
+            assert not failed or "memory" in error_text or "starting a thread" in error_text, (
+                error_text
+            )
             assert all(step >= newest for step in run.steps("resumed"))
             newest = max([newest, *run.steps("durable")])
         if not trap.clear():
@@ -211,13 +216,13 @@ def test_the_daemon_runs_out_of_descriptors_at_each_in_turn(daemon, tmp_path, na
             free = (number for number in itertools.count() if number not in used)
             limit = next(itertools.islice(free, spare, None))
             resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (limit, limits[1]))
-            told = attempt(work, step)
+            error_text = attempt(work, step)
             resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, limits)
-            assert not told or "Too many open files; raise the limit" in told
-            assert work.found() in ((step - 1, step) if told else (step,))
+            assert not error_text or "Too many open files; raise the limit" in error_text
+            assert work.found() in ((step - 1, step) if error_text else (step,))
             work.prepare(step + 1)
             work.do(step + 1)
-            if not told and spare > 2:
+            if not error_text and spare > 2:
                 return
 
 

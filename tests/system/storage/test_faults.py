@@ -6,30 +6,19 @@ import random
 import shutil
 import signal
 import subprocess
-import time
 
 import dcpd
 import pytest
 import torch
 import torch.distributed as dist
-from harness import (
-    FORK,
-    Ranks,
-    assert_same,
-    dcpctl,
-    die,
-    numbered,
-    on_ranks,
-    raises,
-    sharded,
-    wait_until,
-)
+from harness import FORK, Ranks, assert_same, dcpctl, die, numbered, on_ranks, raises, sharded
+from waiting import is_running, not_before, outlast, wait_until
 
 SECOND = "shard-00002-model-00001-of-00001."
 
 
 @pytest.mark.parametrize(
-    ("wrong", "complaint"),
+    ("wrong", "message"),
     [
         *(
             (torch.zeros(shape).int(), rf"'w' was saved as .*\[4, 4\] .* into .*\{list(shape)}")
@@ -38,12 +27,12 @@ SECOND = "shard-00002-model-00001-of-00001."
         (torch.zeros(4, 4).bool(), "'w' was saved as a tensor of int32 .* of bool"),
     ],
 )
-def test_a_mismatch_on_one_rank_changes_nothing_on_any(daemon, tmp_path, wrong, complaint):
+def test_a_mismatch_on_one_rank_changes_nothing_on_any(daemon, tmp_path, wrong, message):
     @on_ranks(2)
     def _(rank):
         dcpd.save({"first": numbered(9, start=1), "step": 5, "w": numbered(4, 4)}, tmp_path)
         state = {"first": numbered(9) * 0, "step": 0, "w": wrong if rank else numbered(4, 4) * 0}
-        with raises(complaint):
+        with raises(message):
             dcpd.load(state, tmp_path)
         assert not state["first"].any() and not state["w"].any() and state["step"] == 0
 
@@ -211,7 +200,7 @@ def test_a_rank_that_never_calls_is_named_and_the_next_save_works(daemon, tmp_pa
         dcpd.save({"step": 0}, tmp_path / "0")
         for skipped, then in (("1", "2"), ("3", "3")):
             if rank == 0:
-                with raises("rank 1 did not call within 2 s"):
+                with not_before(2), raises("rank 1 did not call within 2 s"):
                     dcpd.save({"step": 1}, tmp_path / skipped)
             dist.barrier()
             if rank == 1 and skipped == then:
@@ -224,28 +213,31 @@ def test_a_rank_that_never_calls_is_named_and_the_next_save_works(daemon, tmp_pa
 def test_a_rank_that_dies_fails_the_others_at_once(start_daemon, tmp_path):
     daemon = start_daemon("--memory", "4M")
 
-    @on_ranks(2)
-    def _(rank):
+    def save(rank):
         dcpd.save({"w": sharded(numbered(8))}, tmp_path)
         state = {"w": sharded(numbered(2000, 2000))}
         if rank == 1:
             daemon.stall()
             dcpd.async_save(state, tmp_path, lazy=True)
-            wait_until(lambda: daemon.status()["memory"]["busy"])
-            os.system(f"(sleep 0.5; rm {daemon.folder}/pwrite) &")
+            daemon.await_stall()
             die()
         for _ in range(2):
             with raises(r"rank 1 \(pid \d+\) has exited"):
                 dcpd.save(state, tmp_path)
         assert_same(dcpd.read(tmp_path), {"w": numbered(8)})
 
+    ranks = Ranks(2, save, killed=[1])
+    wait_until(lambda: not is_running(ranks.processes[1].pid))
+    wait_until(lambda: all(job["connected"] < 2 for job in daemon.status()["jobs"]))
+    daemon.mend()
+    ranks.results()
     assert len(os.listdir(tmp_path)) == 4
 
 
 @pytest.mark.parametrize(
-    ("number", "complaint"), [(signal.SIGKILL, "has exited"), (signal.SIGSTOP, "silent for 2 s")]
+    ("number", "message"), [(signal.SIGKILL, "has exited"), (signal.SIGSTOP, "silent for 2 s")]
 )
-def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, number, complaint):
+def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, number, message):
     monkeypatch.setenv("DCPD_SILENCE", "2s")
     daemon = start_daemon()
 
@@ -254,14 +246,18 @@ def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, numbe
         dcpd.save({"w": numbered(3)}, tmp_path)
         daemon.stall()
         pending = dcpd.async_save({"w": numbered(4)}, tmp_path)
-        # Slow storage alone is no silence.
-        time.sleep(2.5)
-        assert not pending.done()
-        os.kill(daemon.pid, number)
-        with raises(rf"dcpd \(pid {daemon.pid}\).*{complaint}"):
+        wait_until(lambda: len(list(tmp_path.glob(".*.unfinished"))) == 2)
+        if number == signal.SIGKILL:
+            daemon.kill()
+        else:
+            # Slow storage alone does not trip the peer timeout.
+            outlast(2)
+            assert not pending.done()
+            os.kill(daemon.pid, number)
+        with raises(rf"dcpd \(pid {daemon.pid}\).*{message}"):
             pending.result()
 
-    daemon.process.kill()
+    daemon.kill()
     assert len(list(tmp_path.glob(".*.unfinished"))) == 2
     start_daemon()
 
@@ -280,7 +276,7 @@ def test_storage_that_hangs_fails_its_own_job_only(daemon, tmp_path):
     @on_ranks(2, lambda rank: {"DCPD_TIMEOUT": "60s" if rank else "1s"})
     def _(rank):
         if rank == 0:
-            with raises("made no progress for 1 s, waiting for storage"):
+            with not_before(1), raises("made no progress for 1 s, waiting for storage"):
                 dcpd.save({"w": numbered(3)}, tmp_path / "hung", no_dist=True)
             assert other_done.wait(20)
         else:

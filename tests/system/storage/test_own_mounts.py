@@ -17,7 +17,7 @@ from checkpointer.test_retention import (
     test_unfinished_saves_are_cleared_away,
 )
 from cluster import served_by, spread_over
-from harness import FORK, LONG, MOUNTS, Ranks, assert_same, dcpctl, on_ranks, raises, wait_until
+from harness import FORK, LONG, MOUNTS, Ranks, assert_same, dcpctl, on_ranks, raises
 from mounts import Mount
 from nodes.test_replicas import (
     test_a_replacement_restores_from_replicas_alone,
@@ -27,6 +27,7 @@ from nodes.test_replicas import (
 )
 from robustness.test_kills import test_kills_tear_nothing_hang_nothing_and_leave_nothing
 from runs import assert_stored, await_root, folders_in, move_to, run, state_at, train
+from waiting import wait_until
 
 
 @pytest.fixture
@@ -74,15 +75,18 @@ def test_ranks_save_and_load_across_nodes_in_spite_of_cached_misses(nodes, tmp_p
 def test_the_survivors_of_the_coordinator_make_one_flush(start_daemon, tmp_path, tries):
     daemons = [start_daemon("--node", f"node{node}") for node in range(4)]
 
-    def strike(rank):
+    def await_replicas(rank):
         await_root(daemons[rank], replicated=3, durable=2)
 
     def end_the_daemons(rank):
-        os.kill(daemons[rank].pid, signal.SIGTERM if rank else signal.SIGKILL)
+        if rank == 0:
+            daemons[0].kill()
+        else:
+            os.kill(daemons[rank].pid, signal.SIGTERM)
 
     for number in range(tries):
         root, options = tmp_path / str(number), {"every": 2, "memory_every": 1, "keep": 1}
-        ends = (strike, end_the_daemons)
+        ends = (await_replicas, end_the_daemons)
         run(4, root, 3, spread_over(daemons), killed=True, before_end=ends, **options)
         assert [daemon.process.wait(60) for daemon in daemons] == [-signal.SIGKILL, 0, 0, 0]
         assert sum(daemon.log.read_text().count("flushed step 3") for daemon in daemons) == 1
@@ -95,19 +99,19 @@ def test_the_survivors_of_the_coordinator_make_one_flush(start_daemon, tmp_path,
 @pytest.mark.parametrize("tries", [20, pytest.param(600, marks=LONG)])
 def test_two_daemons_save_to_one_new_folder_at_once(start_daemon, tmp_path, tries):
     daemons = [start_daemon(), start_daemon()]
-    meeting = FORK.Barrier(2)
+    barrier = FORK.Barrier(2)
 
     @on_ranks(2, spread_over(daemons), seconds=1500)
     def succeeded(rank):
         state, durable = {"w": state_at(rank, rows=20)["shared"], "rank": rank}, []
         for number in range(tries):
-            meeting.wait(60)
+            barrier.wait(60)
             try:
                 dcpd.save(state, tmp_path / str(number), no_dist=True)
                 durable.append(number)
             except dcpd.CheckpointError as error:
                 assert "another job saved there" in str(error)
-            meeting.wait(60)
+            barrier.wait(60)
             saved = dcpd.read(tmp_path / str(number))
             assert_same(saved["w"], state_at(saved["rank"], rows=20)["shared"])
         return durable
@@ -189,7 +193,7 @@ def test_a_mount_that_hangs_holds_up_no_other_job(daemon, tmp_path, tmp_path_fac
         ready.set()
         signal.pause()
 
-    job = Ranks(1, hung_job)
+    job = Ranks(1, hung_job, killed=True)
     assert ready.wait(60)
     held = f"/proc/{daemon.pid}/fd"
 
@@ -200,7 +204,7 @@ def test_a_mount_that_hangs_holds_up_no_other_job(daemon, tmp_path, tmp_path_fac
 
     assert holds_the_manifest()
     with MOUNTS.pop(daemon.address).hanging():
-        job.processes[0].kill()
+        job.kill(0)
         wait_until(lambda: not holds_the_manifest())
         assert run(1, elsewhere, 2, every=1, keep=1) == (0, None)
         assert dcpctl("status").stdout

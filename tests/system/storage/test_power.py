@@ -9,9 +9,10 @@ import pytest
 import torch.distributed as dist
 from cluster import spread_over
 from disk import Disk, note_durable, read_journal, write_out
-from harness import LONG, Ranks, assert_same, dcpctl, long, numbered, on_ranks, wait_until
-from rig import RIGGED
+from harness import LONG, Ranks, assert_same, dcpctl, long, numbered, on_ranks
+from programs import INSTRUMENTED
 from runs import move_to, state_at
+from waiting import wait_until
 
 ROWS = 4
 
@@ -37,18 +38,18 @@ def model_at(step):
 
 
 def export_over_exports(top, durable):
-    """The second has the first one's names, and the third has others."""
+    """The second export has the file names of the first, and the third has other names."""
     for step, file_size in ((1, "1KB"), (2, "1KB"), (3, "1GB")):
         dcpd.save(model_at(step), top / "source")
         if dist.get_rank() == 0:
-            dcpd.export(top / "source", top / "hub" / "out", max_file_size=file_size)
+            dcpd.export(top / "source", top / "hugging_face" / "out", max_file_size=file_size)
             durable(step)
 
 
 def recover_export(top):
-    if not (top / "hub" / "out" / "model.safetensors.index.json").exists():
+    if not (top / "hugging_face" / "out" / "model.safetensors.index.json").exists():
         return 0
-    saved = dcpd.read(top / "hub" / "out")
+    saved = dcpd.read(top / "hugging_face" / "out")
     step = int(saved["a"][0])
     assert_same(dict(sorted(saved.items())), model_at(step))
     return step
@@ -105,12 +106,12 @@ WORK = {
 
 
 def keep_journal(start_daemon, tmp_path, work):
-    """On two nodes."""
+    """Does the work on two nodes, and returns the journal of their storage calls."""
     journal, top = tmp_path / "journal", tmp_path / "top"
     journal.touch()
     top.mkdir()
     daemons = [
-        start_daemon("--node", name, program=RIGGED, DCPD_TEST_FAULTS=str(tmp_path))
+        start_daemon("--node", name, program=INSTRUMENTED, DCPD_TEST_FAULTS=str(tmp_path))
         for name in "ab"
     ]
     Ranks(
@@ -122,12 +123,12 @@ def keep_journal(start_daemon, tmp_path, work):
 
 def cut_everywhere(tmp_path, entries, recover, draws):
     """Returns the steps that were found, and how many different disks there were."""
-    disk, dice, durable, found = Disk(tmp_path / "top"), random.Random(0), 0, {}
-    fates = [lambda: False, lambda: True, *[lambda: dice.random() < 0.5] * draws]
+    disk, rng, durable, found = Disk(tmp_path / "top"), random.Random(0), 0, {}
+    choices = [lambda: False, lambda: True, *[lambda: rng.random() < 0.5] * draws]
     for number, entry in enumerate(entries):
         disk.apply(entry)
         durable = max(durable, entry.number) if entry.call == "durable" else durable
-        for survivor in (disk.top.survivor(survives) for survives in fates):
+        for survivor in (disk.top.survivor(survives) for survives in choices):
             if survivor not in found:
                 write_out(survivor, folder := tmp_path / f"cut-{len(found)}")
                 found[survivor] = recover(folder)
@@ -153,7 +154,7 @@ def test_a_power_loss_at_any_moment_leaves_a_whole_checkpoint(start_daemon, tmp_
 @pytest.mark.parametrize("call", ["sync", "sync_folder"])
 def test_the_cuts_would_show_a_missing_sync(start_daemon, tmp_path, call):
     entries = keep_journal(start_daemon, tmp_path, save_and_overwrite)
-    # The last manifest's, or all that follow its rename.
+    # This drops the sync of the last manifest, or all syncs of folders after its rename.
     renamed = max(n for n, entry in enumerate(entries) if entry.other == "manifest.dcpd")
     before = max(n for n, entry in enumerate(entries[:renamed]) if entry.call == call)
     entries = [

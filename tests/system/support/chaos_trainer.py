@@ -8,7 +8,7 @@ import time
 import dcpd
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as stock
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -59,7 +59,7 @@ def build(rank):
     return model, optimizer, scheduler, Batches(rank)
 
 
-class StockSaver:
+class TorchDcpSaver:
     """PyTorch's async_save of every tenth step."""
 
     def __init__(self, root, model, optimizer, scheduler, batches):
@@ -76,7 +76,7 @@ class StockSaver:
         if not (steps := dcpd.steps(self.root)):
             return 0
         state = self.state()
-        stock.load(state, checkpoint_id=self.root / f"step-{steps[-1]}")
+        dcp.load(state, checkpoint_id=self.root / f"step-{steps[-1]}")
         set_state_dict(
             self.model,
             self.optimizer,
@@ -90,7 +90,7 @@ class StockSaver:
         if step % 10 == 0:
             self.close()
             folder = self.root / f"step-{step}"
-            self.pending = stock.async_save(
+            self.pending = dcp.async_save(
                 self.state(), checkpoint_id=folder, process_group=self.group
             )
 
@@ -112,7 +112,7 @@ def main(library, folder, last, *daemons):
         state |= {"data": dcpd.RankLocal(batches), "rng": dcpd.RNG()}
         saver = dcpd.Checkpointer(folder / "root", state, every=50, memory_every=1, keep=2)
     else:
-        saver = StockSaver(folder / "root", model, optimizer, scheduler, batches)
+        saver = TorchDcpSaver(folder / "root", model, optimizer, scheduler, batches)
 
     with (folder / "events").open("a", buffering=1) as events:
         resumed = saver.resume()

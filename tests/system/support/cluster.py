@@ -50,6 +50,11 @@ class Network:
         counter = f"/sys/class/net/{interface}/statistics/rx_bytes"
         return int(subprocess.check_output([*self.inside(node), "cat", counter]))
 
+    def is_drained(self, node):
+        """Whether the peers have acknowledged all that this node has sent over TCP."""
+        sockets = subprocess.check_output([*self.inside(node), "ss", "-Htn"], text=True)
+        return all(line.split()[2] == "0" for line in sockets.splitlines())
+
     def _add(self, name):
         ip("netns", "add", name)
         self._namespaces.append(name)
@@ -100,10 +105,10 @@ class Authority:
 
 
 def spread_over(daemons, ranks_each=1, **variables):
-    """An environment for on_ranks()."""
+    """An environment for on_ranks() that gives each daemon so many ranks."""
     return lambda rank: {"DCPD_ADDRESS": daemons[rank // ranks_each].address, **variables}
 
 
 def served_by(daemon, **variables):
-    """The same for one daemon."""
+    """An environment for on_ranks() in which all ranks use this daemon."""
     return lambda rank: {"DCPD_ADDRESS": daemon.address, **variables}

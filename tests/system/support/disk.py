@@ -1,8 +1,8 @@
-"""What a power loss may leave of the changes in a rigged daemon's journal.
+"""What a power loss may leave of the changes in an instrumented daemon's journal.
 
-It promises no more than POSIX does. A file's sync keeps its bytes but not its name, and a folder's
-sync keeps its names. Of the rest, any change of a name may be lost, whatever came after it, and any
-sector of a write. Only a rename is atomic."""
+The model promises no more than POSIX does. A file's sync keeps its bytes but not its name, and a
+folder's sync keeps its names. Any other change of a name may be lost, whatever came after it, and
+so may any sector of a write. Only a rename is atomic."""
 
 import pathlib
 from typing import NamedTuple
@@ -72,7 +72,7 @@ class Folder:
 
 
 class Disk:
-    """It holds what is below `top`, which starts empty."""
+    """The files and folders below `top`, which starts empty."""
 
     def __init__(self, top):
         self.top, self._path, self._files = Folder(), top, {}
@@ -105,7 +105,7 @@ class Disk:
             self._files[entry.inode] = File()
             folder.pending.append({entry.name: self._files[entry.inode]})
         elif entry.call == "rename" and "/" in entry.other:
-            # Into a guard, which is only a way to remove the file.
+            # A rename into a subfolder is only a way to remove the file.
             folder.pending.append({entry.name: None})
         elif entry.call == "rename":
             folder.pending.append({entry.name: None, entry.other: node})

@@ -3,15 +3,18 @@ forks the ranks, which is much quicker than importing PyTorch in each."""
 
 import contextlib
 import fcntl
+import gc
 import json
 import multiprocessing.connection
 import os
 import pathlib
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 import traceback
+import typing
 
 import dcpd
 import pytest
@@ -20,18 +23,19 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from waiting import await_blocked, is_running, wait_until
 
 ROOT = pathlib.Path(__file__).parents[3]
 # The build with sanitizers.
 BUILD = pathlib.Path(os.environ.get("DCPD_TEST_BUILD", ROOT / "build" / "checked"))
-# The daemon of the wheel, which has none.
+# The daemon of the wheel, which has no sanitizers.
 INSTALLED = pathlib.Path(dcpd.__file__).parent / "bin" / "dcpd"
 SANITIZER_OPTIONS = {
     "ASAN_OPTIONS": "verify_asan_link_order=0:allocator_may_return_null=1",
-    "LSAN_OPTIONS": f"suppressions={ROOT}/tests/system/leaks.txt:print_suppressions=0",
-    "TSAN_OPTIONS": f"suppressions={ROOT}/tests/system/races.txt",
+    "LSAN_OPTIONS": f"suppressions={ROOT}/tests/system/support/leaks.txt:print_suppressions=0",
+    "TSAN_OPTIONS": f"suppressions={ROOT}/tests/system/support/races.txt",
 }
-# Those of tests/rig/faults.c.
+# The calls that the preloaded libfaults.so can fail or stall.
 FAULTY_CALLS = ("pwrite", "pread", "fsync", "renameat", "linkat", "fallocate", "flock", "fchmod")
 # By a daemon's address, the mount through which its ranks see the test's folder, if they have one.
 MOUNTS = {}
@@ -42,21 +46,6 @@ LONG = [pytest.mark.long, pytest.mark.timeout(3600)]
 def long(*values):
     """A case of a test that is left to `tests/run long`."""
     return pytest.param(*values, marks=LONG)
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return result
-
-
-def is_running(pid):
-    try:
-        return pathlib.Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def dcpctl(*arguments, check=True):
@@ -82,8 +71,19 @@ def inspect(folder):
     return json.loads(dcpctl("inspect", "--json", folder).stdout)
 
 
+def _record_and_kill(folder, pid):
+    """The record is a file, so that a kill by a forked rank counts too. A process that has died
+    already gets no record, because the test has not killed it."""
+    if is_running(pid):
+        (folder / f"killed-{pid}").touch()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not is_running(pid))
+
+
 class Daemon:
-    """With sanitizers, faulty storage on demand, and the simulated CUDA driver."""
+    """A daemon with sanitizers, faulty storage on demand, and the simulated CUDA driver. It must
+    stop cleanly, which includes having no leak, unless the test ends it with kill()."""
 
     def __init__(self, *flags, prefix=(), store=None, program=BUILD / "bin" / "dcpd", **variables):
         # A socket's path must be short.
@@ -93,9 +93,9 @@ class Daemon:
         self.log = self.folder / "log"
         self._command = [*prefix, program, "--listen", self.address, *flags]
         self._variables, self._store = variables, store
-        self.start()
+        self._launch()
 
-    def start(self):
+    def _launch(self):
         environment = os.environ | {
             "LD_PRELOAD": str(BUILD / "lib" / "libfaults.so"),
             "LD_LIBRARY_PATH": str(BUILD / "simulator"),
@@ -110,8 +110,30 @@ class Daemon:
         wait_until(lambda: "listening" in self.log.read_text() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log.read_text()
 
+    def start(self):
+        """Starts the daemon again, once the process that was told to end has ended."""
+        self._check_exit()
+        self._launch()
+
+    def kill(self):
+        """Kills the daemon, and waits for its death. A rank may call this too."""
+        _record_and_kill(self.folder, self.pid)
+
+    def replace(self):
+        """Stands for the loss of the daemon's node, and for another node that takes its place."""
+        self.kill()
+        self.start()
+
+    def _check_exit(self):
+        code, log = self.process.wait(30), self.log.read_text()
+        killed = code == -signal.SIGKILL and (self.folder / f"killed-{self.pid}").exists()
+        assert code == 0 or killed, (
+            f"the daemon ended with the code {code}, and the test did not kill it\n{log}"
+        )
+        assert "Sanitizer" not in log, log
+
     def status(self):
-        """Tests poll it, and the wheel's dcpctl starts five times sooner than the sanitizers'."""
+        """Tests poll this, so it uses the wheel's dcpctl, which starts five times sooner."""
         command = ["dcpctl", "status", "--json", "--address", self.address]
         return json.loads(subprocess.check_output(command, timeout=60))
 
@@ -120,21 +142,34 @@ class Daemon:
         (self.folder / "rule").rename(self.folder / call)
 
     def stall(self, call="pwrite", pattern=""):
+        (self.folder / f"{call}.stalled").unlink(missing_ok=True)
         self.fail(call, 0, pattern)
 
+    def await_stall(self, call="pwrite"):
+        """Waits until one of the daemon's threads is held in the call that stall() has named."""
+        wait_until((self.folder / f"{call}.stalled").exists)
+
+    def await_request(self, process):
+        """Waits until the daemon has the request of a dcpctl, which then waits for the answer."""
+        # The first message is the handshake, and the second is the request. When the daemon
+        # answers a status call, it has also handled what was sent before that call.
+        for _ in range(2):
+            await_blocked(process)
+            self.status()
+        await_blocked(process)
+
     def mend(self):
+        """Ends all faults and stalls."""
         for rule in self.folder.iterdir():
             if rule.name in FAULTY_CALLS:
                 rule.unlink(missing_ok=True)
 
     def close(self):
-        """Unless the test has killed it, it must stop cleanly, which includes having no leak."""
         self.mend()
         self.process.send_signal(signal.SIGCONT)
         self.process.terminate()
         try:
-            assert self.process.wait(30) in (0, -signal.SIGKILL), self.log.read_text()
-            assert "Sanitizer" not in self.log.read_text(), self.log.read_text()
+            self._check_exit()
         finally:
             self.process.kill()
             self.process.wait()
@@ -142,11 +177,23 @@ class Daemon:
 
 
 class Ranks:
-    """Runs `function(rank)` in a process for each rank, with a gloo group if there are several."""
+    """Runs `function(rank)` in a process for each rank, with a gloo group if there are several.
 
-    def __init__(self, count, function, environment=None):
+    A rank that dies does not run the rest of its assertions, so every rank must return. The
+    exceptions are the ranks in `killed`, or all ranks if that is True: these must end by die() or
+    by kill(). With `may_die`, for a kill at a random moment, a rank may end in either way."""
+
+    _uncollected: typing.ClassVar = []
+    # In a rank's process: its Ranks and its rank.
+    _own = None
+
+    def __init__(self, count, function, environment=None, *, killed=False, may_die=False):
         self._temporary = tempfile.TemporaryDirectory(prefix="dcpd-test-")
+        self._must_die = set(range(count) if killed is True else killed or ())
+        self._may_die = may_die
+        self._was_killed = FORK.RawArray("b", count)
         self.processes, self._pipes = [], []
+        self._uncollected.append(self)
         for rank in range(count):
             receiver, sender = FORK.Pipe(duplex=False)
             variables = environment(rank) if environment else {}
@@ -159,6 +206,9 @@ class Ranks:
             self._pipes.append(receiver)
 
     def _run(self, rank, count, function, variables, sender):
+        # A garbage collection would otherwise copy the whole heap that the fork has shared.
+        gc.freeze()
+        Ranks._own = self, rank
         os.environ.update(variables)
         # A forked child has no thread pool, and threads that race to make one crash.
         torch.set_num_threads(1)
@@ -172,9 +222,14 @@ class Ranks:
         except BaseException:
             sender.send((False, traceback.format_exc()))
 
+    def kill(self, rank):
+        if self.processes[rank].is_alive():
+            self._was_killed[rank] = True
+            self.processes[rank].kill()
+
     def results(self, seconds=120):
-        """A rank that was killed gives None."""
-        answers = dict.fromkeys(self._pipes)
+        """Waits for the ranks, and returns their results. A rank that was killed gives None."""
+        results = [None] * len(self.processes)
         try:
             waiting, deadline = set(self._pipes), time.monotonic() + seconds
             while waiting:
@@ -182,25 +237,67 @@ class Ranks:
                 assert ready, "the ranks did not finish in time"
                 for pipe in ready:
                     waiting.remove(pipe)
-                    with contextlib.suppress(EOFError):
-                        passed, answers[pipe] = pipe.recv()
-                        if not passed:
-                            rank = self._pipes.index(pipe)
-                            pytest.fail(f"rank {rank}: {answers[pipe]}", pytrace=False)
-            for process in self.processes:
-                process.join(seconds)
-                assert process.exitcode in (0, -signal.SIGKILL)
+                    rank = self._pipes.index(pipe)
+                    results[rank] = self._receive(rank, seconds)
+            for rank in range(len(self.processes)):
+                code = self._exit_code(rank, seconds)
+                if code != 0:
+                    self._check_death(rank, code)
         finally:
-            for process in self.processes:
-                process.kill()
-                process.join()
-            self._temporary.cleanup()
-        return list(answers.values())
+            self._end()
+        return results
+
+    def _receive(self, rank, seconds):
+        try:
+            passed, result = self._pipes[rank].recv()
+        except EOFError:
+            self._check_death(rank, self._exit_code(rank, seconds))
+            return None
+        if not passed:
+            pytest.fail(f"rank {rank}: {result}", pytrace=False)
+        assert rank not in self._must_die, (
+            f"rank {rank} returned, but the test expects it to be killed"
+        )
+        return result
+
+    def _exit_code(self, rank, seconds):
+        self.processes[rank].join(seconds)
+        return self.processes[rank].exitcode
+
+    def _check_death(self, rank, code):
+        assert code == -signal.SIGKILL and self._was_killed[rank], (
+            f"rank {rank} ended with the code {code}, and the test did not kill it"
+        )
+        assert self._may_die or rank in self._must_die, (
+            f"rank {rank} was killed, but the test does not expect that; pass killed="
+        )
+
+    def _end(self):
+        self._uncollected.remove(self)
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._temporary.cleanup()
+
+    @classmethod
+    def end_uncollected(cls):
+        """Ends the groups whose results() nobody has called, and returns how many there were. It
+        prints their ranks' errors, which may be the cause of the test's own failure."""
+        groups = list(cls._uncollected)
+        for group in groups:
+            for rank, pipe in enumerate(group._pipes):
+                with contextlib.suppress(EOFError):
+                    passed, result = pipe.recv() if pipe.poll() else (True, None)
+                    if not passed:
+                        print(f"rank {rank}: {result}", file=sys.stderr)
+            group._end()
+        return len(groups)
 
 
-def on_ranks(count, environment=None, seconds=120):
-    """Runs the decorated function at once, and replaces it by the ranks' results."""
-    return lambda function: Ranks(count, function, environment).results(seconds)
+def on_ranks(count, environment=None, seconds=120, **deaths):
+    """Runs the decorated function at once, and replaces it by the ranks' results. `deaths` are the
+    `killed` and `may_die` of Ranks."""
+    return lambda function: Ranks(count, function, environment, **deaths).results(seconds)
 
 
 def raises(pattern):
@@ -208,6 +305,9 @@ def raises(pattern):
 
 
 def die():
+    """Kills the calling rank. Its Ranks must expect that."""
+    ranks, rank = Ranks._own
+    ranks._was_killed[rank] = True
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -216,7 +316,7 @@ def numbered(*shape, start=0):
 
 
 def sharded(whole, dim=0):
-    """Over all ranks, without a collective."""
+    """Shards a tensor over all ranks, without a collective."""
     if not dist.is_initialized():
         return whole.clone()
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -224,7 +324,7 @@ def sharded(whole, dim=0):
 
 
 def assert_same(actual, expected):
-    """The same structure, types and bytes."""
+    """Asserts that both have the same structure, types and bytes."""
     assert type(actual) is type(expected), (actual, expected)
     if hasattr(expected, "to_local"):
         assert_same(actual.to_local(), expected.to_local())
@@ -245,13 +345,33 @@ def assert_same(actual, expected):
         assert repr(actual) == repr(expected) or actual == expected
 
 
+def _log_lines(runtime):
+    return [line for log in runtime.rglob("*.log") for line in log.read_text().splitlines()]
+
+
 def started_in(runtime):
-    lines = [line for log in runtime.rglob("*.log") for line in log.read_text().splitlines()]
+    """The pids of the embedded daemons that have started in this runtime folder."""
+    lines = _log_lines(runtime)
     return [int(line.split("(pid ")[1].split(")")[0]) for line in lines if "listening" in line]
 
 
+def kill_embedded_daemon(runtime, pid):
+    _record_and_kill(runtime, pid)
+
+
+def check_embedded_daemons(runtime):
+    """Waits for their end. They are detached, so their logs stand in for their exit codes."""
+    wait_until(lambda: not any(map(is_running, started_in(runtime))))
+    started, killed = len(started_in(runtime)), len(list(runtime.glob("killed-*")))
+    stopped = sum(line.endswith(" stopped") for line in _log_lines(runtime))
+    assert started == stopped + killed, (
+        f"of {started} embedded daemons, {stopped} have stopped cleanly and the test has killed "
+        f"{killed}\n" + "\n".join(_log_lines(runtime))
+    )
+
+
 def assert_same_numbers(actual, expected, what=""):
-    """Bit for bit, except that a NaN is any NaN."""
+    """Compares bit for bit, except that any NaN equals any other."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
     nan = expected.double().isnan()
     assert torch.equal(actual.double().isnan(), nan), what
@@ -259,7 +379,7 @@ def assert_same_numbers(actual, expected, what=""):
     assert torch.equal(actual, expected), what
 
 
-def write_hub(folder, *files, index=True, config=None):
+def write_hugging_face(folder, *files, index=True, config=None):
     """Writes each dict of tensors as a file of a Hugging Face folder."""
     folder.mkdir(exist_ok=True)
     names = [f"model-{n + 1:05}-of-{len(files):05}.safetensors" for n in range(len(files))]

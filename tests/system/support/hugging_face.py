@@ -1,6 +1,5 @@
 """What the tests of Transformers' Trainer and of Accelerate share."""
 
-import gc
 import os
 
 import accelerate
@@ -36,34 +35,26 @@ def samples(count):
 
 
 def scaler():
-    """Its scales are no powers of two, so that a wrong one rounds otherwise."""
+    """The scales are not powers of two, so that a wrong scale changes the rounding."""
     return torch.amp.GradScaler("cpu", growth_factor=1.3, growth_interval=3)
 
 
 def weights(model):
-    """As bytes, which can be sent from a rank that then ends."""
+    """Returns the weights as bytes, which a rank can send before it ends."""
     state = sorted(model.state_dict().items())
     whole = ((name, t.full_tensor() if hasattr(t, "full_tensor") else t) for name, t in state)
     return {name: tensor.numpy().tobytes() for name, tensor in whole}
 
 
-def launched(count):
-    """As on_ranks(), with the variables by which Accelerate knows a launch on CPUs."""
+def launched(count, **deaths):
+    """Works like on_ranks(), with the variables by which Accelerate knows a launch on CPUs."""
 
     def variables(rank):
         names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
         common = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         return common | {name: str(value) for name, value in names.items() if count > 1}
 
-    def run(function):
-        def after_freezing(rank):
-            # Accelerate collects garbage, which would copy the whole heap of a forked process.
-            gc.freeze()
-            return function(rank)
-
-        return on_ranks(count, variables)(after_freezing)
-
-    return run
+    return on_ranks(count, variables, **deaths)
 
 
 def use_fsdp2():

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import uuid
 
-from harness import wait_until
+from waiting import wait_until
 
 CACHES = "negative_timeout=5,entry_timeout=5,attr_timeout=5"
 CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 0x20000, 0x1000, 0x4000, 0x40000

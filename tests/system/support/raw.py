@@ -18,7 +18,7 @@ PROTOCOL = 5
 
 @functools.cache
 def schema():
-    """proto/client.proto. For ranks only: the test's own process forks."""
+    """Compiles proto/client.proto. Only ranks may call this, since the test's process forks."""
     with tempfile.TemporaryDirectory() as folder:
         protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}", f"--python_out={folder}"]
         subprocess.run([*protoc, *(ROOT / "proto").glob("*.proto")], check=True)
@@ -53,7 +53,7 @@ class Client:
         self.send(hello=hello | {"job": b"raw", "attempt": os.urandom(8), "world_size": ranks})
 
     def send(self, descriptors=(), **fields):
-        """False if the daemon has hung up."""
+        """Returns False if the daemon has hung up."""
         packed = frame(**fields)
         try:
             self.socket.sendall(packed[socket.send_fds(self.socket, [packed[:1]], descriptors) :])
@@ -83,7 +83,7 @@ class Client:
         return data
 
     def expect(self, kind):
-        """The next message of that kind, or else an outcome."""
+        """Returns the next message of this kind, and fails if an outcome comes first."""
         while True:
             (size,) = struct.unpack("<I", self._read(4))
             message = schema().FromDaemon.FromString(self._read(size))
@@ -91,5 +91,5 @@ class Client:
                 assert body == kind, message
                 return getattr(message, kind)
 
-    def complaint(self):
+    def error_message(self):
         return self.expect("outcome").failure.message.decode()

@@ -1,12 +1,11 @@
 """A state in which every byte tells its step, and runs that checkpoint it."""
 
-import signal
-
 import dcpd
 import torch.distributed as dist
-from harness import Ranks, assert_same, die, numbered, sharded, wait_until
+from harness import Ranks, assert_same, die, numbered, sharded
+from waiting import wait_until
 
-ROWS = 600  # of 4 KB, so that an image has several blocks
+ROWS = 600  # of 4 KB, so that a staging buffer has several blocks
 
 
 def state_at(step, dim=0, rows=ROWS):
@@ -30,8 +29,8 @@ def train(saver, state, first, last):
 
 def run(ranks, root, last, environment=None, *, killed=False, before_end=(), **options):
     """Resumes, checks what it has got, and trains up to `last`. Returns the step and its source.
-    `before_end` is a function of the rank, or several. No rank begins one before all have ended
-    what came before it."""
+    `before_end` is a function of the rank, or several. No rank begins one of them before all ranks
+    have ended the previous one. With `killed`, the ranks then die instead of closing."""
     dim = options.pop("dim", 0)
     asked = options.pop("step", None)
 
@@ -53,13 +52,13 @@ def run(ranks, root, last, environment=None, *, killed=False, before_end=(), **o
                 die()
         return step, saver.resumed_from
 
-    results = Ranks(ranks, loop, environment).results()
+    results = Ranks(ranks, loop, environment, killed=killed).results()
     assert len(set(results)) == 1
     return results[0]
 
 
 def assert_stored(root, steps):
-    """These steps and no others, each with its own values only."""
+    """Asserts that the root has exactly these steps, each with its own values only."""
 
     def check(rank):
         assert dcpd.steps(root) == steps
@@ -83,10 +82,3 @@ def root_of(daemon):
 
 def await_root(daemon, **wanted):
     wait_until(lambda: wanted.items() <= root_of(daemon).items())
-
-
-def replace(daemon):
-    """As if its node had been lost, and another had taken its place."""
-    daemon.process.send_signal(signal.SIGKILL)
-    daemon.process.wait()
-    daemon.start()

@@ -1,5 +1,5 @@
 """Inputs for tests/fuzz to start from, made by the product and its peers. Each function fills a
-folder of its own, and returns them."""
+folder of its own, and returns the inputs."""
 
 import collections
 import struct
@@ -9,8 +9,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from cluster import spread_over
 from dcpd import _values
-from harness import ROOT, Ranks, numbered, sharded, write_hub
-from rig import RIGGED
+from harness import ROOT, Ranks, numbered, sharded, write_hugging_face
+from programs import INSTRUMENTED
 from runs import state_at, train
 
 VALUES = [
@@ -32,7 +32,7 @@ def field(number, data):
 
 
 def fields_of(data):
-    """Of a message that is sound: each field's number, its content, and all of it."""
+    """Yields the number, the content and the whole encoding of each field of a valid message."""
     at = 0
 
     def varint():
@@ -63,9 +63,9 @@ def manifest_of(folder):
     head, bodies = list(fields_of(data[16 : 16 + size])), data[20 + size :]
     seed = field(2, b"".join(whole for number, _, whole in head if number != 5))
     for section in (content for number, content, _ in head if number == 5):
-        told = {number: content for number, content, _ in fields_of(section)}
-        size = told.get(2, 0)
-        seed, bodies = seed + field(2 + told[1], bodies[:size]), bodies[size:]
+        fields = {number: content for number, content, _ in fields_of(section)}
+        size = fields.get(2, 0)
+        seed, bodies = seed + field(2 + fields[1], bodies[:size]), bodies[size:]
     return seed
 
 
@@ -92,9 +92,9 @@ def safetensors(start_daemon, folder):
         "c": numbered(),
     }
     config = {"quantization_config": {"weight_block_size": [2, 2]}}
-    write_hub(folder / "fp8", fp8, {"a.weight_scale_inv": torch.ones(3, 2)}, config=config)
+    write_hugging_face(folder / "fp8", fp8, {"a.weight_scale_inv": torch.ones(3, 2)}, config=config)
     fp4 = {"x_blocks": numbered(1, 2, 2, 16).byte(), "x_scales": numbered(1, 2, 2).byte()}
-    write_hub(folder / "fp4", fp4, index=False)
+    write_hugging_face(folder / "fp4", fp4, index=False)
 
     def save(rank):
         writer = dcp.HuggingFaceStorageWriter(str(folder / "shards"), save_distributed=True)
@@ -105,7 +105,7 @@ def safetensors(start_daemon, folder):
     return [files_of(saved) for saved in sorted(folders)]
 
 
-def stock(start_daemon, folder):
+def torch_dcp(start_daemon, folder):
     state = lambda: small_state() | {"pair": (numbered(3, 2).T, {"a": 1.5})}  # noqa: E731
     Ranks(2, lambda rank: dcp.save(state(), checkpoint_id=folder) and None).results()
     return [files_of(folder)]
@@ -125,13 +125,13 @@ def config(start_daemon, folder):
     return [field(1, t.encode(way)) for t in texts for way in ("utf-8", "utf-8-sig", "utf-16")]
 
 
-def heard(start_daemon, folder, nodes, work):
-    """What each daemon has been told."""
+def received_messages(start_daemon, folder, nodes, work):
+    """Returns the messages that each daemon receives during the work."""
     places = [folder / f"{work.__name__}-{node}" for node in range(nodes)]
     for place in places:
         place.mkdir()
         (place / "heard").touch()
-    daemons = [start_daemon(program=RIGGED, DCPD_TEST_FAULTS=str(place)) for place in places]
+    daemons = [start_daemon(program=INSTRUMENTED, DCPD_TEST_FAULTS=str(place)) for place in places]
     Ranks(nodes, lambda rank: work(folder / work.__name__), spread_over(daemons)).results()
     return [(place / "heard").read_bytes() for place in places]
 
@@ -154,11 +154,11 @@ def snapshots(folder):
 
 def frames(start_daemon, folder, nodes=1):
     works = (save_and_load, save_and_export, snapshots)
-    return [seed for work in works for seed in heard(start_daemon, folder, nodes, work)]
+    return [seed for work in works for seed in received_messages(start_daemon, folder, nodes, work)]
 
 
 def peers(start_daemon, folder):
     return frames(start_daemon, folder, 2)
 
 
-TARGETS = {f.__name__: f for f in (frames, peers, manifest, values, safetensors, stock, config)}
+TARGETS = {f.__name__: f for f in (frames, peers, manifest, values, safetensors, torch_dcp, config)}

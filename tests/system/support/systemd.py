@@ -8,7 +8,8 @@ import subprocess
 import tempfile
 
 import pytest
-from harness import dcpctl, wait_until
+from harness import dcpctl
+from waiting import wait_until
 
 PROGRAM = pathlib.Path("/lib/systemd/systemd")
 
@@ -97,7 +98,7 @@ class Machine:
         path.write_text(text)
 
     def run(self, *command, user=0, check=True, **options):
-        """Inside, with none of the test's variables."""
+        """Runs a command inside the namespaces, with none of the test's variables."""
         enter = ["nsenter", "-t", self._first, "-a", "-S", str(user), "-G", str(user)]
         done = subprocess.run(
             [*enter, *command],

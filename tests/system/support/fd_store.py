@@ -1,4 +1,4 @@
-"""The descriptor store of a service manager, as sd_notify(3) and sd_listen_fds(3) describe it."""
+"""The fd store of a service manager, as sd_notify(3) and sd_listen_fds(3) describe it."""
 
 import os
 import random
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 
-# Moves the descriptors to 3 and up, and becomes the service.
+# This script moves the descriptors to 3 and up, and then becomes the service.
 EXECUTE = """
 import fcntl, os, sys
 given = [int(number) for number in sys.argv[1].split()]
@@ -22,7 +22,7 @@ os.execvpe(sys.argv[2], sys.argv[2:], os.environ | {"LISTEN_PID": str(os.getpid(
 """
 
 
-class DescriptorStore:
+class FdStore:
     def __init__(self):
         self.entries = []
         self._name = f"dcpd-test-{secrets.token_hex(8)}"

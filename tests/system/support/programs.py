@@ -1,53 +1,56 @@
-"""The programs of tests/rig, as the tests steer them, and other builds of the project."""
+"""The C programs that exist for the tests, and other builds of the project."""
 
 import ctypes
 import fcntl
 import mmap
 import os
 import pathlib
+import signal
 import subprocess
 
 from harness import BUILD, MOUNTS, ROOT, SANITIZER_OPTIONS
 
-RIGGED = BUILD / "bin" / "dcpd-rigged"
+# A daemon that obeys a Trap, and can record its storage calls and the messages that it receives.
+INSTRUMENTED = BUILD / "bin" / "dcpd-rigged"
 
 
 class Trap(ctypes.Structure):
-    """As in tests/rig/trap.h."""
+    """Makes the nth call of an instrumented program fail. It mirrors `struct trap` in trap.h."""
 
     _fields_ = (
         ("countdown", ctypes.c_int64),
         ("code", ctypes.c_int32),
         ("after_doing", ctypes.c_int32),
         ("calls", ctypes.c_char * 240),
-        ("struck", ctypes.c_char * 32),
+        ("failed_call", ctypes.c_char * 32),
     )
 
     @classmethod
     def make(cls, folder):
-        """For the programs that start later with this folder as DCPD_TEST_FAULTS."""
+        """Makes the trap of the programs that start later with this folder as DCPD_TEST_FAULTS."""
         with (folder / "trap").open("w+b") as file:
             file.truncate(ctypes.sizeof(cls))
             return cls.from_buffer(mmap.mmap(file.fileno(), 0))
 
     def set(self, nth, calls, code=0, after_doing=False):
         self.calls, self.code, self.after_doing = f" {calls} ".encode(), code, after_doing
-        self.struck = b""
+        self.failed_call = b""
         self.countdown = nth
 
     def clear(self):
-        """Returns the call that it has struck, or nothing."""
+        """Returns the name of the call that has failed, or an empty string."""
         self.countdown = 0
-        return self.struck.decode()
+        return self.failed_call.decode()
 
 
 class Workout:
-    """A running tests/rig/workout.c."""
+    """A running trainer in C, which checks every byte that it loads."""
 
     def __init__(self, root, daemon, variables=None, *, build=BUILD, **settings):
         environment = os.environ | SANITIZER_OPTIONS | {"DCPD_ADDRESS": daemon.address}
         if mount := MOUNTS.get(daemon.address):
             root = mount.path / root.relative_to(mount.shared)
+        self._killed = False
         self._output = open(os.memfd_create("workout"), "a+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [build / "bin" / "workout", root, *(f"{k}={v}" for k, v in settings.items())],
@@ -73,10 +76,19 @@ class Workout:
         lines = (line.split() for line in self.output().split("\n")[:-1])
         return [int(words[1]) for words in lines if words[:1] == [what]]
 
+    def kill(self):
+        if self.process.poll() is None:
+            self._killed = True
+            self.process.kill()
+
     def result(self, seconds=120):
-        """Its exit code. It must have met no wrong byte, and no sanitizer."""
-        code = self.process.wait(seconds)
-        assert code in (0, 1, -9) and "Sanitizer" not in self.output(), self.output()[-6000:]
+        """Returns the exit code, which is 1 after a failed call. A wrong byte, a sanitizer's report
+        and a death that kill() has not caused all fail the test."""
+        code, output = self.process.wait(seconds), self.output()
+        killed = code == -signal.SIGKILL and self._killed
+        assert (code in (0, 1) or killed) and "Sanitizer" not in output, (
+            f"the trainer ended with the code {code}\n{output[-6000:]}"
+        )
         return code
 
     def finish(self, seconds=120):

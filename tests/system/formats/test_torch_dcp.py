@@ -50,7 +50,7 @@ def in_order(found, like):
 
 
 @pytest.mark.parametrize("rule", ["2_3", None], ids=["old traversal", "new traversal"])
-def test_stock_checkpoints_load(daemon, tmp_path, rule):
+def test_torch_dcp_checkpoints_load(daemon, tmp_path, rule):
     @on_ranks(2)
     def _(rank):
         _version._derived_version = rule
@@ -112,8 +112,8 @@ class Command:
         return os.mkdir, (self.path,)
 
 
-def test_no_code_from_a_stock_checkpoint_runs(daemon, tmp_path):
-    sign, folder = tmp_path / "ran", tmp_path / "stock"
+def test_no_code_from_a_torch_dcp_checkpoint_runs(daemon, tmp_path):
+    sign, folder = tmp_path / "ran", tmp_path / "torch_dcp"
 
     @on_ranks(1)
     def _(rank):
@@ -171,7 +171,7 @@ def test_float8_training_weights_load_as_plain_tensors(daemon, tmp_path):
         assert_same(dcpd.read(tmp_path), expected)
 
 
-def test_a_damaged_stock_checkpoint_is_named(daemon, tmp_path):
+def test_a_damaged_torch_dcp_checkpoint_is_named(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):
         dcp.save({"w": numbered(99)}, checkpoint_id=tmp_path)
@@ -304,7 +304,7 @@ def test_dcpd_as_the_storage_of_pytorchs_calls(daemon, tmp_path):
             assert_same(target, state(1, factor))
 
 
-def test_random_damage_to_a_stock_checkpoint_harms_no_daemon(daemon, tmp_path):
+def test_random_damage_to_a_torch_dcp_checkpoint_harms_no_daemon(daemon, tmp_path):
     @on_ranks(1)
     def _(rank):
         dcp.save({"w": numbered(3, 2).T, "pair": (numbered(1), {"a": 1.5})}, checkpoint_id=tmp_path)
