@@ -23,6 +23,9 @@ from runs import run as run_ranks
 from simulator import round_trip, simulated_gpu
 from waiting import wait_until
 
+# The first test that needs the wheel or the Debian package also builds it.
+pytestmark = pytest.mark.timeout(1200)
+
 SCRIPT = """
 import sys, torch, dcpd
 assert dcpd.__file__.startswith(sys.argv[1])

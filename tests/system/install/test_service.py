@@ -13,6 +13,9 @@ from runs import assert_stored, await_root, state_at, train
 from systemd import Machine
 from waiting import outlast, wait_until
 
+# The first test also builds the package.
+pytestmark = pytest.mark.timeout(1200)
+
 NOBODY, OTHER = 65534, 65533
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
 
