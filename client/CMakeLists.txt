@@ -22,8 +22,13 @@ if(DCPD_TESTS)
   target_link_libraries(example-resilient PRIVATE dcp)
 endif()
 
-# For the Python package. Its interpreter has the symbols that this lacks.
-add_library(walk MODULE python/walk/walk.c ../common/base/vec.c)
-set_target_properties(walk PROPERTIES C_VISIBILITY_PRESET hidden)
-target_compile_options(walk PRIVATE -fno-sanitize=all)
-target_link_options(walk PRIVATE -fno-sanitize=all)
+# The Python package's extension, for the stable ABI. The interpreter that loads it provides
+# CPython's symbols, and dcpd/_libdcp.py loads libdcp first, so it gets no search path.
+if(TARGET dep::python)
+  file(GLOB extension_sources CONFIGURE_DEPENDS python/extension/*.c)
+  add_library(extension MODULE ${extension_sources} ../common/base/vec.c)
+  target_link_libraries(extension PRIVATE dcp dep::python)
+  target_compile_options(extension PRIVATE -fno-plt)
+  set_target_properties(extension PROPERTIES PREFIX _ SUFFIX .abi3.so C_VISIBILITY_PRESET hidden
+                                             SKIP_BUILD_RPATH ON)
+endif()

@@ -114,3 +114,20 @@ add_library(dep::nccl INTERFACE IMPORTED)
 target_compile_options(dep::nccl INTERFACE -I${stand_ins})
 target_include_directories(dep::nccl INTERFACE ${NCCL_INCLUDE})
 target_link_libraries(dep::nccl INTERFACE dep::cuda)
+
+# Only the Python package needs Python.h. The headers of any Python from 3.10 on make an extension
+# that all of those can load.
+if(Python_FOUND AND Python_VERSION VERSION_GREATER_EQUAL 3.10)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c
+                          "import sysconfig; print(sysconfig.get_path('include'), end='')"
+                  OUTPUT_VARIABLE python_headers)
+  find_path(PYTHON_INCLUDE Python.h PATHS ${python_headers} NO_DEFAULT_PATH)
+endif()
+if(PYTHON_INCLUDE)
+  add_library(dep::python INTERFACE IMPORTED)
+  target_include_directories(dep::python INTERFACE ${PYTHON_INCLUDE})
+elseif(SKBUILD)
+  dcpd_missing("the Python.h of Python 3.10 or later" python3-dev)
+else()
+  message(STATUS "Python.h was not found, so the Python package's extension is not built")
+endif()

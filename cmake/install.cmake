@@ -20,7 +20,7 @@ endfunction()
 if(SKBUILD)
   # The package carries its own daemon, so that it finds the matching one without PATH.
   install(FILES $<TARGET_FILE:dcp> DESTINATION dcpd/lib RENAME libdcp.so)
-  install(TARGETS walk DESTINATION dcpd/lib)
+  install(TARGETS extension DESTINATION dcpd)
   install(TARGETS dcpd DESTINATION dcpd/bin)
   install(TARGETS dcpctl DESTINATION ${SKBUILD_SCRIPTS_DIR})
   install(FILES client/include/dcp.h DESTINATION dcpd/include)

@@ -29,7 +29,7 @@ need_packages() {
 need_build_packages() {
     need_packages build-essential cmake ninja-build pkg-config libuv1-dev libprotobuf-c-dev \
         protobuf-c-compiler libxxhash-dev libjansson-dev libgrpc-dev libssl-dev \
-        libsystemd-dev libinih-dev libevent-dev zlib1g-dev python3-venv
+        libsystemd-dev libinih-dev libevent-dev zlib1g-dev python3-dev python3-venv
 }
 
 # Activates an environment outside the checkout, with what a build needs and the given requirements.
@@ -103,12 +103,12 @@ need_s3_tools() {
         AWS_ENDPOINT_URL=http://127.0.0.1:9 AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null
 }
 
-# Sets `toolchain` to a folder with the compiler, sysroot and libraries of the wheel.
+# Sets `toolchain` to a folder with the compiler, sysroot, libraries and Python headers of the wheel.
 need_toolchain() {
-    local pins cache=${XDG_CACHE_HOME:-$HOME/.cache}/dcpd
+    local pins python_pin=python==3.10.22 cache=${XDG_CACHE_HOME:-$HOME/.cache}/dcpd
     mapfile -t pins < <(sed "/^#/d; /^$/d; s/linux-64/linux-$(uname -m | sed s/x86_//)/" \
         "$root/deploy/wheel/toolchain.txt")
-    toolchain=$cache/toolchain-$(sha256sum <<<"${pins[*]}" | cut -c -12)
+    toolchain=$cache/toolchain-$(sha256sum <<<"${pins[*]} $python_pin" | cut -c -12)
     [[ ! -e $toolchain/complete ]] || return 0
     need_micromamba "The wheel's compiler and libraries come" \
         "For this machine alone, 'pip install .' needs neither."
@@ -122,6 +122,9 @@ need_toolchain() {
         # OpenSSL reads settings and modules from its prefix, which only root may be able to create.
         CONDA_PKGS_DIRS=$toolchain.packages micromamba create -q -y -p "$toolchain" \
             --relocate-prefix /usr/lib/dcpd --override-channels -c conda-forge "${pins[@]}"
+        # Only the headers of the oldest supported Python are used, so it needs no dependencies.
+        CONDA_PKGS_DIRS=$toolchain.packages micromamba create -q -y -p "$toolchain/python" \
+            --no-deps --override-channels -c conda-forge "$python_pin"
         touch "$toolchain/complete"
     ) 9>"$toolchain.lock"
 }

@@ -161,7 +161,9 @@ def main(tag: str, toolchain: Path, link_maps: Path, wheel: Path) -> None:
 
     for file in binaries(wheel):
         if file != daemon:
-            if needed := needed_by(toolchain, file):
+            # The package loads its own libdcp before it imports the extension.
+            allowed = {"libdcp.so.0"} if file.name == "_extension.abi3.so" else set()
+            if needed := sorted(set(needed_by(toolchain, file)) - allowed):
                 sys.exit(f"{file.name} may need only glibc, but needs {', '.join(needed)}")
             run(toolchain / "bin/patchelf", "--remove-rpath", file)
 

@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _passthrough
+from . import _libdcp, _passthrough  # noqa: F401 (_libdcp must load before the extension)
 from ._checkpointer import Checkpointer
 from ._deprecated import load_state_dict, save_state_dict
 from ._errors import CheckpointError
 from ._export import Export, export
+from ._extension import version as _version
 from ._load import LoadResult, load, load_sharded_optimizer_state_dict, read
-from ._native import version as _version
 from ._pending import PendingSave
 from ._rank_local import RNG, RankLocal
 from ._report import SaveReport

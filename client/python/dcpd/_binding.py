@@ -10,9 +10,9 @@ from . import _native
 from ._errors import CheckpointError
 from ._lazy import Clones, Versions
 from ._paths import Path, dotted
+from ._scan import LayoutSignature, TensorScan
 from ._shards import Held, Pieces, ShardFinder
 from ._values import dtype_name
-from ._walk import Form, Survey
 
 # A tensor, or an encoded value.
 Leaf = tuple[Path, torch.Tensor | Pieces | bytes]
@@ -25,8 +25,8 @@ class Bound:
 
     state: _native.State
 
-    def __init__(self, surveyed: list[Any], form: Form) -> None:
-        self._surveyed, self.form = surveyed, form
+    def __init__(self, scanned: list[Any], signature: LayoutSignature) -> None:
+        self._scanned, self.signature = scanned, signature
         self.further: list[torch.Tensor] = []
         self.awkward: list[
             int
@@ -35,7 +35,7 @@ class Bound:
         self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensor in self._surveyed if tensor is not False] + self.further
+        return [tensor for tensor in self._scanned if tensor is not None] + self.further
 
     def versions(self, leaves: list[Leaf]) -> Versions:
         """Of the leaves that are copied from their own memory."""
@@ -46,7 +46,7 @@ class Bound:
 class _Last(NamedTuple):
     """What a Binder has made of the leaves that it was last given."""
 
-    form: Form
+    signature: LayoutSignature
     streams: dict[int, int]
     layout: list[Any]
     awkward: list[int]
@@ -64,14 +64,14 @@ class Binder:
 
     def bind(self, leaves: list[Leaf], clones: Clones | None = None) -> Bound:
         """May raise the NotDeferrable of `clones`."""
-        survey, last = Survey(leaves), self._last
-        form = survey.take_with_form(last.form if last else None)
-        bound = Bound(survey.tensors, form)
+        scan, last = TensorScan(leaves), self._last
+        signature = scan.run_with_signature(last.signature if last else None)
+        bound = Bound(scan.tensors, signature)
         self._finder = finder = ShardFinder(self._for_load, self._finder)
         streams = {device: _current_stream(device) for device in (last.streams if last else ())}
         due: Sequence[int] = range(len(leaves))
-        to_clone = clones.find_due(survey.tensors) if clones else ()
-        if last and last.form is form and last.streams == streams:
+        to_clone = clones.find_due(scan.tensors) if clones else ()
+        if last and last.signature is signature and last.streams == streams:
             due = sorted({*last.awkward, *to_clone})
         else:
             streams = {}
@@ -87,16 +87,16 @@ class Binder:
             else:
                 entry, shards = self._describe(path, leaf, finder, bound, clones, streams)
                 entries.append(entry)
-            if not survey.has_found(number, shards):
+            if not scan.has_found(number, shards):
                 awkward.append(number)
                 bound.further += shards
-                addresses += survey.addresses[copied:number]
+                addresses += scan.addresses[copied:number]
                 addresses.extend(shard.data_ptr() for shard in shards)
                 copied = number + 1
-        addresses += survey.addresses[copied:]
+        addresses += scan.addresses[copied:]
 
         layout, bound.state = _revised(last, len(leaves), due, entries)
-        self._last = _Last(form, streams, layout, awkward, bound.state)
+        self._last = _Last(signature, streams, layout, awkward, bound.state)
         bound.state.set_data(addresses)
         for number, encoded in values:
             bound.state.set_value(number, encoded)

@@ -131,7 +131,9 @@ class Checkpointer:
         self._memory_steps = _count("memory_every", memory_every)
         options = _native.RootOptions(
             self._memory_steps > 0,
-            -1 if replicas is None else min(_count("replicas", replicas, "a number", 0), _MOST),
+            _native.REPLICAS_IF_ROOM
+            if replicas is None
+            else min(_count("replicas", replicas, "a number", 0), _MOST),
             _rate(replica_rate),
             min(_count("keep", keep, "a count of checkpoints"), _MOST),
             min(_count("keep_every", keep_every), sys.maxsize),
@@ -237,7 +239,7 @@ class Checkpointer:
     def _rehearse(self, flags: int = 0) -> None:
         """Finds out now, and not at the first save, whether the state can be saved, and whether
         the daemons have the memory for snapshots."""
-        started = self._start(_native.RootStep(self._reached, _native.REHEARSE | flags), lazy=False)
+        started = self._start(_native.RootStep(self._reached, _native.DRY_RUN | flags), lazy=False)
         started.request.wait(_native.DONE)
         started.when_durable()
 
@@ -369,7 +371,7 @@ class Checkpointer:
             self._job.await_staging()
             self._fence.remove()
         # The connection of a process group that is gone has closed the root already.
-        connected = bool(self._job.client.handle)
+        connected = self._job.client.is_open()
         if connected:
             self._job.client.end_steps()
         try:

@@ -32,7 +32,7 @@ def _close_writers_of(root: bytes) -> None:
         release(earlier)
         if give_way := earlier.give_way():
             give_way()
-        elif earlier.job.client.handle:
+        elif earlier.job.client.is_open():
             earlier.job.client.end_steps()
             earlier.job.client.close_root(clean=True)
 

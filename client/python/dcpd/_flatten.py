@@ -16,6 +16,7 @@ from ._optimizer import NamedOptimizer, Scopes, optimizer_view
 from ._order import ObjectQueue
 from ._paths import RANK, Path, Position, dotted, is_rank
 from ._rank_local import RankLocal
+from ._scan import walk
 from ._subclass import SUBCLASS, Wrapper, is_wrapper, memories_of, unwrap
 from ._tree import (
     as_key,
@@ -30,7 +31,6 @@ from ._tree import (
     items_of,
 )
 from ._values import encode
-from ._walk import walk
 
 
 def _has_keys(node: Any, path: Path, depth: int = 0) -> bool:

@@ -17,7 +17,7 @@ from ._errors import CheckpointError
 from ._meeting import Meeting, job_name
 from ._modules import ModuleFinder
 from ._pending import forget_failures_told_in, raise_unseen_failure
-from ._walk import Form
+from ._scan import LayoutSignature
 
 
 class Job:
@@ -30,7 +30,7 @@ class Job:
         self.differing: set[str] = set()  # the leaves that are known to differ by rank
         self.modules = ModuleFinder()
         self.state_with_frozen: _native.State | None = None  # the last that has them marked
-        self.tensor_note: tuple[Form, bytes] | None = None  # of the last save
+        self.tensor_note: tuple[LayoutSignature, bytes] | None = None  # of the last save
         self._exports: dict[bytes, _native.Request] = {}  # the saves that export, by where to
         self.saves, self.loads = Binder(for_load=False), Binder(for_load=True)
         self._lock = threading.RLock()

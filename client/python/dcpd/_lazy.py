@@ -39,9 +39,9 @@ class Clones:
         self._room = MOST_CLONED_BYTES
 
     def find_due(self, tensors: list[Any]) -> list[int]:
-        """The positions of those that need a clone. False stands for no tensor."""
+        """The positions of those that need a clone. None stands for no tensor."""
         deferred = self._deferred
-        due = [n for n, t in enumerate(tensors) if t is not False and memory_of(t) not in deferred]
+        due = [n for n, t in enumerate(tensors) if t is not None and memory_of(t) not in deferred]
         if sum(tensors[number].nbytes for number in due) > self._room:
             raise NotDeferrable
         return due

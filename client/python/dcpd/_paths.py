@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-# As in dcp.h.
-NAME, NUMBER, LIST, TUPLE, RANK = 1, 2, 3, 4, 5
-MAX_DEPTH = 128
+from . import _extension
+
+# The kinds of a Position.
+LIST, TUPLE, RANK = _extension.KEY_LIST, _extension.KEY_TUPLE, _extension.KEY_RANK
+MAX_DEPTH = _extension.MAX_DEPTH
 
 # The top-level key of what is saved beside a state. _notes.py says what that is.
 NOTES = "__dcpd__"

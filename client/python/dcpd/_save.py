@@ -55,7 +55,7 @@ def _bind(job: Job, leaves: list[Leaf], clones: Clones | None) -> Bound:
     bound = job.saves.bind(leaves, clones)
     if not job.is_distributed:
         return bound
-    if not job.tensor_note or job.tensor_note[0] is not bound.form:
+    if not job.tensor_note or job.tensor_note[0] is not bound.signature:
         # A sharded state often has no other plain tensors than these, and so needs no search.
         shared = (
             (path, leaf)
@@ -63,7 +63,10 @@ def _bind(job: Job, leaves: list[Leaf], clones: Clones | None) -> Bound:
             if not is_dtensor(leaf) and path[-1] != "step" and not any(map(is_rank, path))
         )
         buffers = job.modules.find_buffers(shared) if job.world_size > 1 else []
-        job.tensor_note = bound.form, encode(pack_tensor_notes(leaves, buffers), TENSORS, False)
+        job.tensor_note = (
+            bound.signature,
+            encode(pack_tensor_notes(leaves, buffers), TENSORS, False),
+        )
     bound.state.set_value(len(leaves) - 1, job.tensor_note[1])
     return bound
 

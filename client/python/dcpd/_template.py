@@ -19,6 +19,7 @@ from ._order import ObjectQueue
 from ._paths import RANK, Path, Position, dotted, is_under, unwrapped
 from ._rank_local import RankLocal
 from ._refill import EXACT, Commit, Mode
+from ._scan import TensorScan, walk
 from ._shards import is_dtensor
 from ._subclass import Wrapper, is_wrapper, unwrap
 from ._targets import default_device
@@ -33,7 +34,6 @@ from ._tree import (
     is_tensor,
     items_of,
 )
-from ._walk import Survey, walk
 
 
 @dataclasses.dataclass
@@ -75,9 +75,9 @@ class Template:
         own_count = len(self.tensors)
         self._queue.run()
 
-        survey = Survey(self.tensors)
-        survey.take()
-        for number in survey.others:
+        scan = TensorScan(self.tensors)
+        scan.run()
+        for number in scan.others:
             path, tensor = self.tensors[number]
             if torch.nn.parameter.is_lazy(tensor) and number >= own_count:
                 self.resizable[path] = Slot(None, EXACT)
@@ -91,7 +91,7 @@ class Template:
         for path, tensor in self.tensors if extra else ():
             if not extra.isdisjoint(path):
                 self.resizable[path] = Slot(tensor, EXACT)
-        self.ties = find_ties(self.tensors, survey)
+        self.ties = find_ties(self.tensors, scan)
 
     def _add_slot(self, node: Any, path: Path, mode: Mode) -> None:
         self.classes.learn(node)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ._paths import Path
-from ._walk import Survey
+from ._scan import TensorScan
 
 
 def _plain_memory(tensor: Any) -> torch.Tensor | None:
@@ -15,9 +15,9 @@ def _plain_memory(tensor: Any) -> torch.Tensor | None:
     return local if plain and local.layout is torch.strided and not local.is_nested else None
 
 
-def find_ties(tensors: list[tuple[Path, Any]], survey: Survey) -> list[list[Path]]:
-    addresses = survey.addresses.tolist()
-    for number in survey.others:
+def find_ties(tensors: list[tuple[Path, Any]], scan: TensorScan) -> list[list[Path]]:
+    addresses = scan.addresses.tolist()
+    for number in scan.others:
         local = _plain_memory(tensors[number][1])
         addresses[number] = 0 if local is None else local.data_ptr()
     if len(set(addresses)) == len(addresses):
