@@ -46,7 +46,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """With PyTorch's other names, `import dcpd as dcp` is the only change that a script needs."""
+    """Provides the other names of torch.distributed.checkpoint, so that `import dcpd as dcp` is the
+    only change that a script needs."""
     if name in ("StorageReader", "StorageWriter"):
         return getattr(importlib.import_module("._storage", __name__), name)
     return _passthrough.fetch("", name)

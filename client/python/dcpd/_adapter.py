@@ -1,5 +1,5 @@
-"""The adapters of a PEFT model. The installed PEFT decides which tensors they are and what its
-files call them, since that differs by method and by release."""
+"""Exporting the adapters of a PEFT model. The installed PEFT decides which tensors belong to an
+adapter and what its files call them, since that differs by method and by release."""
 
 import errno
 import os
@@ -14,11 +14,12 @@ from ._errors import CheckpointError
 from ._job import Job
 from ._load import load_with
 from ._paths import listed
-from ._stock import source_of
+from ._torch_dcp import source_of
 
 
-def stand_ins(model: Any) -> dict[str, torch.Tensor]:
-    """The model's state with whole shapes, but with one element behind each tensor."""
+def placeholder_state(model: Any) -> dict[str, torch.Tensor]:
+    """Returns the model's state with full shapes, but with the memory of one element for each
+    tensor."""
     return {
         name: torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         for name, tensor in model.state_dict().items()
@@ -29,17 +30,18 @@ def stand_ins(model: Any) -> dict[str, torch.Tensor]:
 def origins(
     made: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor]
 ) -> dict[str, str | None]:
-    """For each tensor that a library has `made`, the name of the `given` one that it is, or None
-    if it was computed."""
+    """Maps the name of each tensor in `made`, which a library has derived from `given`, to its name
+    in `given`. A tensor that the library has computed maps to None."""
     names = {id(tensor): name for name, tensor in given.items()}
     return {name: names.get(id(tensor)) for name, tensor in made.items()}
 
 
 def adapter_files(model: Any) -> dict[str, dict[str, str | None]]:
-    """For each adapter, the `origins` in the model's state of the tensors in its file."""
+    """Maps each adapter to the `origins` of the tensors in its file: their names in the model's
+    state."""
     from peft import get_peft_model_state_dict
 
-    given = stand_ins(model)
+    given = placeholder_state(model)
     return {
         adapter: origins(get_peft_model_state_dict(model, dict(given), adapter), given)
         for adapter in model.peft_config
@@ -47,7 +49,8 @@ def adapter_files(model: Any) -> dict[str, dict[str, str | None]]:
 
 
 def adapter_names(model: Any, files: Mapping[str, Mapping[str, str | None]]) -> set[str]:
-    """What in the model's state the `files` are made from."""
+    """Returns the names in the model's state of the tensors that the adapters' `files` are made
+    from."""
     copied = {name for file in files.values() for name in file.values() if name}
     return copied | {name for name in model.state_dict() if files.keys() & name.split(".")}
 
@@ -55,7 +58,7 @@ def adapter_names(model: Any, files: Mapping[str, Mapping[str, str | None]]) -> 
 def read_tensors(
     job: Job, folder: _native.Folder, key: str | None, like: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """Whole, on the CPU, and with the names, shapes and dtypes of `like`."""
+    """Reads whole tensors onto the CPU, with the names, shapes and dtypes of those in `like`."""
     tensors = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in like.items()}
     state = {key: tensors} if key else tensors
     result = load_with(job, state, lambda: source_of(folder, None, None, False, True, None))
@@ -108,13 +111,13 @@ def export_adapter(
             "another folder",
             errno.EEXIST,
         )
-    state, names = stand_ins(model), adapter_names(model, adapter_files(model))
+    state, names = placeholder_state(model), adapter_names(model, adapter_files(model))
     like = {name: tensor for name, tensor in state.items() if name in names}
     for name, tensor in read_tensors(job, checkpoint_id, key, like).items():
         state[name] = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     os.makedirs(out, exist_ok=True)
-    # PEFT writes in place, so a crash would tear the adapter that is there.
+    # PEFT writes its files in place, so a crash would damage an adapter that is already in `out`.
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=out) as unfinished:
         model.save_pretrained(unfinished, state_dict=state)
         for folder, _, files in os.walk(unfinished):

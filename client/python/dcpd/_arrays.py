@@ -1,4 +1,4 @@
-"""NumPy's arrays as tensors that share their memory, and its scalars as values."""
+"""NumPy's arrays are saved as tensors that share their memory, and its scalars as values."""
 
 import sys
 import types
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 ARRAY = "numpy:ndarray"
-"""The name under which a tensor is noted to have been an array."""
+"""The class name in the annotation of a tensor that was a NumPy array."""
 
 
 def is_array(node: Any) -> bool:
-    """Whether it is an array whose bytes say all about it."""
+    """Whether the node is a NumPy array whose bytes are all of its content, so that it holds no
+    objects."""
     numpy = sys.modules.get("numpy")
     return bool(numpy and type(node) in (numpy.ndarray, numpy.memmap) and _is_bytes(node.dtype))
 
@@ -26,7 +27,7 @@ def _is_bytes(dtype: Any) -> bool:
 
 
 def describe_dtype(dtype: Any) -> Any:
-    """A plain value that `find_dtype` turns into the dtype again."""
+    """Returns a plain value from which `find_dtype` can make the dtype again."""
     if _is_extension(dtype):
         return f"ml_dtypes.{dtype.name}"
     if dtype.subdtype:
@@ -58,7 +59,7 @@ def find_dtype(described: Any) -> Any:
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype | None:
-    # torch has names for integers of a few bits too, but packs them otherwise.
+    # torch also has dtypes for integers of a few bits, but packs them differently.
     named = dtype.kind in "biufc" or "float" in dtype.name
     found = getattr(torch, dtype.name, None) if named and dtype.isnative else None
     return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None
@@ -71,8 +72,8 @@ def can_share(array: Any) -> bool:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """A view if `can_share`, or else a copy. Elements of a dtype that torch lacks become a last
-    dimension of bytes."""
+    """Returns a view of the array if `can_share` allows it, and otherwise a copy. If torch lacks
+    the dtype, each element becomes its bytes, in an extra last dimension."""
     import numpy
 
     if not can_share(array):
@@ -82,7 +83,8 @@ def as_tensor(array: Any) -> torch.Tensor:
         code, shape, strides = "|u1", (*shape, array.itemsize), (*strides, 1)
     else:
         code = "=c16" if array.itemsize == 16 else f"=i{array.itemsize}"
-    # Described anew, since torch warns of an array that is read-only and knows few dtypes.
+    # The memory gets a new description, since torch warns about read-only arrays and converts few
+    # of NumPy's dtypes.
     interface = {"data": (array.ctypes.data, False), "shape": shape, "strides": strides}
     owner = types.SimpleNamespace(
         array=array, __array_interface__=interface | {"typestr": code, "version": 3}
@@ -95,7 +97,8 @@ def array_shape(dtype: Any, tensor_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def reduce(value: Any) -> tuple[str, Any] | None:
-    """For a scalar, and for an array in a place where no tensor can be."""
+    """Returns the type name and parts with which a NumPy scalar, or an array in a place where no
+    tensor can be, is encoded as a value. Returns None for anything else."""
     numpy = sys.modules.get("numpy")
     scalar = numpy and isinstance(value, numpy.generic) and _is_bytes(value.dtype)
     if not scalar and not is_array(value):

@@ -1,3 +1,5 @@
+"""The Checkpointer, which saves a training run's steps to a root and resumes from them."""
+
 import contextlib
 import errno
 import logging
@@ -11,25 +13,27 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any
 
-from . import _claims, _native, _signals
+from . import _native, _open_roots, _signals
 from ._errors import CheckpointError
-from ._initial import Initial, load_initial
-from ._lazy import Fence
+from ._initial_weights import Initial, load_initial
+from ._lazy import OptimizerFence
 from ._load import LoadResult, load_with
 from ._messages import tell, warn
 from ._paths import listed
-from ._pending import PendingSave, Started, finish_saves
+from ._pending import PendingSave, StartedSave, finish_saves
 from ._report import SaveReport
-from ._resume import restore
+from ._resume import resume_from_offers
 from ._save import start_save
 from ._steps import step_folder
-from ._stock import source_of
+from ._torch_dcp import source_of
 from ._tree import check_top, is_stateful
 
-_MOST = 2**31 - 1
+_MAX_INT32 = 2**31 - 1
 
 
-def _refuse_stale(node: Any, name: str) -> None:
+def _reject_optimizer_state_dicts(node: Any, name: str) -> None:
+    """Raises if the state contains the result of an optimizer's state_dict(), whose settings would
+    never be updated."""
     if not isinstance(node, dict):
         return
     if "param_groups" in node:
@@ -38,11 +42,11 @@ def _refuse_stale(node: Any, name: str) -> None:
             "the optimizer itself"
         )
     for key, item in node.items():
-        _refuse_stale(item, f"{name}.{key}" if name else str(key))
+        _reject_optimizer_state_dicts(item, f"{name}.{key}" if name else str(key))
 
 
 def _count(setting: str, given: Any, kind: str = "a count of steps", least: int = 1) -> int:
-    """0 for None."""
+    """Validates an integer setting. Returns 0 for None."""
     if given is None:
         return 0
     try:
@@ -113,16 +117,17 @@ class Checkpointer:
         self.resumed_from: str | None = None
         """After `resume()`: "memory", "storage", "initial", or None if it has loaded nothing."""
         self.missing_keys: list[str] = []
-        """What the last `resume()` has left as it was, since it was not `strict`."""
+        """The keys that the checkpoint lacked in the last `resume(strict=False)`, and that were
+        left unchanged."""
         self.skipped = 0
         """How many snapshots were not taken, for lack of memory or since a daemon went away."""
         encoded = _native.encode_folder(root)
-        # What may be a URL goes to libdcp as it is, which knows one.
+        # Only libdcp recognizes URLs, so a root that may be one is passed on unchanged.
         self._root = encoded if b":/" in encoded else os.path.abspath(encoded)
         self._state = state
         if not is_stateful(state):
             check_top(state)
-            _refuse_stale(state, "")
+            _reject_optimizer_state_dicts(state, "")
         self._steps, self._seconds = 0, math.inf
         if isinstance(every, str) and not every.strip().isdigit():
             self._seconds = _native.parse_time(every, "every")
@@ -133,20 +138,22 @@ class Checkpointer:
             self._memory_steps > 0,
             _native.REPLICAS_IF_ROOM
             if replicas is None
-            else min(_count("replicas", replicas, "a number", 0), _MOST),
+            else min(_count("replicas", replicas, "a number", 0), _MAX_INT32),
             _rate(replica_rate),
-            min(_count("keep", keep, "a count of checkpoints"), _MOST),
+            min(_count("keep", keep, "a count of checkpoints"), _MAX_INT32),
             min(_count("keep_every", keep_every), sys.maxsize),
             reader=(every, memory_every, keep) == (None, None, None),
         )
         signals = _signals.checked(stop_on)
-        self._requested = 0  # the flags of requests that no step has served
+        # The flags of the request_save() calls that no step has acted on yet.
+        self._requested = 0
         self._allow_pickle = allow_pickle
-        self._claim = _claims.claim(
-            self._root, not options.reader, self._give_way, process_group, no_dist
+        self._open_root = _open_roots.register(
+            self._root, not options.reader, self._close_for_successor, process_group, no_dist
         )
-        self._job = self._claim.job
-        # One rank's clock decides, and asks for the save as dcpctl would.
+        self._job = self._open_root.job
+        # Only rank 0's clock decides when a timed save is due. Rank 0 then asks for it, as `dcpctl
+        # save` does.
         if self._job.rank != 0:
             self._seconds = math.inf
         self._pending: list[PendingSave] = []
@@ -157,11 +164,11 @@ class Checkpointer:
                 self._request(0)
             self._job.client.open_root(self._root, options)
         except CheckpointError:
-            _claims.release(self._claim)
+            _open_roots.release(self._open_root)
             self._job.client.end_steps()
             raise
         _signals.watch(signals, self._on_signal)
-        self._fence = Fence(self._job.await_copy) if lazy else None
+        self._fence = OptimizerFence(self._job.await_copy) if lazy else None
         # Unlike atexit, this also runs at the end of a multiprocessing child.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=1)
         if not self._memory_steps:
@@ -173,14 +180,14 @@ class Checkpointer:
             self._request(self._requested)
         self._reached = self._saved = step
         self._due_at = time.monotonic() + self._seconds
-        self._rehearsal_due = True
+        self._dry_run_due = True
 
     def _check_open(self) -> None:
         if self._closed:
             cause = ", since a later one of this process writes to its root" * self._replaced
             raise CheckpointError(f"the Checkpointer is closed{cause}")
 
-    def _give_way(self) -> None:
+    def _close_for_successor(self) -> None:
         self._replaced = True
         self.close()
 
@@ -204,7 +211,7 @@ class Checkpointer:
         def load(state: Any, folder: _native.Folder) -> None:
             self.missing_keys += self._load(state, folder, strict).missing_keys
 
-        offer = restore(self._job, self._state, asked, load)
+        offer = resume_from_offers(self._job, self._state, asked, load)
         root = os.fsdecode(self._root)
         self.resumed_from = None
         if offer:
@@ -220,9 +227,10 @@ class Checkpointer:
             )
         self._job.client.end_steps()
         self._start_counting(offer.step if offer else 0)
-        # Asking a restored loader now would make its iterator before the loop has set the epoch.
+        # After a resume there is no dry run yet: calling state_dict() of a restored data loader
+        # would create its iterator before the training loop has set the epoch.
         if self._memory_steps and not offer:
-            self._rehearse()
+            self._dry_run()
         return self._reached
 
     def _load(self, state: Any, folder: _native.Folder, strict: bool) -> LoadResult:
@@ -236,9 +244,9 @@ class Checkpointer:
         if self._job.rank == 0:
             tell(message)
 
-    def _rehearse(self, flags: int = 0) -> None:
-        """Finds out now, and not at the first save, whether the state can be saved, and whether
-        the daemons have the memory for snapshots."""
+    def _dry_run(self, flags: int = 0) -> None:
+        """Checks, without waiting for the first save, that the state can be saved and that the
+        daemons have the memory for its snapshots."""
         started = self._start(_native.RootStep(self._reached, _native.DRY_RUN | flags), lazy=False)
         started.request.wait(_native.DONE)
         started.when_durable()
@@ -251,7 +259,8 @@ class Checkpointer:
         self._step(step, None)
 
     def _step(self, step: int, due: bool | None) -> PendingSave | None:
-        """A framework's own schedule says whether a checkpoint is `due`. Returns its save."""
+        """Implements step(), and returns the save that it has started, if any. An integration
+        passes `due` to replace `every` with its framework's own schedule."""
         self._check_open()
         asked = self._job.client.step(step)
         if asked:
@@ -259,7 +268,8 @@ class Checkpointer:
         before, self._reached = self._reached, step
 
         def is_due(every: int) -> bool:
-            """Also right for a loop that counts in strides, or that calls only now and then."""
+            """Whether a multiple of `every` has been passed. The loop may skip step numbers, or
+            call only now and then."""
             return every > 0 and step // every > before // every
 
         pending = None
@@ -267,11 +277,12 @@ class Checkpointer:
             self.should_stop |= bool(asked & _native.STEP_STOP)
             pending = self.save(step)
         elif is_due(self._memory_steps):
-            self._follow(self._start(_native.RootStep(step, _native.TO_MEMORY)))
-        elif self._rehearsal_due:
-            # An optimizer has its state only after its first step.
-            self._rehearse(_native.PREPARE)
-        self._rehearsal_due = False
+            self._track(self._start(_native.RootStep(step, _native.TO_MEMORY)))
+        elif self._dry_run_due:
+            # This dry run comes after a step, since an optimizer creates its state in its first
+            # step.
+            self._dry_run(_native.PREPARE)
+        self._dry_run_due = False
         if time.monotonic() >= self._due_at:
             self._due_at = time.monotonic() + self._seconds
             self._job.client.ask_save()
@@ -287,7 +298,7 @@ class Checkpointer:
             self._request(_native.STEP_SAVE | (_native.STEP_STOP if stop else 0))
 
     def _request(self, flags: int) -> None:
-        # A resume starts a new count, which makes the request anew.
+        # A resume restarts the counting of steps, and must then repeat this request.
         self._requested |= flags
         if self._job.client.request_save(flags) == -errno.ENOTSUP:
             self._requested = 0
@@ -309,13 +320,13 @@ class Checkpointer:
         step = _step_number(step)
         if pin is not None and not isinstance(pin, str):
             raise CheckpointError(f"pin is {pin!r}, but must be a name such as 'best'")
-        _claims.start_writing(self._claim)
-        pending = self._follow(self._start(_native.RootStep(step, pin=pin)))
+        _open_roots.start_writing(self._open_root)
+        pending = self._track(self._start(_native.RootStep(step, pin=pin)))
         self._saved = step
         self._due_at = time.monotonic() + self._seconds
         return pending
 
-    def _start(self, to: _native.RootStep, lazy: bool = True) -> Started:
+    def _start(self, to: _native.RootStep, lazy: bool = True) -> StartedSave:
         fence = self._fence if lazy else None
         return start_save(
             self._job,
@@ -330,17 +341,17 @@ class Checkpointer:
             in_root=to,
         )
 
-    def _follow(self, started: Started) -> PendingSave:
+    def _track(self, started: StartedSave) -> PendingSave:
         def when_done() -> SaveReport:
             if started.request.skipped():
-                self._note_skipped()
+                self._count_skipped()
             return started.when_durable()
 
         pending = PendingSave(started._replace(when_durable=when_done))
         self._pending = [*(save for save in self._pending if not save.done()), pending]
         return pending
 
-    def _note_skipped(self) -> None:
+    def _count_skipped(self) -> None:
         self.skipped += 1
         if self.skipped == 1 and self._job.rank == 0:
             warn(
@@ -350,27 +361,29 @@ class Checkpointer:
             )
 
     def close(self) -> None:
-        """Waits for the saves in flight, and makes the newest snapshot durable. Takes none."""
+        """Waits for the saves in flight, and makes the newest snapshot durable. It does not take a
+        new snapshot."""
         self._close(clean=True)
 
     def _close(self, clean: bool) -> None:
-        """Unless it is `clean`, the snapshots stay in memory for the next attempt."""
+        """If the close is not `clean`, the snapshots stay in memory for the next attempt."""
         if self._closed:
             return
         self._closed = True
-        # A signal that is repeated must not end the process before its last save is durable.
+        # The signal handlers stay until the end, so that a repeated signal cannot end the process
+        # before its last save is durable.
         try:
             self._finish(clean)
         finally:
             _signals.forget(self._on_signal)
 
     def _finish(self, clean: bool) -> None:
-        _claims.release(self._claim)
+        _open_roots.release(self._open_root)
         self._at_exit.cancel()
         if self._fence:
             self._job.await_staging()
             self._fence.remove()
-        # The connection of a process group that is gone has closed the root already.
+        # If the process group was destroyed, closing its connection has closed the root already.
         connected = self._job.client.is_open()
         if connected:
             self._job.client.end_steps()
@@ -391,7 +404,8 @@ class Checkpointer:
             )
 
     def _close_at_exit(self) -> None:
-        """The end of a container would take an embedded dcpd, and its snapshots, with it."""
+        """Closes the root before the process ends. If that ends a container, an embedded dcpd and
+        its snapshots would be lost with it."""
         try:
             self._close(clean=not hasattr(sys, "last_value"))
         except CheckpointError as error:
@@ -406,7 +420,8 @@ class Checkpointer:
         try:
             self._close(clean=error is None)
         except CheckpointError as later:
-            # It may only follow from the first.
+            # A second CheckpointError may be a mere consequence of the first, which it must not
+            # hide.
             if not isinstance(error, CheckpointError):
                 raise
             tell(str(later), logging.ERROR)

@@ -42,22 +42,22 @@ _STANDARD = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Instance:
-    """An object in its parts."""
+class ObjectParts:
+    """An object as the name of its class and the parts from which it can be built again."""
 
     name: str
     content: Any
     """A dict of items or of fields, a list or tuple of items, a set, or some other plain value."""
     detail: dict[str, Any]
-    """What else it takes to build the object."""
+    """Whatever else is needed to build the object, such as a deque's maxlen."""
 
 
-def is_its_attributes(kind: type) -> bool:
-    """Whether pickle would keep the attributes of such an object, and nothing else."""
+def pickles_as_attributes(kind: type) -> bool:
+    """Whether pickle would save the attributes of this class's objects and nothing else."""
     for base in kind.__mro__[:-1]:
         if base is types.SimpleNamespace:
             continue
-        # A frozen dataclass with slots gets hooks that do just that.
+        # The pickle hooks that a frozen dataclass with slots gets also save only its attributes.
         hooks = (vars(base)[name] for name in _PICKLE_HOOKS if name in vars(base))
         if any(getattr(hook, "__module__", None) != "dataclasses" for hook in hooks):
             return False
@@ -67,10 +67,10 @@ def is_its_attributes(kind: type) -> bool:
 
 
 def is_record(node: Any) -> bool:
-    """Whether it is a dataclass or a namespace, which are saved field by field."""
+    """Whether the node is a dataclass or a namespace. Such records are saved field by field."""
     kind: type = type(node)
     named = hasattr(kind, "__dataclass_fields__") or issubclass(kind, _NAMESPACES)
-    return named and not issubclass(kind, Mapping) and is_its_attributes(kind)
+    return named and not issubclass(kind, Mapping) and pickles_as_attributes(kind)
 
 
 def fields_of(node: Any) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _detail_of(node: Any) -> dict[str, Any]:
     if attributes is node:
         detail["keys are attributes"] = True
     elif attributes and isinstance(node, Mapping):
-        # Its other attributes usually are where it keeps its items.
+        # Only scalar attributes are saved, since a mapping usually stores its items in the others.
         own = {k: v for k, v in attributes.items() if type(v) in SCALARS and k not in node}
         detail |= {"attributes": own} if own else {}
     elif attributes:
@@ -107,23 +107,26 @@ def _detail_of(node: Any) -> dict[str, Any]:
     return detail
 
 
-def take_apart(node: Any) -> Instance | None:
-    """For containers of any class, records, enums and generators; otherwise None."""
+def to_parts(node: Any) -> ObjectParts | None:
+    """Returns the parts of a container of any class, a record, an enum or a random generator.
+    Returns None for anything else."""
     if kind := _generators.kind_of(node):
-        return Instance(kind, _generators.state_of(node), {})
+        return ObjectParts(kind, _generators.state_of(node), {})
     name = class_name(type(node))
     if isinstance(node, enum.Enum):
-        return Instance(name, node.value if isinstance(node, enum.Flag) else node.name, {"enum": 1})
+        return ObjectParts(
+            name, node.value if isinstance(node, enum.Flag) else node.name, {"enum": 1}
+        )
     if isinstance(node, Mapping):
-        return Instance(name, dict(node.items()), _detail_of(node))
+        return ObjectParts(name, dict(node.items()), _detail_of(node))
     if isinstance(node, (*SEQUENCES, set, frozenset)):
         plain = tuple if isinstance(node, tuple) else list if isinstance(node, SEQUENCES) else set
-        return Instance(name, plain(node), _detail_of(node))
+        return ObjectParts(name, plain(node), _detail_of(node))
     return as_record(node) if is_record(node) else None
 
 
-def as_record(node: Any) -> Instance:
-    return Instance(class_name(type(node)), fields_of(node), {"record": 1})
+def as_record(node: Any) -> ObjectParts:
+    return ObjectParts(class_name(type(node)), fields_of(node), {"record": 1})
 
 
 def set_attributes(node: Any, attributes: Mapping[str, Any]) -> Any:
@@ -132,8 +135,9 @@ def set_attributes(node: Any, attributes: Mapping[str, Any]) -> Any:
     return node
 
 
-def _build(kind: Any, parts: Instance, content: Any) -> Any:
-    """Runs no constructor of the user's, except that of a mapping which is no dict."""
+def _build(kind: Any, parts: ObjectParts, content: Any) -> Any:
+    """Builds an object from its parts. It runs no constructor of the user's, except that of a
+    mapping which is not a dict."""
     detail = parts.detail
     if issubclass(kind, enum.Enum):
         return kind[content] if isinstance(content, str) else kind(content)
@@ -158,8 +162,9 @@ def _build(kind: Any, parts: Instance, content: Any) -> Any:
     return set_attributes(made, detail.get("attributes", {}))
 
 
-def _is_inert(kind: type) -> bool:
-    """Whether its objects can be made from data alone, and do nothing until they are used."""
+def _is_data_only(kind: type) -> bool:
+    """Whether objects of this class can be made from data alone, and run no code until they are
+    used."""
     data = issubclass(kind, (enum.Enum, *_BASES)) and not hasattr(kind, "__del__")
     return data or (issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__"))
 
@@ -171,7 +176,7 @@ def _look_up(name: str, module: Any) -> type | None:
     return found if isinstance(found, type) else None
 
 
-class Classes:
+class AllowedClasses:
     """The classes whose objects a load may build. With `or_plain`, an object of any other class
     becomes its plain content; otherwise it is an error."""
 
@@ -179,20 +184,20 @@ class Classes:
         self.allow_pickle, self.or_plain = allow_pickle, or_plain
         self._in_state: dict[type, None] = {}
 
-    def learn(self, node: Any, seen: set[int] | None = None) -> None:
-        """Takes note of the classes in a part of the state that is loaded into."""
+    def add_from(self, node: Any, seen: set[int] | None = None) -> None:
+        """Allows the classes that occur in `node`, a part of the state that is loaded into."""
         seen = set() if seen is None else seen
         if type(node) in SCALARS or isinstance(node, torch.Tensor) or id(node) in seen:
             return
         seen.add(id(node))
         if _generators.kind_of(node):
             self._in_state[type(node)] = None
-        elif parts := take_apart(node):
+        elif parts := to_parts(node):
             self.add(type(node))
             content = parts.content
             if isinstance(content, dict | list | tuple | set):
                 for item in (*content, *(content.values() if isinstance(content, dict) else ())):
-                    self.learn(item, seen)
+                    self.add_from(item, seen)
 
     def add(self, kind: type) -> None:
         self._in_state[kind] = None
@@ -208,19 +213,20 @@ class Classes:
         if name in own:
             return own[name]
         found = _look_up(name, sys.modules.get(module))
-        if found and (self.allow_pickle or _is_inert(found)):
+        if found and (self.allow_pickle or _is_data_only(found)):
             return found
-        # A class that has moved, as from __main__ into a module.
-        namesakes = [kind for kind in own.values() if kind.__name__ == qualified.split(".")[-1]]
-        if len(namesakes) == 1:
-            return namesakes[0]
+        # The class may have moved, for example from __main__ into a module.
+        same_named = [kind for kind in own.values() if kind.__name__ == qualified.split(".")[-1]]
+        if len(same_named) == 1:
+            return same_named[0]
         try:
             return _look_up(name, importlib.import_module(module)) if self.allow_pickle else None
         except ImportError:
             return None
 
-    def builder(self, parts: Instance, kind: type | None = None) -> Callable[[Any], Any]:
-        """What makes the object of its content. Raises ValueError if that cannot be done."""
+    def builder(self, parts: ObjectParts, kind: type | None = None) -> Callable[[Any], Any]:
+        """Returns a function that builds the object from its content. Raises ValueError if the
+        object cannot be built."""
         if parts.name in _generators.NAMES:
             return functools.partial(_generators.new_generator, parts.name)
         shown = parts.name.replace(":", ".")

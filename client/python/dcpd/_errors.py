@@ -4,7 +4,8 @@ import traceback
 
 
 class _Error(Exception):
-    """Python lets a class gain a base only if the one that it has is not built in."""
+    """An intermediate base. Python lets CheckpointError gain another base later only if its direct
+    base is not a built-in class."""
 
 
 class CheckpointError(_Error):
@@ -16,20 +17,21 @@ class CheckpointError(_Error):
     def __init__(self, message: str, errno: int = _errno.EINVAL) -> None:
         BaseException.__init__(self, message)
         self.errno = errno
-        derive_from_pytorchs()
+        derive_from_torch_exception()
 
     @property
     def failures(self) -> dict[int, tuple[BaseException, traceback.StackSummary]]:
-        """As in PyTorch's CheckpointException, but with this rank alone. The message names the rank
-        that failed first."""
+        """Like the attribute of PyTorch's CheckpointException, but it lists only this rank. The
+        message names the rank that failed first."""
         dist = sys.modules.get("torch.distributed")
         rank = dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else 0
         return {rank: (self, traceback.extract_tb(self.__traceback__))}
 
 
-def derive_from_pytorchs() -> None:
-    """Lets `except CheckpointException` catch dcpd's errors. Its module is slow to import, and a
-    program that has not done so cannot name it."""
+def derive_from_torch_exception() -> None:
+    """Makes CheckpointError a subclass of PyTorch's CheckpointException, so that `except
+    CheckpointException` catches it. That class's module is slow to import, so this is done only if
+    the program has imported it; otherwise the program cannot name the class."""
     api = sys.modules.get("torch.distributed.checkpoint.api")
     theirs = getattr(api, "CheckpointException", None)
     if theirs and not issubclass(CheckpointError, theirs):

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, whole, as a Hugging Face folder."""
+"""Exporting a checkpoint's tensors, unsharded, as a Hugging Face folder."""
 
 import os
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ def export(
             raise CheckpointError(
                 "PEFT decides an adapter's names and files; with `adapter`, give only key and dtype"
             )
-        # It loads, and loading imports this module.
+        # _adapter imports _load, which imports this module.
         from ._adapter import export_adapter
 
         _native.float_dtype(dtype)

@@ -1,4 +1,4 @@
-"""Random generators, and keeping data loaders from drawing on them after a load."""
+"""Saving and restoring random generators, and keeping restored data loaders from advancing them."""
 
 import contextlib
 import random
@@ -14,7 +14,7 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def kind_of(node: Any) -> str | None:
-    """One of NAMES for a generator, and None for anything else."""
+    """Returns one of NAMES for a random generator, and None for anything else."""
     kind = type(node)
     if kind is torch.Generator or kind is random.Random:
         return _TORCH if kind is torch.Generator else _PYTHON
@@ -51,7 +51,8 @@ def set_state(generator: Any, state: Any) -> Any:
 
 
 def algorithm_of(kind: str, state: Any) -> str:
-    """A generator takes only the states of its own algorithm."""
+    """Names the algorithm that a state belongs to. A generator accepts only states of its own
+    algorithm."""
     return str(kind if kind == _PYTHON else state[0] if kind == _TORCH else state["bit_generator"])
 
 
@@ -68,7 +69,7 @@ def new_generator(kind: str, state: Any) -> Any:
 
 
 class GlobalGenerators:
-    """Python's, NumPy's, torch's, and that of the current GPU."""
+    """The global generators of Python, NumPy, torch and the current GPU."""
 
     def state_dict(self) -> dict[str, Any]:
         state = {"python": random.getstate(), "torch": torch.get_rng_state()}
@@ -92,9 +93,10 @@ class GlobalGenerators:
             torch.cuda.set_rng_state(state["cuda"])
 
 
-def settle_loaders(objects: Iterable[Any], generators: list[Any]) -> None:
-    """A loader that has been restored makes a new iterator, which draws a seed that the saved run
-    had drawn long before. Call this before the `generators` are restored."""
+def shield_from_loaders(objects: Iterable[Any], generators: list[Any]) -> None:
+    """Keeps restored data loaders from advancing the `generators`. Call it before those are
+    restored. A restored loader creates a new iterator, which draws a seed that the saved run had
+    drawn long before."""
     for node in objects:
         for found in (node, *getattr(node, "__dict__", {}).values()):
             if isinstance(found, torch.nn.Module) or not hasattr(type(found), "state_dict"):
@@ -106,8 +108,9 @@ def settle_loaders(objects: Iterable[Any], generators: list[Any]) -> None:
 
 
 def _shield_from_next_iterator(loader: Any, generators: list[Any]) -> None:
-    """Making the iterator now would have its workers fetch batches before the program has called
-    the sampler's set_epoch(). So it is made when the program asks, and its draws are undone."""
+    """Undoes the random draws of the loader's next iterator, once the program creates it. Creating
+    the iterator now would make its workers fetch batches before the program has called the
+    sampler's set_epoch()."""
 
     def make_iterator() -> Any:
         del loader._get_iterator

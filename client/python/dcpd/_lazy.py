@@ -1,4 +1,5 @@
-"""Which tensors a lazy save leaves until later, and how it keeps them from changing unnoticed."""
+"""Decides which tensors a lazy save copies after its call has returned, and detects changes to
+those tensors."""
 
 import weakref
 from collections.abc import Callable, Container, Iterable
@@ -8,18 +9,20 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._paths import Path, dotted
-from ._subclass import memories_of
+from ._subclass import plain_tensors_of
 
-MOST_CLONED_BYTES = 64 << 20
+MAX_CLONED_BYTES = 64 << 20
 
 
-def memory_of(tensor: torch.Tensor) -> int:
-    """The same for all views of one piece of memory."""
+def storage_id(tensor: torch.Tensor) -> int:
+    """Identifies a tensor's storage, which all of its views share."""
     local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return int(local.untyped_storage()._cdata)
 
 
 class AllBut:
+    """The set of all storages except the excluded ones."""
+
     def __init__(self, excluded: set[int]) -> None:
         self._excluded = excluded
 
@@ -28,40 +31,44 @@ class AllBut:
 
 
 class NotDeferrable(Exception):
-    """The save must be staged before its call returns."""
+    """The save cannot be lazy, and must be staged before its call returns."""
 
 
-class Clones:
-    """Captures the tensors of one lazy save whose memory is not `deferred`."""
+class Cloner:
+    """Cloner those tensors of one lazy save whose storage is not in `deferred`, up to
+    MAX_CLONED_BYTES."""
 
     def __init__(self, deferred: Container[int]) -> None:
         self._deferred = deferred
-        self._room = MOST_CLONED_BYTES
+        self._bytes_left = MAX_CLONED_BYTES
 
-    def find_due(self, tensors: list[Any]) -> list[int]:
-        """The positions of those that need a clone. None stands for no tensor."""
+    def find_to_clone(self, tensors: list[Any]) -> list[int]:
+        """Returns the positions of the tensors that need a clone. Items that are None are
+        skipped."""
         deferred = self._deferred
-        due = [n for n, t in enumerate(tensors) if t is not None and memory_of(t) not in deferred]
-        if sum(tensors[number].nbytes for number in due) > self._room:
+        due = [n for n, t in enumerate(tensors) if t is not None and storage_id(t) not in deferred]
+        if sum(tensors[number].nbytes for number in due) > self._bytes_left:
             raise NotDeferrable
         return due
 
     def capture(self, tensor: torch.Tensor) -> torch.Tensor:
         try:
-            if memory_of(tensor) in self._deferred:
+            if storage_id(tensor) in self._deferred:
                 return tensor
-            self._room -= tensor.nbytes
-            if self._room >= 0:
+            self._bytes_left -= tensor.nbytes
+            if self._bytes_left >= 0:
                 return tensor.detach().clone()
         except RuntimeError as error:
-            # Staging needs no memory on the device, and names any other cause.
+            # A save that is not lazy needs no extra memory on the device, and reports any other
+            # cause of this error properly.
             raise NotDeferrable from error
         raise NotDeferrable
 
 
 class Versions:
-    """The version counters of deferred tensors. They show a change of a single element, which
-    libdcp's samples would miss; those show what fused optimizers and `.data` hide from these."""
+    """The version counters of a lazy save's tensors at its call. A counter reveals a change to even
+    a single element, which libdcp's samples would miss. The samples in turn reveal changes through
+    fused optimizers and `.data`, which raise no counter."""
 
     def __init__(self, leaves: list[tuple[Path, Any]]) -> None:
         try:
@@ -86,13 +93,14 @@ def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:
 
 
 def _runs_hooks(found: Any) -> bool:
-    """A wrapper that skips Optimizer.__init__() runs none, but the optimizer in it does."""
+    """Whether the object is an optimizer that runs step hooks. A wrapper that skips
+    Optimizer.__init__() runs none, though the optimizer inside it does."""
     return isinstance(found, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(found)
 
 
-class Fence:
-    """Calls `wait` before each step of any optimizer in this process: also of one inside a wrapper,
-    and of one that steps during the backward pass."""
+class OptimizerFence:
+    """Calls `wait` before each step of any optimizer in this process, including one inside a
+    wrapper and one that steps during the backward pass."""
 
     def __init__(self, wait: Callable[[], None]) -> None:
         self._wait = wait
@@ -104,18 +112,19 @@ class Fence:
         self._wait()
 
     def guard(self, objects: Iterable[Any]) -> set[int]:
-        """Returns the memory that changes only behind the fence. `objects` are the state's."""
+        """Returns the storages that only an optimizer's step changes, and that the fence thus
+        protects. `objects` are those of the state that have a state_dict()."""
         guarded, unguarded = set(), set()
         for found in objects:
             if _runs_hooks(found):
                 self._optimizers.add(found)
             elif isinstance(found, torch.nn.Module):
-                # Such an embedding changes its weight in the forward pass.
+                # An embedding with max_norm changes its weight in the forward pass.
                 limited = (m for m in found.modules() if vars(m).get("max_norm") is not None)
-                unguarded |= {memory_of(p) for module in limited for p in module.parameters()}
+                unguarded |= {storage_id(p) for module in limited for p in module.parameters()}
         for optimizer in list(self._optimizers):
-            memories = {memory_of(m) for t in _tensors_of(optimizer) for m in memories_of(t)}
-            # The replay of a CUDA graph runs no hook.
+            memories = {storage_id(m) for t in _tensors_of(optimizer) for m in plain_tensors_of(t)}
+            # A capturable optimizer may be replayed in a CUDA graph, which runs no hook.
             if any(group.get("capturable") for group in optimizer.param_groups):
                 unguarded |= memories
             else:

@@ -1,3 +1,10 @@
+"""The public functions that load a checkpoint.
+
+A load has four stages. A Template lists what the caller's state asks for. A Matching compares that
+with the checkpoint's index, and plans every change. libdcp then fills the tensors, and write_back()
+puts everything else in place.
+"""
+
 import dataclasses
 import errno
 import logging
@@ -8,23 +15,23 @@ from typing import Any
 import torch
 
 from . import _native
-from ._binding import Bound
-from ._classes import Classes
+from ._bound_state import BoundState
+from ._checkpoint_index import CheckpointIndex
+from ._classes import AllowedClasses
 from ._errors import CheckpointError
 from ._job import Job, find_job
+from ._load_targets import LoadTargets
 from ._matching import Matching
 from ._messages import tell, warn
-from ._missing import missing_keys_error
+from ._missing_keys import missing_keys_error
 from ._optimizer import OptimizerState
-from ._paths import NOTES, dotted, listed, unwrapped
+from ._paths import ANNOTATIONS, dotted, listed, unwrapped
 from ._pretrained import Pretrained
 from ._progress import has_terminal, wait_with_progress
 from ._read import plan_read
 from ._rename import Renames
-from ._saved import Saved
-from ._stock import Source, source_of
-from ._targets import Targets
 from ._template import Template
+from ._torch_dcp import Source, source_of
 from ._write_back import write_back
 
 
@@ -33,30 +40,30 @@ class LoadResult:
     __module__ = "dcpd"
 
     missing_keys: list[str]
-    """What a load that is not strict has left as it was."""
+    """The keys that the checkpoint lacks, and that a load with strict=False has left unchanged."""
     unused_keys: list[str]
-    """What the checkpoint has, and no rank has loaded."""
+    """The keys of the checkpoint that no rank has loaded."""
     kept_keys: list[str] = dataclasses.field(default_factory=list, compare=False)
-    """What on_resize="keep" has left as it was."""
+    """The keys that on_resize="keep" has left unchanged."""
 
 
-def fill(job: Job, bound: Bound, source: Source, described: _native.State | None) -> list[str]:
-    """Returns the names that no rank has loaded."""
+def fill(job: Job, bound: BoundState, source: Source, described: _native.State | None) -> list[str]:
+    """Has libdcp fill the tensors. Returns the checkpoint's names that no rank has loaded."""
     request = job.client.load(bound.state, source, described)
     if job.rank == 0 and has_terminal():
         wait_with_progress(request, "loading", after_seconds=1)
     else:
         request.wait_or_cancel(_native.DONE)
     with torch.inference_mode():
-        for tensor, stand_in in bound.stand_ins:
-            tensor.copy_(stand_in)
-    # Autograd, and caches of a tensor's casts, must learn that it has changed.
+        for tensor, temporary in bound.temporaries:
+            tensor.copy_(temporary)
+    # Autograd, and caches of a tensor's casts, detect a change by the version counter.
     torch.autograd.graph.increment_version(bound.tensors())
     return request.names()
 
 
 def _under(names: list[str], keys: Iterable[str]) -> list[str]:
-    """The dotted names that are, or go on from, one of the keys."""
+    """Returns the dotted names that equal one of the keys, or lie below one."""
     wanted = set(keys)
     depths = {key.count(".") + 1 for key in wanted}
     return [
@@ -110,15 +117,16 @@ def load(
 def load_with(
     job: Job, state: Any, get_source: Callable[[], Source], rename: Mapping[str, str] | None = None
 ) -> LoadResult:
-    """The source is asked for where a failure to name one reaches the other ranks."""
+    """Implements `load`. The source comes from a function, which is called where an invalid
+    argument also fails the other ranks."""
     with job.calling():
         with job.preparing():
             source, renames = get_source(), Renames(rename)
             job.await_exports(source.folder)
-            template = Template(state, job.rank, Classes(source.allow_pickle))
+            template = Template(state, job.rank, AllowedClasses(source.allow_pickle))
             pretrained = Pretrained(job, template, source, renames)
             source, renames = pretrained.source, pretrained.renames
-            saved = Saved(job, source.folder, template.names_to_describe(), renames)
+            saved = CheckpointIndex(job, source.folder, template.names_to_describe(), renames)
             matching = Matching(job, template, saved)
             leaves = matching.leaves()
             if source.strict and matching.missing:
@@ -129,7 +137,7 @@ def load_with(
         except CheckpointError as error:
             if error.errno != errno.ENOKEY:
                 raise
-            # libdcp names only the first.
+            # libdcp's error names only the first missing key.
             raise missing_keys_error(job, source.folder, renames, matching, error) from None
         absent = [leaves[number][0] for number in bound.state.missing()]
     missing = [*(matching.targets.names.get(path, path) for path in absent), *matching.missing]
@@ -137,10 +145,12 @@ def load_with(
         template.allocated.pop(path, None)
     matching.targets.copy_what_is_in_memory()
     pretrained.finish()
-    write_back(template, matching.refill)
+    write_back(template, matching.restorer)
 
     kept = [dotted(path) for path in matching.kept]
-    hidden = set(_under(unused, [NOTES, *(old for new in kept for old in renames.old_names(new))]))
+    hidden = set(
+        _under(unused, [ANNOTATIONS, *(old for new in kept for old in renames.old_names(new))])
+    )
     unused = [name for name in unused if name not in hidden]
     if kept and job.rank == 0:
         tell(
@@ -149,7 +159,7 @@ def load_with(
             logging.WARNING,
         )
     if source.strict and job.rank == 0:
-        # What a rename has put something else in the place of was not asked for.
+        # A saved key that a rename has replaced with another one is unused on purpose.
         asked = [n for n in unused if renames.old_names(renames.new_name(n))[0] == n]
         _warn_of_unused(state, [*map(renames.new_name, asked)], source.folder)
     return LoadResult([*map(dotted, missing), *pretrained.left], unused, kept)
@@ -212,10 +222,12 @@ def read(
             source = source_of(checkpoint_id, None, None, True, scaled, block_size)
             cast = _native.float_dtype(dtype)
             names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-            saved = Saved(job, source.folder, names, Renames(rename), cast if scaled else 0)
-            targets = Targets(job, saved)
-            commit = plan_read(saved, names, dtype, allow_pickle, targets)
+            saved = CheckpointIndex(
+                job, source.folder, names, Renames(rename), cast if scaled else 0
+            )
+            targets = LoadTargets(job, saved)
+            build_state = plan_read(saved, names, dtype, allow_pickle, targets)
             bound = job.loads.bind(targets.leaves())
         fill(job, bound, source, saved.described)
-    state: dict[Any, Any] = commit()
+    state: dict[Any, Any] = build_state()
     return state

@@ -1,4 +1,4 @@
-"""Everything that dcpd has to say goes through the logger `dcpd`."""
+"""Messages for the user. All of them go through the logger `dcpd`."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ log = logging.getLogger("dcpd")
 
 
 def tell(message: str, level: int = logging.INFO) -> None:
-    """For what is worth a line even if logging has not been set up."""
+    """Logs a message, or prints it to standard error if logging has not been set up."""
     if log.hasHandlers():
         log.log(level, "%s", message)
     else:
@@ -17,7 +17,7 @@ def tell(message: str, level: int = logging.INFO) -> None:
 
 
 def warn(message: str, category: type[Warning] = UserWarning, *, stacklevel: int) -> None:
-    """For what a program may want to filter, or to make an error of."""
+    """Issues a warning, which a program can filter or turn into an error. It is logged as well."""
     if log.hasHandlers():
         log.warning("%s", message)
     warnings.warn(message, category, stacklevel=stacklevel + 1)

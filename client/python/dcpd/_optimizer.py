@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._checkpoint_index import ABSENT
 from ._classes import SCALARS, fields_of
 from ._errors import CheckpointError
-from ._groups import MEMBERS, Group, Regrouping, find_origins, regrouping_of
+from ._param_groups import MEMBERS, Group, Regrouping, find_origins, regrouping_of
 from ._paths import Key, Path, dotted, unwrapped
 from ._rank_local import RankLocal
-from ._refill import EXACT, Commit, Mode, Refill, content_of
 from ._rename import Renames
-from ._saved import GAP
+from ._restore import EXACT, Apply, RestoreMode, RestorePlanner, content_of
 from ._shards import loaded_class
 from ._tree import as_key, check_depth, is_container
 
 Scopes = tuple[tuple[Path, Any], ...]
-"""The state, and the states of the objects in it that a node is inside of, with their paths."""
+"""The states that enclose a node, outermost first, each with its path: the whole state, then the
+state_dict() of each object that the node is inside of."""
 
 
 def _modules(node: Any, path: Path) -> Iterator[tuple[Path, torch.nn.Module]]:
@@ -37,25 +38,27 @@ def _modules(node: Any, path: Path) -> Iterator[tuple[Path, torch.nn.Module]]:
                 yield from _modules(item, (*path, as_key(key) or str(key)))
 
 
-class _Place(NamedTuple):
-    """Where a parameter is: the scope, the module's path in that, and the name in the module."""
+class _Location(NamedTuple):
+    """Where a parameter is: the path of the scope, the module's path within the scope, and the name
+    within the module."""
 
     scope: Path
     module: Path
     name: str
 
 
-def _find_places(parameters: Sequence[torch.Tensor], scopes: Scopes) -> dict[int, _Place]:
-    """By id(), from the modules in the states around the optimizer, the nearest first."""
+def _locate_parameters(parameters: Sequence[torch.Tensor], scopes: Scopes) -> dict[int, _Location]:
+    """Locates parameters in the modules of the states that enclose the optimizer, nearest first.
+    The result's keys are the parameters' ids."""
     wanted = set(map(id, parameters))
-    found: dict[int, _Place] = {}
+    found: dict[int, _Location] = {}
     for above, scope in reversed(scopes):
         for path, module in _modules(scope, ()):
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 module = module.module
             for name, parameter in module.named_parameters():
                 if id(parameter) in wanted and id(parameter) not in found:
-                    found[id(parameter)] = _Place(above, path, unwrapped(name))
+                    found[id(parameter)] = _Location(above, path, unwrapped(name))
     return found
 
 
@@ -64,6 +67,8 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def _is_standard(state: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an optimizer's state_dict() has PyTorch's usual form, with parameters numbered in
+    order."""
     if not isinstance(state, dict) or not {"state", "param_groups"} <= state.keys():
         return False
     numbers = [number for group in state["param_groups"] for number in group["params"]]
@@ -75,14 +80,15 @@ def _is_standard(state: Any, optimizer: torch.optim.Optimizer) -> bool:
 class SavedOptimizer(NamedTuple):
     tree: Any
     groups: list[Group]
-    """Those of all ranks."""
+    """The parameter groups of all ranks."""
     dtypes: Any
-    """Of the parameters; None if the checkpoint does not say."""
+    """The dtypes of the parameters; None if the checkpoint does not record them."""
     renames: Renames
 
 
 def _sections(saved: SavedOptimizer, path: Path) -> tuple[dict[Any, Any], list[Group], Any]:
-    """Its states of parameters, its groups, and whatever else it has."""
+    """Splits a saved optimizer into the states of its parameters, its groups, and its other
+    keys."""
     tree = content_of(saved.tree)
     if not isinstance(tree, dict) or "param_groups" not in tree:
         raise CheckpointError(f"'{dotted(path)}' was not saved as an optimizer", errno.ENOKEY)
@@ -92,18 +98,19 @@ def _sections(saved: SavedOptimizer, path: Path) -> tuple[dict[Any, Any], list[G
 
 
 class OptimizerState:
-    """A saved optimizer state as the target of a load, with the tensors to shard it like."""
+    """The target of a load of an optimizer's state. Each parameter's state is sharded like its
+    tensor in `parameters`."""
 
     regrouping: Regrouping | None = None
 
     def __init__(self, parameters: Mapping[Any, torch.Tensor]) -> None:
         self.parameters = parameters
 
-    def plan(self, saved: SavedOptimizer, refill: Refill, path: Path) -> Commit:
-        """Leaves out the parameters of other ranks."""
+    def plan(self, saved: SavedOptimizer, restorer: RestorePlanner, path: Path) -> Apply:
+        """Plans to build the saved state, without the parameters that only other ranks have."""
         entries, groups, rest = _sections(saved, path)
         state = {
-            key: refill.plan(
+            key: restorer.plan(
                 None,
                 entry,
                 (*path, "state", key),
@@ -112,42 +119,47 @@ class OptimizerState:
             for key, entry in entries.items()
             if key in self.parameters or str(key).isdigit()
         }
-        others = refill.plan(None, {"param_groups": groups} | rest, path, EXACT)
+        others = restorer.plan(None, {"param_groups": groups} | rest, path, EXACT)
         return lambda: {"state": {key: entry() for key, entry in state.items()}} | others()
 
 
 class NamedOptimizer(OptimizerState):
+    """An optimizer whose state is saved and loaded under the names of its parameters, instead of
+    their numbers."""
+
     def __init__(
         self, optimizer: torch.optim.Optimizer, numbered: dict[str, Any], scopes: Scopes
     ) -> None:
         self.optimizer, self._numbered = optimizer, numbered
         self._keeps_dtypes = False
         parameters = _parameters_of(optimizer)
-        places = _find_places(parameters, scopes)
-        self._places = [places.get(id(parameter)) for parameter in parameters]
-        # The same name in two modules needs the module's key in front.
-        clash = len({place.name for place in places.values()}) < len(places)
+        locations = _locate_parameters(parameters, scopes)
+        self._locations = [locations.get(id(parameter)) for parameter in parameters]
+        # If two modules have parameters of the same name, all names get their module's key as a
+        # prefix.
+        clash = len({location.name for location in locations.values()}) < len(locations)
         own = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
-        # A parameter that nothing names keeps PyTorch's number.
+        # A parameter that has no name anywhere keeps PyTorch's number.
         self._names: list[str | int] = [
-            (dotted((*place.module, place.name)) if clash else place.name)
-            if place
+            (dotted((*location.module, location.name)) if clash else location.name)
+            if location
             else (own[number] if own else number)
-            for number, place in enumerate(self._places)
+            for number, location in enumerate(self._locations)
         ]
         if len(set(self._names)) < len(self._names):
             self._names = list(range(len(parameters)))
         super().__init__(dict(zip(self._names, parameters, strict=True)))
 
     def _numbers(self) -> Sequence[int]:
-        """Of the parameters whose state this rank keeps."""
+        """Returns the numbers of the parameters whose state this rank keeps."""
         return range(len(self._names))
 
     def dtypes(self) -> list[str]:
         return sorted(map(str, {parameter.dtype for parameter in self.parameters.values()}))
 
     def named(self) -> dict[str, Any]:
-        """A parameter without state gets an empty entry, which tells it from an unknown one."""
+        """Returns the state_dict() with names for numbers. A parameter without state gets an empty
+        entry, so that a load can tell it from a parameter that was not saved."""
         state = self._numbered["state"]
         named = {self._names[number]: state.get(number, {}) for number in self._numbers()}
         return self._numbered | {
@@ -159,10 +171,11 @@ class NamedOptimizer(OptimizerState):
         }
 
     def _key_for(self, saved: Key) -> Key | None:
-        """What a parameter's saved key becomes; None if that is another rank's parameter."""
+        """Returns the current name for a parameter's saved key, or None if the parameter is another
+        rank's."""
         if saved in self.parameters:
             return saved
-        # The result of the optimizer's own state_dict() was saved.
+        # A number means that the program saved the result of the optimizer's own state_dict().
         if str(saved).isdecimal() and int(str(saved)) < len(self._names):
             return self._names[int(str(saved))]
         return None
@@ -171,8 +184,9 @@ class NamedOptimizer(OptimizerState):
         return self.parameters.get(self._key_for(saved))
 
     def _former_names(self, renames: Renames, path: Path) -> tuple[dict[Key, Key], dict[Key, Key]]:
-        """Today's names by the saved ones: as the optimizer's own keys have been renamed, and as
-        the parameters have been in their modules."""
+        """Returns two maps from saved names to current ones. The first has the renames that apply
+        to the optimizer's own keys, and the second those that apply to the parameters in their
+        modules."""
 
         def former(above: Path, name: str) -> str | None:
             full = renames.old_names(dotted((*above, name)))[:1]
@@ -182,16 +196,19 @@ class NamedOptimizer(OptimizerState):
 
         own: dict[Key, Key] = {}
         in_modules: dict[Key, Key] = {}
-        for name, place in zip(self._names, self._places, strict=True) if renames else ():
+        for name, location in zip(self._names, self._locations, strict=True) if renames else ():
             if old := former((*path, "state"), str(name)):
                 own[old] = name
-            elif place and isinstance(name, str):
-                above = (*place.scope, *place.module) if name == place.name else place.scope
+            elif location and isinstance(name, str):
+                above = (
+                    (*location.scope, *location.module) if name == location.name else location.scope
+                )
                 in_modules |= {old: name} if (old := former(above, name)) else {}
         return own, in_modules
 
-    def plan(self, saved: SavedOptimizer, refill: Refill, path: Path) -> Commit:
-        """Gives what load() takes. Parameters that were not saved keep their state."""
+    def plan(self, saved: SavedOptimizer, restorer: RestorePlanner, path: Path) -> Apply:
+        """Plans to build the argument of load(). Parameters that were not saved keep their
+        state."""
         entries, saved_groups, rest = _sections(saved, path)
         self._keeps_dtypes = saved.dtypes == self.dtypes()
         own, in_modules = self._former_names(saved.renames, path)
@@ -213,51 +230,52 @@ class NamedOptimizer(OptimizerState):
         by_name: dict[Any, Any] = {key_for(key): {} for key in listed}
         renamed = set(own.values())
         by_name |= {key if key in renamed else key_for(key): e for key, e in entries.items()}
-        state: dict[Any, Commit] = {}
+        state: dict[Any, Apply] = {}
         for number in self._numbers():
             name, present = self._names[number], self._numbered["state"].get(number)
-            mode = Mode(in_place=False, exact=True, parameter=self.parameters[name])
+            mode = RestoreMode(in_place=False, exact=True, parameter=self.parameters[name])
             if name not in by_name:
-                refill.missing.append((*path, "state", name))
-            entry = by_name.get(name, GAP)
-            state[number] = refill.plan(present, entry, (*path, "state", name), mode)
+                restorer.missing.append((*path, "state", name))
+            entry = by_name.get(name, ABSENT)
+            state[number] = restorer.plan(present, entry, (*path, "state", name), mode)
         # Some optimizers keep counters of their own beside the parameters' states.
         for key in entries.keys() - {*listed, *map(str, listed), *self.parameters}:
             if isinstance(key, str) and entries[key] != {}:
-                state[key] = refill.plan(None, entries[key], (*path, "state", key), EXACT)
+                state[key] = restorer.plan(None, entries[key], (*path, "state", key), EXACT)
 
         settings = [
-            self._plan_group(group, origin.group, refill, (*path, "param_groups", number))
+            self._plan_group(group, origin.group, restorer, (*path, "param_groups", number))
             for number, (group, origin) in enumerate(zip(groups, origins, strict=True))
         ]
-        others = refill.plan(None, rest, path, EXACT)
+        others = restorer.plan(None, rest, path, EXACT)
         return lambda: (
             self._numbered
             | others()
             | {
-                "state": {
-                    key: entry for key, commit in state.items() if _is_set(entry := commit())
-                },
-                "param_groups": [commit() for commit in settings],
+                "state": {key: entry for key, apply in state.items() if _is_set(entry := apply())},
+                "param_groups": [apply() for apply in settings],
             }
         )
 
-    def _plan_group(self, ours: Group, saved: Group | None, refill: Refill, path: Path) -> Commit:
+    def _plan_group(
+        self, ours: Group, saved: Group | None, restorer: RestorePlanner, path: Path
+    ) -> Apply:
         if saved is None:
             return lambda: ours
         # A newer PyTorch has options that an older one has not saved.
         absent = ours.keys() - saved.keys() - self.optimizer.defaults.keys() - set(MEMBERS)
-        refill.missing += [(*path, key) for key in sorted(absent)]
+        restorer.missing += [(*path, key) for key in sorted(absent)]
         settings = {key: item for key, item in saved.items() if key not in MEMBERS}
-        commit = refill.plan(ours, settings, path, Mode(in_place=False, exact=True))
-        return lambda: ours | commit()
+        apply = restorer.plan(ours, settings, path, RestoreMode(in_place=False, exact=True))
+        return lambda: ours | apply()
 
     def load(self, state: dict[str, Any]) -> None:
         self._load_into(self.optimizer, state)
 
     def _load_into(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-        """load_state_dict() copies the groups' tensors, and casts all state to its parameter's
-        dtype. The cast is right only if that dtype has changed since the save."""
+        """Calls load_state_dict(), and undoes two of its effects: it copies the tensors in the
+        groups, and it casts all state to the parameter's dtype. The cast is kept only if the
+        parameters' dtypes have changed since the save."""
         preserving = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
         with preserving(self._keeps_dtypes):
             optimizer.load_state_dict(state)
@@ -312,8 +330,8 @@ class ZeroOptimizer(NamedOptimizer):
 
 
 def _own_slice(value: Any, mesh: Any) -> Any:
-    """This rank's tensor-parallel slice, sharded over FSDP1's `mesh` alone. Given the whole tensor,
-    optim_state_dict_to_load() would hand the first elements to every slice."""
+    """Returns this rank's tensor-parallel slice, sharded over FSDP1's `mesh` alone. Given the whole
+    tensor, optim_state_dict_to_load() would give the tensor's first elements to every slice."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     if not isinstance(value, DTensor) or mesh is None or value.device_mesh.ndim <= mesh.ndim:
@@ -325,7 +343,8 @@ def _own_slice(value: Any, mesh: Any) -> Any:
 
 
 class FlatOptimizer(OptimizerState):
-    """That of an FSDP1 model, which alone knows what its flat parameters hold. Collective."""
+    """The optimizer of an FSDP1 model. Only the model knows what its flat parameters hold, so these
+    methods go through it, and are collective."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
         from torch.distributed import fsdp
@@ -361,8 +380,8 @@ class FlatOptimizer(OptimizerState):
 def optimizer_view(
     node: Any, scopes: Scopes, path: Path
 ) -> tuple[Any, NamedOptimizer | FlatOptimizer | None]:
-    """Asks an object for its state. The view is None unless it is an optimizer whose state has
-    PyTorch's usual form."""
+    """Returns an object's state_dict(), and a view of it by parameter names. The view is None
+    unless the object is an optimizer whose state has PyTorch's usual form."""
     zero = loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
     if zero and isinstance(node, zero):
         return None, ZeroOptimizer(node, scopes, path)

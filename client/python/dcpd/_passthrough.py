@@ -1,5 +1,5 @@
-"""The names and submodules of torch.distributed.checkpoint, under dcpd's name. That package is slow
-to import, so each is fetched when it is first asked for."""
+"""Offers the names and submodules of torch.distributed.checkpoint under `dcpd`. That package is
+slow to import, so each name is fetched on first use."""
 
 import importlib
 import importlib.abc
@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ._errors import derive_from_pytorchs
+from ._errors import derive_from_torch_exception
 
-_THEIRS = "torch.distributed.checkpoint"
+_TORCH_DCP = "torch.distributed.checkpoint"
 
-# Where dcpd has its own, wherever PyTorch has that name.
-_OURS = {
+# The names for which dcpd has a replacement, with its module. They are replaced in every submodule.
+_REPLACEMENTS = {
     "FileSystemReader": "._reader",
     "async_save": "._save",
     "load": "._load",
@@ -34,21 +34,26 @@ def _is_submodule(name: str) -> bool:
 
 
 def fetch(submodule: str, name: str) -> Any:
-    """An attribute of dcpd, or of one of its submodules."""
+    """Returns the attribute `name` of `dcpd.submodule`, or of `dcpd` if `submodule` is empty."""
     shown = f"dcpd.{submodule}".rstrip(".")
     if not submodule and _is_submodule(name):
         return importlib.import_module(f"dcpd.{name}")
     if name == "__all__" or not name.startswith("__" if submodule else "_"):
-        theirs = importlib.import_module(f"{_THEIRS}.{submodule}".rstrip("."))
-        derive_from_pytorchs()
-        if hasattr(theirs, name):
-            home = importlib.import_module(_OURS[name], "dcpd") if name in _OURS else theirs
+        torch_module = importlib.import_module(f"{_TORCH_DCP}.{submodule}".rstrip("."))
+        derive_from_torch_exception()
+        if hasattr(torch_module, name):
+            home = (
+                importlib.import_module(_REPLACEMENTS[name], "dcpd")
+                if name in _REPLACEMENTS
+                else torch_module
+            )
             return getattr(home, name)
     raise AttributeError(f"module {shown!r} has no attribute {name!r}")
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """It comes last, so dcpd's own modules are found before it is asked."""
+    """Imports `dcpd.NAME` for PyTorch's submodules. It is the last finder, so dcpd's own modules
+    take precedence."""
 
     def find_spec(
         self, fullname: str, path: Any = None, target: Any = None

@@ -10,14 +10,14 @@ from . import _extension
 LIST, TUPLE, RANK = _extension.KEY_LIST, _extension.KEY_TUPLE, _extension.KEY_RANK
 MAX_DEPTH = _extension.MAX_DEPTH
 
-# The top-level key of what is saved beside a state. _notes.py says what that is.
-NOTES = "__dcpd__"
+# The top-level key of a checkpoint's annotations, which _annotations.py describes.
+ANNOTATIONS = "__dcpd__"
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 class Position(NamedTuple):
-    """A place in a list or tuple, or a rank, as opposed to an integer key of a mapping."""
+    """A position in a list or tuple, or a rank. It differs from an integer key of a mapping."""
 
     kind: int
     number: int
@@ -27,23 +27,24 @@ Key = str | int | Position
 Path = tuple[Key, ...]
 
 
-def spelled(path: Path) -> tuple[str, ...]:
-    """The keys as PyTorch's checkpoints have them, which make strings of integers."""
+def key_strings(path: Path) -> tuple[str, ...]:
+    """Returns the keys as strings, as torch DCP stores them."""
     return tuple(str(key.number if isinstance(key, Position) else key) for key in path)
 
 
 def dotted(path: Path) -> str:
-    return ".".join(spelled(path))
+    return ".".join(key_strings(path))
 
 
 def listed(names: list[str]) -> str:
-    """A few of them, for a message."""
+    """Quotes the first few names, for a message."""
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(f"'{name}'" for name in names[:5]) + more
 
 
 def unwrapped(name: str) -> str:
-    """Without the levels that wrappers add, which should not tie a checkpoint to them."""
+    """Removes the levels that torch.compile, activation checkpointing and FSDP add to a name, so
+    that a checkpoint loads with or without those wrappers."""
     return _WRAPPERS.sub("", name)
 
 
@@ -64,8 +65,8 @@ def assemble(
     finish: Callable[[Path, Any], Any] = lambda path, node: node,
     gap: Any = None,
 ) -> Any:
-    """The nested containers that hold these leaves, with `gap` where a list lacks an item. Each
-    leaf and container, the inner ones first, is replaced by what `finish` returns for it."""
+    """Builds the nested containers that hold these leaves, with `gap` where a list lacks an item.
+    Each leaf and container, innermost first, is replaced by what `finish` returns for it."""
 
     def build(node: Any, path: Path) -> Any:
         if not isinstance(node, _Branch):

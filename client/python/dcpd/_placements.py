@@ -1,4 +1,4 @@
-"""The boxes that a DTensor's placements give to this rank."""
+"""Computes which boxes of a DTensor its placements give to this rank."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from ._errors import CheckpointError
 from ._paths import Path, dotted
 
 Numbers = tuple[int, ...]
-# Stretches of one dimension, as starts and lengths, in the order of the local tensor.
+# Ranges of one dimension, as (start, length), in the order in which the local tensor has them.
 Runs = list[tuple[int, int]]
 
 
@@ -23,7 +23,7 @@ class Placed(NamedTuple):
 
 
 def _chunk(runs: Runs, count: int, number: int) -> Runs:
-    """As torch.chunk() would cut them."""
+    """Returns chunk `number` of `count`, cut as torch.chunk() would cut the joined ranges."""
     size = -(-sum(length for _, length in runs) // count)
     skip, left, taken = size * number, size, []
     for start, length in runs:
@@ -45,8 +45,9 @@ def _joined(runs: Runs) -> Runs:
 
 
 def _as_order(splits: list[tuple[int, int]], mesh: Any) -> list[tuple[int, int]] | None:
-    """FSDP2 over tensor parallelism uses a split factor to say that later mesh dimensions come
-    first. That differs from interleaving where the shards are uneven."""
+    """Reads split factors as an order of the mesh dimensions; returns None if they are none. FSDP2
+    over tensor parallelism uses a split factor to say that later mesh dimensions cut first. With
+    uneven shards, that differs from interleaving."""
     order: list[int] = []
     for mesh_dim, factor in reversed(splits):
         sizes = itertools.accumulate(map(mesh.size, order), lambda a, b: a * b, initial=1)
@@ -58,7 +59,8 @@ def _as_order(splits: list[tuple[int, int]], mesh: Any) -> list[tuple[int, int]]
 
 
 def _splits(path: Path, spec: Any) -> dict[int, list[tuple[int, int]]]:
-    """For each sharded dimension, the mesh dimensions that cut it in turn, with split factors."""
+    """Returns, for each sharded dimension, the mesh dimensions that cut it in turn, with their
+    split factors."""
     from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
 
     splits: dict[int, list[tuple[int, int]]] = {}
@@ -81,7 +83,7 @@ def _splits(path: Path, spec: Any) -> dict[int, list[tuple[int, int]]]:
 
 
 def place(path: Path, spec: Any) -> Placed | None:
-    """None on a rank outside the mesh."""
+    """Returns this rank's local shape and boxes, or None on a rank outside the mesh."""
     splits = _splits(path, spec)
     coordinate = spec.mesh.get_coordinate()
     if coordinate is None:

@@ -1,4 +1,5 @@
-"""Loading another program's files into a model of transformers, as from_pretrained would."""
+"""Loads model files into a transformers model, with the renames and conversions that
+from_pretrained would apply."""
 
 import os
 import re
@@ -13,15 +14,16 @@ from ._errors import CheckpointError
 from ._job import Job
 from ._paths import Path, dotted, is_under, listed, unwrapped
 from ._rename import Renames
-from ._shards import Pieces, ShardFinder, loaded_class, narrow_to
-from ._stock import Source, holds_checkpoint
+from ._shards import ShardedLeaf, ShardFinder, loaded_class, narrow_to
 from ._template import Template
+from ._torch_dcp import Source, holds_checkpoint
 from ._values import torch_dtype
 
 if TYPE_CHECKING:
     from ._transformers import Conversion, Rules
 
-# What PEFT puts around a layer that it adapts, and around the copy of one that it trains whole.
+# The levels that PEFT adds to the names of a layer that it adapts, and of its copy of a layer that
+# it trains in full.
 _PEFT_LEVELS = re.compile(r"(?<![^.])(base_layer|original_module)\.")
 _PEFT_COPY = re.compile(r"(?<![^.])modules_to_save\.[^.]+\.")
 
@@ -35,15 +37,15 @@ def _outermost(module: torch.nn.Module, kind: type, prefix: str = "") -> Iterato
 
 
 class _Model:
-    """A module of the state that is, or wraps, one model of transformers."""
+    """A module of the state that is, or wraps, exactly one transformers model."""
 
     def __init__(self, template: Template, path: Path, node: Any, prefix: str, model: Any) -> None:
         self.model = model
         self.above = unwrapped(f"{dotted(path)}.") if path else ""
         self.paths: dict[str, Path] = {}
-        """Its tensors by the names that transformers has for them."""
+        """The paths of the model's tensors, by the names that transformers has for them."""
         self.copies: dict[Path, str] = {}
-        """PEFT's copies, each with the name of its original."""
+        """The paths of PEFT's copies of tensors, each with the name of its original."""
         self.adapters: list[Path] = []
         adapter_levels = {
             level
@@ -68,9 +70,10 @@ class _Model:
 
 
 def _only_model(node: Any) -> tuple[str, Any] | None:
-    """The model of transformers that a node is or wraps, with the prefix of its names."""
+    """Returns the prefix of its names, and the one transformers model that a node is or wraps; or
+    None."""
     kind = loaded_class("transformers.modeling_utils", "PreTrainedModel")
-    # Before version 5, transformers did not offer its rules.
+    # transformers exposes its conversion rules from version 5 on.
     if (
         kind
         and "transformers.core_model_loading" in sys.modules
@@ -82,7 +85,8 @@ def _only_model(node: Any) -> tuple[str, Any] | None:
 
 
 def _is_model_file(path: bytes) -> bool:
-    """Checkpoints of dcpd and PyTorch have the names of the program that saved them."""
+    """Whether a path has model files. It is false for checkpoints of dcpd and of torch DCP, which
+    use the names of the program that saved them, and need no conversion."""
     if os.path.basename(path) in (b"manifest.dcpd", b".metadata"):
         return False
     is_folder = os.path.isdir(path) or _native.is_url(path)
@@ -90,7 +94,8 @@ def _is_model_file(path: bytes) -> bool:
 
 
 def weights_for(nodes: Iterable[Any], path: bytes) -> bytes:
-    """The file in a folder that transformers chooses, if one of the nodes is a model of its."""
+    """Returns the file that transformers would open in a folder, if one of the nodes is a
+    transformers model. Otherwise it returns `path`."""
     if not (any(map(_only_model, nodes)) and os.path.isdir(path) and _is_model_file(path)):
         return path
     from ._transformers import choose_file
@@ -109,13 +114,14 @@ def recognizes(node: Any, path: bytes, stored: Iterable[str]) -> bool:
 
 
 class Pretrained:
-    """Changes a load's template, `source` and `renames` to match. A state without a model of
-    transformers is left as it is."""
+    """Adapts a load's template, `source` and `renames` to the model files. It changes nothing for a
+    state without a transformers model."""
 
     def __init__(self, job: Job, template: Template, source: Source, renames: Renames) -> None:
         self.source, self.renames = source, renames
         self.left: list[str] = []
-        """What from_pretrained does not expect in the files either, such as a PEFT adapter."""
+        """The keys that are left unchanged because from_pretrained does not expect them in the
+        files either, such as a PEFT adapter's."""
         self._template = template
         self._later: list[Callable[[], object]] = []
         if "transformers" not in sys.modules:
@@ -130,7 +136,8 @@ class Pretrained:
             self._match(job, models)
 
     def finish(self) -> None:
-        """Makes the tensors that could not be read straight to their places."""
+        """Computes the tensors that could not be read directly into place. Call it after the
+        load."""
         with torch.no_grad():
             for step in self._later:
                 step()
@@ -149,7 +156,7 @@ class Pretrained:
                     self._stored.setdefault(dotted(stored), (stored, leaf))
         self._tensors = dict(self._template.tensors)
         self._rules = dict(self.renames.rules)
-        self._inputs: dict[str, Pieces] = {}
+        self._inputs: dict[str, ShardedLeaf] = {}
         self._taken: set[Path] = set()
         named = {self.renames.new_name(name): name for name in self._stored}
         for model in models:
@@ -168,13 +175,13 @@ class Pretrained:
         template = self._template
         template.tensors = [pair for pair in template.tensors if pair[0] not in self._taken]
         for number, (name, pieces) in enumerate(self._inputs.items()):
-            # Its stored name may be what another tensor is renamed to.
+            # The input gets an alias, since another tensor may be renamed to its stored name.
             self._rules[name] = alias = f"converted {number}"
             template.tensors.append(((alias,), pieces))
         self.renames = Renames(self._rules)
 
     def _match_model(self, model: _Model, rules: "Rules", stored: dict[str, str]) -> None:
-        """`stored` has the full names in the files, by those below the model's place."""
+        """`stored` maps names relative to the model to the full names in the files."""
         filled = set()
         for conversion in rules.conversions.values():
             filled |= self._plan_conversion(model, conversion, stored)
@@ -219,17 +226,18 @@ class Pretrained:
             self._later.append(lambda: self._tensors[path].copy_(self._tensors[original]))
 
     def _input(self, name: str, dtype: torch.dtype | None) -> list[Any]:
-        """Lists a stored tensor as used, and returns its shards to add to."""
+        """Marks a stored tensor as used. Returns its list of shards, to which the caller adds those
+        to load."""
         leaf = self._stored[name][1]
         shards: list[Any] = []
-        self._inputs[name] = Pieces(dtype or torch_dtype(leaf.dtype), leaf.shape, shards)
+        self._inputs[name] = ShardedLeaf(dtype or torch_dtype(leaf.dtype), leaf.shape, shards)
         return shards
 
     def _plan_conversion(
         self, model: _Model, conversion: "Conversion", stored: dict[str, str]
     ) -> set[str]:
-        """Returns the names that it fills."""
-        from ._tracing import Tracer
+        """Plans one conversion, and returns the model's names that it fills."""
+        from ._conversion_tracing import Tracer
 
         first = self._tensors.get(model.paths.get(conversion.target, ()))
         if first is None:

@@ -13,7 +13,7 @@ def has_terminal() -> bool:
 
 
 def wait_with_progress(request: _native.Request, activity: str, after_seconds: float = 0) -> None:
-    """Cancels the request if it is interrupted."""
+    """Draws a bar until the request is done. An exception, such as Ctrl-C, cancels the request."""
     start, drawn = time.monotonic(), False
     try:
         while not request.poll(_native.DONE, 100):

@@ -1,4 +1,4 @@
-"""A checkpoint's state without a template."""
+"""Plans `dcpd.read`, which builds a checkpoint's state without a template."""
 
 import dataclasses
 from typing import Any
@@ -7,17 +7,17 @@ import torch
 
 from . import _native
 from ._arrays import ARRAY
-from ._classes import Classes, Instance
-from ._missing import no_such_keys
+from ._checkpoint_index import CheckpointIndex, Entry, Subtree
+from ._classes import AllowedClasses, ObjectParts
+from ._load_targets import LoadTargets, dtype_of, shape_of
+from ._missing_keys import no_such_keys
 from ._paths import Path, dotted
-from ._refill import EXACT, Commit, Refill
-from ._saved import Entry, Saved, Subtree
+from ._restore import EXACT, Apply, RestorePlanner
 from ._subclass import SUBCLASS
-from ._targets import Targets, dtype_of, shape_of
 from ._values import dtype_name
 
 
-def _select(saved: Saved, keys: list[str] | None) -> list[tuple[Path, Entry]]:
+def _select(saved: CheckpointIndex, keys: list[str] | None) -> list[tuple[Path, Entry]]:
     if keys is None:
         return list(saved.leaves.items())
     wanted, found, selected = set(keys), set(), []
@@ -32,9 +32,12 @@ def _select(saved: Saved, keys: list[str] | None) -> list[tuple[Path, Entry]]:
     return selected
 
 
-def _prepared(node: Any, saved: Saved, targets: Targets, dtype: torch.dtype | None) -> Any:
-    """The tree with its tensors cast, and with a dict by rank for each that differed by rank."""
-    entry = node.content if isinstance(node, Instance) else node
+def _prepared(
+    node: Any, saved: CheckpointIndex, targets: LoadTargets, dtype: torch.dtype | None
+) -> Any:
+    """Returns the tree with its tensors cast to `dtype`. A tensor that differed by rank becomes a
+    dict from rank to tensor."""
+    entry = node.content if isinstance(node, ObjectParts) else node
     if isinstance(entry, Entry):
         if (
             not entry.chosen
@@ -47,15 +50,16 @@ def _prepared(node: Any, saved: Saved, targets: Targets, dtype: torch.dtype | No
                 r: e if node is entry else dataclasses.replace(node, content=e) for r, e in own if e
             }
             return _prepared(by_rank, saved, targets, dtype)
-        # With scales to apply, libdcp has described each tensor with the dtype that it is to get.
+        # If scales are applied, libdcp has already described each tensor with its final dtype.
         floats = dtype_of(entry).is_floating_point and getattr(node, "name", None) != ARRAY
         if dtype and floats and not saved.is_scaled:
             cast = _native.SavedTensor(dtype_name(dtype), shape_of(entry))
             return dataclasses.replace(entry, content=cast)
         return node
-    if isinstance(node, Instance):
+    if isinstance(node, ObjectParts):
         inner = _prepared(node.content, saved, targets, dtype)
-        # A subclass would not work with inner tensors that have been cast.
+        # A subclass would not work with inner tensors of another dtype, so only those tensors are
+        # returned.
         plain = dtype and node.name == SUBCLASS
         return inner if plain else dataclasses.replace(node, content=inner)
     if type(node) is dict:
@@ -66,13 +70,14 @@ def _prepared(node: Any, saved: Saved, targets: Targets, dtype: torch.dtype | No
 
 
 def plan_read(
-    saved: Saved,
+    saved: CheckpointIndex,
     keys: list[str] | None,
     dtype: torch.dtype | None,
     allow_pickle: bool,
-    targets: Targets,
-) -> Commit:
-    """Adds new tensors to the `targets`. The commit returns the nested state."""
-    classes = Classes(allow_pickle, or_plain=True)
+    targets: LoadTargets,
+) -> Apply:
+    """Adds new tensors to `targets`. Returns a function that gives the nested state once they are
+    loaded."""
+    classes = AllowedClasses(allow_pickle, or_plain=True)
     tree = _prepared(saved.tree(Subtree((), _select(saved, keys)), classes), saved, targets, dtype)
-    return Refill(classes, targets, forgetful=False).plan(None, tree, (), EXACT)
+    return RestorePlanner(classes, targets, drops_empty_mappings=False).plan(None, tree, (), EXACT)

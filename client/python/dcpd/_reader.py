@@ -12,8 +12,8 @@ from ._storage import StorageReader
 
 
 class FileSystemReader(filesystem.FileSystemReader):
-    """Programs call `read_metadata()` to see what a checkpoint holds, and may hand the reader to
-    PyTorch's own load. Both work on dcpd's checkpoints too."""
+    """Programs call `read_metadata()` to see what a checkpoint holds, and may pass the reader to
+    PyTorch's own load. This subclass makes both work on dcpd's checkpoints too."""
 
     __module__ = "dcpd"
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 
 from ._errors import CheckpointError
-from ._paths import Key, Path, dotted, spelled
+from ._paths import Key, Path, dotted, key_strings
 
 
 def _prefixes(name: str) -> Iterator[str]:
-    """The name, then the levels that it starts with, down to none."""
+    """Yields the name, then each shorter run of its leading levels, and at last ""."""
     while name:
         yield name
         name = name.rpartition(".")[0]
@@ -20,7 +20,8 @@ def _replace(name: str, old: str, new: str) -> str:
 
 
 class Renames:
-    """Each maps a dotted name, or levels that names start with. The longest that fits applies."""
+    """Each rule maps a dotted name, or the leading levels of names, to a new one. The longest rule
+    that matches applies."""
 
     def __init__(self, given: Mapping[str, str] | None) -> None:
         names = (*given, *given.values()) if isinstance(given, Mapping) else (given or "",)
@@ -42,17 +43,17 @@ class Renames:
         return name if old is None else _replace(name, old, self.rules[old])
 
     def old_names(self, name: str) -> list[str]:
-        """The names that would be renamed to this one, the most specific first."""
+        """Returns the names that would be renamed to this one, the most specific first."""
         rules = ((new, old) for new in _prefixes(name) for old in self._olds.get(new, ()))
         found = [_replace(name, new, old) for new, old in rules]
         return [old for old in (*found, name) if self.new_name(old) == name]
 
     def new_path(self, path: Path) -> Path:
-        """Keeps the nesting as far as the new name allows."""
+        """Returns the renamed path, which keeps the nesting as far as the new name allows."""
         name = dotted(path)
         if (renamed := self.new_name(name)) == name:
             return path
-        levels = [key.split(".") for key in spelled(path)]
+        levels = [key.split(".") for key in key_strings(path)]
         new = renamed.split(".")
         kept = len(name.split(".")) - len(old.split(".") if (old := self._rule_for(name)) else ())
         first, last = 0, len(path)

@@ -3,31 +3,32 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class SaveReport:
-    """How a save went, as this rank saw it. Times are in seconds. A daemon from before 0.3 leaves
-    all but `folder`, `stall` and `prepare` at 0."""
+    """How a save went, as this rank saw it. Times are in seconds."""
 
     __module__ = "dcpd"
 
     folder: str
     stall: float
-    """For how long the call kept the trainer; for `save`, until the save was staged."""
+    """How long the call blocked the trainer. For `save`, it counts until the save was staged."""
     prepare: float
-    """Walking the state, with its `state_dict()` calls. The next four follow it in turn."""
+    """The time to walk the state, with its `state_dict()` calls. `plan`, `copy`, `write` and
+    `commit` follow it, in that order."""
     plan: float = 0
-    """Waiting for the other ranks' calls, and for the plan."""
+    """The time spent waiting for the other ranks' calls, and for the plan."""
     copy: float = 0
-    """Until it was staged."""
+    """The time from the plan until the save was staged."""
     write: float = 0
-    """Until this node's files were synced."""
+    """The time from then until this node's files were synced."""
     commit: float = 0
-    """Until it was durable, which waits for the other nodes' files."""
+    """The time from then until the save was durable, which includes waiting for the other nodes'
+    files."""
     bytes: int = 0
-    """In the shard files of all ranks."""
+    """The size of the shard files of all ranks. `rank_bytes` is that of this rank's."""
     rank_bytes: int = 0
 
     @property
     def seconds(self) -> float:
-        """From the call until it was durable."""
+        """The time from the call until the save was durable."""
         return self.prepare + self.plan + self.copy + self.write + self.commit
 
     def __str__(self) -> str:

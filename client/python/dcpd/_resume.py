@@ -1,15 +1,17 @@
-"""Loading what libdcp offers for a resume."""
+"""The loop of a resume, which tries the steps that libdcp offers."""
 
 from typing import Any
 
 from . import _native
 from ._errors import CheckpointError
-from ._initial import Load
+from ._initial_weights import Load
 from ._job import Job
 from ._messages import warn
 
 
-def restore(job: Job, state: Any, step: int | None, load: Load) -> _native.Offer | None:
+def resume_from_offers(job: Job, state: Any, step: int | None, load: Load) -> _native.Offer | None:
+    """Loads the first step on offer that is not damaged, and returns it. Returns None if the root
+    has no step."""
     with job.calling():
         with job.preparing():
             pass

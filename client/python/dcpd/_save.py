@@ -1,3 +1,5 @@
+"""The public functions that save a state, and the path that every save takes."""
+
 import errno
 import logging
 import os
@@ -6,19 +8,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _native
-from ._binding import Bound, Leaf
+from ._annotations import TENSORS, pack_tensor_annotations
+from ._bound_state import BoundState, Leaf
 from ._errors import CheckpointError
 from ._export import Export
 from ._flatten import Flattener
 from ._job import Job, find_job
-from ._lazy import AllBut, Clones, Fence, NotDeferrable
+from ._lazy import AllBut, Cloner, NotDeferrable, OptimizerFence
 from ._messages import log, warn
-from ._notes import TENSORS, pack_tensor_notes
-from ._paths import NOTES, dotted, is_rank, listed
-from ._pending import PendingSave, Started, pending_class
+from ._paths import ANNOTATIONS, dotted, is_rank, listed
+from ._pending import PendingSave, StartedSave, pending_class
 from ._report import SaveReport
 from ._shards import is_dtensor
-from ._stock import destination_of
+from ._torch_dcp import destination_of
 from ._values import encode
 
 
@@ -26,7 +28,7 @@ def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
     empty = encode({}, (), False)
     for path, leaf in leaves:
         local = any(map(is_rank, path))
-        if local or (isinstance(leaf, bytes) and leaf != empty and path[0] != NOTES):
+        if local or (isinstance(leaf, bytes) and leaf != empty and path[0] != ANNOTATIONS):
             raise CheckpointError(
                 f"'{dotted(path)}' would be lost: a HuggingFaceStorageWriter's files hold only "
                 "tensors that all ranks share; save a checkpoint, with export=",
@@ -37,37 +39,38 @@ def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
 def _report_to_user(job: Job, request: _native.Request) -> None:
     for warning in request.warnings():
         warn(warning, stacklevel=4)
-    names = [n for n in request.names() if n not in job.differing and not n.startswith(NOTES)]
+    names = [n for n in request.names() if n not in job.differing and not n.startswith(ANNOTATIONS)]
     if names:
         job.differing.update(names)
         log.info("the ranks hold different contents under %s; each rank's is saved", listed(names))
 
 
-def _clones_for(flattener: Flattener, fence: Fence | None) -> Clones | None:
+def _cloner_for(flattener: Flattener, fence: OptimizerFence | None) -> Cloner | None:
     if fence:
-        return Clones(fence.guard(flattener.objects))
-    return Clones(AllBut(flattener.changing)) if flattener.changing else None
+        return Cloner(fence.guard(flattener.objects))
+    return Cloner(AllBut(flattener.changing)) if flattener.changing else None
 
 
-def _bind(job: Job, leaves: list[Leaf], clones: Clones | None) -> Bound:
-    """The note on the tensors takes a loop over them in Python, so it is made only for a new
-    layout."""
-    bound = job.saves.bind(leaves, clones)
+def _bind(job: Job, leaves: list[Leaf], cloner: Cloner | None) -> BoundState:
+    """Binds the leaves, and sets the last one, the TENSORS annotation. Making the annotation takes
+    a loop over the tensors in Python, so it is reused until the layout changes."""
+    bound = job.saves.bind(leaves, cloner)
     if not job.is_distributed:
         return bound
-    if not job.tensor_note or job.tensor_note[0] is not bound.signature:
-        # A sharded state often has no other plain tensors than these, and so needs no search.
+    if not job.tensor_annotation or job.tensor_annotation[0] is not bound.signature:
+        # Steps and rank-local leaves are left out. A sharded state often has no other plain
+        # tensors, and then needs no search for modules.
         shared = (
             (path, leaf)
             for path, leaf in leaves
             if not is_dtensor(leaf) and path[-1] != "step" and not any(map(is_rank, path))
         )
         buffers = job.modules.find_buffers(shared) if job.world_size > 1 else []
-        job.tensor_note = (
+        job.tensor_annotation = (
             bound.signature,
-            encode(pack_tensor_notes(leaves, buffers), TENSORS, False),
+            encode(pack_tensor_annotations(leaves, buffers), TENSORS, False),
         )
-    bound.state.set_value(len(leaves) - 1, job.tensor_note[1])
+    bound.state.set_value(len(leaves) - 1, job.tensor_annotation[1])
     return bound
 
 
@@ -87,18 +90,18 @@ def start_save(
     export: Any,
     allow_pickle: bool,
     lazy: bool,
-    fence: Fence | None = None,
+    fence: OptimizerFence | None = None,
     in_root: _native.RootStep | None = None,
-) -> Started:
-    """Returns once the save is staged, or if `lazy` once it is sent. With a `fence`, all that it
-    does not guard has been captured by then; if that is too much, the save is not lazy. With
-    `in_root`, the folder is only for messages."""
+) -> StartedSave:
+    """Returns once the save is staged, or with `lazy` once it is sent. With a `fence`, every tensor
+    that it does not guard has been cloned by then; if those are too large, the save is not lazy.
+    With `in_root`, the folder is used only in messages."""
     called = time.perf_counter()
     with job.calling():
         with job.preparing():
             folder, options = destination_of(checkpoint_id, writer, planner, export)
             allow_pickle = allow_pickle or getattr(writer or checkpoint_id, "allow_pickle", False)
-            lazy &= not job.has_lost_a_lazy_save
+            lazy &= not job.lazy_save_failed
             flattener = Flattener(job.rank, job.world_size, allow_pickle, lazy and not fence)
             flattener.add(state)
             if options and options.flags & _native.DISCARD_SOURCE:
@@ -108,7 +111,7 @@ def start_save(
             if job.is_distributed:
                 leaves.append((TENSORS, encode(None, TENSORS, False)))
             try:
-                bound = _bind(job, leaves, _clones_for(flattener, fence) if lazy else None)
+                bound = _bind(job, leaves, _cloner_for(flattener, fence) if lazy else None)
             except NotDeferrable:
                 lazy, bound = False, _bind(job, leaves, None)
             if in_root:
@@ -119,14 +122,14 @@ def start_save(
         else:
             request = job.client.save(bound.state, folder, options, find_change)
         prepare = time.perf_counter() - called
-        # Freeing the leaves takes a while, which the copy can hide.
+        # Freeing the leaves takes time, so it is done now, while the copy runs.
         del flattener, leaves
         if lazy:
             job.unstaged = request
         else:
             request.wait_or_cancel(_native.STAGED)
         if options:
-            job.note_export(options.out, request)
+            job.record_export(options.out, request)
     stall = time.perf_counter() - called
 
     def when_durable() -> SaveReport:
@@ -137,7 +140,7 @@ def start_save(
             log.log(logging.DEBUG if routine else logging.INFO, "%s", report)
         return report
 
-    return Started(request, folder, bound if lazy else None, when_durable)
+    return StartedSave(request, folder, bound if lazy else None, when_durable)
 
 
 def save(

@@ -1,4 +1,4 @@
-"""Which boxes of a tensor this rank holds."""
+"""Finds the shards of a tensor that this rank holds."""
 
 import copy
 import dataclasses
@@ -13,14 +13,14 @@ from ._errors import CheckpointError
 from ._paths import Path, dotted
 from ._placements import Numbers, Placed, place
 
-# Local tensors with their offsets; None is the origin.
+# Local tensors, each with its offset in the global tensor. None means an offset of zeros.
 Shards = Sequence[tuple[torch.Tensor, Numbers | None]]
-# A global shape, and what this rank holds of it.
-Held = tuple[Sequence[int], Shards]
+# A tensor's global shape, and this rank's shards of it.
+LocalShards = tuple[Sequence[int], Shards]
 
 
-class Pieces(NamedTuple):
-    """A tensor as its shards, in the place of an object that has them."""
+class ShardedLeaf(NamedTuple):
+    """A tensor that is given as a list of shards, where no tensor object holds them."""
 
     dtype: torch.dtype
     shape: Sequence[int]
@@ -28,7 +28,8 @@ class Pieces(NamedTuple):
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """A class whose module is slow to import, if that has happened. Otherwise it has no objects."""
+    """Returns a class whose module is slow to import, or None if the program has not imported it.
+    In that case no object of the class exists."""
     return getattr(sys.modules.get(module), name, None)
 
 
@@ -43,7 +44,7 @@ def is_dtensor(tensor: Any) -> bool:
 
 
 def is_sharded(tensor: Any) -> bool:
-    """Whether it is a tensor of which this rank may hold only a part."""
+    """Whether the object is a tensor of which this rank may hold only a part."""
     if not isinstance(tensor, torch.Tensor):
         return False
     if is_dtensor(tensor):
@@ -58,8 +59,9 @@ def narrow_to(tensor: torch.Tensor, offset: Sequence[int], extent: Sequence[int]
     return tensor
 
 
-class _Known(NamedTuple):
-    """Where a spec puts this rank's shard, with the objects that the spec was made of."""
+class _CachedPlacement(NamedTuple):
+    """This rank's boxes under a DTensor's spec, with the spec's attributes at the time when they
+    were computed."""
 
     meta: Any
     placements: Any
@@ -69,19 +71,21 @@ class _Known(NamedTuple):
 
 
 class ShardFinder:
-    """Serves one save or load, in which many tensors are sharded alike, most as in the `last`."""
+    """Finds shards for one save or load. It caches boxes, since many tensors are sharded alike, and
+    most are sharded as they were in the `last` call."""
 
     def __init__(self, for_load: bool, last: "ShardFinder | None") -> None:
         self._for_load = for_load
         self._dtensor = loaded_class("torch.distributed.tensor", "DTensor")
         self._placed: dict[Any, Placed | None] = {}
-        self._specs: dict[int, _Known] = {}  # by the id of a spec
+        # The keys are the ids of specs.
+        self._specs: dict[int, _CachedPlacement] = {}
         self._last_specs = last._specs if last else {}
 
-    def find(self, path: Path, tensor: Any) -> Held:
+    def find(self, path: Path, tensor: Any) -> LocalShards:
         if type(tensor) is self._dtensor and type(tensor._local_tensor) is torch.Tensor:
             return self._find_distributed(path, tensor, tensor._local_tensor)
-        if isinstance(tensor, Pieces):
+        if isinstance(tensor, ShardedLeaf):
             return tensor.shape, tensor.shards
         if self._dtensor and isinstance(tensor, self._dtensor):
             if not hasattr(tensor._local_tensor, "__create_write_items__"):
@@ -98,14 +102,15 @@ class ShardFinder:
         plain: Any = _plain(path, tensor)
         if not (hasattr(plain, "global_shape") and hasattr(plain, "local_sizes")):
             return plain.shape, ((plain, None),)
-        # PyTorch's CheckpointableTensor.
+        # These attributes are PyTorch's CheckpointableTensor protocol.
         boxes = zip(plain.global_offsets, plain.local_offsets, plain.local_sizes, strict=True)
         return tuple(plain.global_shape), [
             (narrow_to(plain, start, extent), tuple(offset)) for offset, start, extent in boxes
         ]
 
-    def _find_distributed(self, path: Path, tensor: Any, local: torch.Tensor) -> Held:
-        # Attributes rather than methods: to_local() alone would cost more than the rest of a save.
+    def _find_distributed(self, path: Path, tensor: Any, local: torch.Tensor) -> LocalShards:
+        # This reads private attributes, since to_local() alone would cost more than the rest of a
+        # save.
         spec = tensor._spec
         meta, placements, mesh = spec.tensor_meta, spec.placements, spec.mesh
         shape, order = meta.shape, getattr(spec, "shard_order", None)
@@ -120,7 +125,7 @@ class ShardFinder:
             key = (id(mesh), placements, shape, order)
             if key not in self._placed:
                 self._placed[key] = place(path, spec)
-            known = _Known(meta, placements, weakref.ref(mesh), order, self._placed[key])
+            known = _CachedPlacement(meta, placements, weakref.ref(mesh), order, self._placed[key])
         self._specs[id(spec)] = known
         placed = known.placed
         if placed is None:
@@ -141,7 +146,7 @@ class ShardFinder:
             (narrow_to(local, box.local_offset, box.extent), box.offset) for box in boxes
         ]
 
-    def _find_by_hooks(self, path: Path, tensor: Any) -> Held:
+    def _find_by_hooks(self, path: Path, tensor: Any) -> LocalShards:
         from torch.distributed.checkpoint.metadata import MetadataIndex
 
         name = dotted(path)
@@ -169,7 +174,7 @@ def _moved(offset: Numbers | None, by: Sequence[int]) -> Numbers:
 
 
 def _plain(path: Path, tensor: Any) -> torch.Tensor:
-    """The tensor, if its own memory holds its elements."""
+    """Returns the tensor, after checking that its own memory holds its elements."""
     kind = type(tensor)
     if kind is loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return _plain(path, tensor.wait())
@@ -185,7 +190,7 @@ def _plain(path: Path, tensor: Any) -> torch.Tensor:
 
 
 def with_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
-    """A DTensor that is sharded alike, around another local tensor."""
+    """Returns a DTensor that is sharded like `dtensor`, around another local tensor."""
     meta = dtensor._spec.tensor_meta._replace(dtype=local.dtype)
     spec = dataclasses.replace(dtensor._spec, tensor_meta=meta)
     made: torch.Tensor = type(dtensor)(local, spec, requires_grad=False)
@@ -193,7 +198,7 @@ def with_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
 
 
 def sharded_like(tensor: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A new tensor with the same shape and sharding, whose memory is plain."""
+    """Returns an empty tensor with the same shape and sharding, whose local tensors are plain."""
     local = getattr(tensor, "_local_tensor", tensor)
     if hasattr(local, "__tensor_flatten__") and not hasattr(local, "__create_write_items__"):
         plain = torch.empty(local.shape, dtype=dtype, device=local.device)

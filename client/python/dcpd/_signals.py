@@ -1,4 +1,5 @@
-"""The signals of `stop_on`. Several Checkpointers may share one, and close in any order."""
+"""The signal handlers for `stop_on`. Several Checkpointers may share a signal, and may close in any
+order."""
 
 import os
 import signal
@@ -47,7 +48,7 @@ def watch(numbers: list[int], watcher: Callable[[], None]) -> None:
 
 
 def _restore(number: int) -> None:
-    """A handler that the program has set since then stays."""
+    """Restores the previous handler, unless the program has since set one of its own."""
     if _in_main_thread() and signal.getsignal(number) is _handle:
         signal.signal(number, _displaced.get(number, signal.SIG_DFL))
 
@@ -61,8 +62,9 @@ def forget(watcher: Callable[[], None]) -> None:
 
 
 def _forget_parent() -> None:
-    """A pool ends its workers with SIGTERM. Any other signal, which a scheduler may send to all of
-    a job's processes, must leave a data loader's workers alive for the last step."""
+    """In a forked child, restores SIGTERM, with which a pool ends its workers. The other signals
+    stay caught and ignored: a scheduler may send one to all processes of a job, and a data loader's
+    workers must survive it for the last step."""
     _watchers.clear()
     _restore(signal.SIGTERM)
 

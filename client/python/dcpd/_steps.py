@@ -1,4 +1,4 @@
-"""The steps of a root, outside a job."""
+"""Lists the steps of a root. This needs no job."""
 
 import os
 

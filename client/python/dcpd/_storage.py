@@ -27,21 +27,21 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from . import _native
-from ._binding import Leaf
-from ._classes import Classes
+from ._bound_state import Leaf
+from ._checkpoint_index import CheckpointIndex, Subtree
+from ._classes import AllowedClasses
 from ._errors import CheckpointError
 from ._flatten import Flattener
 from ._job import Job, find_job
 from ._load import fill
+from ._load_targets import LoadTargets, dtype_of
 from ._paths import LIST, TUPLE, Path, Position, dotted
-from ._refill import EXACT, Refill
 from ._rename import Renames
-from ._saved import Saved, Subtree
-from ._shards import Pieces
-from ._targets import Targets, dtype_of
+from ._restore import EXACT, RestorePlanner
+from ._shards import ShardedLeaf
 from ._values import torch_dtype
 
-# By their number, the ranks of the last save: a cached plan comes without them.
+# The ranks of the last save, by how many they were. A cached plan does not carry them.
 _last_ranks: dict[int, list[int]] = {}
 
 
@@ -52,14 +52,15 @@ def _done(result: Any) -> Future[Any]:
 
 
 def _job_of(ranks: list[int] | None) -> Job:
-    """PyTorch does not tell a writer its process group, so any one of the same ranks will do."""
+    """Returns the job of a process group with these ranks. PyTorch does not tell a writer its
+    process group, and any group of the same ranks works."""
     if not ranks:
         raise CheckpointError("dcpd.StorageWriter needs use_collectives=True; or call dcpd.save")
     if len(ranks) == 1:
         return find_job(None, no_dist=True)
     groups = dist.distributed_c10d._world.pg_group_ranks
     group = next(group for group, members in groups.items() if sorted(members) == sorted(ranks))
-    return find_job(group, no_dist=False, line="writer")
+    return find_job(group, no_dist=False, channel="writer")
 
 
 class _Storage:
@@ -107,12 +108,14 @@ class StorageWriter(_Storage, storage.StorageWriter):
             path = tuple(Position(LIST, key) if isinstance(key, int) else key for key in keys)
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
-                # The planner has pickled it a moment ago, in this process.
+                # Unpickling is safe here: the planner has just pickled this value, in this process.
                 flattener.add(torch.load(io.BytesIO(data.getvalue()), weights_only=False), path)
             else:
                 assert item.tensor_data
                 described = item.tensor_data
-                pieces = tensors.setdefault(path, Pieces(data.dtype, tuple(described.size), []))
+                pieces = tensors.setdefault(
+                    path, ShardedLeaf(data.dtype, tuple(described.size), [])
+                )
                 if data.numel():
                     pieces.shards.append((data, tuple(described.chunk.offsets)))
         return [*tensors.items(), *flattener.leaves]
@@ -129,7 +132,8 @@ class StorageWriter(_Storage, storage.StorageWriter):
         return _done([WriteResult(i.index, i.tensor_storage_size() or 0, None) for i in plan.items])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """The daemons have committed already."""
+        """There is nothing to do, since the daemons have committed the checkpoint in
+        write_data()."""
 
 
 class StorageReader(_Storage, storage.StorageReader):
@@ -139,7 +143,8 @@ class StorageReader(_Storage, storage.StorageReader):
     __module__ = "dcpd"
 
     def _place_of(self, path: Path) -> Path:
-        """PyTorch takes anything but a tensor, a mapping or a list for one value."""
+        """Returns the path of the item that contains this leaf in PyTorch's view. PyTorch treats
+        anything but a tensor, a mapping or a list as one value."""
         for depth, key in enumerate(path):
             in_tuple = isinstance(key, Position) and key.kind == TUPLE
             if in_tuple or self._saved.is_object(path[:depth]):
@@ -148,8 +153,11 @@ class StorageReader(_Storage, storage.StorageReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._source = _native.Source(_native.encode_folder(self.path), dequantize=False)
-        self._saved = Saved(find_job(None, True), self._source.folder, None, Renames(None))
-        self._subtrees: dict[str, Subtree] = {}  # by PyTorch's names
+        self._saved = CheckpointIndex(
+            find_job(None, True), self._source.folder, None, Renames(None)
+        )
+        # The keys are PyTorch's dotted names.
+        self._subtrees: dict[str, Subtree] = {}
         entries: dict[str, Any] = {}
         paths = {}
         for path, entry in self._saved.leaves.items():
@@ -171,7 +179,7 @@ class StorageReader(_Storage, storage.StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        """read_metadata() has done it all."""
+        """There is nothing to do, since read_metadata() has set the reader up."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -182,21 +190,24 @@ class StorageReader(_Storage, storage.StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         tensors: dict[Path, Any] = {}
         values, targets = [], []
-        job, classes = find_job(None, no_dist=True), Classes(self.allow_pickle)
-        refill = Refill(classes, Targets(job, self._saved), forgetful=False)
+        job, classes = find_job(None, no_dist=True), AllowedClasses(self.allow_pickle)
+        restorer = RestorePlanner(
+            classes, LoadTargets(job, self._saved), drops_empty_mappings=False
+        )
         for item in plan.items:
             subtree = self._subtrees[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:
                 tree = self._saved.tree(subtree, classes)
-                values.append((item, refill.plan(None, tree, subtree.above, EXACT)))
+                values.append((item, restorer.plan(None, tree, subtree.above, EXACT)))
                 continue
             path, saved = subtree.above, subtree.leaves[0][1].content
             assert isinstance(saved, _native.SavedTensor)
             target = planner.resolve_tensor(item).detach()
             floats = target.is_floating_point() and torch_dtype(saved.dtype).is_floating_point
             dtype = target.dtype if floats else torch_dtype(saved.dtype)
-            pieces = tensors.setdefault(path, Pieces(dtype, saved.shape, []))
-            # A planner may hand out one buffer again and again, or one of another kind.
+            pieces = tensors.setdefault(path, ShardedLeaf(dtype, saved.shape, []))
+            # A custom planner may return the same buffer for several items, or a tensor of another
+            # class or dtype. Then the item is loaded into a temporary.
             direct = (
                 type(planner).resolve_tensor is DefaultLoadPlanner.resolve_tensor
                 and type(planner).commit_tensor is DefaultLoadPlanner.commit_tensor
@@ -210,7 +221,7 @@ class StorageReader(_Storage, storage.StorageReader):
 
         with job.calling():
             with job.preparing():
-                bound = job.loads.bind([*tensors.items(), *refill.targets.leaves()])
+                bound = job.loads.bind([*tensors.items(), *restorer.targets.leaves()])
             fill(job, bound, self._source, self._saved.described)
         for item, target, buffer in targets:
             planner.commit_tensor(item, target if buffer is target else target.copy_(buffer))

@@ -7,23 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._classes import Classes, class_name
+from ._annotations import sharding_of
+from ._classes import AllowedClasses, class_name
 from ._errors import CheckpointError
-from ._notes import sharding_of
 from ._paths import Path, dotted
 from ._placements import Box, Numbers, place
-from ._shards import Pieces, is_dtensor, narrow_to, with_local
+from ._shards import ShardedLeaf, is_dtensor, narrow_to, with_local
 from ._values import decode_with, encode
 
 SUBCLASS = "torch:Tensor"
-"""The name under which a mapping is noted to have been a subclass's inner tensors."""
+"""The class name in the annotation of a mapping that holds a subclass's inner tensors."""
 
-# For each inner tensor: along which of its axes it is cut when a dimension of the outer one is.
+# For each inner tensor, maps a dimension of the outer tensor to the inner axis that is cut along
+# with it.
 Axes = dict[str, dict[int, int]]
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Whether it is such a subclass, or a DTensor around one."""
+    """Whether the object is a subclass that wraps other tensors, or a DTensor around one."""
     kind = type(tensor._local_tensor if is_dtensor(tensor) else tensor)
     return (
         hasattr(kind, "__tensor_flatten__")
@@ -33,21 +34,21 @@ def is_wrapper(tensor: Any) -> bool:
     )
 
 
-def memories_of(tensor: Any) -> Iterator[torch.Tensor]:
-    """The plain tensors that hold its elements on this rank."""
-    if isinstance(tensor, Pieces):
+def plain_tensors_of(tensor: Any) -> Iterator[torch.Tensor]:
+    """Yields the plain tensors that hold a leaf's elements on this rank."""
+    if isinstance(tensor, ShardedLeaf):
         yield from (shard for shard, _ in tensor.shards)
     elif is_dtensor(tensor):
-        yield from memories_of(tensor._local_tensor)
+        yield from plain_tensors_of(tensor._local_tensor)
     elif is_wrapper(tensor):
         for name in tensor.__tensor_flatten__()[0]:
-            yield from memories_of(getattr(tensor, name))
+            yield from plain_tensors_of(getattr(tensor, name))
     elif isinstance(tensor, torch.Tensor):
         yield tensor
 
 
 class Region(NamedTuple):
-    """The boxes of a tensor that a local tensor holds."""
+    """The boxes of a global tensor that one local tensor holds."""
 
     shape: Numbers
     local_shape: Numbers
@@ -59,7 +60,7 @@ class Region(NamedTuple):
 
 
 def region_of(tensor: Any, path: Path) -> Region | None:
-    """None unless it is a DTensor."""
+    """Returns this rank's region of a DTensor, and None for any other tensor."""
     if not is_dtensor(tensor):
         return None
     placed = place(path, tensor._spec)
@@ -75,15 +76,15 @@ _probed: dict[Any, dict[str, int] | None] = {}
 
 
 def _probe(wrapper: Any, dim: int) -> dict[str, int] | None:
-    """Slices the subclass, to learn which axes of its inner tensors shrink with `dim`. The answer
-    also serves for shards of its class that are too small to slice."""
+    """Slices the subclass, to learn which axis of each inner tensor shrinks with `dim`. The result
+    is cached by class, and so also serves for shards that are too small to slice."""
     inner, size = _inner_tensors(wrapper), wrapper.shape[dim]
     alike = type(wrapper), dim, *((name, *(n == 1 for n in t.shape)) for name, t in inner.items())
     exact = alike, wrapper.shape, *(tensor.shape for tensor in inner.values())
     if alike in _probed or exact in _probed:
         return _probed.get(alike)
     _probed[exact] = None
-    # A subclass of blocks takes only a slice that ends with a block.
+    # A subclass that stores blocks accepts only a slice that ends on a block's boundary.
     lengths = (size // 2, size & -size, *(1 << n for n in range(size.bit_length())))
     for length in dict.fromkeys(n for n in lengths if 0 < n < size):
         with contextlib.suppress(Exception), torch.no_grad():
@@ -101,7 +102,8 @@ def _probe(wrapper: Any, dim: int) -> dict[str, int] | None:
 
 
 def axes_of(wrapper: Any, dims: Sequence[int]) -> Axes:
-    """An inner tensor that is left out cannot be sharded, and is saved like a plain one."""
+    """Returns how the inner tensors are cut when `dims` are sharded. An inner tensor that the
+    result lacks cannot be sharded, and is saved whole."""
     inner = _inner_tensors(wrapper)
     found: Axes = {name: {} for name in inner}
     for dim in dims:
@@ -110,7 +112,8 @@ def axes_of(wrapper: Any, dims: Sequence[int]) -> Axes:
             same_dims = tensor.ndim == wrapper.ndim
             if probed is None and same_dims and tensor.shape[dim] == wrapper.shape[dim]:
                 found[name][dim] = dim
-            # Of a tensor that is kept flat, only whole rows lie end to end.
+            # A flattened inner tensor can only be cut by rows, since only whole rows are contiguous
+            # in it.
             elif probed and name in probed and (same_dims or list(dims) == [0]):
                 found[name][dim] = probed[name]
     return {name: axes for name, axes in found.items() if axes}
@@ -141,7 +144,8 @@ def _inner_region(outer: Region, local_shape: Numbers, axes: dict[int, int], pat
 
 
 def _replace_in(context: Any, old: Numbers, new: Numbers) -> Any:
-    """A context may hold the local shape and device, which change with the sharding."""
+    """Returns a subclass's context with the shape `old` replaced by `new`, and without device
+    indexes. Both change with the sharding."""
     is_shape = type(context) in (torch.Size, tuple) and all(type(n) is int for n in context)
     if is_shape and tuple(context) == old:
         return type(context)(new)
@@ -159,7 +163,8 @@ def _has_floats(context: Any) -> bool:
 
 
 class Wrapper:
-    """A subclass as a node of a state. `region` is where it lies, if it is part of a larger one."""
+    """A tensor subclass as a node of a state. If it is a shard, `region` says where it lies in the
+    global tensor."""
 
     def __init__(self, tensor: Any, path: Path, region: Region | None = None) -> None:
         self._path, self.region = path, region or region_of(tensor, path)
@@ -169,12 +174,14 @@ class Wrapper:
         self._context = self.local.__tensor_flatten__()[1]
 
     def elements(self) -> Any:
-        """The inner tensor that has the very elements, as under a float8 all-gather; or None."""
+        """Returns the inner tensor if the subclass merely wraps its elements, as for a float8
+        all-gather. Otherwise it returns None."""
         tensor, *others = self._inner.values() or [None]
         same = (self.local.shape, self.local.dtype)
         if others or tensor is None or (tensor.shape, tensor.dtype) != same:
             return None
-        # A number in the context may well be a scale.
+        # A float in the context may be a scale, in which case the inner tensor does not have the
+        # true elements.
         return None if _has_floats(self._context) else _placed(tensor, self._path, self.region)
 
     def _axes(self) -> Axes:
@@ -184,7 +191,8 @@ class Wrapper:
         return axes_of(self.local, dims)
 
     def parts(self) -> dict[str, Any]:
-        """Each inner tensor: itself, or its Pieces, or another Wrapper."""
+        """Returns each inner tensor by its name: as a tensor, as a ShardedLeaf, or as another
+        Wrapper."""
         region, axes, parts = self.region, self._axes(), {}
         for name, tensor in self._inner.items():
             path = (*self._path, name)
@@ -199,7 +207,8 @@ class Wrapper:
         return parts
 
     def detail(self) -> dict[str, Any]:
-        """What it takes to build it again. That is the same on all ranks."""
+        """Returns what is needed to build the subclass again. The result is the same on all
+        ranks."""
         context, dtensor = None, self.region.dtensor if self.region else None
         with contextlib.suppress(CheckpointError):
             whole = _replace_in(self._context, tuple(self.local.shape), self.shape)
@@ -215,7 +224,8 @@ class Wrapper:
         }
 
     def check_fits(self, saved: Mapping[str, Any]) -> None:
-        """Filling the inner tensors restores it only if all else about it is as it was."""
+        """Raises unless the class, shape and context equal the saved ones. Only then does filling
+        the inner tensors restore the subclass."""
         own = self.detail()
         for aspect in ("class", "shape", "context"):
             theirs, ours = saved[aspect], own[aspect]
@@ -223,7 +233,7 @@ class Wrapper:
                 theirs, ours = theirs.rpartition(":")[2], ours.rpartition(":")[2]
             if theirs != ours:
                 if aspect == "context":
-                    plain = Classes(False, or_plain=True)
+                    plain = AllowedClasses(False, or_plain=True)
                     theirs, ours = (c and decode_with(c, self._path, plain) for c in (theirs, ours))
                 raise CheckpointError(
                     f"'{dotted(self._path)}' was saved as a tensor subclass with the {aspect} "
@@ -239,11 +249,12 @@ def _placed(tensor: Any, path: Path, region: Region | None) -> Any:
     if region.dtensor is not None:
         return with_local(region.dtensor, tensor)
     shards = [(narrow_to(tensor, b.local_offset, b.extent), b.offset) for b in region.boxes]
-    return Pieces(tensor.dtype, region.shape, shards)
+    return ShardedLeaf(tensor.dtype, region.shape, shards)
 
 
 def unwrap(node: Any) -> Any:
-    """The node itself, unless it is a Wrapper that adds nothing to its inner tensor's elements."""
+    """Replaces a Wrapper that merely wraps its elements by its inner tensor. Any other node is
+    returned unchanged."""
     while isinstance(node, Wrapper) and (elements := node.elements()) is not None:
         node = elements
     return node
@@ -253,11 +264,12 @@ def build_wrapper(
     detail: Mapping[str, Any],
     saved: Mapping[str, torch.Tensor],
     like: Any,
-    classes: Classes,
+    classes: AllowedClasses,
     path: Path,
 ) -> torch.Tensor | None:
-    """An empty subclass such as was saved, sharded and placed `like` a tensor if that is given.
-    `saved` has its whole inner tensors on the meta device. None if its class is not at hand."""
+    """Builds an empty subclass like the saved one, with the sharding and device of `like` if that
+    is given. `saved` has the whole inner tensors, on the meta device. Returns None if the class or
+    its context is not available."""
     kind: Any = classes.find(detail["class"])
     if kind is None or detail["context"] is None:
         return None

@@ -1,5 +1,5 @@
-"""A state as the target of a load: tensors to fill in place, and slots to fill with all that was
-saved at their place."""
+"""Describes the caller's state as the target of a load. Its tensors are filled in place. Every
+other node is a slot, which receives all that was saved at its path."""
 
 import collections
 import dataclasses
@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from ._classes import SCALARS, Classes
+from ._classes import SCALARS, AllowedClasses
 from ._errors import CheckpointError
 from ._generators import GlobalGenerators
+from ._load_targets import default_device
+from ._object_order import ObjectQueue
 from ._optimizer import FlatOptimizer, OptimizerState, Scopes, optimizer_view
-from ._order import ObjectQueue
 from ._paths import RANK, Path, Position, dotted, is_under, unwrapped
 from ._rank_local import RankLocal
-from ._refill import EXACT, Commit, Mode
+from ._restore import EXACT, Apply, RestoreMode
 from ._scan import TensorScan, walk
 from ._shards import is_dtensor
 from ._subclass import Wrapper, is_wrapper, unwrap
-from ._targets import default_device
-from ._ties import find_ties
+from ._tied_tensors import find_ties
 from ._tree import (
     check_depth,
     check_top,
@@ -39,14 +39,14 @@ from ._tree import (
 @dataclasses.dataclass
 class Slot:
     old: Any
-    mode: Mode
+    mode: RestoreMode
     optimizer: OptimizerState | None = None
-    commit: Commit | None = None
-    """Once it has been found in the checkpoint."""
+    apply: Apply | None = None
+    """The planned change, once the slot has been found in the checkpoint."""
 
 
 @dataclasses.dataclass
-class Asked:
+class StatefulObject:
     """An object of the state, with what its state_dict() has returned."""
 
     node: Any
@@ -54,22 +54,23 @@ class Asked:
 
 
 class Template:
-    def __init__(self, state: Any, rank: int, classes: Classes) -> None:
+    def __init__(self, state: Any, rank: int, classes: AllowedClasses) -> None:
         self.state, self.own, self.classes = state, Position(RANK, rank), classes
         self.tensors: list[tuple[Path, Any]] = []
         self.slots: dict[Path, Slot] = {}
-        self.objects: dict[tuple[Path, int], Asked] = {}  # by path and id()
+        # The keys are each object's path and id.
+        self.objects: dict[tuple[Path, int], StatefulObject] = {}
         self.rank_locals: dict[Path, RankLocal[Any]] = {}
         self.allocated: dict[Path, torch.Tensor] = {}
-        """Real tensors in the place of meta ones."""
+        """New tensors that replace the state's meta tensors."""
         self.unwrapped: dict[Path, Any] = {}
-        """The subclasses whose inner tensor is in `tensors`."""
+        """The tensor subclasses that are represented in `tensors` by their inner tensor."""
         self.resizable: dict[Path, Slot] = {}
         """Tensors that become slots if they were saved with another shape."""
-        self.openable: dict[Path, Slot] = {}
+        self.replaceable: dict[Path, Slot] = {}
         """Containers that become slots if they were saved as one value, or with more items."""
         self._queue = ObjectQueue()
-        self._mode = Mode()
+        self._mode = RestoreMode()
         self._scopes: Scopes = (((), state),)
         self._visit(state, ())
         own_count = len(self.tensors)
@@ -81,11 +82,13 @@ class Template:
             path, tensor = self.tensors[number]
             if torch.nn.parameter.is_lazy(tensor) and number >= own_count:
                 self.resizable[path] = Slot(None, EXACT)
-            # An object could not take a new tensor in the place of its own.
+            # Meta tensors are replaced only outside objects, since an object would keep its own
+            # tensor.
             elif number < own_count and _is_meta(tensor):
                 self.allocated[path] = _allocate(tensor)
                 self.tensors[number] = (path, self.allocated[path])
-        # The walk does not stop at an extra state that holds tensors.
+        # The fast walk also descends into a module's extra state, whose tensors may have been saved
+        # with other shapes.
         keys = set(itertools.chain.from_iterable(map(operator.itemgetter(0), self.tensors)))
         extra = set(filter(_is_extra_state, keys))
         for path, tensor in self.tensors if extra else ():
@@ -93,8 +96,8 @@ class Template:
                 self.resizable[path] = Slot(tensor, EXACT)
         self.ties = find_ties(self.tensors, scan)
 
-    def _add_slot(self, node: Any, path: Path, mode: Mode) -> None:
-        self.classes.learn(node)
+    def _add_slot(self, node: Any, path: Path, mode: RestoreMode) -> None:
+        self.classes.add_from(node)
         self.slots[path] = Slot(node, mode)
 
     def _visit(self, node: Any, path: Path) -> None:
@@ -104,7 +107,7 @@ class Template:
             return
         if type(node) is not dict and is_stateful(node):
             check_depth(path, len(self._scopes) // 2)
-            ask = functools.partial(self._ask, node, path, self._scopes)
+            ask = functools.partial(self._visit_object, node, path, self._scopes)
             self._queue.add(path, isinstance(node, GlobalGenerators), ask)
             return
         if not path:
@@ -136,7 +139,7 @@ class Template:
             self.unwrapped[path] = node
 
     def _visit_other(self, node: Any, path: Path) -> None:
-        # A deque's length is part of its state, whatever it holds.
+        # A deque is a slot even if it holds tensors, since its length is part of its state.
         queue = isinstance(node, collections.deque)
         if node is not self.state and (
             not holds_tensors(node, path) or (queue and not _holds_objects(node, path))
@@ -145,26 +148,27 @@ class Template:
             return
         self.classes.add(type(node))
         if path and not isinstance(node, Mapping):
-            self.openable[path] = Slot(node, self._mode)
+            self.replaceable[path] = Slot(node, self._mode)
         for _, below, item in children(node, path):
             self._visit(item, below)
 
-    def _ask(self, node: Any, path: Path, scopes: Scopes) -> None:
+    def _visit_object(self, node: Any, path: Path, scopes: Scopes) -> None:
         if not callable(getattr(node, "load_state_dict", None)):
             raise CheckpointError(
                 f"'{dotted(path)}' is a {type(node).__name__}, which has no load_state_dict()"
             )
         state, optimizer = optimizer_view(node, scopes, path)
-        self.objects[path, id(node)] = Asked(node, state)
+        self.objects[path, id(node)] = StatefulObject(node, state)
         if isinstance(optimizer, FlatOptimizer):
             optimizer.find_parameters()
         if optimizer:
-            self.classes.learn(state)
+            self.classes.add_from(state)
             self.slots[path] = Slot(state, EXACT, optimizer)
             return
         is_module = isinstance(node, torch.nn.Module)
-        # A data loader's state may have other keys and shapes than when it was fresh.
-        self._mode = EXACT if self.own in path and not is_module else Mode(in_place=False)
+        # A rank-local object, such as a data loader, may have been saved with other keys and shapes
+        # than it has when it is new.
+        self._mode = EXACT if self.own in path and not is_module else RestoreMode(in_place=False)
         if isinstance(node, torch.optim.lr_scheduler.LRScheduler):
             self._add_slot(state, path, self._mode._replace(fill=False))
             return
@@ -180,21 +184,22 @@ class Template:
                 self.resizable[below] = Slot(tensor, EXACT)
 
     def names_to_describe(self) -> list[str] | None:
-        """The sub-trees whose loading depends on what the checkpoint has; None for all."""
+        """Returns the names of the sub-trees whose loading depends on what the checkpoint has, or
+        None for the whole checkpoint."""
         if () in self.slots:
             return None
         own = [(*path, self.own) for path in self.rank_locals]
         tied = (path for paths in self.ties for path in paths)
-        paths = (*self.slots, *self.resizable, *self.openable, *self.unwrapped, *own, *tied)
+        paths = (*self.slots, *self.resizable, *self.replaceable, *self.unwrapped, *own, *tied)
         names = list(map(dotted, paths))
         return list(dict.fromkeys((*names, *map(unwrapped, names))))
 
     def drop(self, above: Path) -> None:
-        """Takes all that is at or under a path out of the load."""
+        """Removes everything at or below a path from the load."""
         self.tensors = [pair for pair in self.tensors if not is_under(pair[0], above)]
         tables: tuple[dict[Path, Any], ...] = (
             *(self.slots, self.rank_locals, self.allocated),
-            *(self.resizable, self.openable, self.unwrapped),
+            *(self.resizable, self.replaceable, self.unwrapped),
         )
         for table in tables:
             for path in [path for path in table if is_under(path, above)]:
@@ -204,12 +209,14 @@ class Template:
 
 
 def _is_extra_state(key: Any) -> bool:
-    """Whether it is the key of what a module's set_extra_state() is to get just as it was."""
+    """Whether the key is that of a module's extra state, which set_extra_state() must get exactly
+    as it was saved."""
     return type(key) is str and key.endswith("_extra_state")
 
 
 def _holds_objects(node: Any, path: Path, depth: int = 0) -> bool:
-    """Whether there is anything in it that needs more than a slot gives."""
+    """Whether the node contains something that a slot cannot restore: a RankLocal, or an object
+    with a state_dict() or with checkpointing hooks."""
     if type(node) in SCALARS or isinstance(node, torch.Tensor):
         return False
     if isinstance(node, RankLocal) or is_stateful(node) or is_tensor(node):
@@ -219,7 +226,8 @@ def _holds_objects(node: Any, path: Path, depth: int = 0) -> bool:
 
 
 def _resized_by(model: torch.nn.Module) -> Iterator[str]:
-    """The keys of the tensors whose modules do their own loading, as observers of ranges do."""
+    """Yields the keys of the tensors whose modules customize their loading, and so may resize them.
+    Quantization observers do that."""
     for prefix, module in model.named_modules():
         loader = type(module)._load_from_state_dict.__module__
         if module._load_state_dict_pre_hooks or not loader.startswith("torch.nn."):

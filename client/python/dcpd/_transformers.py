@@ -1,5 +1,5 @@
-"""What the installed transformers does as it opens a folder: its choice of files, and its renaming
-and converting of tensors. This module is imported only once a state has one of its models."""
+"""Asks the installed transformers how it would open a folder: which files it chooses, and how it
+renames and converts tensors. This module is imported only once a state has a transformers model."""
 
 import copy
 import dataclasses
@@ -35,7 +35,8 @@ def choose_file(folder: str) -> str | None:
             transformers_explicit_filename=named,
         )
     except (OSError, ValueError, KeyError, AttributeError):
-        # from_pretrained would not open it. dcpd may, or else says what is wrong.
+        # from_pretrained would not open this folder. dcpd may still load it, and otherwise reports
+        # what is wrong.
         return None
     if not files or not index:
         return files[0] if files else None
@@ -45,14 +46,14 @@ def choose_file(folder: str) -> str | None:
 
 
 def _as_built(model: Any) -> Any:
-    """transformers finds a model's rules by the classes and names of its modules, which FSDP, PEFT
-    and other wrappers change. So it is shown a new model of the same config, without memory."""
+    """Returns a new model of the same config, on the meta device. transformers finds a model's
+    rules by the classes and names of its modules, which FSDP, PEFT and other wrappers change."""
     kind = next(k for k in type(model).__mro__ if not k.__module__.startswith("torch."))
     try:
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             return kind(copy.deepcopy(model.config))
     except TypeError:
-        # Its class takes further arguments.
+        # The model's class needs more arguments than a config.
         return model
 
 
@@ -63,9 +64,9 @@ class Conversion:
     converter: Any
     model: Any
     target: str
-    """The first."""
+    """The model's name for the first result."""
     sources: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    """Their names, each with the converter's pattern that it matches."""
+    """The stored names, each with the converter's pattern that it matches."""
 
     def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -89,10 +90,10 @@ class Rules:
         prefix = self._model.base_model_prefix
 
         self.renamed: dict[str, str] = {}
-        """By the model's names, the stored ones."""
+        """Maps the model's names to the stored ones."""
         self.conversions: dict[str, Conversion] = {}
         self.unexpected: dict[str, str] = {}
-        """By their stored names, what the others would be called."""
+        """Maps each stored name that the model has no tensor for to its name after renaming."""
         for name in sorted(stored, key=dot_natural_key):
             new, pattern = rename_source_key(name, renamings, converters, prefix, known)
             if new not in known and name in known:
@@ -107,11 +108,12 @@ class Rules:
 
     @property
     def ties(self) -> Mapping[str, str]:
-        """For each name that the config ties to another, that other."""
+        """Maps each name that the config ties to another name to that other name."""
         return getattr(self._model, "all_tied_weights_keys", None) or {}
 
     def ignored(self, missing: set[str]) -> tuple[set[str], set[str]]:
-        """Which of these, and which of the unexpected stored names, from_pretrained passes over."""
+        """Returns the `missing` names, and the unexpected stored names, that from_pretrained
+        ignores."""
         info = types.SimpleNamespace(
             missing_keys=set(missing), unexpected_keys=set(self.unexpected.values())
         )

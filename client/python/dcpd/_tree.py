@@ -1,4 +1,4 @@
-"""What the nodes of a state are."""
+"""Classifies the nodes of a state, and reads and replaces the items of containers."""
 
 import collections
 import copy
@@ -12,13 +12,13 @@ from ._arrays import is_array
 from ._classes import (
     SCALARS,
     SEQUENCES,
-    Classes,
+    AllowedClasses,
     fields_of,
     is_frozen,
-    is_its_attributes,
     is_record,
+    pickles_as_attributes,
     set_attributes,
-    take_apart,
+    to_parts,
 )
 from ._errors import CheckpointError
 from ._generators import kind_of
@@ -27,13 +27,14 @@ from ._rank_local import RankLocal
 
 
 def is_stateful(node: Any) -> bool:
-    # A mapping that offers its keys as attributes may answer any other name with a KeyError.
+    # A dict that offers its keys as attributes may raise KeyError for any other name, so its class
+    # is asked instead.
     owner = type(node) if isinstance(node, dict) else node
     return callable(getattr(owner, "state_dict", None)) and not isinstance(node, type)
 
 
 def is_tensor(node: Any) -> bool:
-    """Also for any other object with PyTorch's checkpointing hooks."""
+    """Whether the node is a tensor, or any other object with PyTorch's checkpointing hooks."""
     return isinstance(node, torch.Tensor) or hasattr(type(node), "__create_write_items__")
 
 
@@ -42,9 +43,11 @@ def is_container(node: Any) -> bool:
 
 
 def is_plain_object(node: Any) -> bool:
-    """Whether it is an object of some class of the user's, with all its state in attributes."""
+    """Whether the node is an object of a user's class that keeps all its state in attributes."""
     kind: type = type(node)
-    return kind.__module__ != "builtins" and is_its_attributes(kind) and not isinstance(node, type)
+    return (
+        kind.__module__ != "builtins" and pickles_as_attributes(kind) and not isinstance(node, type)
+    )
 
 
 def check_depth(path: Path, extra: int = 0) -> None:
@@ -74,7 +77,8 @@ def holds_tensors(node: Any, path: Path, or_arrays: bool = False, depth: int = 0
 
 
 def as_key(key: Any) -> Key | None:
-    """The key of a path that equals a mapping's key, if there is one."""
+    """Converts a mapping's key to the equal key of a path. Returns None unless it is a string or a
+    64-bit integer."""
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, numbers.Integral) and not isinstance(key, bool):
@@ -83,8 +87,8 @@ def as_key(key: Any) -> Key | None:
 
 
 def children(node: Any, path: Path) -> Iterator[tuple[Any, Path, Any]]:
-    """For each item or field of a container: its subscript, its path and the item. A key that is
-    no string or integer is spelled out, as in PyTorch's checkpoints."""
+    """Yields the subscript, the path and the item, for each item or field of a container. A key
+    that is not a string or an integer becomes its str() in the path, as in torch DCP."""
     check_depth(path, 1)
     if isinstance(node, SEQUENCES):
         kind = TUPLE if isinstance(node, tuple) else LIST
@@ -107,20 +111,20 @@ def children(node: Any, path: Path) -> Iterator[tuple[Any, Path, Any]]:
 
 
 def with_items(node: Any, changes: Mapping[Any, Any], in_place: bool) -> Any:
-    """The container with these items in the place of its own: itself if it is to change
-    `in_place` and can, or else a copy."""
+    """Returns the container with the items in `changes` replaced. It is changed itself if
+    `in_place` is set and it is mutable; otherwise the result is a copy."""
     if in_place and not changes:
         return node
     mapping = isinstance(node, Mapping)
     if isinstance(node, tuple) or (mapping and not isinstance(node, MutableMapping)):
-        parts = take_apart(node)
+        parts = to_parts(node)
         assert parts
         content = (
             parts.content | changes
             if mapping
             else tuple(changes.get(number, item) for number, item in enumerate(node))
         )
-        return Classes(False).builder(parts, type(node))(content)
+        return AllowedClasses(False).builder(parts, type(node))(content)
     if not in_place or is_frozen(node):
         node = shallow_copy(node)
     if not isinstance(node, MutableMapping | list | collections.deque):
@@ -131,14 +135,14 @@ def with_items(node: Any, changes: Mapping[Any, Any], in_place: bool) -> Any:
 
 
 def shallow_copy(node: Any) -> Any:
-    """Of a mutable container. copy.copy() alone may share the items' storage, or run a
-    constructor that wants arguments."""
+    """Copies a mutable container. For some classes, copy.copy() would share the storage of the
+    items, or run a constructor that needs arguments."""
     if type(node) in (dict, list, collections.OrderedDict) or is_record(node):
         return copy.copy(node)
-    parts = take_apart(node)
+    parts = to_parts(node)
     if parts is None:
         return copy.copy(node)
-    made = Classes(False).builder(parts, type(node))(parts.content)
+    made = AllowedClasses(False).builder(parts, type(node))(parts.content)
     if isinstance(node, collections.defaultdict):
         made.default_factory = node.default_factory
     return made

@@ -1,4 +1,4 @@
-"""Values to and from their encoding, which docs/format.md describes."""
+"""Encodes and decodes values, in the encoding that docs/format.md describes."""
 
 import collections
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _arrays
-from ._classes import Classes, Instance, take_apart
+from ._classes import AllowedClasses, ObjectParts, to_parts
 from ._errors import CheckpointError
 from ._paths import MAX_DEPTH, Path, dotted
 from ._shards import is_sharded
@@ -66,8 +66,9 @@ _BY_KIND = {typed.kind: typed for typed in _TYPED}
 _BY_NAME = {typed.name: typed for typed in _TYPED}
 
 
-def unpickle_archive(archive: bytes, classes: Classes) -> Any:
-    """What a stock checkpoint holds where that is more than plain containers."""
+def unpickle_archive(archive: bytes, classes: AllowedClasses) -> Any:
+    """Loads a torch.save archive, in which torch DCP stores a value that is more than plain
+    containers. Without allow_pickle, only harmless classes are allowed."""
     if classes.allow_pickle:
         return torch.load(io.BytesIO(archive), weights_only=False)
     allowed: list[Any] = [io.BytesIO, range, frozenset, collections.deque, pathlib.PosixPath]
@@ -78,7 +79,8 @@ def unpickle_archive(archive: bytes, classes: Classes) -> Any:
         makers = (numpy.zeros(1).__reduce__()[0], numpy.float64().__reduce__()[0])
         allowed += (*makers, numpy.ndarray, numpy.dtype)
         allowed += {type(numpy.dtype(code)) for code in "?bBhHiIlLqQefdFDSU"}
-    # The context takes its list away again, and must not take the user's with it.
+    # On exit, safe_globals() removes all that it was given, so it must not be given what the user
+    # has already allowed.
     theirs = torch.serialization.get_safe_globals()
     try:
         with torch.serialization.safe_globals([kind for kind in allowed if kind not in theirs]):
@@ -145,7 +147,7 @@ class _Encoder:
             return typed.name, typed.reduce(value)
         if reduced := _arrays.reduce(value):
             return reduced
-        if parts := take_apart(value):
+        if parts := to_parts(value):
             return "instance", (parts.name, parts.content, parts.detail)
         what = f"'{dotted(self.path)}' holds a {type(value).__module__}.{type(value).__qualname__}"
         if not self.allow_pickle:
@@ -167,13 +169,14 @@ def encode(value: Any, path: Path, allow_pickle: bool) -> bytes:
 
 
 class _Decoder:
-    """libdcp has checked that the bytes are well formed."""
+    """Decodes one value. libdcp has checked that the bytes are well formed."""
 
-    def __init__(self, data: bytes, classes: Classes) -> None:
+    def __init__(self, data: bytes, classes: AllowedClasses) -> None:
         self.data, self.at, self.classes = data, 0, classes
 
     def take(self, build: bool) -> Any:
-        """Unless it is to `build` them, objects of the user's classes stay in their parts."""
+        """Decodes the next value. Without `build`, an object of a user's class is returned as its
+        parts."""
         tag = bytes([self.data[self.at]])
         if tag in b"NTF":
             self.at += 1
@@ -201,7 +204,7 @@ class _Decoder:
         name, content, detail = plain
         if not isinstance(name, str) or not isinstance(detail, dict):
             raise ValueError("an object in it is malformed")
-        parts = Instance(name, content, detail)
+        parts = ObjectParts(name, content, detail)
         return self.classes.builder(parts)(content) if build else parts
 
     def rebuild(self, name: str, plain: Any) -> Any:
@@ -223,7 +226,7 @@ class _Decoder:
         return pickle.loads(plain)
 
 
-def decode_with(data: bytes, path: Path, classes: Classes, build: bool = True) -> Any:
+def decode_with(data: bytes, path: Path, classes: AllowedClasses, build: bool = True) -> Any:
     try:
         return _Decoder(data, classes).take(build)
     except Exception as error:
@@ -231,4 +234,4 @@ def decode_with(data: bytes, path: Path, classes: Classes, build: bool = True) -
 
 
 def decode(data: bytes, path: Path, allow_pickle: bool) -> Any:
-    return decode_with(data, path, Classes(allow_pickle))
+    return decode_with(data, path, AllowedClasses(allow_pickle))

@@ -1,4 +1,5 @@
-"""The end of a load: the slots' contents go into the caller's containers and objects."""
+"""The last stage of a load, which puts the slots' contents into the caller's containers and
+objects."""
 
 from typing import Any
 
@@ -7,25 +8,23 @@ import torch
 from . import _generators
 from ._classes import SCALARS
 from ._errors import CheckpointError
+from ._object_order import sort_key
 from ._optimizer import FlatOptimizer, NamedOptimizer
-from ._order import sort_key
 from ._paths import Path, dotted
 from ._rank_local import RankLocal
-from ._refill import Mode, Refill
+from ._restore import RestoreMode, RestorePlanner
 from ._template import Template
 from ._tree import children, holds_tensors, is_container, items_of, with_items
 
 
-def write_back(template: Template, refill: Refill) -> None:
-    _Writer(template, refill).run()
+def write_back(template: Template, restorer: RestorePlanner) -> None:
+    _Writer(template, restorer).run()
 
 
 class _Writer:
-    def __init__(self, template: Template, refill: Refill) -> None:
-        self._template, self._refill = template, refill
-        self._contents = {
-            path: slot.commit() for path, slot in template.slots.items() if slot.commit
-        }
+    def __init__(self, template: Template, restorer: RestorePlanner) -> None:
+        self._template, self._restorer = template, restorer
+        self._contents = {path: slot.apply() for path, slot in template.slots.items() if slot.apply}
         self._contents |= template.allocated
         changing = (*self._contents, *(path for path, _ in template.objects))
         self._on_the_way = {path[:depth] for path in changing for depth in range(len(path) + 1)}
@@ -37,10 +36,10 @@ class _Writer:
                 f"the state is a {type(state).__name__}, in which its values cannot be replaced; "
                 "wrap it in a dict"
             )
-        if generators := self._refill.generators:
+        if generators := self._restorer.generators:
             objects = sorted(self._template.objects.items(), key=lambda pair: sort_key(pair[0][0]))
             loaded = (asked.node for _, asked in objects)
-            _generators.settle_loaders(loaded, [generator for generator, _ in generators])
+            _generators.shield_from_loaders(loaded, [generator for generator, _ in generators])
         for generator, saved in generators:
             _generators.set_state(generator, saved)
 
@@ -56,7 +55,8 @@ class _Writer:
             return node
         if path in self._template.slots or not is_container(node):
             return node
-        # An object gets containers of its own, since it may clear the old ones before it reads.
+        # An object's load_state_dict() gets new containers, since it may clear its old ones before
+        # it reads them.
         due = [
             child
             for child in children(node, path)
@@ -71,21 +71,22 @@ class _Writer:
     def _restore_object(self, node: Any, path: Path) -> None:
         old = self._template.objects[path, id(node)].state
         slot = self._template.slots.get(path)
-        if slot and not slot.commit:
+        if slot and not slot.apply:
             return
         state = self._restore(old, path, in_place=False)
         if slot and isinstance(slot.optimizer, NamedOptimizer | FlatOptimizer):
             slot.optimizer.load(state)
         elif isinstance(node, _generators.GlobalGenerators):
-            self._refill.generators.append((node, state))
+            self._restorer.generators.append((node, state))
         elif isinstance(node, torch.nn.Module):
             _load_module(node, state, path)
         else:
             self._load_keeping_identities(node, old, state, path)
 
     def _load_keeping_identities(self, node: Any, old: Any, state: Any, path: Path) -> None:
-        """Most objects just assign what they are given. Whoever else holds their old list or
-        generator would be left with a stale one, so that one takes the content and its place."""
+        """Calls load_state_dict(), and keeps the identity of the object's attributes. Most objects
+        simply assign what they are given, which would leave other holders of the old list or
+        generator with a stale one. So the old attribute gets the new content, and is put back."""
         shown = {id(item) for item in (old, *(items_of(old) if is_container(old) else ()))}
         attributes = getattr(node, "__dict__", {})
         before = {
@@ -97,7 +98,9 @@ class _Writer:
         for name, item in before.items():
             new = attributes.get(name)
             if new is not item and type(new) is type(item) and not holds_tensors(new, path):
-                attributes[name] = self._refill.plan(item, new, (*path, name), Mode(exact=True))()
+                attributes[name] = self._restorer.plan(
+                    item, new, (*path, name), RestoreMode(exact=True)
+                )()
 
 
 def _load_module(module: torch.nn.Module, state: Any, path: Path) -> None:

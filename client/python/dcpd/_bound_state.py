@@ -1,4 +1,4 @@
-"""Handing a flat list of leaves to libdcp."""
+"""Builds libdcp's state from a flat list of leaves, and points it at the tensors' memory."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,95 +8,96 @@ import torch
 
 from . import _native
 from ._errors import CheckpointError
-from ._lazy import Clones, Versions
+from ._lazy import Cloner, Versions
 from ._paths import Path, dotted
 from ._scan import LayoutSignature, TensorScan
-from ._shards import Held, Pieces, ShardFinder
+from ._shards import LocalShards, ShardedLeaf, ShardFinder
 from ._values import dtype_name
 
-# A tensor, or an encoded value.
-Leaf = tuple[Path, torch.Tensor | Pieces | bytes]
+# A path, with a tensor or with an encoded value.
+Leaf = tuple[Path, torch.Tensor | ShardedLeaf | bytes]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class Bound:
-    """A native state that points at tensors, and keeps them alive."""
+class BoundState:
+    """A state of libdcp's that points at tensors. This object keeps those tensors alive."""
 
     state: _native.State
 
     def __init__(self, scanned: list[Any], signature: LayoutSignature) -> None:
         self._scanned, self.signature = scanned, signature
-        self.further: list[torch.Tensor] = []
-        self.awkward: list[
-            int
-        ] = []  # the leaves that are anything but one shard in their own memory
-        # For a load: tensors that libdcp cannot write to, each with the one that stands in for it.
-        self.stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.extra_tensors: list[torch.Tensor] = []
+        # The positions of the leaves that are not simply one shard in the leaf's own memory.
+        self.irregular: list[int] = []
+        # In a load: each tensor that libdcp cannot write to, with the temporary that is loaded
+        # instead.
+        self.temporaries: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensor in self._scanned if tensor is not None] + self.further
+        return [tensor for tensor in self._scanned if tensor is not None] + self.extra_tensors
 
     def versions(self, leaves: list[Leaf]) -> Versions:
-        """Of the leaves that are copied from their own memory."""
-        others = set(self.awkward)
+        """Records the version counters of the leaves that libdcp copies from their own memory."""
+        others = set(self.irregular)
         return Versions([leaf for number, leaf in enumerate(leaves) if number not in others])
 
 
-class _Last(NamedTuple):
-    """What a Binder has made of the leaves that it was last given."""
+class _PreviousCall(NamedTuple):
+    """What a StateBinder remembers of its previous call."""
 
     signature: LayoutSignature
     streams: dict[int, int]
     layout: list[Any]
-    awkward: list[int]
+    irregular: list[int]
     state: _native.State
 
 
-class Binder:
-    """Keeps a native state for as long as the layout stays the same. Addresses and values are read
-    anew each time."""
+class StateBinder:
+    """Binds the leaves of one save or load after another. It reuses libdcp's state for as long as
+    the layout stays the same, which spares planning. Addresses and values are read anew at each
+    call."""
 
     def __init__(self, for_load: bool) -> None:
         self._for_load = for_load
-        self._last: _Last | None = None
+        self._last: _PreviousCall | None = None
         self._finder: ShardFinder | None = None
 
-    def bind(self, leaves: list[Leaf], clones: Clones | None = None) -> Bound:
-        """May raise the NotDeferrable of `clones`."""
+    def bind(self, leaves: list[Leaf], cloner: Cloner | None = None) -> BoundState:
+        """Raises NotDeferrable if `cloner` cannot clone all that it must."""
         scan, last = TensorScan(leaves), self._last
         signature = scan.run_with_signature(last.signature if last else None)
-        bound = Bound(scan.tensors, signature)
+        bound = BoundState(scan.tensors, signature)
         self._finder = finder = ShardFinder(self._for_load, self._finder)
         streams = {device: _current_stream(device) for device in (last.streams if last else ())}
-        due: Sequence[int] = range(len(leaves))
-        to_clone = clones.find_due(scan.tensors) if clones else ()
+        to_describe: Sequence[int] = range(len(leaves))
+        to_clone = cloner.find_to_clone(scan.tensors) if cloner else ()
         if last and last.signature is signature and last.streams == streams:
-            due = sorted({*last.awkward, *to_clone})
+            to_describe = sorted({*last.irregular, *to_clone})
         else:
             streams = {}
 
-        entries, awkward, values = [], bound.awkward, []
+        entries, irregular, values = [], bound.irregular, []
         addresses, copied = array("Q"), 0
-        for number in due:
+        for number in to_describe:
             path, leaf = leaves[number]
             shards: list[torch.Tensor] = []
             if isinstance(leaf, bytes):
                 values.append((number, leaf))
                 entries.append((path, None, None, None))
             else:
-                entry, shards = self._describe(path, leaf, finder, bound, clones, streams)
+                entry, shards = self._describe(path, leaf, finder, bound, cloner, streams)
                 entries.append(entry)
             if not scan.has_found(number, shards):
-                awkward.append(number)
-                bound.further += shards
+                irregular.append(number)
+                bound.extra_tensors += shards
                 addresses += scan.addresses[copied:number]
                 addresses.extend(shard.data_ptr() for shard in shards)
                 copied = number + 1
         addresses += scan.addresses[copied:]
 
-        layout, bound.state = _revised(last, len(leaves), due, entries)
-        self._last = _Last(signature, streams, layout, awkward, bound.state)
+        layout, bound.state = _update_layout(last, len(leaves), to_describe, entries)
+        self._last = _PreviousCall(signature, streams, layout, irregular, bound.state)
         bound.state.set_data(addresses)
         for number, encoded in values:
             bound.state.set_value(number, encoded)
@@ -105,30 +106,34 @@ class Binder:
     def _describe(
         self,
         path: Path,
-        leaf: torch.Tensor | Pieces,
+        leaf: torch.Tensor | ShardedLeaf,
         finder: ShardFinder,
-        bound: Bound,
-        clones: Clones | None,
+        bound: BoundState,
+        cloner: Cloner | None,
         streams: dict[int, int],
     ) -> tuple[Any, list[torch.Tensor]]:
-        """A tensor's entry in the layout, and the memory of each shard."""
+        """Returns a tensor's entry in the layout, and the local tensor of each of its shards."""
         try:
             if type(leaf) in _PLAIN and not leaf.__dict__:
-                held: Held = leaf.shape, ((leaf, None),)  # type: ignore[assignment]
+                held: LocalShards = leaf.shape, ((leaf, None),)  # type: ignore[assignment]
             else:
                 held = finder.find(path, leaf)
             shards, tensors = [], []
             for local, offset in held[1]:
                 on_host = local.is_cpu
                 if not (on_host or local.is_cuda) or local.is_conj() or local.is_neg():
-                    local, on_host = self._stand_in(path, local, bound), True
-                elif clones:
-                    local = clones.capture(local)
+                    local, on_host = self._host_copy(path, local, bound), True
+                elif cloner:
+                    local = cloner.capture(local)
                 stream = None
                 if not on_host:
-                    local, stream = self._in_rows(local, bound), _stream_of(local, streams)
+                    local, stream = (
+                        self._with_contiguous_rows(local, bound),
+                        _stream_of(local, streams),
+                    )
                 shards.append((offset, local.shape, local.stride(), stream))
-                local.data_ptr()  # This fails without plain memory.
+                # data_ptr() raises for a tensor without plain memory.
+                local.data_ptr()
                 tensors.append(local)
         except RuntimeError as error:
             if not isinstance(leaf, torch.Tensor) or _is_out_of_memory(error):
@@ -142,8 +147,9 @@ class Binder:
             raise CheckpointError(f"the shards of '{dotted(path)}' differ in their dtype")
         return (path, (local if shards else leaf).dtype, held[0], shards), tensors
 
-    def _in_rows(self, tensor: torch.Tensor, bound: Bound) -> torch.Tensor:
-        """A GPU's copy engines move rows, and would take a transposed tensor element by element."""
+    def _with_contiguous_rows(self, tensor: torch.Tensor, bound: BoundState) -> torch.Tensor:
+        """Returns a GPU tensor with contiguous rows, by copying it if necessary. A GPU's copy
+        engines move rows, and would move a transposed tensor element by element."""
         steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
         if not steps or steps[-1] == 1 or (self._for_load and 0 in steps):
             return tensor
@@ -152,10 +158,11 @@ class Binder:
         except torch.OutOfMemoryError:
             return tensor
         if self._for_load:
-            bound.stand_ins.append((tensor, copy))
+            bound.temporaries.append((tensor, copy))
         return copy
 
-    def _stand_in(self, path: Path, tensor: torch.Tensor, bound: Bound) -> torch.Tensor:
+    def _host_copy(self, path: Path, tensor: torch.Tensor, bound: BoundState) -> torch.Tensor:
+        """Returns a plain copy on the host of a tensor that libdcp cannot access directly."""
         if tensor.is_meta:
             raise CheckpointError(
                 f"'{dotted(path)}' is on the meta device and has no data; give it memory first, as "
@@ -163,19 +170,20 @@ class Binder:
             )
         copy = tensor.detach().cpu().resolve_conj().resolve_neg()
         if self._for_load:
-            bound.stand_ins.append((tensor, copy))
+            bound.temporaries.append((tensor, copy))
         return copy
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
-    """The host's allocator raises no class of its own."""
+    """The host's allocator raises a plain RuntimeError, so only its message identifies it."""
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-def _revised(
-    last: _Last | None, count: int, numbers: Sequence[int], entries: list[Any]
+def _update_layout(
+    last: _PreviousCall | None, count: int, numbers: Sequence[int], entries: list[Any]
 ) -> tuple[list[Any], _native.State]:
-    """The layout with these entries in the place of the last ones, and a state for it."""
+    """Returns the previous layout with `entries` at the positions `numbers`, and libdcp's state for
+    that layout. The previous state is reused if no entry has changed."""
     if last and len(last.layout) == count and [last.layout[n] for n in numbers] == entries:
         return last.layout, last.state
     if last and len(entries) < count:

@@ -1,7 +1,9 @@
-"""Putting what was saved into the caller's own objects.
+"""Restores saved content into the caller's own objects, in two phases.
 
-All that can fail is done in a plan, which changes nothing. Its commit returns the old node itself,
-if that can change."""
+Planning does everything that can fail, and changes nothing. It returns a function that applies the
+change after the tensors have been read. That function returns the node for the state to hold: the
+old node if it could be changed in place, and otherwise a new one.
+"""
 
 import collections
 import contextlib
@@ -11,26 +13,26 @@ from typing import Any
 import torch
 
 from . import _arrays, _generators
+from ._checkpoint_index import ABSENT, Entry
 from ._classes import (
     SCALARS,
     SEQUENCES,
-    Classes,
-    Instance,
+    AllowedClasses,
+    ObjectParts,
     as_record,
     fields_of,
     is_frozen,
     is_record,
     set_attributes,
-    take_apart,
+    to_parts,
 )
 from ._errors import CheckpointError
+from ._load_targets import LoadTargets
 from ._paths import LIST, Path, Position, dotted
 from ._rank_local import RankLocal
-from ._refill_leaves import LeafRefill
-from ._refill_mode import EXACT, Commit, Mode, content_of, loading
-from ._saved import GAP, Entry
+from ._restore_leaves import LeafRestorePlanner
+from ._restore_mode import EXACT, Apply, RestoreMode, content_of, loading
 from ._subclass import SUBCLASS
-from ._targets import Targets
 from ._tree import (
     as_key,
     check_depth,
@@ -40,37 +42,44 @@ from ._tree import (
     shallow_copy,
 )
 
-__all__ = ["EXACT", "Commit", "Mode", "Refill", "content_of", "has_no_leaves"]
+__all__ = ["EXACT", "Apply", "RestoreMode", "RestorePlanner", "content_of", "has_no_leaves"]
 
 _BUILT_IN = (dict, list, tuple, collections.OrderedDict, collections.Counter, collections.deque)
 
 
 def has_no_leaves(node: Any) -> bool:
-    """Whether it is only empty mappings, of which PyTorch writes nothing."""
+    """Whether the node consists only of empty mappings, for which torch DCP writes nothing."""
     if not isinstance(node, Mapping) and not (isinstance(node, list) and node):
         return False
     return all(map(has_no_leaves, items_of(node)))
 
 
-class Refill:
-    """With `forgetful`, the checkpoint is of a format that drops empty mappings."""
+class RestorePlanner:
+    """`drops_empty_mappings` says that the checkpoint's format does not store empty mappings."""
 
-    def __init__(self, classes: Classes, targets: Targets, forgetful: bool) -> None:
-        self.classes, self.targets, self.forgetful = classes, targets, forgetful
+    def __init__(
+        self, classes: AllowedClasses, targets: LoadTargets, drops_empty_mappings: bool
+    ) -> None:
+        self.classes, self.targets, self.drops_empty_mappings = (
+            classes,
+            targets,
+            drops_empty_mappings,
+        )
         self.missing: list[Path] = []
         self.generators: list[tuple[Any, Any]] = []
-        """Those of the state, each with what to set it to after all else."""
-        self._leaves = LeafRefill(classes, targets, self.missing)
+        """The state's random generators, each with its saved state, which is set after everything
+        else."""
+        self._leaves = LeafRestorePlanner(classes, targets, self.missing)
         self._claimed: dict[int, Any] = {}
 
-    def plan(self, old: Any, saved: Any, path: Path, mode: Mode) -> Commit:
-        if type(saved) in SCALARS and (type(old) in SCALARS or not _is_holder(old)):
+    def plan(self, old: Any, saved: Any, path: Path, mode: RestoreMode) -> Apply:
+        if type(saved) in SCALARS and (type(old) in SCALARS or not _has_own_state(old)):
             return lambda: saved
-        if saved is GAP or saved is old:
+        if saved is ABSENT or saved is old:
             return lambda: old
         check_depth(path)
-        if _is_holder(old):
-            return self._plan_holder(old, saved, path)
+        if _has_own_state(old):
+            return self._plan_stateful(old, saved, path)
         memory = isinstance(old, torch.Tensor) or _arrays.is_array(old)
         if (
             type(old) in SCALARS
@@ -81,17 +90,18 @@ class Refill:
         if id(old) not in self._claimed:
             self._claimed[id(old)] = old
             return self._plan(old, saved, path, mode)
-        # The state has this object in two places, and what was saved there may differ.
+        # The state has this object in two places, and their saved contents may differ. If they do,
+        # the second place gets a new object.
         other = self._plan(old, saved, path, mode._replace(in_place=False, fill=False))
         return lambda: old if self._is_equal(old, new := other()) else new
 
-    def _plan(self, old: Any, saved: Any, path: Path, mode: Mode) -> Commit:
+    def _plan(self, old: Any, saved: Any, path: Path, mode: RestoreMode) -> Apply:
         if isinstance(saved, Entry):
             return self._leaves.plan_tensor(old, saved, path, mode)
-        if isinstance(saved, Instance):
+        if isinstance(saved, ObjectParts):
             parts = saved
         elif type(saved) in _BUILT_IN or (old is not None and _can_take(old, saved)):
-            parts = take_apart(saved) or as_record(saved)
+            parts = to_parts(saved) or as_record(saved)
             self.classes.add(type(saved))
         else:
             return self._leaves.plan_whole(old, saved, path, mode)
@@ -99,8 +109,8 @@ class Refill:
         if parts.name == _arrays.ARRAY:
             return self._leaves.plan_array(old, parts, path, mode)
         if parts.name == SUBCLASS:
-            commit = self._leaves.plan_subclass(old, parts, path, mode)
-            return commit or self._plan(old, parts.content, path, mode)
+            apply = self._leaves.plan_subclass(old, parts, path, mode)
+            return apply or self._plan(old, parts.content, path, mode)
         if parts.name in _generators.NAMES:
             return self._plan_generator(old, parts, path, mode)
         if isinstance(parts.content, dict):
@@ -113,24 +123,25 @@ class Refill:
             made = self.classes.builder(parts)(parts.content)
         return lambda: made
 
-    def _plan_holder(self, old: Any, saved: Any, path: Path) -> Commit:
-        """For an object that was saved inside a pickle, or that gets what on_resize returns."""
+    def _plan_stateful(self, old: Any, saved: Any, path: Path) -> Apply:
+        """Plans for a RankLocal, or an object with a state_dict(), that was saved inside a pickle
+        or that gets the result of on_resize."""
         if isinstance(old, RankLocal):
             inner = saved.value if isinstance(saved, RankLocal) else saved
-            value = self.plan(old.value, inner, path, Mode())
+            value = self.plan(old.value, inner, path, RestoreMode())
             return lambda: set_attributes(old, {"value": value()})
         state = self.plan(None, saved.state_dict() if is_stateful(saved) else saved, path, EXACT)
 
-        def commit() -> Any:
+        def apply() -> Any:
             if isinstance(old, _generators.GlobalGenerators):
                 self.generators.append((old, state()))
             else:
                 old.load_state_dict(state())
             return old
 
-        return commit
+        return apply
 
-    def _plan_generator(self, old: Any, parts: Instance, path: Path, mode: Mode) -> Commit:
+    def _plan_generator(self, old: Any, parts: ObjectParts, path: Path, mode: RestoreMode) -> Apply:
         with loading(path):
             new = _generators.new_generator(parts.name, parts.content)
         if not mode.in_place or _generators.kind_of(old) != parts.name:
@@ -144,12 +155,13 @@ class Refill:
         self.generators.append((old, parts.content))
         return lambda: old
 
-    def _builder(self, old: Any, parts: Instance, path: Path, own: bool) -> Callable[[Any], Any]:
-        """What builds a new container: of the state's `own` class, or else of the saved one."""
+    def _builder(self, old: Any, parts: ObjectParts, path: Path, own: bool) -> Callable[[Any], Any]:
+        """Returns a function that builds a new container. With `own` it has the class of the
+        state's container, and otherwise the saved class."""
         if own and type(old) not in (dict, list, tuple):
             if not isinstance(old, tuple):
-                ours = take_apart(old) or as_record(old)
-                parts = Instance(parts.name, parts.content, ours.detail | _attributes(parts))
+                ours = to_parts(old) or as_record(old)
+                parts = ObjectParts(parts.name, parts.content, ours.detail | _attributes(parts))
             kind: type | None = type(old)
         else:
             kind = None
@@ -161,7 +173,7 @@ class Refill:
             )
         return build
 
-    def _plan_mapping(self, old: Any, parts: Instance, path: Path, mode: Mode) -> Commit:
+    def _plan_mapping(self, old: Any, parts: ObjectParts, path: Path, mode: RestoreMode) -> Apply:
         saved_record = "record" in parts.detail
         record = is_record(old) or (
             saved_record and is_plain_object(old) and type(old).__name__ == _short(parts.name)
@@ -169,27 +181,28 @@ class Refill:
         own = record or (isinstance(old, Mapping) and not saved_record)
         ours = fields_of(old) if record else dict(old.items()) if own else {}
         saved = _with_keys_of(ours, parts.content)
-        # To these, a key that is absent has a meaning.
+        # In a Counter or a defaultdict, an absent key has a meaning, so it must stay absent.
         exact = mode.exact or isinstance(old, collections.Counter | collections.defaultdict)
-        commits = {
-            key: self.plan(ours.get(key), item, (*path, _as_step(key)), mode)
+        plans = {
+            key: self.plan(ours.get(key), item, (*path, _as_path_key(key)), mode)
             for key, item in saved.items()
         }
         for key, item in ours.items():
-            forgotten = self.forgetful and has_no_leaves(item)
+            forgotten = self.drops_empty_mappings and has_no_leaves(item)
             if key not in saved and (forgotten or not exact):
-                commits[key] = self.plan(item, GAP, path, mode)
+                plans[key] = self.plan(item, ABSENT, path, mode)
                 if not forgotten:
-                    self.missing.append((*path, _as_step(key)))
-        # PyTorch lists the keys in the order of the ranks that wrote them.
-        if self.forgetful and commits.keys() == ours.keys():
-            commits = {key: commits[key] for key in ours}
+                    self.missing.append((*path, _as_path_key(key)))
+        # torch DCP lists keys in the order of the ranks that wrote them, so the state's order is
+        # kept.
+        if self.drops_empty_mappings and plans.keys() == ours.keys():
+            plans = {key: plans[key] for key in ours}
 
         in_place = mode.in_place and (record or isinstance(old, MutableMapping)) and own
         build = None if in_place or record else self._builder(old, parts, path, own)
 
-        def commit() -> Any:
-            items = {key: item() for key, item in commits.items()}
+        def apply() -> Any:
+            items = {key: item() for key, item in plans.items()}
             if build:
                 return build(items)
             if record:
@@ -199,15 +212,15 @@ class Refill:
                 old[key] = item
             return set_attributes(old, parts.detail.get("attributes", {}))
 
-        return commit
+        return apply
 
-    def _plan_sequence(self, old: Any, parts: Instance, path: Path, mode: Mode) -> Commit:
+    def _plan_sequence(self, old: Any, parts: ObjectParts, path: Path, mode: RestoreMode) -> Apply:
         own = isinstance(old, SEQUENCES)
         ours, saved = list(old) if own else [], list(parts.content)
-        if self.forgetful and all(map(has_no_leaves, ours[len(saved) :])):
-            saved += [GAP] * (len(ours) - len(saved))
+        if self.drops_empty_mappings and all(map(has_no_leaves, ours[len(saved) :])):
+            saved += [ABSENT] * (len(ours) - len(saved))
         ours += [None] * (len(saved) - len(ours))
-        commits = [
+        plans = [
             self.plan(ours[number], item, (*path, Position(LIST, number)), mode)
             for number, item in enumerate(saved)
         ]
@@ -220,8 +233,8 @@ class Refill:
         in_place = mode.in_place and own and not isinstance(old, tuple)
         build = None if in_place else self._builder(old, parts, path, own)
 
-        def commit() -> Any:
-            items = [item() for item in commits]
+        def apply() -> Any:
+            items = [item() for item in plans]
             if build:
                 made = build(items)
                 same = isinstance(old, tuple) and type(made) is type(old) and len(old) == len(made)
@@ -231,10 +244,10 @@ class Refill:
             old.extend(items)
             return set_attributes(old, parts.detail.get("attributes", {}))
 
-        return commit
+        return apply
 
     def _is_equal(self, old: Any, new: Any) -> bool:
-        """Whether an object that has been restored, or is going to be, has this content."""
+        """Whether `old`, once it is restored, has the same content as `new`."""
         if type(old) is not type(new):
             return False
         if _generators.kind_of(old):
@@ -248,7 +261,7 @@ class Refill:
             same = (old.shape, old.dtype) == (new.shape, new.dtype)
             bits = (t.reshape(-1).view(torch.uint8) for t in pair)
             return same and (not pair[0].numel() or torch.equal(*bits))
-        if (parts := take_apart(old)) and (other := take_apart(new)):
+        if (parts := to_parts(old)) and (other := to_parts(new)):
             old, new = parts.content, other.content
         if isinstance(old, dict):
             return old.keys() == new.keys() and all(self._is_equal(old[k], new[k]) for k in old)
@@ -257,7 +270,7 @@ class Refill:
         return repr(old) == repr(new) or (old == new) is True
 
 
-def _is_holder(node: Any) -> bool:
+def _has_own_state(node: Any) -> bool:
     return type(node) not in SCALARS and (isinstance(node, RankLocal) or is_stateful(node))
 
 
@@ -265,16 +278,16 @@ def _short(class_name: str) -> str:
     return class_name.rpartition(":")[2].rpartition(".")[2]
 
 
-def _attributes(parts: Instance) -> dict[str, Any]:
+def _attributes(parts: ObjectParts) -> dict[str, Any]:
     return {key: item for key, item in parts.detail.items() if key == "attributes"}
 
 
-def _as_step(key: Any) -> Any:
+def _as_path_key(key: Any) -> Any:
     return str(key) if (step := as_key(key)) is None else step
 
 
 def _can_take(old: Any, new: Any) -> bool:
-    """Whether an object that has been unpickled is to be restored part by part in the old one."""
+    """Whether the unpickled object `new` can be restored into `old`, part by part."""
     if isinstance(new, (Mapping, *SEQUENCES)):
         return isinstance(old, Mapping if isinstance(new, Mapping) else SEQUENCES)
     if type(old) is not type(new):
@@ -283,7 +296,8 @@ def _can_take(old: Any, new: Any) -> bool:
 
 
 def _with_keys_of(ours: Mapping[Any, Any], saved: dict[Any, Any]) -> dict[Any, Any]:
-    """PyTorch makes strings of all keys. The state's own keys tell what they were."""
+    """Returns `saved` with its keys converted back to the types that the state's keys have. torch
+    DCP turns all keys into strings."""
     others = {str(key): key for key in ours if type(key) is not str}
     if not others or not all(type(key) is str for key in saved):
         return saved

@@ -1,4 +1,4 @@
-"""The order in which a state's objects are asked and restored."""
+"""The order in which state_dict() and load_state_dict() are called on the objects of a state."""
 
 import heapq
 import itertools
@@ -9,13 +9,14 @@ from ._paths import Path
 
 
 def sort_key(path: Path) -> tuple[Any, ...]:
-    """PyTorch's sorted order, also for keys of mixed types."""
+    """Sorts paths as torch DCP sorts keys, and also works for keys of mixed types."""
     return tuple((type(key).__name__, key) for key in path)
 
 
 class ObjectQueue:
-    """Objects may run collectives in state_dict(), so all ranks must ask them in one order,
-    whatever the order of their own dicts. Generators come last, since the others may draw."""
+    """An object may run collectives in state_dict(), so all ranks must call their objects in the
+    same order, whatever the order of their dicts. Random generators come last, since the other
+    objects may draw from them."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[bool, Any, int, Callable[[], None]]] = []
@@ -25,6 +26,7 @@ class ObjectQueue:
         heapq.heappush(self._heap, (is_generator, sort_key(path), next(self._numbers), ask))
 
     def run(self) -> None:
-        """An object may add those that are in its state."""
+        """Runs the calls in order. A call may add the objects that it finds in an object's
+        state."""
         while self._heap:
             heapq.heappop(self._heap)[-1]()

@@ -1,4 +1,5 @@
-"""Tensor subclasses in PyTorch's checkpoints, where each chunk is a pickle of the subclass."""
+"""Reads tensor subclasses from torch DCP checkpoints, where each chunk is a pickle of the
+subclass."""
 
 import io
 import os
@@ -9,20 +10,21 @@ from typing import Any
 
 import torch
 
-from ._classes import Classes, Instance
+from ._checkpoint_index import Entry
+from ._classes import AllowedClasses, ObjectParts
 from ._errors import CheckpointError
 from ._paths import Path, dotted
 from ._placements import Box
-from ._saved import Entry
-from ._shards import Pieces
+from ._shards import ShardedLeaf
 from ._subclass import SUBCLASS, Region, Wrapper, is_wrapper, region_of, unwrap
 from ._values import unpickle_archive
 
 _METADATA = b".metadata"
 
 
-class _Inert(dict[Any, Any]):
-    """Stands for every class and function that the metadata names, so that none of them runs."""
+class _Placeholder(dict[Any, Any]):
+    """Replaces every class and function that the metadata's pickle names, so that none of them
+    runs."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -36,11 +38,11 @@ class _Inert(dict[Any, Any]):
 
 class _MetadataReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return tuple if (module, name) == ("torch", "Size") else _Inert
+        return tuple if (module, name) == ("torch", "Size") else _Placeholder
 
 
-class _Window(io.RawIOBase):
-    """A stretch of a file, of which zipfile reads only what it needs."""
+class _FileRange(io.RawIOBase):
+    """A range of a file, as a file object. Through it, zipfile reads only what it needs."""
 
     def __init__(self, descriptor: int, start: int, size: int) -> None:
         self._descriptor, self._start, self._size, self._at = descriptor, start, size, 0
@@ -61,10 +63,10 @@ class _Window(io.RawIOBase):
         return True
 
 
-class StockSubclasses:
-    """Reads those chunks in this process, with torch.load(weights_only=True)."""
+class TorchDcpSubclassReader:
+    """Reads the chunks of subclasses in this process, with torch.load(weights_only=True)."""
 
-    def __init__(self, folder: bytes, classes: Classes) -> None:
+    def __init__(self, folder: bytes, classes: AllowedClasses) -> None:
         self._folder = os.path.dirname(folder) if folder.endswith(b"/" + _METADATA) else folder
         self._classes = classes
         self._chunks: dict[str, dict[tuple[int, ...], Any]] = {}
@@ -79,21 +81,21 @@ class StockSubclasses:
             offset = tuple(index.state.get("offset") or ())
             self._chunks.setdefault(index.state["fqn"], {})[offset] = place.state
 
-    def _open(self, place: Any) -> Iterator[_Window]:
+    def _open(self, place: Any) -> Iterator[_FileRange]:
         name = os.path.basename(os.fsencode(place["relative_path"]))
         with open(os.path.join(self._folder, name), "rb") as file:
-            yield _Window(file.fileno(), place["offset"], place["length"])
+            yield _FileRange(file.fileno(), place["offset"], place["length"])
 
     def _is_subclass(self, place: Any) -> bool:
-        for window in self._open(place):
-            with zipfile.ZipFile(window) as archive:
+        for file_range in self._open(place):
+            with zipfile.ZipFile(file_range) as archive:
                 name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
                 return b"_rebuild_wrapper_subclass" in archive.read(name)
         return False
 
     def read(self, entry: Entry, like: Any, path: Path) -> Any:
-        """The entry as a subclass that is in memory, as far as a tensor `like` that one needs it.
-        The entry itself, if it is no subclass."""
+        """Reads the chunks of a subclass that overlap this rank's shards of `like`, and returns
+        them as a tree. Returns the entry itself if it is not a subclass."""
         name = dotted(entry.path)
         described = getattr(self._tensors.get(name), "state", {})
         if "chunks" not in described:
@@ -112,10 +114,10 @@ class StockSubclasses:
                 return entry
             parts = []
             for box, place in places:
-                for window in self._open(place):
-                    chunk = unpickle_archive(window.read(), self._classes)
+                for file_range in self._open(place):
+                    chunk = unpickle_archive(file_range.read(), self._classes)
                 where = Region(shape, box.extent, [box])
-                whole = Pieces(chunk.dtype, shape, [(chunk, box.offset)])
+                whole = ShardedLeaf(chunk.dtype, shape, [(chunk, box.offset)])
                 parts.append(Wrapper(chunk, path, where) if is_wrapper(chunk) else whole)
         except (OSError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
             raise CheckpointError(
@@ -130,17 +132,18 @@ def _overlap(one: Box, other: Box) -> bool:
 
 
 def _joined(chunks: list[Any], path: Path) -> Any:
-    """As Saved.tree() would give it, had dcpd saved these chunks."""
+    """Joins chunks into the tree that CheckpointIndex.tree() would return if dcpd had saved
+    them."""
     first, *others = chunks = [unwrap(chunk) for chunk in chunks]
     if all(isinstance(chunk, Wrapper) for chunk in chunks):
         parts = [chunk.parts() for chunk in chunks]
         inner = {name: _joined([part[name] for part in parts], (*path, name)) for name in parts[0]}
-        return Instance(SUBCLASS, inner, first.detail())
-    if all(isinstance(chunk, Pieces) for chunk in chunks):
+        return ObjectParts(SUBCLASS, inner, first.detail())
+    if all(isinstance(chunk, ShardedLeaf) for chunk in chunks):
         shards = [shard for chunk in chunks for shard in chunk.shards]
         return Entry(path, first._replace(shards=shards), chosen=True)
     if all(isinstance(c, torch.Tensor) and torch.equal(c, first) for c in chunks):
-        return Entry(path, Pieces(first.dtype, first.shape, [(first, None)]), chosen=True)
+        return Entry(path, ShardedLeaf(first.dtype, first.shape, [(first, None)]), chosen=True)
     raise CheckpointError(
         f"the {len(others) + 1} chunks of '{dotted(path)}' cannot be joined; load it under the "
         "sharding that it was saved with"

@@ -1,4 +1,4 @@
-"""The weights that a run starts from while its root has no step."""
+"""Loads the initial weights of a run whose root has no step yet."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ import torch
 from . import _native
 from ._errors import CheckpointError
 from ._job import Job
-from ._order import sort_key
+from ._object_order import sort_key
 from ._paths import dotted, listed, unwrapped
 from ._pretrained import recognizes, weights_for
 
@@ -37,8 +37,9 @@ def _names_of(model: Any) -> list[str]:
 
 
 def _load_models(job: Job, models: dict[Any, Any], folder: _native.Folder, load: Load) -> list[Any]:
-    """The weights are under the state's keys in a checkpoint, and bare in a model's own folder.
-    Returns the keys of the models that the folder has nothing of."""
+    """Loads modules from one folder, and returns the keys of those that it has no weights for. In a
+    checkpoint the names of weights start with the module's key; in a model's own folder they are
+    bare."""
     with job.calling(), job.preparing():
         path = weights_for(models.values(), _native.encode_folder(folder))
         described = job.client.describe(path, None)
@@ -52,13 +53,15 @@ def _load_models(job: Job, models: dict[Any, Any], folder: _native.Folder, load:
             bare.append(key)
         elif not keyed and not any(name.startswith(f"{key}.") for name in saved):
             absent.append(key)
-    # The load says what is missing.
+    # If the folder has none of the models, the load is made anyway, so that its error lists the
+    # missing keys.
     if len(absent) == len(models):
         absent = []
     if not bare:
         load({key: model for key, model in models.items() if key not in absent}, folder)
         return absent
-    # The ranks must make as many loads as each other, whatever their stages of the models have.
+    # All ranks must make the same number of loads, even if their pipeline stage has no part of a
+    # model.
     for key, model in models.items():
         try:
             load(model if key in bare else {} if key in absent else {key: model}, folder)
@@ -74,7 +77,7 @@ def _load_models(job: Job, models: dict[Any, Any], folder: _native.Folder, load:
 
 
 def load_initial(job: Job, state: Any, initial: Initial, load: Load) -> str:
-    """Returns what it has done, for a message."""
+    """Returns a phrase that says what was loaded, for a message."""
     if not isinstance(initial, Mapping) and isinstance(state, torch.nn.Module):
         load(state, initial)
         return f"loaded the model from {os.fsdecode(initial)}"

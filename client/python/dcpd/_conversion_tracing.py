@@ -1,5 +1,5 @@
-"""Finding out where a conversion puts the elements of its inputs, so that the daemon can read them
-straight to those places."""
+"""Traces where a transformers conversion puts the elements of its inputs, so that the daemon can
+read them directly into those places."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ class Axis(NamedTuple):
     start: int
     extent: int
     source_dim: int | None
-    """None for a dimension that stacking has added."""
+    """The dimension of the input; None for a dimension that stacking has added."""
     source_start: int
 
 
 class Block(NamedTuple):
-    """A box of a result, which is a box of the input of this name."""
+    """A box of a result that is a copy of a box of the input named `source`."""
 
     source: str
     axes: tuple[Axis, ...]
@@ -43,7 +43,8 @@ class Block(NamedTuple):
         return self.with_axis(dim, Axis(first - start, end - first, axis.source_dim, source_start))
 
     def within(self, shards: Shards) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
-        """The views of a result's shards that take this block, as shards of the input."""
+        """Yields the views of a result's shards that this block covers, each with its offset in the
+        input."""
         for local, offset in shards:
             part: Block | None = self
             for dim, length in enumerate(local.shape):
@@ -81,7 +82,8 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func._schema.is_mutable:
-            # It may have changed any tensor of which its argument is a view.
+            # An in-place operation may have changed any tensor that shares memory with its
+            # argument.
             self._traced.clear()
         inputs = args[0] if args and isinstance(args[0], list | tuple) else args[:1]
         if inputs and all(id(tensor) in self._traced for tensor in inputs):
@@ -95,7 +97,8 @@ class Tracer(TorchDispatchMode):
     def _follow(
         self, func: Any, inputs: Any, outputs: Any, arguments: dict[str, Any]
     ) -> Iterator[list[Block]]:
-        """The blocks of each output, or nothing."""
+        """Yields the blocks of each output. It yields nothing for an operation that cannot be
+        traced."""
         blocks = self._traced[id(inputs[0])][1]
         if not outputs or not isinstance(outputs[0], torch.Tensor):
             return

@@ -1,4 +1,5 @@
-"""PyTorch's writers, readers and planners, read as descriptions of a path and options."""
+"""Reads the folder and the options out of torch DCP's writers, readers and planners. dcpd never
+runs these objects."""
 
 import errno
 import os
@@ -12,8 +13,9 @@ from ._native import Source
 
 __all__ = ["Destination", "Source", "destination_of", "source_of"]
 
-# Where the shards wait while a plain HuggingFaceStorageWriter's files are made of them.
-STAGING = b".dcpd-staging"
+# The subfolder for the temporary checkpoint from which the files of a plain
+# HuggingFaceStorageWriter are exported.
+_EXPORT_SOURCE = b".dcpd-staging"
 
 _WRITERS = ("FileSystemWriter", "FsspecWriter", "HuggingFaceStorageWriter", "StorageWriter")
 _READERS = ("FileSystemReader", "FsspecReader", "BroadcastingTorchSaveReader", "StorageReader")
@@ -25,7 +27,8 @@ class Destination(NamedTuple):
 
 
 def holds_checkpoint(folder: bytes) -> bool:
-    """A folder that cannot be looked into may well."""
+    """Whether a folder has a checkpoint of dcpd's or of torch DCP's. A folder that cannot be read
+    counts as having one."""
     if _native.is_url(folder):
         names = find_job(None, no_dist=True).client.list_names(folder)
         return "manifest.dcpd" in names or ".metadata" in names
@@ -40,7 +43,8 @@ def holds_checkpoint(folder: bytes) -> bool:
 
 
 def _kind_of(given: Any, argument: str, *known: str) -> str | None:
-    """Only the very classes will do: a subclass may do anything."""
+    """Returns the name of the object's class, which must be one of `known`. Subclasses are
+    rejected, since dcpd would ignore what they override."""
     if given is None:
         return None
     kind = type(given)
@@ -62,12 +66,12 @@ def _folder_of(checkpoint_id: _native.Folder | None, storage: Any, argument: str
     if path is None:
         raise CheckpointError(f"give a checkpoint_id or a {argument}")
     folder = _native.encode_folder(path)
-    # fsspec has taken the scheme off the path.
+    # fsspec has removed the scheme from the path.
     protocols = getattr(getattr(getattr(storage, "fs", None), "fs", None), "protocol", "file")
     if checkpoint_id is None and "file" not in protocols:
         scheme = protocols if isinstance(protocols, str) else protocols[0]
         return folder if b"://" in folder else scheme.encode() + b"://" + folder.lstrip(b"/")
-    # pathlib has made "s3:/bucket" of a URL.
+    # pathlib has turned the URL into "s3:/bucket".
     scheme, separator, rest = folder.partition(b":/")
     if checkpoint_id is None and separator and scheme.isalnum() and not rest.startswith(b"/"):
         return scheme + b"://" + rest
@@ -103,7 +107,7 @@ def destination_of(
     if writer.enable_consolidation:
         return Destination(folder, whole.native(_native.KEEP_WRAPPERS))
     flags = _native.KEEP_WRAPPERS | _native.DISCARD_SOURCE
-    return Destination(os.path.join(folder, STAGING), whole.native(flags))
+    return Destination(os.path.join(folder, _EXPORT_SOURCE), whole.native(flags))
 
 
 def source_of(
@@ -123,7 +127,8 @@ def source_of(
     through = 0
     if kind == quantized:
         through = _native.float_dtype(reader.target_dtype)
-        # Its default cannot be told from a choice, and config.json knows better.
+        # The reader's default, 128, cannot be told from a user's choice, so config.json takes
+        # precedence over it.
         block_size = block_size or (None if reader.block_size == 128 else reader.block_size)
     if block_size is not None and not (isinstance(block_size, int) and 0 < block_size < 2**32):
         raise CheckpointError(f"block_size is {block_size!r}, but must be a positive integer")

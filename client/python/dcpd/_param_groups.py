@@ -1,16 +1,17 @@
-"""An optimizer's parameter groups, and what schedulers keep for each, follow the parameters."""
+"""Matches an optimizer's parameter groups to the saved ones by their parameters, and reorders the
+per-group state of its schedulers to fit."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ._errors import CheckpointError
 from ._paths import Key, Path, dotted
-from ._refill import content_of
+from ._restore import content_of
 
 Group = dict[str, Any]
 
 MEMBERS = ("params", "param_names")
-"""The keys of a group that are no settings."""
+"""The keys of a group that list its parameters. All other keys are settings."""
 
 # The lists in which PyTorch's schedulers keep an item for each group.
 PER_GROUP = frozenset(
@@ -19,12 +20,13 @@ PER_GROUP = frozenset(
 
 
 class Origin(NamedTuple):
-    """Where the parameters of one of the optimizer's groups were when they were saved."""
+    """The saved group that had the parameters of one of the optimizer's current groups."""
 
     group: Group | None
-    """None if none of them was saved."""
+    """None if none of the parameters was saved."""
     numbers: list[int]
-    """The places of those groups in the saved list. Empty if they were other ranks' groups."""
+    """The positions in the saved list of the groups that had them. It is empty if those were other
+    ranks' groups."""
 
 
 def _settings(group: Group) -> Group:
@@ -32,6 +34,7 @@ def _settings(group: Group) -> Group:
 
 
 def _difference(one: Group, other: Group) -> str | None:
+    """Returns the name of a setting in which two groups differ, or None."""
     one, other = _settings(one), _settings(other)
     return next((k for k in (*one, *other) if repr(one.get(k)) != repr(other.get(k))), None)
 
@@ -43,7 +46,8 @@ def find_origins(
     key_for: Callable[[Key], Key | None],
     path: Path,
 ) -> list[Origin]:
-    """`groups` has the names of each group's parameters."""
+    """Returns the origin of each current group. `groups` has the names of each group's parameters,
+    and `key_for` turns a saved key into the current name."""
     group_of = {key_for(key): g for g in (*of_other_ranks, *saved) for key in g["params"]}
     origins = []
     for number, names in enumerate(groups):
@@ -83,24 +87,26 @@ def _are_named_groups(node: Any) -> bool:
 
 
 def check_state_dict(ours: Any, saved: Any, path: Path) -> "Regrouping | None":
-    """For the "param_groups" of get_state_dict(). set_state_dict() gives a group the settings of
-    whichever saved group has one of its parameters."""
+    """Compares the "param_groups" of PyTorch's get_state_dict() with the saved ones, and returns
+    None unless they were regrouped. set_state_dict() gives a group the settings of any saved group
+    that has one of its parameters."""
     if not _are_named_groups(ours) or not _are_named_groups(saved):
         return None
     origins = find_origins([g["params"] for g in ours], saved, (), lambda key: key, path[:-1])
-    # Otherwise the saved groups are those of another stage of a pipeline.
+    # If a group has no origin, the saved groups belong to another stage of a pipeline.
     found = all(origin.group for origin in origins)
     return regrouping_of(origins, len(saved), path[:-1]) if found else None
 
 
 class Regrouping(NamedTuple):
-    """Of an optimizer whose groups are not the saved ones in their order."""
+    """How an optimizer's groups relate to the saved ones, if they differ in their members or their
+    order."""
 
     origins: list[Origin]
     saved_count: int
     path: Path
     optimizer: Any = None
-    """None if the state has only its state dict."""
+    """None if the state has only the optimizer's state dict."""
 
     def refusal(self, path: Path) -> CheckpointError:
         return CheckpointError(
@@ -110,7 +116,8 @@ class Regrouping(NamedTuple):
         )
 
     def follow(self, scheduler: Any, ours: Any, saved: Any, path: Path) -> Any:
-        """A scheduler's `saved` state, with an item for each of today's groups in each list."""
+        """Returns a scheduler's `saved` state, with each per-group list rearranged for the current
+        groups."""
         if not isinstance(content_of(saved), dict) or not isinstance(ours, dict):
             raise self.refusal(path)
         is_pytorchs = type(scheduler).__module__.startswith("torch.optim.")

@@ -1,4 +1,4 @@
-"""The tensors that a load fills, and new ones for what the state lacks."""
+"""Collects the tensors that a load fills, and creates those that the state lacks."""
 
 import errno
 import functools
@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._binding import Leaf
+from ._annotations import Sharding
+from ._bound_state import Leaf
+from ._checkpoint_index import CheckpointIndex, Entry
 from ._errors import CheckpointError
 from ._job import Job
-from ._modules import ModuleFinder
+from ._module_finder import ModuleFinder
 from ._native import SavedTensor
-from ._notes import Sharding
 from ._paths import Path, dotted
-from ._saved import Entry, Saved
-from ._shards import Pieces, ShardFinder, is_dtensor, is_sharded, narrow_to, sharded_like
+from ._shards import ShardedLeaf, ShardFinder, is_dtensor, is_sharded, narrow_to, sharded_like
 from ._values import torch_dtype
 
 
@@ -40,30 +40,33 @@ def default_device() -> str:
     return "cuda" if on_gpu else "cpu"
 
 
-class Targets:
-    """`known` has the state's own tensors, whose meshes and shardings new ones may need."""
+class LoadTargets:
+    """`known` lists the state's own tensors, from which new tensors may take their meshes and
+    shardings."""
 
-    def __init__(self, job: Job, saved: Saved, known: Sequence[tuple[Path, Any]] = ()) -> None:
+    def __init__(
+        self, job: Job, saved: CheckpointIndex, known: Sequence[tuple[Path, Any]] = ()
+    ) -> None:
         self._job, self._saved, self._known = job, saved, known
         self._leaves: dict[Path, Any] = {}
         self._marked: dict[Path, Any] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._modules = ModuleFinder()
         self.names: dict[Path, Path] = {}
-        """For each leaf, the path in the state."""
+        """Maps each leaf's stored path to its path in the state."""
 
     def leaves(self) -> list[Leaf]:
         return list((self._marked | self._leaves).items())
 
     def mark(self, entry: Entry) -> None:
-        """Lists a leaf of which nothing is to be read, so that it counts as used."""
+        """Lists a leaf without reading anything of it, so that it is not reported as unused."""
         if isinstance(entry.content, bytes):
             self._marked[entry.path] = b"N"
         else:
-            self._marked[entry.path] = Pieces(dtype_of(entry), shape_of(entry), ())
+            self._marked[entry.path] = ShardedLeaf(dtype_of(entry), shape_of(entry), ())
 
     def add_by_path(self, stored: Path, tensor: Any, path: Path) -> None:
-        """libdcp finds the leaf, or says that it is missing."""
+        """Adds a tensor by its stored path. libdcp finds the leaf, or reports it as missing."""
         if stored in self._leaves and self._leaves[stored] is not tensor:
             if not isinstance(tensor, torch.Tensor):
                 raise CheckpointError(f"'{dotted(path)}' is in the state twice; load it once")
@@ -72,7 +75,7 @@ class Targets:
             self._leaves[stored], self.names[stored] = tensor, path
 
     def add(self, entry: Entry, tensor: Any, path: Path) -> None:
-        if isinstance(entry.content, Pieces):
+        if isinstance(entry.content, ShardedLeaf):
             self._add_copies(entry.content, tensor, path)
             return
         own = self._saved.of_rank(entry, None if is_sharded(tensor) else self._saved.rank)
@@ -83,10 +86,11 @@ class Targets:
         self.add_by_path((own or entry).path, tensor, path)
 
     def may_take_lowest(self, entry: Entry, tensor: Any = None) -> bool:
-        """Whether one rank's content may stand for all. DDP does that with buffers, and a DTensor
-        has said that its replicas are the same."""
-        name, notes = dotted(entry.path), self._saved.tensor_notes
-        if name in notes.buffers or name in notes.shardings:
+        """Whether every rank may load the lowest rank's content of a leaf that differed by rank.
+        That holds for buffers, which DDP treats the same way, and for DTensors, whose replicas are
+        declared to be equal."""
+        name, annotations = dotted(entry.path), self._saved.tensor_annotations
+        if name in annotations.buffers or name in annotations.shardings:
             return True
         return bool(self._modules.find_buffers([(entry.path, tensor)]))
 
@@ -101,7 +105,7 @@ class Targets:
             errno.ERANGE,
         )
 
-    def _add_copies(self, source: Pieces, tensor: Any, path: Path) -> None:
+    def _add_copies(self, source: ShardedLeaf, tensor: Any, path: Path) -> None:
         shape, shards = ShardFinder(True, None).find(path, tensor)
         if tuple(shape) != tuple(source.shape):
             raise CheckpointError(
@@ -134,8 +138,9 @@ class Targets:
                 target.copy_(source)
 
     def new_tensor(self, entry: Entry, old: Any, parameter: Any) -> torch.Tensor:
-        """For an entry that the state has no tensor of that shape and dtype for. `old` is what it
-        has there, and `parameter` the one whose optimizer state this is."""
+        """Creates the tensor for an entry, where the state has none of its shape and dtype. `old`
+        is the node that the state has there. For an optimizer's state, `parameter` is the parameter
+        that it belongs to."""
         shape, dtype = shape_of(entry), dtype_of(entry)
         near = parameter if parameter is not None else old
         if not isinstance(near, torch.Tensor) or torch.nn.parameter.is_lazy(near):
@@ -144,7 +149,7 @@ class Targets:
             return sharded_like(near, dtype)
         elif not is_dtensor(near):
             return torch.empty(shape, dtype=dtype, device="cpu" if near.is_meta else near.device)
-        sharding = self._saved.tensor_notes.shardings.get(dotted(entry.path))
+        sharding = self._saved.tensor_annotations.shardings.get(dotted(entry.path))
         made = self.sharded(entry.path, shape, dtype, sharding, near)
         return torch.empty(shape, dtype=dtype, device="cpu") if made is None else made
 
@@ -165,9 +170,9 @@ class Targets:
             for cut in range(name.count(".") + 1)
         }
 
-    def _namesake(self, name: str, shape: tuple[int, ...]) -> Any:
-        """The sharded tensor of this shape whose name ends most alike, as a weight's and its
-        average's do."""
+    def _find_similar(self, name: str, shape: tuple[int, ...]) -> Any:
+        """Returns the state's sharded tensor of this shape whose name shares the longest ending
+        with `name`. That finds, for example, the weight that a moving average belongs to."""
         endings = (name.split(".", cut)[-1] for cut in range(name.count(".") + 1))
         found = (self._by_ending.get((ending, shape)) for ending in endings)
         return next((tensor for tensor in found if tensor is not None), None)
@@ -175,21 +180,24 @@ class Targets:
     def sharded(
         self, path: Path, shape: tuple[int, ...], dtype: torch.dtype, saved: Any, near: Any = None
     ) -> torch.Tensor | None:
-        """An empty tensor that is sharded as it was `saved`, as far as this job's meshes allow.
-        None if it is to be whole."""
+        """Creates an empty tensor with the `saved` sharding, as far as this job's meshes allow.
+        Returns None if the tensor is not to be sharded."""
         sharding = Sharding(*saved) if saved else None
         meshes = self._meshes if near is None else [near.device_mesh]
         if sharding and (mesh := _mesh_for(sharding, meshes)):
             return _empty_dtensor(shape, dtype, mesh, sharding.placements)
-        # PyTorch's checkpoints do not say what was sharded.
+        # torch DCP checkpoints do not record which tensors were sharded.
         unknown = not self._saved.world_size
         if near is not None:
             replicas = ((-1, 1),) * near.device_mesh.ndim
-            # As an optimizer's statistics of rows and of columns are.
+            # A tensor that is combined with a DTensor must be a DTensor too. Examples are an
+            # optimizer's statistics of rows and of columns.
             mixes = sharding or len(shape) == near.ndim
             return _empty_dtensor(shape, dtype, near.device_mesh, replicas) if mixes else None
-        if (sharding or unknown) and (twin := self._namesake(dotted(path), shape)) is not None:
-            return sharded_like(twin, dtype)
+        if (sharding or unknown) and (
+            similar := self._find_similar(dotted(path), shape)
+        ) is not None:
+            return sharded_like(similar, dtype)
         alone = self._job.world_size == 1 and not meshes
         if not sharding or (alone and not (self._job.is_distributed and self._saved.rank == 0)):
             return None
@@ -210,7 +218,8 @@ class Targets:
 
 
 def _mesh_for(sharding: Sharding, meshes: list[Any]) -> Any:
-    """One whose dimensions mean the same. A split factor holds only for a mesh of the same size."""
+    """Returns a mesh whose dimensions have the saved names, or None. With a split factor, the mesh
+    must also have the saved shape."""
     names, shape = sharding.mesh_names, sharding.mesh_shape
     alike = [m for m in meshes if (tuple(m.mesh_dim_names or ()), m.ndim) == (names, len(shape))]
     same = [mesh for mesh in alike if tuple(mesh.shape) == shape]

@@ -1,4 +1,4 @@
-"""The plans of _refill.py for tensors, arrays, and whatever else is restored in one piece."""
+"""The plans of _restore.py for tensors, arrays, and whatever else is restored as a whole."""
 
 import io
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 import torch
 
 from . import _arrays
-from ._classes import Classes, Instance
+from ._checkpoint_index import Entry
+from ._classes import AllowedClasses, ObjectParts
 from ._errors import CheckpointError
+from ._load_targets import LoadTargets, dtype_of, shape_of
 from ._paths import Path, dotted
-from ._refill_mode import Commit, Mode, content_of, loading
-from ._saved import Entry
+from ._restore_mode import Apply, RestoreMode, content_of, loading
 from ._shards import is_dtensor, is_sharded
 from ._subclass import SUBCLASS, Wrapper, build_wrapper, is_wrapper, unwrap
-from ._targets import Targets, dtype_of, shape_of
 
 
-class LeafRefill:
-    def __init__(self, classes: Classes, targets: Targets, missing: list[Path]) -> None:
+class LeafRestorePlanner:
+    def __init__(self, classes: AllowedClasses, targets: LoadTargets, missing: list[Path]) -> None:
         self.classes, self.targets, self.missing = classes, targets, missing
 
-    def plan_whole(self, old: Any, new: Any, path: Path, mode: Mode) -> Commit:
-        """For what is in memory already, and has no parts to plan for."""
+    def plan_whole(self, old: Any, new: Any, path: Path, mode: RestoreMode) -> Apply:
+        """Plans for a saved object that is already in memory, and that has no parts to plan for
+        separately."""
         if is_sharded(new) and new is not old:
             raise CheckpointError(
                 f"'{dotted(path)}' was pickled with one rank's shard, and the others were not saved"
@@ -41,7 +42,7 @@ class LeafRefill:
             return lambda: _copy_into(old, new)
         return lambda: new
 
-    def plan_tensor(self, old: Any, entry: Entry, path: Path, mode: Mode) -> Commit:
+    def plan_tensor(self, old: Any, entry: Entry, path: Path, mode: RestoreMode) -> Apply:
         if mode.fill and _is_array_like(old, shape_of(entry), None):
             tensor = _arrays.as_tensor(old) if _arrays.can_share(old) else None
             if tensor is not None and tensor.shape == old.shape:
@@ -54,7 +55,7 @@ class LeafRefill:
                 f"'{dotted(path)}' was saved as a plain tensor, and the state has a "
                 f"{type(target.local).__name__} there; load it first, and convert it then"
             )
-        # A moment of another shape is left for libdcp to refuse.
+        # An optimizer's moment of another shape is not replaced, so that libdcp rejects the load.
         fits = own and (mode.parameter is not None or tuple(old.size()) == shape_of(entry))
         if not fits or isinstance(target, Wrapper) or old.dtype != dtype_of(entry):
             parameter = None if path[-1] == "step" else mode.parameter
@@ -62,7 +63,7 @@ class LeafRefill:
         self.targets.add(entry, target, path)
         return lambda: old
 
-    def plan_array(self, old: Any, parts: Instance, path: Path, mode: Mode) -> Commit:
+    def plan_array(self, old: Any, parts: ObjectParts, path: Path, mode: RestoreMode) -> Apply:
         with loading(path):
             import numpy
 
@@ -73,11 +74,15 @@ class LeafRefill:
         self.targets.add(parts.content, _arrays.as_tensor(target), path)
         return lambda: _copy_into(old, target) if fits and target is not old else target
 
-    def plan_subclass(self, old: Any, parts: Instance, path: Path, mode: Mode) -> Commit | None:
-        """None if its inner tensors are to be loaded as they are."""
+    def plan_subclass(
+        self, old: Any, parts: ObjectParts, path: Path, mode: RestoreMode
+    ) -> Apply | None:
+        """Returns None if the subclass is not rebuilt, and its inner tensors are to be loaded as
+        plain ones."""
         saved, detail = parts.content, parts.detail
         has_one = isinstance(old, torch.Tensor) and is_wrapper(old) and mode.fill
-        # The subclass has added nothing to its elements, so a plain tensor will do as well.
+        # If the subclass only wrapped its elements, it was saved as a plain tensor, and can be
+        # loaded into one.
         is_plain = isinstance(saved, Entry)
         if is_plain and (isinstance(old, torch.Tensor) or self.classes.or_plain):
             return self.plan_tensor(old, saved, path, mode)
@@ -92,7 +97,7 @@ class LeafRefill:
         self._fill_subclass(Wrapper(tensor, path), parts, path)
         return lambda: tensor
 
-    def _new_subclass(self, old: Any, parts: Instance, path: Path, mode: Mode) -> Any:
+    def _new_subclass(self, old: Any, parts: ObjectParts, path: Path, mode: RestoreMode) -> Any:
         detail, saved = parts.detail, parts.content
         inner = {detail["inner"][0]: saved} if isinstance(saved, Entry) else saved
         if list(inner) != detail["inner"] or not all(isinstance(e, Entry) for e in inner.values()):
@@ -112,7 +117,7 @@ class LeafRefill:
         if not isinstance(target, Wrapper) and isinstance(content_of(saved), Entry):
             self.targets.add(content_of(saved), target, path)
             return
-        is_one = isinstance(saved, Instance) and saved.name == SUBCLASS
+        is_one = isinstance(saved, ObjectParts) and saved.name == SUBCLASS
         if not (isinstance(target, Wrapper) and is_one and isinstance(saved.content, dict)):
             raise CheckpointError(
                 f"'{dotted(path)}' was saved as another kind of tensor than the state has there; "

@@ -1,5 +1,5 @@
-"""What the modules of this process say about a state's tensors. A state often has only the result
-of a state_dict(), which does not tell buffers or frozen parameters from the rest."""
+"""Finds out which tensors of a state are buffers or frozen parameters, by searching all modules of
+this process. A state often has only the result of a state_dict(), which does not tell."""
 
 import contextlib
 import gc
@@ -11,10 +11,10 @@ import torch
 
 from ._paths import Key, Path
 from ._shards import is_dtensor
-from ._subclass import memories_of
+from ._subclass import plain_tensors_of
 
-# Less is not worth a file of its own.
-_LEAST_FROZEN_BYTES = 1 << 20
+# Frozen tensors get files of their own, which is not worthwhile below this size.
+_MIN_FROZEN_BYTES = 1 << 20
 
 
 def _storage_of(tensor: Any) -> int | None:
@@ -29,9 +29,12 @@ class ModuleFinder:
         self._searched_for: set[Key] = set()
 
     def _tensors(self, kind: str, paths: Iterable[Path]) -> Iterator[torch.Tensor]:
-        """All modules' "_buffers" or "_parameters", for a state with these paths."""
+        """Yields the tensors in every module's `kind`, which is "_buffers" or "_parameters". The
+        modules are searched for again if `paths` has a new top-level key, or if a module has been
+        freed."""
         keys = {path[0] for path in paths}
-        # The search takes about 0.1 s, which a state that grows must not cost at each save.
+        # The search takes about 0.1 s, so a state that merely grows must not trigger it at each
+        # save.
         if not keys <= self._searched_for or any(known() is None for known in self._modules):
             self._searched_for |= keys
             found = (any_ for any_ in gc.get_objects() if issubclass(type(any_), torch.nn.Module))
@@ -51,14 +54,16 @@ class ModuleFinder:
         return [path for path, leaf in plain.items() if storages and _storage_of(leaf) in storages]
 
     def find_frozen(self, leaves: list[tuple[Path, Any]]) -> list[int]:
-        """The positions of the parameters that take no gradient."""
+        """Returns the positions of the leaves that are parameters with requires_grad=False."""
         parameters = self._tensors("_parameters", (path for path, _ in leaves))
-        frozen = (memory for p in parameters if not p.requires_grad for memory in memories_of(p))
+        frozen = (
+            memory for p in parameters if not p.requires_grad for memory in plain_tensors_of(p)
+        )
         storages = set(map(_storage_of, frozen)) - {None}
         sizes = {
             number: memory.nbytes
             for number, (_, leaf) in enumerate(leaves if storages else ())
-            for memory in memories_of(leaf)
+            for memory in plain_tensors_of(leaf)
             if _storage_of(memory) in storages
         }
-        return list(sizes) if sum(sizes.values()) >= _LEAST_FROZEN_BYTES else []
+        return list(sizes) if sum(sizes.values()) >= _MIN_FROZEN_BYTES else []

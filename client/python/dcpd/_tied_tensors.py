@@ -1,4 +1,4 @@
-"""Tensors that a state has under several names, as it has tied weights."""
+"""Finds tied tensors: those that a state has under several names, such as tied weights."""
 
 import collections
 from typing import Any
@@ -16,6 +16,7 @@ def _plain_memory(tensor: Any) -> torch.Tensor | None:
 
 
 def find_ties(tensors: list[tuple[Path, Any]], scan: TensorScan) -> list[list[Path]]:
+    """Returns the groups of paths whose tensors are the same view of the same memory."""
     addresses = scan.addresses.tolist()
     for number in scan.others:
         local = _plain_memory(tensors[number][1])
@@ -26,7 +27,7 @@ def find_ties(tensors: list[tuple[Path, Any]], scan: TensorScan) -> list[list[Pa
     by_address: dict[int, list[tuple[Path, Any, torch.Tensor]]] = {}
     for (path, tensor), address in zip(tensors, addresses, strict=True):
         if counts[address] > 1 and (local := _plain_memory(tensor)) is not None:
-            # An empty shard has no address, but its storage is still its own.
+            # An empty shard has no address, so its storage identifies it.
             address = address or local.untyped_storage()._cdata
             by_address.setdefault(address, []).append((path, tensor, local))
 

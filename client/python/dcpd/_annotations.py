@@ -1,30 +1,36 @@
-"""What a checkpoint has under NOTES, beside the state itself. docs/format.md describes it."""
+"""Annotations: what a checkpoint records under the key ANNOTATIONS, beside the state itself.
+docs/format.md describes them."""
 
 import json
 import zlib
 from typing import Any, NamedTuple
 
 from ._errors import CheckpointError
-from ._paths import NOTES, Key, Path, Position, dotted
+from ._paths import ANNOTATIONS, Key, Path, Position, dotted
 from ._shards import is_dtensor, is_sharded
 
-NODES = (NOTES, "nodes")
-"""What the paths and leaves do not tell of a node: its class, key, length or parameters' dtypes."""
-GROUPS = (NOTES, "groups")
+NODES = (ANNOTATIONS, "nodes")
+"""The facts about a node that its leaves do not show: its class, its original key, its length, or
+the dtypes of an optimizer's parameters."""
+GROUPS = (ANNOTATIONS, "groups")
 """Each rank's parameter groups."""
-TENSORS = (NOTES, "tensors")
+TENSORS = (ANNOTATIONS, "tensors")
 """Which tensors were buffers of modules, and how DTensors were sharded."""
-TYPES = (NOTES, "types")
-"""In checkpoints of release 0.3, the classes of mappings by their dotted names."""
-# The coordinator adds these two for a leaf that the ranks hold with different contents.
-DIFFERING = (NOTES, "differing")
-"""An empty leaf under the lowest rank that holds it, whose content is at the usual path."""
-RANKS = (NOTES, "ranks")
+TYPES = (ANNOTATIONS, "types")
+"""The classes of mappings by their dotted names. Only checkpoints that release 0.3 wrote have
+this."""
+# The coordinator adds DIFFERING and RANKS for a leaf whose content differs between the ranks.
+DIFFERING = (ANNOTATIONS, "differing")
+"""An empty leaf that names the lowest rank which holds the leaf. That rank's content is at the
+usual path."""
+RANKS = (ANNOTATIONS, "ranks")
 """The contents of the other ranks."""
 
 
-def node_note(path: Path, aspect: str) -> Path:
-    """Its name lets a load select it with its node, and the shape tells "a.b" from "a", "b"."""
+def annotation_path(path: Path, aspect: str) -> Path:
+    """Returns the path of a node's annotation. It contains the node's dotted name, so that a load
+    can select both together, and the length or kind of each key, which tells the key "a.b" from the
+    keys "a", "b"."""
     shape = (
         len(key) if isinstance(key, str) else "i" if isinstance(key, int) else f"p{key.kind}"
         for key in path
@@ -32,10 +38,10 @@ def node_note(path: Path, aspect: str) -> Path:
     return (*NODES, dotted(path), ",".join(map(str, shape)), aspect)
 
 
-def noted_node(note: Path) -> tuple[Path, str]:
-    """The reverse of node_note()."""
+def parse_annotation_path(annotation: Path) -> tuple[Path, str]:
+    """Returns the path and the aspect that were given to annotation_path()."""
     try:
-        name, shape, aspect = map(str, note[len(NODES) :])
+        name, shape, aspect = map(str, annotation[len(NODES) :])
         path: list[Key] = []
         for code in filter(None, shape.split(",")):
             text = name[: int(code)] if code.isdigit() else name.partition(".")[0]
@@ -45,21 +51,22 @@ def noted_node(note: Path) -> tuple[Path, str]:
             else:
                 path.append(int(text) if code == "i" else Position(int(code[1:]), int(text)))
     except ValueError:
-        raise CheckpointError(f"the note '{dotted(note)}' is malformed") from None
+        raise CheckpointError(f"the annotation '{dotted(annotation)}' is malformed") from None
     return tuple(path), aspect
 
 
 class Sharding(NamedTuple):
-    """That of a DTensor, without the ranks of its mesh."""
+    """How a DTensor is sharded, without the ranks of its mesh."""
 
     mesh_shape: tuple[int, ...]
     mesh_names: tuple[str, ...]
     placements: tuple[tuple[int, int], ...]
-    """For each dimension of the mesh: the tensor's that it shards or -1, and the split factor."""
+    """For each dimension of the mesh: the tensor dimension that it shards, or -1, and the split
+    factor."""
 
 
 def sharding_of(tensor: Any) -> Sharding:
-    """A ShardedTensor has no mesh, so its fields are empty."""
+    """A ShardedTensor has no mesh, so the result's fields are empty for one."""
     if not is_dtensor(tensor):
         return Sharding((), (), ())
     mesh = tensor.device_mesh
@@ -67,8 +74,8 @@ def sharding_of(tensor: Any) -> Sharding:
     return Sharding(tuple(mesh.shape), tuple(mesh.mesh_dim_names or ()), tuple(placements))
 
 
-class TensorNotes:
-    """The content of TENSORS, of one rank or of several."""
+class TensorAnnotations:
+    """The decoded TENSORS annotations of one or several ranks."""
 
     def __init__(self) -> None:
         self.buffers: set[str] = set()
@@ -82,10 +89,12 @@ class TensorNotes:
                 sharding = Sharding(tuple(shape), tuple(names), tuple(map(tuple, placements)))
                 self.shardings |= dict.fromkeys(tensors, sharding)
         except (zlib.error, ValueError, TypeError, KeyError) as error:
-            raise CheckpointError(f"the note '{dotted(TENSORS)}' is malformed: {error}") from error
+            raise CheckpointError(
+                f"the annotation '{dotted(TENSORS)}' is malformed: {error}"
+            ) from error
 
 
-def pack_tensor_notes(leaves: list[tuple[Path, Any]], buffers: list[Path]) -> bytes:
+def pack_tensor_annotations(leaves: list[tuple[Path, Any]], buffers: list[Path]) -> bytes:
     by_spec: dict[Any, tuple[Any, list[str]]] = {}
     for path, leaf in leaves:
         if is_dtensor(leaf):
