@@ -8,6 +8,7 @@ import torch
 
 from . import _native
 from ._errors import CheckpointError
+from ._extension import WalkCache
 from ._lazy import Cloner, Versions
 from ._paths import Path, dotted
 from ._scan import LayoutSignature, TensorScan
@@ -21,12 +22,15 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class BoundState:
-    """A state of libdcp's that points at tensors. This object keeps those tensors alive."""
+    """A state of libdcp's that points at tensors. This object keeps those tensors alive, and
+    through the cloner the storages of a lazy save."""
 
     state: _native.State
 
-    def __init__(self, scanned: list[Any], signature: LayoutSignature) -> None:
-        self._scanned, self.signature = scanned, signature
+    def __init__(
+        self, scanned: list[Any], signature: LayoutSignature, cloner: Cloner | None
+    ) -> None:
+        self._scanned, self.signature, self._cloner = scanned, signature, cloner
         self.extra_tensors: list[torch.Tensor] = []
         # The positions of the leaves that are not simply one shard in the leaf's own memory.
         self.irregular: list[int] = []
@@ -62,12 +66,19 @@ class StateBinder:
         self._for_load = for_load
         self._last: _PreviousCall | None = None
         self._finder: ShardFinder | None = None
+        self.walk_cache = WalkCache()
 
-    def bind(self, leaves: list[Leaf], cloner: Cloner | None = None) -> BoundState:
-        """Raises NotDeferrable if `cloner` cannot clone all that it must."""
-        scan, last = TensorScan(leaves), self._last
-        signature = scan.run_with_signature(last.signature if last else None)
-        bound = BoundState(scan.tensors, signature)
+    def scan(self, leaves: list[Leaf]) -> TensorScan:
+        return TensorScan(leaves, self._last.signature if self._last else None)
+
+    def bind(
+        self, leaves: list[Leaf], cloner: Cloner | None = None, scan: TensorScan | None = None
+    ) -> BoundState:
+        """Raises NotDeferrable if `cloner` cannot clone all that it must. A caller that has just
+        scanned these very leaves passes the `scan`."""
+        scan = scan or self.scan(leaves)
+        signature, last = scan.signature, self._last
+        bound = BoundState(scan.tensors, signature, cloner)
         self._finder = finder = ShardFinder(self._for_load, self._finder)
         streams = {device: _current_stream(device) for device in (last.streams if last else ())}
         to_describe: Sequence[int] = range(len(leaves))
@@ -98,7 +109,7 @@ class StateBinder:
 
         layout, bound.state = _update_layout(last, len(leaves), to_describe, entries)
         self._last = _PreviousCall(signature, streams, layout, irregular, bound.state)
-        bound.state.set_data(addresses)
+        bound.state.set_packed_addresses(addresses.tobytes())
         for number, encoded in values:
             bound.state.set_value(number, encoded)
         return bound

@@ -45,16 +45,32 @@ def parse_milliseconds(text: bytes, setting: str, /) -> int: ...
 def parse_bytes(text: bytes, setting: str, /) -> int: ...
 def root_steps(root: bytes, pin: bytes | None, /) -> list[int]: ...
 def walk_dicts(
-    node: Any, path: Path, leaves: list[Any], visit: Callable[[Any, Path], None], /
+    node: Any,
+    path: Path,
+    leaves: list[Any],
+    visit: Callable[[Any, Path], None],
+    cache: WalkCache,
+    /,
 ) -> bool:
     """See `walk` in _scan.py."""
 
 def scan_leaves(
-    leaves: list[Any], objects: list[Any] | None, compare: bool, /
+    leaves: list[Any], objects: list[Any], hints: bytearray, compare: bool, /
 ) -> tuple[list[Any], bytes, list[int], bytes, list[Any]] | None:
     """Returns a TensorScan's tensors, packed addresses and others, then a LayoutSignature's numbers
     and meshes. The signature's objects are appended to `objects`. With `compare` they are compared
-    with `objects` instead, and the result is None if one differs."""
+    with `objects` instead, and the result is None if one differs. The scan updates `hints`."""
+
+def encode_plain(value: Any, levels: int, /) -> bytes | None:
+    """Encodes None, a bool, a 64-bit int, a float, a str, bytes, or lists and tuples of those that
+    are nested at most `levels` deep. Returns None for anything else, subclasses included."""
+
+@final
+class WalkCache:
+    """Makes a walk faster if the state is like that of the last one. It cannot change a result."""
+
+    def rewind(self) -> None:
+        """Call this before each walk over a whole state."""
 
 class State:
     def __new__(cls) -> Self: ...

@@ -10,11 +10,13 @@ from . import _arrays
 from ._annotations import GROUPS, annotation_path
 from ._bound_state import Leaf
 from ._classes import SCALARS, ObjectParts, as_record, to_parts
+from ._extension import WalkCache, encode_plain
 from ._generators import GlobalGenerators, kind_of
 from ._lazy import storage_id
+from ._module_state import state_for_save
 from ._object_order import ObjectQueue
 from ._optimizer import NamedOptimizer, Scopes, optimizer_view
-from ._paths import RANK, Path, Position, dotted, is_rank
+from ._paths import MAX_DEPTH, RANK, Path, Position, dotted, is_rank
 from ._rank_local import RankLocal
 from ._scan import walk
 from ._subclass import SUBCLASS, Wrapper, is_wrapper, plain_tensors_of, unwrap
@@ -56,6 +58,15 @@ def _reaches_tensors(node: Any, above: tuple[int, ...] = ()) -> bool:
     return sum(_reaches_tensors(item, (*above, id(node))) for item in items_of(node)) > 0
 
 
+def _is_module(node: Any) -> bool:
+    """A subclass that has skipped Module.__init__() counts as any other object."""
+    return (
+        isinstance(node, torch.nn.Module)
+        and hasattr(node, "_modules")
+        and not isinstance(node, torch.optim.Optimizer)
+    )
+
+
 class _Section(NamedTuple):
     """The leaves of the state itself, or of one object in it. Objects are visited in sorted order,
     so their leaves are collected apart and merged into the state's order at the end."""
@@ -72,7 +83,11 @@ class Flattener:
     """Collects a state's `leaves`, and its `objects` that have a state_dict(). With
     `find_changing`, it also collects in `changing` the storages that a forward pass may change."""
 
-    def __init__(self, rank: int, world_size: int, allow_pickle: bool, find_changing: bool) -> None:
+    def __init__(
+        self, rank: int, world_size: int, allow_pickle: bool, find_changing: bool, cache: WalkCache
+    ) -> None:
+        self._cache = cache
+        cache.rewind()
         self._rank, self._world_size = rank, world_size
         self._allow_pickle, self._find_changing = allow_pickle, find_changing
         self._queue = ObjectQueue()
@@ -81,6 +96,8 @@ class Flattener:
         self._section = _Section([], [], (), ())
         self.leaves: list[Leaf] = []
         self.objects: list[Any] = []
+        self.modules: list[torch.nn.Module] = []
+        """The modules among the `objects`, and all their submodules."""
         self.changing: set[int] = set()
 
     def add(self, node: Any, path: Path = ()) -> None:
@@ -116,10 +133,10 @@ class Flattener:
 
     def _visit(self, node: Any, path: Path, of_object: bool = False) -> None:
         leaves = self._section.leaves
-        if type(node) is dict and walk(node, path, leaves, self._visit):
+        if type(node) is dict and walk(node, path, leaves, self._visit, self._cache):
             return
-        if path and type(node) in SCALARS:
-            leaves.append((path, self._encode(node, path)))
+        if path and (encoded := encode_plain(node, MAX_DEPTH - len(path))):
+            leaves.append((path, encoded))
             return
         if is_stateful(node) or (path and kind_of(node)):
             self._defer(node, path)
@@ -166,7 +183,9 @@ class Flattener:
 
     def _visit_container(self, node: Any, path: Path, of_object: bool) -> None:
         self._annotate_class(node, path, of_object)
-        if type(node) is not dict and walk(node, path, self._section.leaves, self._visit):
+        if type(node) is not dict and walk(
+            node, path, self._section.leaves, self._visit, self._cache
+        ):
             return
         length = None
         for subscript, below, item in children(node, path):
@@ -206,7 +225,12 @@ class Flattener:
             section.leaves.append((path, self._encode(node, path)))
             return
         self.objects.append(node)
-        state, optimizer = optimizer_view(node, section.scopes, path)
+        if _is_module(node):
+            submodules = list(node.modules())
+            self.modules += submodules
+            state, optimizer = state_for_save(node, submodules), None
+        else:
+            state, optimizer = optimizer_view(node, section.scopes, path)
         if optimizer:
             state = optimizer.named()
             self._annotate_groups(state["param_groups"], path)

@@ -9,9 +9,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ._paths import Path, dotted
+from ._shards import loaded_class
 from ._subclass import plain_tensors_of
 
 MAX_CLONED_BYTES = 64 << 20
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -35,18 +37,21 @@ class NotDeferrable(Exception):
 
 
 class Cloner:
-    """Cloner those tensors of one lazy save whose storage is not in `deferred`, up to
+    """Clones those tensors of one lazy save whose storage is not in `deferred`, up to
     MAX_CLONED_BYTES."""
 
     def __init__(self, deferred: Container[int]) -> None:
         self._deferred = deferred
         self._bytes_left = MAX_CLONED_BYTES
+        # These stay alive until the save is staged, even if a tensor's `.data` is replaced.
+        self._storages: list[Any] = []
 
     def find_to_clone(self, tensors: list[Any]) -> list[int]:
         """Returns the positions of the tensors that need a clone. Items that are None are
         skipped."""
         deferred = self._deferred
-        due = [n for n, t in enumerate(tensors) if t is not None and storage_id(t) not in deferred]
+        self._storages = storages = [None if t is None else t.untyped_storage() for t in tensors]
+        due = [n for n, s in enumerate(storages) if s is not None and s._cdata not in deferred]
         if sum(tensors[number].nbytes for number in due) > self._bytes_left:
             raise NotDeferrable
         return due
@@ -85,11 +90,20 @@ class Versions:
         return None
 
 
-def _tensors_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+def _storages_of(optimizer: torch.optim.Optimizer) -> set[int]:
+    """Returns the storages of an optimizer's parameters and state."""
+    items = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for entry in optimizer.state.values():
-        yield from entry.values() if isinstance(entry, dict) else ()
+        if isinstance(entry, dict):
+            items += entry.values()
+    dtensor, storages = loaded_class("torch.distributed.tensor", "DTensor"), set()
+    for item in items:
+        local = item._local_tensor if type(item) is dtensor else item
+        if type(local) in _PLAIN:
+            storages.add(local.untyped_storage()._cdata)
+        else:
+            storages.update(map(storage_id, plain_tensors_of(item)))
+    return storages
 
 
 def _runs_hooks(found: Any) -> bool:
@@ -111,24 +125,22 @@ class OptimizerFence:
         self._optimizers.add(optimizer)
         self._wait()
 
-    def guard(self, objects: Iterable[Any]) -> set[int]:
+    def guard(self, objects: Iterable[Any], modules: Iterable[torch.nn.Module]) -> set[int]:
         """Returns the storages that only an optimizer's step changes, and that the fence thus
-        protects. `objects` are those of the state that have a state_dict()."""
-        guarded, unguarded = set(), set()
-        for found in objects:
-            if _runs_hooks(found):
-                self._optimizers.add(found)
-            elif isinstance(found, torch.nn.Module):
-                # An embedding with max_norm changes its weight in the forward pass.
-                limited = (m for m in found.modules() if vars(m).get("max_norm") is not None)
-                unguarded |= {storage_id(p) for module in limited for p in module.parameters()}
+        protects. `objects` are those of the state that have a state_dict(), and `modules` are its
+        modules with all their submodules."""
+        self._optimizers.update(filter(_runs_hooks, objects))
+        # An embedding with max_norm changes its weight in the forward pass.
+        limited = [module for module in modules if vars(module).get("max_norm") is not None]
+        unguarded = {storage_id(p) for module in limited for p in module.parameters()}
+        guarded: set[int] = set()
         for optimizer in list(self._optimizers):
-            memories = {storage_id(m) for t in _tensors_of(optimizer) for m in plain_tensors_of(t)}
+            storages = _storages_of(optimizer)
             # A capturable optimizer may be replayed in a CUDA graph, which runs no hook.
             if any(group.get("capturable") for group in optimizer.param_groups):
-                unguarded |= memories
+                unguarded |= storages
             else:
-                guarded |= memories
+                guarded |= storages
         return guarded - unguarded
 
     def remove(self) -> None:

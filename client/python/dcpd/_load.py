@@ -123,7 +123,7 @@ def load_with(
         with job.preparing():
             source, renames = get_source(), Renames(rename)
             job.await_exports(source.folder)
-            template = Template(state, job.rank, AllowedClasses(source.allow_pickle))
+            template = Template(state, job.rank, AllowedClasses(source.allow_pickle), job.loads)
             pretrained = Pretrained(job, template, source, renames)
             source, renames = pretrained.source, pretrained.renames
             saved = CheckpointIndex(job, source.folder, template.names_to_describe(), renames)
@@ -131,7 +131,7 @@ def load_with(
             leaves = matching.leaves()
             if source.strict and matching.missing:
                 raise missing_keys_error(job, source.folder, renames, matching)
-            bound = job.loads.bind(leaves)
+            bound = job.loads.bind(leaves, scan=template.scan_of(leaves))
         try:
             unused = fill(job, bound, source, saved.described)
         except CheckpointError as error:

@@ -10,6 +10,7 @@ import torch
 from ._checkpoint_index import ABSENT
 from ._classes import SCALARS, fields_of
 from ._errors import CheckpointError
+from ._module_state import named_parameters
 from ._param_groups import MEMBERS, Group, Regrouping, find_origins, regrouping_of
 from ._paths import Key, Path, dotted, unwrapped
 from ._rank_local import RankLocal
@@ -56,7 +57,7 @@ def _locate_parameters(parameters: Sequence[torch.Tensor], scopes: Scopes) -> di
         for path, module in _modules(scope, ()):
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 module = module.module
-            for name, parameter in module.named_parameters():
+            for name, parameter in named_parameters(module):
                 if id(parameter) in wanted and id(parameter) not in found:
                     found[id(parameter)] = _Location(above, path, unwrapped(name))
     return found

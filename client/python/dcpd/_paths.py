@@ -45,7 +45,7 @@ def listed(names: list[str]) -> str:
 def unwrapped(name: str) -> str:
     """Removes the levels that torch.compile, activation checkpointing and FSDP add to a name, so
     that a checkpoint loads with or without those wrappers."""
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "_mod" in name else name
 
 
 def is_under(path: Path, above: Path) -> bool:

@@ -106,8 +106,9 @@ def _response_class() -> type[PendingSave]:
 def pending_class(stager: Any) -> type[PendingSave]:
     """Returns the class of async_save()'s result. With a stager that works in the background,
     PyTorch returns an AsyncSaveResponse, so dcpd's result must be one too."""
-    options = getattr(stager, "_config", None)
-    in_background = getattr(options, "use_async_staging", stager is not None)
+    if stager is None:
+        return PendingSave
+    in_background = getattr(getattr(stager, "_config", None), "use_async_staging", True)
     blocks = any(kind.__name__ == "BlockingAsyncStager" for kind in type(stager).__mro__)
     return _response_class() if in_background and not blocks else PendingSave
 

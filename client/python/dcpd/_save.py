@@ -23,6 +23,8 @@ from ._shards import is_dtensor
 from ._torch_dcp import destination_of
 from ._values import encode
 
+_TENSORS_PLACEHOLDER = (TENSORS, encode(None, TENSORS, False))
+
 
 def _check_only_tensors(leaves: Sequence[Leaf]) -> None:
     empty = encode({}, (), False)
@@ -47,8 +49,9 @@ def _report_to_user(job: Job, request: _native.Request) -> None:
 
 def _cloner_for(flattener: Flattener, fence: OptimizerFence | None) -> Cloner | None:
     if fence:
-        return Cloner(fence.guard(flattener.objects))
-    return Cloner(AllBut(flattener.changing)) if flattener.changing else None
+        return Cloner(fence.guard(flattener.objects, flattener.modules))
+    # A module's DTensors may not be detached, so the cloner has to keep their storages alive.
+    return Cloner(AllBut(flattener.changing)) if flattener.changing or flattener.modules else None
 
 
 def _bind(job: Job, leaves: list[Leaf], cloner: Cloner | None) -> BoundState:
@@ -102,14 +105,16 @@ def start_save(
             folder, options = destination_of(checkpoint_id, writer, planner, export)
             allow_pickle = allow_pickle or getattr(writer or checkpoint_id, "allow_pickle", False)
             lazy &= not job.lazy_save_failed
-            flattener = Flattener(job.rank, job.world_size, allow_pickle, lazy and not fence)
+            flattener = Flattener(
+                job.rank, job.world_size, allow_pickle, lazy and not fence, job.saves.walk_cache
+            )
             flattener.add(state)
             if options and options.flags & _native.DISCARD_SOURCE:
                 _check_only_tensors(flattener.leaves)
                 job.await_exports(options.out)
             leaves = flattener.leaves
             if job.is_distributed:
-                leaves.append((TENSORS, encode(None, TENSORS, False)))
+                leaves.append(_TENSORS_PLACEHOLDER)
             try:
                 bound = _bind(job, leaves, _cloner_for(flattener, fence) if lazy else None)
             except NotDeferrable:

@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _extension
+from ._extension import WalkCache
 from ._paths import Path
 
 
-def walk(node: Any, path: Path, leaves: list[Any], visit: Callable[[Any, Path], None]) -> bool:
+def walk(
+    node: Any, path: Path, leaves: list[Any], visit: Callable[[Any, Path], None], cache: WalkCache
+) -> bool:
     """The fast path for a dict that has strings for keys and leads to tensors, as most of a state
     does. Appends each plain tensor or DTensor in it to `leaves` with its path, and calls `visit`
     for every other item. For any other node it does nothing, and returns False."""
     if type(node) is collections.OrderedDict:
         node = dict(node.items())
-    return type(node) is dict and _extension.walk_dicts(node, path, leaves, visit)
+    return type(node) is dict and _extension.walk_dicts(node, path, leaves, visit, cache)
 
 
 class LayoutSignature(NamedTuple):
@@ -29,6 +32,8 @@ class LayoutSignature(NamedTuple):
     objects: list[Any]
     meshes: list[weakref.ref[Any]]
     """`numbers` has the ids of these meshes, which identify them only while they are alive."""
+    hints: bytearray
+    """The addresses at which the leaves' objects were last seen, which the next scan prefetches."""
 
 
 class TensorScan:
@@ -41,33 +46,22 @@ class TensorScan:
     """For each leaf, the address of its memory; 0 unless the leaf is simple."""
     others: list[int]
     """The positions of the leaves that are not simple."""
+    signature: LayoutSignature
+    """It is the very object `last` if the layout has not changed."""
 
-    def __init__(self, leaves: list[Any]) -> None:
-        self._leaves = leaves
-
-    def _run(self, objects: list[Any] | None, compare: bool) -> bool:
-        result = _extension.scan_leaves(self._leaves, objects, compare)
-        if result:
-            self.tensors, addresses, self.others, self._numbers, self._meshes = result
-            self.addresses = array("Q", addresses)
-        return result is not None
-
-    def run(self) -> None:
-        self._run(None, compare=False)
-
-    def run_with_signature(self, last: LayoutSignature | None) -> LayoutSignature:
-        """Returns `last` itself if the layout has not changed."""
-        if (
-            last
-            and all(mesh() is not None for mesh in last.meshes)
-            and self._run(last.objects, compare=True)
-            and self._numbers == last.numbers
-        ):
-            return last
-        objects: list[Any] = []
-        self._run(objects, compare=False)
-        meshes = {id(mesh): mesh for mesh in self._meshes}.values()
-        return LayoutSignature(self._numbers, objects, [*map(weakref.ref, meshes)])
+    def __init__(self, leaves: list[Any], last: LayoutSignature | None) -> None:
+        found = None
+        if last and all(mesh() is not None for mesh in last.meshes):
+            found = _extension.scan_leaves(leaves, last.objects, last.hints, True)
+        if last and found and found[3] == last.numbers:
+            self.signature = last
+        else:
+            objects: list[Any] = []
+            found = _extension.scan_leaves(leaves, objects, hints := bytearray(), False)
+            assert found
+            meshes = {id(mesh): weakref.ref(mesh) for mesh in found[4]}
+            self.signature = LayoutSignature(found[3], objects, [*meshes.values()], hints)
+        self.tensors, self.addresses, self.others = found[0], array("Q", found[1]), found[2]
 
     def has_found(self, number: int, shards: list[torch.Tensor]) -> bool:
         """Whether `shards` is exactly the one tensor that the scan has found for this leaf."""

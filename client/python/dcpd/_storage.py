@@ -101,7 +101,9 @@ class StorageWriter(_Storage, storage.StorageWriter):
         return [dataclasses.replace(plan, storage_data=ranks) for plan in plans]
 
     def _leaves(self, job: Job, plan: SavePlan, planner: SavePlanner) -> list[Leaf]:
-        flattener = Flattener(job.rank, job.world_size, self.allow_pickle, find_changing=False)
+        flattener = Flattener(
+            job.rank, job.world_size, self.allow_pickle, False, job.saves.walk_cache
+        )
         tensors: dict[Path, Any] = {}
         for item in plan.items:
             keys = getattr(planner, "mappings", {}).get(item.index.fqn, (item.index.fqn,))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ._bound_state import StateBinder
 from ._classes import SCALARS, AllowedClasses
 from ._errors import CheckpointError
 from ._generators import GlobalGenerators
@@ -54,7 +55,9 @@ class StatefulObject:
 
 
 class Template:
-    def __init__(self, state: Any, rank: int, classes: AllowedClasses) -> None:
+    def __init__(self, state: Any, rank: int, classes: AllowedClasses, binder: StateBinder) -> None:
+        self._cache = binder.walk_cache
+        self._cache.rewind()
         self.state, self.own, self.classes = state, Position(RANK, rank), classes
         self.tensors: list[tuple[Path, Any]] = []
         self.slots: dict[Path, Slot] = {}
@@ -76,8 +79,8 @@ class Template:
         own_count = len(self.tensors)
         self._queue.run()
 
-        scan = TensorScan(self.tensors)
-        scan.run()
+        self._scanned = self.tensors.copy()
+        scan = binder.scan(self._scanned)
         for number in scan.others:
             path, tensor = self.tensors[number]
             if torch.nn.parameter.is_lazy(tensor) and number >= own_count:
@@ -95,6 +98,13 @@ class Template:
             if not extra.isdisjoint(path):
                 self.resizable[path] = Slot(tensor, EXACT)
         self.ties = find_ties(self.tensors, scan)
+        self._scan = scan
+
+    def scan_of(self, leaves: list[Any]) -> TensorScan | None:
+        """Returns the scan of the template's tensors, if `leaves` is exactly what it covered."""
+        scanned = self._scanned
+        same = len(leaves) == len(scanned) and all(map(operator.is_, leaves, scanned))
+        return self._scan if same else None
 
     def _add_slot(self, node: Any, path: Path, mode: RestoreMode) -> None:
         self.classes.add_from(node)
@@ -124,7 +134,7 @@ class Template:
             self._add_slot(node, path, EXACT)
         elif is_tensor(node):
             self._visit_tensor(node, path)
-        elif mode.exact or not walk(node, path, self.tensors, self._visit):
+        elif mode.exact or not walk(node, path, self.tensors, self._visit, self._cache):
             self._visit_other(node, path)
 
     def _visit_tensor(self, node: Any, path: Path) -> None:

@@ -3,6 +3,7 @@ runs these objects."""
 
 import errno
 import os
+import pathlib
 from typing import Any, NamedTuple
 
 from . import _native
@@ -17,6 +18,7 @@ __all__ = ["Destination", "Source", "destination_of", "source_of"]
 # HuggingFaceStorageWriter are exported.
 _EXPORT_SOURCE = b".dcpd-staging"
 
+_PATHS = (str, bytes, pathlib.PurePath)
 _WRITERS = ("FileSystemWriter", "FsspecWriter", "HuggingFaceStorageWriter", "StorageWriter")
 _READERS = ("FileSystemReader", "FsspecReader", "BroadcastingTorchSaveReader", "StorageReader")
 
@@ -81,6 +83,9 @@ def _folder_of(checkpoint_id: _native.Folder | None, storage: Any, argument: str
 def destination_of(
     checkpoint_id: _native.Folder | None, writer: Any, planner: Any, export: Any
 ) -> Destination:
+    no_options = writer is None and planner is None and export is None
+    if no_options and isinstance(checkpoint_id, _PATHS):
+        return Destination(_native.encode_folder(checkpoint_id))
     _kind_of(planner, "planner", "DefaultSavePlanner")
     if writer is None and hasattr(checkpoint_id, "write_data"):
         checkpoint_id, writer = None, checkpoint_id

@@ -15,6 +15,7 @@ import torch
 from . import _arrays
 from ._classes import AllowedClasses, ObjectParts, to_parts
 from ._errors import CheckpointError
+from ._extension import encode_plain
 from ._paths import MAX_DEPTH, Path, dotted
 from ._shards import is_sharded
 
@@ -116,18 +117,10 @@ class _Encoder:
                 f"'{dotted(self.path)}' contains itself, or is nested more than {MAX_DEPTH} deep"
             )
         kind = type(value)
-        if value is None:
-            self.parts.append(b"N")
-        elif kind is bool:
-            self.parts.append(b"T" if value else b"F")
-        elif kind is int and -(2**63) <= value < 2**63:
-            self.parts.append(_INT.pack(b"i", value))
-        elif kind is float:
-            self.parts.append(_FLOAT.pack(b"f", value))
-        elif kind is str or kind is torch.torch_version.TorchVersion:
-            self.add_bytes(b"s", value.encode(errors="surrogatepass"))
-        elif kind is bytes:
-            self.add_bytes(b"b", value)
+        if encoded := encode_plain(value, MAX_DEPTH - depth):
+            self.parts.append(encoded)
+        elif kind is torch.torch_version.TorchVersion:
+            self.add_bytes(b"s", value.encode())
         elif kind is list or kind is tuple:
             self.parts.append(_COUNT.pack(b"l" if kind is list else b"t", len(value)))
             for item in value:

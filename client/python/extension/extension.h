@@ -72,3 +72,7 @@ bool append_new(PyObject *list, PyObject *item);
 
 PyObject *walk_dicts(PyObject *module, PyObject *arguments);
 PyObject *scan_leaves(PyObject *module, PyObject *arguments);
+
+/* ---- encode.c ---- */
+
+PyObject *encode_plain(PyObject *module, PyObject *arguments);

@@ -2,6 +2,7 @@
 #include "client/python/extension/extension.h"
 
 #include "client/python/extension/torch_types.h"
+#include "client/python/extension/walk_cache.h"
 #include "common/base/util.h"
 
 static PyObject *version(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
@@ -97,6 +98,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
         {"parse_milliseconds", parse_milliseconds, METH_VARARGS, NULL},
         {"parse_bytes", parse_bytes, METH_VARARGS, NULL},
         {"root_steps", root_steps, METH_VARARGS, NULL},
+        {"encode_plain", encode_plain, METH_VARARGS, NULL},
         {"walk_dicts", walk_dicts, METH_VARARGS, NULL},
         {"scan_leaves", scan_leaves, METH_VARARGS, NULL},
         {0},
@@ -111,7 +113,7 @@ PyMODINIT_FUNC PyInit__extension(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         !(errors_init() && torch_types_init() && add_constants(module) && state_type_init(module) &&
-          request_type_init(module) && client_type_init(module)))
+          request_type_init(module) && client_type_init(module) && walk_cache_type_init(module)))
         Py_CLEAR(module);
     return module;
 }

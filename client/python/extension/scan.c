@@ -7,14 +7,16 @@
 #include "client/python/extension/torch_types.h"
 #include "common/base/vec.h"
 
-enum object_mode {
-    OBJECTS_IGNORED,
-    OBJECTS_RECORDED,
-    OBJECTS_COMPARED, /* with the list that an earlier scan has recorded */
+/* Where a scan has found one leaf's objects, for the next scans to prefetch. */
+struct leaf_hints {
+    const void *leaf, *local_tensor, *spec, *placements, *first_placement, *tensor_meta;
+    const void *shard_order;
+    const void *shape; /* points into PyTorch's C++ object of the tensor */
 };
 
 struct scan {
-    enum object_mode mode;
+    bool compare; /* with an earlier scan's `objects`, instead of recording them */
+    struct leaf_hints *hints, *own_hints;          /* of all leaves, and of the current one */
     PyObject *objects, *meshes, *tensors, *others; /* lists */
     uint64_t *addresses;
     vec_u64 numbers;
@@ -24,8 +26,8 @@ struct scan {
 };
 
 static bool add_object(struct scan *scan, PyObject *object) {
-    if (scan->mode != OBJECTS_COMPARED)
-        return scan->mode == OBJECTS_IGNORED || PyList_Append(scan->objects, object) == 0;
+    if (!scan->compare)
+        return PyList_Append(scan->objects, object) == 0;
     PyObject *earlier = PyList_GetItem(scan->objects, scan->compared_count++);
     if (earlier != object && (!earlier || PyObject_RichCompareBool(earlier, object, Py_EQ) != 1)) {
         PyErr_Clear();
@@ -57,6 +59,7 @@ static bool scan_memory(struct scan *scan, PyObject *tensor, uint64_t *address) 
         dims << 32 | (uint64_t)found.lanes << 16 | (uint64_t)found.bits << 8 | found.code,
     };
     *address = (uintptr_t)found.data + found.byte_offset;
+    scan->own_hints->shape = found.shape;
     if (!vec_append(&scan->numbers, head, COUNT_OF(head)) ||
         !vec_append(&scan->numbers, found.shape, dims) ||
         !vec_append(&scan->numbers, found.strides, dims))
@@ -67,8 +70,9 @@ static bool scan_memory(struct scan *scan, PyObject *tensor, uint64_t *address) 
     return negated == Py_False;
 }
 
-static bool add_attribute(struct scan *scan, PyObject *spec, PyObject *name) {
+static bool add_attribute(struct scan *scan, PyObject *spec, PyObject *name, const void **hint) {
     PyObject *attribute = PyObject_GetAttr(spec, name);
+    *hint = attribute;
     bool ok = attribute && add_object(scan, attribute);
     Py_XDECREF(attribute);
     return ok;
@@ -80,10 +84,15 @@ static bool scan_sharding(struct scan *scan, PyObject *dtensor) {
     PyObject *mesh = spec ? PyObject_GetAttr(spec, torch.names.mesh) : NULL;
     PyObject *placements = mesh ? PyObject_GetAttr(spec, torch.names.placements) : NULL;
     Py_ssize_t count = placements ? PyTuple_Size(placements) : -1;
+    struct leaf_hints *hints = scan->own_hints;
+    hints->spec = spec;
+    hints->placements = placements;
+    hints->first_placement = count > 0 ? PyTuple_GetItem(placements, 0) : NULL;
     bool ok = count >= 0 && vec_push(&scan->numbers, (uintptr_t)mesh) &&
               (mesh == scan->last_mesh || PyList_Append(scan->meshes, mesh) == 0) &&
-              add_object(scan, placements) && add_attribute(scan, spec, torch.names.tensor_meta) &&
-              add_attribute(scan, spec, torch.names.shard_order);
+              add_object(scan, placements) &&
+              add_attribute(scan, spec, torch.names.tensor_meta, &hints->tensor_meta) &&
+              add_attribute(scan, spec, torch.names.shard_order, &hints->shard_order);
     /* Placements of two classes may compare equal, so their classes are recorded too. */
     for (Py_ssize_t i = 0; ok && i < count; i++)
         ok = vec_push(&scan->numbers, (uintptr_t)Py_TYPE(PyTuple_GetItem(placements, i)));
@@ -101,12 +110,13 @@ static PyObject *scan_simple_leaf(struct scan *scan, PyObject *leaf, uint64_t *a
     bool simple = false;
     if (Py_TYPE(leaf) == torch.dtensor) {
         local = PyObject_GetAttr(leaf, torch.names.local_tensor);
-        simple = local && Py_TYPE(local) == torch.tensor &&
-                 (scan->mode == OBJECTS_IGNORED || scan_sharding(scan, leaf));
+        simple = local && Py_TYPE(local) == torch.tensor && scan_sharding(scan, leaf);
     } else if (Py_TYPE(leaf) == torch.tensor || Py_TYPE(leaf) == torch.parameter) {
         local = Py_NewRef(leaf);
         simple = has_no_hooks(leaf);
     }
+    scan->own_hints->leaf = leaf;
+    scan->own_hints->local_tensor = local;
     if (simple && scan_memory(scan, local, address))
         return local;
     Py_XDECREF(local);
@@ -133,10 +143,26 @@ static bool scan_leaf(struct scan *scan, PyObject *entry, Py_ssize_t number) {
            append_new(scan->others, PyLong_FromSsize_t(number));
 }
 
+ALWAYS_INLINE void prefetch_leaf(const struct leaf_hints *hints) {
+    prefetch_object(hints->leaf);
+    prefetch_object(hints->local_tensor);
+    prefetch_object(hints->spec);
+    prefetch_object(hints->placements);
+    __builtin_prefetch(hints->first_placement);
+    __builtin_prefetch(hints->tensor_meta);
+    __builtin_prefetch(hints->shard_order);
+    /* The shape lies in the middle of the tensor's C++ object. */
+    for (intptr_t line = -1; line <= 2; line++)
+        __builtin_prefetch((const void *)((intptr_t)hints->shape + line * CACHE_LINE_BYTES));
+}
+
 static PyObject *run_scan(struct scan *scan, PyObject *leaves, Py_ssize_t count,
                           PyObject *addresses) {
     scan->addresses = (uint64_t *)PyBytes_AsString(addresses);
     for (Py_ssize_t number = 0; !scan->differs && number < count; number++) {
+        if (scan->compare && number + PREFETCH_DISTANCE < count)
+            prefetch_leaf(&scan->hints[number + PREFETCH_DISTANCE]);
+        scan->own_hints = &scan->hints[number];
         PyObject *entry = PyList_GetItem(leaves, number);
         if (!entry || !scan_leaf(scan, entry, number))
             return NULL;
@@ -150,18 +176,23 @@ static PyObject *run_scan(struct scan *scan, PyObject *leaves, Py_ssize_t count,
 
 PyObject *scan_leaves(PyObject *Py_UNUSED(module), PyObject *arguments) {
     struct scan scan = {0};
-    PyObject *leaves, *addresses = NULL, *result = NULL;
+    PyObject *leaves, *hints, *addresses = NULL, *result = NULL;
     int compare;
-    if (!PyArg_ParseTuple(arguments, "O!Op", &PyList_Type, &leaves, &scan.objects, &compare))
+    if (!PyArg_ParseTuple(arguments, "O!O!Yp", &PyList_Type, &leaves, &PyList_Type, &scan.objects,
+                          &hints, &compare))
         return NULL;
-    if (scan.objects != Py_None) {
-        if (!PyList_Check(scan.objects))
-            return PyErr_Format(PyExc_TypeError, "objects must be a list or None");
-        scan.mode = compare ? OBJECTS_COMPARED : OBJECTS_RECORDED;
-        untracked(scan.objects);
-    }
-    torch_types_find_dtensor();
+    scan.compare = compare;
     Py_ssize_t count = PyList_Size(leaves);
+    Py_ssize_t hints_size = count * (Py_ssize_t)sizeof *scan.hints;
+    if (compare && PyByteArray_Size(hints) != hints_size)
+        return new_none();
+    if (!compare && PyByteArray_Resize(hints, hints_size) < 0)
+        return NULL;
+    scan.hints = (struct leaf_hints *)PyByteArray_AsString(hints);
+    if (!compare)
+        memset(PyByteArray_AsString(hints), 0, (size_t)hints_size);
+    untracked(scan.objects);
+    torch_types_find_dtensor();
     if ((scan.tensors = untracked(PyList_New(0))) && (scan.others = PyList_New(0)) &&
         (scan.meshes = PyList_New(0)) &&
         (addresses = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(uint64_t))))

@@ -31,3 +31,27 @@ static inline PyObject *untracked(PyObject *container) {
         PyObject_GC_UnTrack(container);
     return container;
 }
+
+/* Returns a new tuple of the keys. */
+static inline PyObject *pack_path(PyObject *const *keys, Py_ssize_t depth) {
+    PyObject *path = PyTuple_New(depth);
+    for (Py_ssize_t i = 0; path && i < depth; i++)
+        PyTuple_SetItem(path, i, Py_NewRef(keys[i]));
+    return untracked(path);
+}
+
+/* A training step leaves a state's objects out of the CPU's caches, and the loops would spend most
+ * of their time waiting for memory. So they prefetch the addresses at which they last found the
+ * objects of the tensor that is this many positions ahead. A stale address is harmless. */
+enum {
+    PREFETCH_DISTANCE = 6,
+    CACHE_LINE_BYTES = 64,
+};
+
+/* GCC takes a function that only prefetches for one without effect, and removes its calls. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+ALWAYS_INLINE void prefetch_object(const void *object) {
+    __builtin_prefetch(object);
+    __builtin_prefetch((const void *)((uintptr_t)object + CACHE_LINE_BYTES - 1));
+}

@@ -1,31 +1,26 @@
 /* walk_dicts(): lists the tensors in nested dicts. Whatever is unusual is left to Python. */
 #include "client/python/extension/torch_types.h"
+#include "client/python/extension/walk_cache.h"
 
-enum walk_result {
-    WALK_FAILED = -1,
-    WALK_DECLINED, /* the node is no dict for this loop, and nothing was done */
-    WALK_DONE,
+struct walk {
+    PyObject *leaves, *visit;
+    struct walk_cache *cache;
+    PyObject *keys[DCP_MAX_DEPTH]; /* the path to the current item */
 };
-
-static PyObject *extend_path(PyObject *path, Py_ssize_t depth, PyObject *key) {
-    PyObject *longer = PyTuple_New(depth + 1);
-    for (Py_ssize_t i = 0; longer && i <= depth; i++)
-        PyTuple_SetItem(longer, i, Py_NewRef(i < depth ? PyTuple_GetItem(path, i) : key));
-    return untracked(longer);
-}
 
 static bool is_tensor(PyObject *item) {
     return Py_TYPE(item) == torch.dtensor || PyObject_TypeCheck(item, torch.tensor);
 }
 
-/* Any other subclass may stand for several tensors, so Python has to look at it. */
-static bool is_tensor_leaf(PyObject *item) {
+/* Returns the address of the plain tensor that has the item's memory, or NULL if there is none.
+ * Any other subclass may stand for several tensors, so Python has to look at it. */
+static const void *find_plain_tensor(PyObject *item) {
     if (Py_TYPE(item) != torch.dtensor)
-        return Py_TYPE(item) == torch.tensor || Py_TYPE(item) == torch.parameter;
+        return Py_TYPE(item) == torch.tensor || Py_TYPE(item) == torch.parameter ? item : NULL;
     PyObject *local = PyObject_GetAttr(item, torch.names.local_tensor);
     if (!local)
         PyErr_Clear();
-    bool plain = local && Py_TYPE(local) == torch.tensor;
+    const void *plain = local && Py_TYPE(local) == torch.tensor ? local : NULL;
     Py_XDECREF(local);
     return plain;
 }
@@ -47,43 +42,51 @@ static bool is_walkable(PyObject *node, Py_ssize_t depth) {
     return has_tensor || (first_dict && is_walkable(first_dict, depth + 1));
 }
 
-static enum walk_result walk(PyObject *node, PyObject *path, PyObject *leaves, PyObject *visit);
+static bool walk_dict(struct walk *walk, PyObject *dict, Py_ssize_t depth);
 
-static bool walk_item(PyObject *item, PyObject *path, PyObject *leaves, PyObject *visit) {
-    if (is_tensor_leaf(item))
-        return append_new(leaves, untracked(PyTuple_Pack(2, path, item)));
-    enum walk_result result = walk(item, path, leaves, visit);
-    if (result != WALK_DECLINED)
-        return result == WALK_DONE;
-    PyObject *returned = PyObject_CallFunctionObjArgs(visit, item, path, NULL);
-    Py_XDECREF(returned);
-    return returned != NULL;
+static bool walk_item(struct walk *walk, PyObject *dict, PyObject *item, Py_ssize_t depth) {
+    const void *plain = find_plain_tensor(item);
+    if (!plain && is_walkable(item, depth))
+        return walk_dict(walk, item, depth);
+    PyObject *path = plain ? walk_cache_next_path(walk->cache, walk->keys, depth,
+                                                  (struct walked_tensor){NULL, dict, item, plain})
+                           : pack_path(walk->keys, depth);
+    if (!path)
+        return false;
+    PyObject *result = plain ? untracked(PyTuple_Pack(2, path, item))
+                             : PyObject_CallFunctionObjArgs(walk->visit, item, path, NULL);
+    Py_DECREF(path);
+    bool ok = result && (!plain || PyList_Append(walk->leaves, result) == 0);
+    Py_XDECREF(result);
+    return ok;
 }
 
-static enum walk_result walk(PyObject *node, PyObject *path, PyObject *leaves, PyObject *visit) {
-    Py_ssize_t depth = PyTuple_Size(path);
-    if (!is_walkable(node, depth))
-        return WALK_DECLINED;
-    untracked(leaves);
+static bool walk_dict(struct walk *walk, PyObject *dict, Py_ssize_t depth) {
     bool ok = true;
     PyObject *key, *item;
-    for (Py_ssize_t position = 0; ok && PyDict_Next(node, &position, &key, &item);) {
-        /* A state_dict() that `visit` calls may remove the item from its dict. */
+    for (Py_ssize_t position = 0; ok && PyDict_Next(dict, &position, &key, &item);) {
+        /* A state_dict() that `visit` calls may remove the entry from its dict. */
+        walk->keys[depth] = Py_NewRef(key);
         Py_INCREF(item);
-        PyObject *item_path = extend_path(path, depth, key);
-        ok = item_path && walk_item(item, item_path, leaves, visit);
-        Py_XDECREF(item_path);
+        ok = walk_item(walk, dict, item, depth + 1);
         Py_DECREF(item);
+        Py_DECREF(key);
     }
-    return ok ? WALK_DONE : WALK_FAILED;
+    return ok;
 }
 
 PyObject *walk_dicts(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *node, *path, *leaves, *visit;
-    if (!PyArg_ParseTuple(arguments, "OO!O!O", &node, &PyTuple_Type, &path, &PyList_Type, &leaves,
-                          &visit))
+    PyObject *node, *path;
+    struct walk walk;
+    if (!PyArg_ParseTuple(arguments, "OO!O!OO!", &node, &PyTuple_Type, &path, &PyList_Type,
+                          &walk.leaves, &walk.visit, walk_cache_type, &walk.cache))
         return NULL;
     torch_types_find_dtensor();
-    enum walk_result result = walk(node, path, leaves, visit);
-    return result == WALK_FAILED ? NULL : PyBool_FromLong(result == WALK_DONE);
+    Py_ssize_t depth = PyTuple_Size(path);
+    if (!is_walkable(node, depth))
+        return PyBool_FromLong(false);
+    for (Py_ssize_t i = 0; i < depth; i++)
+        walk.keys[i] = PyTuple_GetItem(path, i);
+    untracked(walk.leaves);
+    return walk_dict(&walk, node, depth) ? PyBool_FromLong(true) : NULL;
 }
