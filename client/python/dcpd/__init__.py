@@ -3,13 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _passthrough
+from . import _libdcp, _passthrough  # noqa: F401 (_libdcp must load before the extension)
 from ._checkpointer import Checkpointer
 from ._deprecated import load_state_dict, save_state_dict
 from ._errors import CheckpointError
 from ._export import Export, export
+from ._extension import version as _version
 from ._load import LoadResult, load, load_sharded_optimizer_state_dict, read
-from ._native import version as _version
 from ._pending import PendingSave
 from ._rank_local import RNG, RankLocal
 from ._report import SaveReport
@@ -46,7 +46,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """With PyTorch's other names, `import dcpd as dcp` is the only change that a script needs."""
+    """Provides the other names of torch.distributed.checkpoint, so that `import dcpd as dcp` is the
+    only change that a script needs."""
     if name in ("StorageReader", "StorageWriter"):
         return getattr(importlib.import_module("._storage", __name__), name)
     return _passthrough.fetch("", name)

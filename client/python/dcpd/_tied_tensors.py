@@ -1,4 +1,4 @@
-"""Tensors that a state has under several names, as it has tied weights."""
+"""Finds tied tensors: those that a state has under several names, such as tied weights."""
 
 import collections
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ._paths import Path
-from ._walk import Survey
+from ._scan import TensorScan
 
 
 def _plain_memory(tensor: Any) -> torch.Tensor | None:
@@ -15,9 +15,10 @@ def _plain_memory(tensor: Any) -> torch.Tensor | None:
     return local if plain and local.layout is torch.strided and not local.is_nested else None
 
 
-def find_ties(tensors: list[tuple[Path, Any]], survey: Survey) -> list[list[Path]]:
-    addresses = survey.addresses.tolist()
-    for number in survey.others:
+def find_ties(tensors: list[tuple[Path, Any]], scan: TensorScan) -> list[list[Path]]:
+    """Returns the groups of paths whose tensors are the same view of the same memory."""
+    addresses = scan.addresses.tolist()
+    for number in scan.others:
         local = _plain_memory(tensors[number][1])
         addresses[number] = 0 if local is None else local.data_ptr()
     if len(set(addresses)) == len(addresses):
@@ -26,7 +27,7 @@ def find_ties(tensors: list[tuple[Path, Any]], survey: Survey) -> list[list[Path
     by_address: dict[int, list[tuple[Path, Any, torch.Tensor]]] = {}
     for (path, tensor), address in zip(tensors, addresses, strict=True):
         if counts[address] > 1 and (local := _plain_memory(tensor)) is not None:
-            # An empty shard has no address, but its storage is still its own.
+            # An empty shard has no address, so its storage identifies it.
             address = address or local.untyped_storage()._cdata
             by_address.setdefault(address, []).append((path, tensor, local))
 
