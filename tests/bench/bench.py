@@ -1,7 +1,8 @@
 """Times dcpd, its peers and the machine's floors, interleaved in one run, and checks every loaded
 byte. Exits with 1 if a target is missed. `tests/bench/run plan`, `commit`, `formats` and
 `snapshots` time the coordinator; a commit; exports and quantized loads; and replicas. `s3`,
-`hugging_face` and `frameworks` time a bucket and the integrations."""
+`hugging_face` and `frameworks` time a bucket and the integrations. `lazy_stall` times a lazy
+Checkpointer on an FSDP2 model."""
 
 import argparse
 import json

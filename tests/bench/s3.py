@@ -28,7 +28,7 @@ import workloads
 from processes import ROOT, run_ranks
 from report import print_ratios
 
-sys.path.append(str(ROOT / "tests/system"))
+sys.path.append(str(ROOT / "tests/system/support"))
 from buckets import Server
 
 PIECE = 1 << 20

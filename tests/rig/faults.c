@@ -1,11 +1,13 @@
 /* Preloaded into a daemon, this makes its storage misbehave. While the folder $DCPD_TEST_FAULTS
  * holds a file named after a call, that call fails with the errno written in the file, or waits for
- * the file to go if that is 0. Text after the number confines this to paths that contain it. */
+ * the file to go if that is 0. Text after the number confines this to paths that contain it.
+ * A call that waits creates the file "CALL.stalled" there, which the test can wait for. */
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,6 +26,9 @@ static int fault(const char *call, int descriptor) {
             return 0;
         if (code)
             return errno = code;
+        char notice[PATH_MAX + 16];
+        snprintf(notice, sizeof notice, "%s.stalled", path);
+        (void)mknod(notice, S_IFREG | 0600, 0);
     }
     return 0;
 }

@@ -1,5 +1,5 @@
 /* Makes one call of a rigged program fail. The test sets the trap in the file "trap" of the folder
- * $DCPD_TEST_FAULTS, which both have mapped; tests/system/rig.py is its side. */
+ * $DCPD_TEST_FAULTS, which both have mapped; tests/system/support/programs.py is its side. */
 #pragma once
 
 #include <stdbool.h>

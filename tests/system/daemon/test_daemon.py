@@ -151,8 +151,8 @@ def hello(protocol=PROTOCOL, rest=b""):
 def test_the_handshake_says_which_side_to_upgrade(daemon):
     assert dcpd.__version__.encode() in exchange(daemon, hello())
     assert b"upgrade" not in exchange(daemon, hello())
-    assert b"upgrade the daemon" in exchange(daemon, hello(PROTOCOL + 1))
-    assert b"upgrade the client" in exchange(daemon, hello(PROTOCOL - 1))
+    assert b"restart the daemon" in exchange(daemon, hello(PROTOCOL + 1))
+    assert b"restart the job" in exchange(daemon, hello(PROTOCOL - 1))
 
 
 def test_garbage_ends_only_its_own_connection(daemon, tmp_path):

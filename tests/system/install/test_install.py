@@ -35,7 +35,7 @@ loaded = {"w": torch.zeros(5, dtype=torch.int64)}
 dcpd.load(loaded, "checkpoint")
 assert loaded["w"].tolist() == [0, 1, 2, 3, 4]
 own = {line.split()[-1] for line in open("/proc/self/maps") if sys.argv[1] in line}
-assert {path.rpartition("/")[2] for path in own} == {"libdcp.so", "libwalk.so"}, own
+assert {path.rpartition("/")[2] for path in own} == {"libdcp.so", "_extension.abi3.so"}, own
 """
 GLIBC = {"libc", "libm", "libdl", "librt", "libpthread", "ld"}
 
@@ -131,14 +131,17 @@ def mapped_by(pid):
 
 
 def test_the_wheel_needs_only_libc(wheel, runtime, tmp_path):
-    tag = f"py3-none-manylinux_2_28_{platform.machine()}"
+    tag = f"cp310-abi3-manylinux_2_28_{platform.machine()}"
     assert wheel.name == f"dcpd-{dcpd.__version__}-{tag}.whl"
     target = tmp_path / "target"
     pip_install(wheel, target)
     assert f"Tag: {tag}\n" in next(target.glob("*.dist-info/WHEEL")).read_text()
-    for program in ("bin/dcpctl", "dcpd/bin/dcpd", "dcpd/lib/libdcp.so", "dcpd/lib/libwalk.so"):
+    for program in ("bin/dcpctl", "dcpd/bin/dcpd", "dcpd/lib/libdcp.so"):
         assert needed_by(target / program) <= GLIBC
         assert "PATH)" not in run("readelf", "-d", target / program)
+    extension = target / "dcpd/_extension.abi3.so"
+    assert needed_by(extension) <= GLIBC | {"libdcp"}
+    assert "PATH)" not in run("readelf", "-d", extension)
     versions = run("readelf", "-V", *target.rglob("*.so*"), target / "dcpd/bin/dcpd")
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", versions))) <= 28
     (crypto,) = target.rglob("libcrypto*")

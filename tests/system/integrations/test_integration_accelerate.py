@@ -3,14 +3,13 @@
 import pickle
 import subprocess
 import sys
-import threading
 
 import accelerate
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from dcpd.integrations.accelerate import Accelerator
-from harness import ROOT, die, raises, wait_until
+from harness import ROOT, die, raises
 from hugging_face import (
     build,
     die_together,
@@ -21,6 +20,7 @@ from hugging_face import (
     use_fsdp2,
     weights,
 )
+from waiting import once_blocked, wait_until
 
 STOCK = accelerate.Accelerator
 LONG = pytest.mark.long
@@ -95,7 +95,7 @@ def undisturbed(ranks, **options):
     ],
 )
 def test_a_killed_run_ends_the_same(daemon, tmp_path, ranks, options):
-    @launched(ranks)
+    @launched(ranks, killed=True)
     def _(rank):
         Training(Accelerator, tmp_path, limit=2, **options).run(4, save_every=2)
         die_together()
@@ -152,7 +152,7 @@ def test_accelerates_own_checkpoints_load_and_rotate(daemon, tmp_path):
 
 
 def test_a_resume_waits_for_the_save_of_a_killed_run(daemon, tmp_path):
-    @launched(1)
+    @launched(1, killed=True)
     def _(rank):
         training = Training(Accelerator, tmp_path, limit=1)
         training.run(2, save_every=2)
@@ -166,8 +166,8 @@ def test_a_resume_waits_for_the_save_of_a_killed_run(daemon, tmp_path):
     @launched(1)
     def _(rank):
         training = Training(Accelerator, tmp_path)
-        threading.Timer(0.5, daemon.mend).start()
-        training.accelerator.load_state()
+        with once_blocked(daemon.mend):
+            training.accelerator.load_state()
         assert training.progress.step == 4
 
 

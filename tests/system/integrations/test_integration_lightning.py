@@ -2,13 +2,13 @@
 
 import argparse
 import collections
+import contextlib
 import errno
 import fractions
 import os
 import pickle
 import subprocess
 import sys
-import threading
 
 import dcpd
 import lightning
@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from cluster import free_port, spread_over
 from dcpd.integrations import lightning as ours
-from harness import ROOT, Ranks, assert_same, die, on_ranks, raises, wait_until
+from harness import ROOT, Ranks, assert_same, die, on_ranks, raises
 from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -30,6 +30,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from waiting import once_blocked, wait_until
 
 long = pytest.mark.long
 CPU = torch.device("cpu")
@@ -185,7 +186,9 @@ def test_a_run_that_is_killed_during_a_write_ends_as_one_that_went_on(
     daemon, tmp_path, kind, ranks
 ):
     stall, kill = at_start_of(1, lambda: stall_after_saves(daemon)), at_start_of(2, die)
-    killed = Ranks(ranks, lambda _: fit(kind, tmp_path / "run", 4, stall, kill, save_last=True))
+    killed = Ranks(
+        ranks, lambda _: fit(kind, tmp_path / "run", 4, stall, kill, save_last=True), killed=True
+    )
     assert killed.results() == [None] * ranks
     assert (tmp_path / "run/epoch=0.ckpt/manifest.dcpd").exists()
     assert not (tmp_path / "run/epoch=1.ckpt/manifest.dcpd").exists()
@@ -275,9 +278,10 @@ def test_a_failed_save_is_raised_and_leaves_the_one_before(daemon, tmp_path):
 @pytest.mark.filterwarnings("ignore:the save to")
 def test_after_a_lost_node_the_link_stands_for_the_last_whole_checkpoint(daemon, tmp_path):
     stall, kill = at_start_of(1, lambda: stall_after_saves(daemon)), at_start_of(3, die)
-    Ranks(1, lambda _: fit("one", tmp_path, 4, stall, kill, save_last="link")).results()
-    daemon.process.kill()
-    daemon.process.wait()
+    Ranks(
+        1, lambda _: fit("one", tmp_path, 4, stall, kill, save_last="link"), killed=True
+    ).results()
+    daemon.kill()
     daemon.mend()
     daemon.start()
     assert (tmp_path / "last.ckpt").resolve().name == "epoch=2.ckpt"
@@ -317,9 +321,9 @@ def test_a_rank_on_another_node_waits_for_the_write_of_rank_0(nodes, tmp_path):
         ours.wait_for_saves()
         if rank == 0:
             nodes[0].stall()
-            threading.Timer(0.5, nodes[0].mend).start()
         fabric.save(tmp_path / "state", {"w": torch.ones(3)})
-        assert fabric.load(tmp_path / "state")["w"].tolist() == [1, 1, 1]
+        with once_blocked(nodes[0].mend) if rank == 1 else contextlib.nullcontext():
+            assert fabric.load(tmp_path / "state")["w"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("padding", [0, 2**20])
@@ -410,7 +414,9 @@ def fabric_run(kind, path, steps, seed, killed_after=None):
     "kind", ["fsdp2", pytest.param("fsdp1", marks=long), pytest.param("ddp", marks=long)]
 )
 def test_fabric_resumes_after_a_kill_and_on_other_ranks(daemon, tmp_path, kind):
-    Ranks(2, lambda _: fabric_run(kind, tmp_path / "run", 4, 0, killed_after=2)).results()
+    Ranks(
+        2, lambda _: fabric_run(kind, tmp_path / "run", 4, 0, killed_after=2), killed=True
+    ).results()
 
     @on_ranks(2)
     def results(rank):
@@ -455,7 +461,11 @@ trainer.fit(model, test.batches())
 best = test.ours.load_from_checkpoint(test.Model, trainer.checkpoint_callback.best_model_path)
 test.assert_same(best.state_dict(), model.state_dict())
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tests/system")
+    subprocess.run(
+        [sys.executable, "-c", script],
+        check=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
 
 
 @long

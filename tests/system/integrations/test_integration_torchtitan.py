@@ -120,7 +120,7 @@ def test_a_run_that_is_killed_ends_as_one_that_went_on(daemon, tmp_path, config,
         dist.barrier()
         die()
 
-    assert Ranks(2, killed).results() == [None] * 2
+    assert Ranks(2, killed, killed=True).results() == [None] * 2
 
     @on_ranks(2)
     def _(rank):

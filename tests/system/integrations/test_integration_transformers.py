@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from dcpd.integrations.transformers import Trainer, TrainerMixin
-from harness import BUILD, ROOT, dcpctl, die, raises, wait_until
+from harness import BUILD, ROOT, dcpctl, die, raises
 from hugging_face import (
     LLAMA,
     build,
@@ -29,6 +29,7 @@ from hugging_face import (
     use_fsdp2,
     weights,
 )
+from waiting import wait_until
 
 STOCK = transformers.Trainer
 LONG = pytest.mark.long
@@ -83,7 +84,7 @@ class Steps(transformers.TrainerCallback):
 def train(kind, out, ranks=1, resume=None, make=None, fsdp=False, killed_after=None, **options):
     """Returns the weights at the end, and the steps that this attempt has taken."""
 
-    @launched(ranks)
+    @launched(ranks, killed=killed_after is not None)
     def results(rank):
         if fsdp:
             use_fsdp2()
@@ -94,7 +95,6 @@ def train(kind, out, ranks=1, resume=None, make=None, fsdp=False, killed_after=N
         assert not fsdp or all(hasattr(p, "full_tensor") for p in trainer.model.parameters())
         return weights(trainer.model), steps.taken
 
-    assert (results[0] is None) == (killed_after is not None)
     return results[0]
 
 
@@ -216,7 +216,7 @@ def test_a_kill_at_any_change_to_the_folders_loses_no_checkpoint(daemon, tmp_pat
 
     for fatal in itertools.count():
         out = tmp_path / str(fatal)
-        if launched(1)(lambda rank, out=out, fatal=fatal: attempt(out, fatal))[0]:
+        if launched(1, may_die=True)(lambda rank, out=out, fatal=fatal: attempt(out, fatal))[0]:
             break
         # A new run completes what it finds before it trains.
         train(Trainer, out, callbacks=[At(0, die)], killed_after=-1, **run)
@@ -251,7 +251,7 @@ def test_kills_at_random_times_change_nothing(daemon, tmp_path):
     actual = None
     while not actual:
         delay = delays.uniform(0, 0.5)
-        actual = launched(1)(lambda rank, delay=delay: attempt(delay))[0]
+        actual = launched(1, may_die=True)(lambda rank, delay=delay: attempt(delay))[0]
     steps = [*map(int, log.read_text().split())]
     assert actual == expected and {b - a for a, b in itertools.pairwise(steps)} <= {0, 1}
     assert names_in(out) == ["checkpoint-148", "checkpoint-150"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as stock
 from cluster import served_by, spread_over
+from frozen_model import FROZEN_BYTES, build, train, weights
 from harness import (
     FORK,
     Ranks,
@@ -21,12 +22,11 @@ from harness import (
     on_ranks,
     raises,
     sharded,
-    wait_until,
-    write_hub,
+    write_hugging_face,
 )
-from runs import assert_stored, await_root, replace, run, state_at
+from runs import assert_stored, await_root, run, state_at
 from safetensors.torch import load_file
-from test_frozen import FROZEN_BYTES, build, train, weights
+from waiting import wait_until
 
 THREE_PARTS = 5000  # rows
 
@@ -107,7 +107,7 @@ def test_the_survivor_flushes_a_lost_nodes_snapshot(nodes, bucket):
 
     options = {"memory_every": 1, "replicas": 1}
     run(2, root, 3, environment, killed=True, before_end=replicated, **options)
-    replace(nodes[0])
+    nodes[0].replace()
     wait_until(lambda: "run/step-3/manifest.dcpd" in bucket.objects())
     assert_stored(root, [3])
 
@@ -170,7 +170,7 @@ def test_frozen_weights_are_copied_on_the_server(daemon, bucket):
 
 def test_other_formats_load_from_a_bucket_and_export_to_one(daemon, bucket, tmp_path):
     state = {"a": numbered(30, 20), "b": numbered(7, start=5)}
-    write_hub(tmp_path / "hub", {"a": state["a"]}, {"b": state["b"]})
+    write_hugging_face(tmp_path / "hub", {"a": state["a"]}, {"b": state["b"]})
     on_ranks(1)(lambda _: stock.save(state, checkpoint_id=tmp_path / "stock", no_dist=True) and 0)
     torch.save(state, tmp_path / "state.pt")
     for name in ("hub", "stock"):

@@ -2,9 +2,10 @@
 
 import dcpd
 import pytest
-from harness import Ranks, long, on_ranks, raises, wait_until
-from runs import assert_stored, replace, run, state_at
+from harness import Ranks, long, on_ranks, raises
+from runs import assert_stored, run, state_at
 from test_s3 import THREE_PARTS, assert_loads, save
+from waiting import wait_until
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_what_a_crash_left_is_cleared_and_cannot_commit(daemon, bucket):
 
     ranks = Ranks(1, attempt)
     wait_until(lambda: bucket.relay.requests("fault hold"))
-    replace(daemon)
+    daemon.replace()
     ranks.results()
     assert bucket.uploads()
     assert run(1, bucket.url, 3, every=3, keep=3) == (1, "storage")

@@ -7,10 +7,11 @@ import ssl
 import dcpd
 import pytest
 from buckets import Server
-from harness import dcpctl, on_ranks, raises, wait_until
+from harness import dcpctl, on_ranks, raises
 from runs import assert_stored, await_root, run, state_at
 from s3_relay import KEY, SECRET, TEMPORARY_SECRET, Relay
 from test_s3 import THREE_PARTS, assert_loads, save
+from waiting import wait_until
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ def test_a_checkpointer_fences_the_optimizer_and_captures_the_rest(daemon, tmp_p
 def test_the_fence_holds_for_whichever_optimizer_steps(daemon, tmp_path, monkeypatch, form):
     go = FORK.Event()
     # Any weight that was cloned would make the call wait for the other rank.
-    monkeypatch.setattr(_lazy, "MOST_CLONED_BYTES", 1000)
+    monkeypatch.setattr(_lazy, "MAX_CLONED_BYTES", 1000)
 
     @on_ranks(2)
     def _(rank):

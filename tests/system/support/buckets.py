@@ -8,8 +8,8 @@ import uuid
 
 import boto3
 from cluster import free_port
-from harness import wait_until
 from s3_relay import KEY, SECRET, Relay
+from waiting import wait_until
 
 # With these, no AWS library looks for an account or leaves this machine.
 NO_ACCOUNT = {

@@ -13,11 +13,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from .. import _native
-from .._adapter import adapter_files, adapter_names, origins, read_tensors, stand_ins
+from .._adapter import adapter_files, adapter_names, origins, placeholder_state, read_tensors
 from .._export import Export
 from .._job import Job
-from .._meeting import job_name
 from .._paths import unwrapped
+from .._rendezvous import job_name
 
 KEY = "model"
 # That of save_pretrained().
@@ -69,7 +69,9 @@ class ModelFiles:
         self._is_wrapped = False
 
     def _plan(self) -> None:
-        self._like = {n: t for n, t in stand_ins(self._model).items() if n not in self.left_out}
+        self._like = {
+            n: t for n, t in placeholder_state(self._model).items() if n not in self.left_out
+        }
         if self.in_background and isinstance(self._model, transformers.PreTrainedModel):
             self._find_renames()
 

@@ -73,10 +73,10 @@ class _Root(Checkpointer):
         states[stock.MODEL].load_state_dict(flat)
         return result
 
-    def _rehearse(self, *arguments: Any) -> None:
+    def _dry_run(self, *arguments: Any) -> None:
         # Before the first step, asking the optimizers for their state would make them step.
         if self._reached:
-            super()._rehearse(*arguments)
+            super()._dry_run(*arguments)
 
 
 class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]

@@ -133,7 +133,7 @@ class _Root(Checkpointer):
 
     def needs_state(self) -> bool:
         """Whether step() may walk the state: for a snapshot, or to try it out at the start."""
-        return self._memory_steps > 0 or self._rehearsal_due
+        return self._memory_steps > 0 or self._dry_run_due
 
     def close_quietly(self, clean: bool) -> None:
         """The Trainer's settings decide whether the last steps are saved."""
