@@ -5,6 +5,7 @@ import os
 import pathlib
 import shutil
 import subprocess
+import sys
 
 import dcpd
 import pytest
@@ -54,6 +55,12 @@ def slurm(tmp_path, monkeypatch):
     first_job = 10 * os.getpid()
     (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path, first_job=first_job))
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    # An environment that borrows its PyTorch has no torchrun, and the other one's would run the
+    # ranks with a Python that has another dcpd, or none.
+    (torchrun := tmp_path / "bin" / "torchrun").parent.mkdir()
+    torchrun.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m torch.distributed.run "$@"\n')
+    torchrun.chmod(0o755)
+    monkeypatch.setenv("PATH", str(torchrun.parent), prepend=os.pathsep)
     process = subprocess.Popen(
         ["unshare", "-npuf", "--mount-proc", "--kill-child", "sh", "-c", BOOT]
     )
@@ -84,6 +91,7 @@ def test_a_job_loses_no_step_to_a_preemption_or_its_time_limit(slurm, tmp_path):
         return slurm("squeue", "-h", "-j", job, "-o", "%T").strip()
 
     def staged():
+        assert state(), f"the job has ended:\n{output.read_text()}"
         text = slurm("dcpctl", "status", "--address", f"/tmp/dcpd-job-{job}.sock")
         rows = [line.split() for line in text.partition("\nROOT")[2].splitlines()]
         return int(rows[1][2]) if rows and rows[1][2].isdigit() else -1
@@ -102,7 +110,9 @@ def test_a_job_loses_no_step_to_a_preemption_or_its_time_limit(slurm, tmp_path):
         wait_until(lambda: state() == "PENDING", 100)
         saved = dcpd.steps(root)[-1]
         assert saved >= reached
-        slurm("scontrol", "update", f"job={job}", "StartTime=now")
+        # Slurm delays a requeued job for minutes. It refuses one that starts within the same second
+        # in which the credential of its last run was revoked.
+        slurm("scontrol", "update", f"job={job}", "StartTime=now+2")
         wait_until(lambda saved=saved: f"dcpd: resumed step {saved} " in output.read_text(), 200)
 
 
