@@ -1,5 +1,5 @@
-# Prometheus's alert rules for dcpd. They take the scrape job to be named dcpd. Suit the times to
-# how often your jobs save.
+# Prometheus's alert rules for dcpd. They assume that the scrape job is named dcpd. Adapt the
+# times to how often your jobs save.
 groups:
   - name: dcpd
     rules:

@@ -37,14 +37,14 @@ spec:
       containers:
         - name: dcpd
           image: dcpd-train:local
-          # Folders reach it as open descriptors, so it mounts no checkpoints.
+          # Folders reach the daemon as open descriptors, so it mounts no checkpoints.
           command: [dcpd, --listen, "unix:/run/dcpd/dcpd.sock"]
           env:
             - {name: DCPD_MEMORY, value: 80%}
             - {name: DCPD_METRICS_LISTEN, value: "0.0.0.0:7422"}
             - name: DCPD_NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            # It sees every GPU, and takes none from the scheduler.
+            # The daemon sees every GPU, and takes none from the scheduler.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           resources:
             requests: {cpu: "2", memory: 256Gi}
@@ -99,7 +99,7 @@ spec:
             - name: DCPD_PEER_HOST
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           resources:
-            # Images count against the cgroup that first touches them, which can be this one.
+            # Staging buffers count against the cgroup that first touches them, which can be this one.
             limits: {nvidia.com/gpu: "8", memory: 768Gi}
           securityContext: {runAsUser: 1000, runAsGroup: 1000, allowPrivilegeEscalation: false}
           volumeMounts:
