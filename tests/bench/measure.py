@@ -11,6 +11,7 @@ import time
 import warnings
 
 import contestants
+import dcpd
 import torch
 import torch.distributed as dist
 import workloads
@@ -19,6 +20,8 @@ from processes import cores_each, memory_available
 
 # The first saves touch memory and fill caches.
 WARM_UP = 2
+# Seconds of training before a Checkpointer's first save.
+TRAINING = 5
 
 
 def join(rank, options, port):
@@ -255,6 +258,25 @@ def first_save(rank, options, port, results, name):
         run.remove(options.folder / "first")
         contestant.close()
     leave(results, run.summary(1))
+
+
+def scheduled_saves(rank, options, port, results):
+    """A new Checkpointer, with a new daemon, that saves after each few seconds of training."""
+    join(rank, options, port)
+    run = Run(options, "dense", with_floors=False)
+    folder = options.folder / "scheduled"
+    with dcpd.Checkpointer(folder, run.state, every=2, keep=1) as checkpointer:
+        for step in range(2, 10, 2):
+            checkpointer.step(step - 1)
+            end = time.perf_counter() + TRAINING
+            while time.perf_counter() < end:
+                python_step()
+            name = "first save" if step == 2 else "later saves"
+            run.times[name, "stall"].append(run.timed(checkpointer.step, step))
+    run.measure_load("first save", contestants.Dcpd(), folder / f"step-{step}")
+    del run.times["first save", "load"]
+    run.remove(folder)
+    leave(results, run.summary(step))
 
 
 def alone(rank, options, port, results, workload, scale, rounds):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import measure
 import plan
-import snapshots
+import restores
 import workloads
 from processes import memory_available, run_ranks
 
@@ -53,18 +53,23 @@ def compared(options, workload, rounds):
 def dense(options):
     table = compared(options, "dense", options.rounds)
     ratios = [
-        Ratio("stall / copy floor", table.over_floor("stall"), 1.25),
+        Ratio("stall / copy floor", table.over_floor("stall"), 1.15),
         Ratio("lazy stall / copy floor", table.over_floor("stall", "dcpd, lazy"), 0.05),
         Ratio("durable / disk floor", table.over_floor("durable"), 1.25),
         Ratio("CPU time / that of both floors", table.over_floor("cpu"), 1.5),
-        Ratio("cold load: share of the read rate", 1 / table.over_floor("load"), least=0.85),
+        Ratio("cold load: share of the read rate", 1 / table.over_floor("load"), least=0.9),
         Ratio(
             "to columns: share of the read rate",
             table.median("floor", "load") / table.median("dcpd", "columns"),
-            least=0.7,
+            least=0.8,
         ),
         *(ratio for what in ("stall", "durable", "load") for ratio in table.leads(what, 1)),
-        *table.leads("slowdown", 3, "dcp."),
+        Ratio(
+            "steps during the write / during a plain write",
+            (1 + table.median("dcpd", "slowdown")) / (1 + table.median("floor", "slowdown")),
+            1.1,
+        ),
+        *table.leads("slowdown", among="dcp."),
         *table.leads("lost", among="dcp."),
         Ratio("daemon's MiB beyond its staging buffers", table.daemon_bytes / 2**20, 64),
     ]
@@ -76,11 +81,12 @@ def dense(options):
 
 def many(options):
     table = compared(options, "many", options.rounds)
-    ratios = [*table.leads("stall", 50), *table.leads("durable", 25), *table.leads("load", 25)]
-    for what in ("stall", "durable", "load"):
+    ratios = []
+    for what, most in (("stall", 2.5), ("durable", 1.2), ("load", 3)):
+        ratios += table.leads(what)
         if table.peers(what, "dcp.")[:1] != table.peers(what)[:1]:
             ratios += table.leads(what, among="dcp.")
-        ratios.append(Ratio(f"{what} / floor", table.over_floor(what)))
+        ratios.append(Ratio(f"{what} / floor", table.over_floor(what), most))
     return [table], ratios
 
 
@@ -98,16 +104,31 @@ def first(options):
             for key, seconds in found["times"].items():
                 times[key] += seconds
     table = Table("the very first save of dense", found | {"times": times})
-    return [table], [*table.leads("stall", 1), *table.leads("durable", 1)]
+    times = collections.defaultdict(list)
+    for _ in range(options.rounds):
+        found, _ = run_ranks(measure.scheduled_saves, options)
+        for key, seconds in found["times"].items():
+            times[key] += seconds
+    scheduled = Table("a Checkpointer's saves of dense", found | {"times": times})
+    warm = scheduled.median("first save", "stall") / scheduled.median("later saves", "stall")
+    return [table, scheduled], [
+        *table.leads("stall", 1),
+        *table.leads("durable", 1),
+        Ratio("a Checkpointer's first stall / its later ones", warm, 1.5),
+    ]
 
 
 def restore(options):
     with tempfile.TemporaryDirectory(prefix="dcpd-bench-") as runtime:
-        found = snapshots.time_restores(options, runtime)
-    times = {("floor", "load"): found["copy floor"], ("dcpd", "load"): found["restore"]}
+        found = restores.time_restores(options, runtime)
+    times = {(name, "load"): seconds for name, seconds in found.items()}
     size = {"bytes": workloads.bytes_of("dense", options.scale), "tensors": None}
     table = Table("a restore of dense from memory", size | {"times": times})
-    return [table], [Ratio("restore / copy floor", table.over_floor("load"), 1.5)]
+    again = table.median("dcpd, again", "load") / table.median("floor, again", "load")
+    return [table], [
+        Ratio("restore / copy floor", table.over_floor("load"), 1.5),
+        Ratio("second restore / copy from touched memory", again, 1.3),
+    ]
 
 
 def largest_scale(options):

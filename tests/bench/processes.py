@@ -1,6 +1,7 @@
 """The daemons and ranks of a benchmark."""
 
 import contextlib
+import json
 import os
 import pathlib
 import socket
@@ -65,6 +66,18 @@ class Daemon:
         self.process.terminate()
         self.process.wait()
         os.environ.pop("BENCH_DAEMON", None)
+
+
+def root_status():
+    status = subprocess.run(["dcpctl", "status", "--json"], capture_output=True, check=True)
+    return json.loads(status.stdout)["roots"][0]
+
+
+def await_root(name, value):
+    """Polls seldom, since each poll takes a core from what is being timed."""
+    while (status := root_status())[name] != value:
+        time.sleep(0.5)
+    return status
 
 
 def free_port():

@@ -1,85 +1,24 @@
-"""Times a restore of the dense state from memory and its replication, beside the machine's floors,
-and checks every byte. Exits with 1 if a target is missed."""
+"""Times the replication of the dense state's snapshots, beside the machine's floors. Exits with 1 if
+a target is missed."""
 
 import argparse
-import collections
 import concurrent.futures
 import contextlib
-import ctypes
-import json
-import mmap
 import os
 import pathlib
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 
 import dcpd
 import measure
 import torch.distributed as dist
-import workloads
-from processes import Daemon, free_port, spawn_ranks
+from processes import Daemon, await_root, free_port, spawn_ranks
 from report import print_ratios
 
 # After so many snapshots, every staging buffer has been touched.
 WARM_UP = 4
-
-
-def root_status():
-    status = subprocess.run(["dcpctl", "status", "--json"], capture_output=True, check=True)
-    return json.loads(status.stdout)["roots"][0]
-
-
-def await_root(name, value):
-    """Polls seldom, since each poll takes a core from what is being timed."""
-    while (status := root_status())[name] != value:
-        time.sleep(0.5)
-    return status
-
-
-def copy_floor(run):
-    """The fastest copy back into the tensors from a memfd that has just been mapped."""
-    descriptor = os.memfd_create("floor")
-    for tensor in run.tensors:
-        os.write(descriptor, tensor.numpy().tobytes())
-
-    def copy(kernel, flags):
-        staging = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | flags)
-        mapped.append(staging)
-        run.floors.copy(
-            kernel, ctypes.addressof(ctypes.c_char.from_buffer(staging)), to_staging=False
-        )
-
-    times, mapped = [], []
-    for kernel in run.kernels:
-        for flags in (0, mmap.MAP_POPULATE):
-            times.append(run.timed(copy, kernel, flags))
-            mapped.pop().close()
-    os.close(descriptor)
-    return min(times)
-
-
-def restore(rank, options, port, results):
-    """The first of these processes takes the snapshot. Each ends without closing."""
-    measure.join(rank, options, port)
-    run = measure.Run(options, "dense")
-    saver = dcpd.Checkpointer(options.folder / "restored", run.state, memory_every=1)
-    if dcpd.steps(options.folder / "restored"):
-        floor = copy_floor(run)
-        for tensor in run.tensors:
-            tensor.zero_()
-        seconds = run.timed(saver.resume)
-        assert saver.resumed_from == "memory" and workloads.holds(run.state)
-    else:
-        floor = seconds = None
-        saver.step(1)
-    if rank == 0:
-        results.put((floor, seconds))
-    dist.barrier()
-    os._exit(0)
 
 
 def stream_floor(run, ends, secure):
@@ -122,18 +61,6 @@ def replicate(rank, options, port, results, addresses, secure):
     dist.destroy_process_group()
 
 
-def time_restores(options, runtime):
-    times = collections.defaultdict(list)
-    with contextlib.closing(Daemon(f"{runtime}/only")):
-        for _ in range(1 + options.rounds):
-            floor, seconds = spawn_ranks(restore, options)
-            await_root("in_use", False)
-            if seconds:
-                times["copy floor"].append(floor)
-                times["restore"].append(seconds)
-    return times
-
-
 def time_replicas(options, runtime, secure):
     """Also returns the highest share of a daemon's budget that staging buffers have taken."""
     service = () if secure else ("--peer-listen", f"127.0.0.1:{free_port()}")
@@ -152,15 +79,10 @@ def time_replicas(options, runtime, secure):
 
 def main():
     parser = argparse.ArgumentParser(prog="tests/bench/run snapshots", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help="restore, replicas (default: both)"
-    )
     parser.add_argument("--folder", default="/var/tmp", help="where flushes go")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="the share of the tensors to use")
     options = parser.parse_args()
-    if unknown := set(options.parts) - {"restore", "replicas"}:
-        parser.error(f"there is no part {unknown.pop()}")
     options.ranks = 2
 
     rows, ratios = {}, []
@@ -173,10 +95,7 @@ def main():
         def ratio(over, under):
             return statistics.median(rows[over]) / statistics.median(rows[under])
 
-        if options.parts != ["replicas"]:
-            rows |= time_restores(options, runtime)
-            ratios.append(("restore / floor", ratio("restore", "copy floor"), 1.5))
-        for link in () if options.parts == ["restore"] else ("TCP", "TLS"):
+        for link in ("TCP", "TLS"):
             times, share = time_replicas(options, runtime, link == "TLS")
             rows |= {f"{name}, {link}": seconds for name, seconds in times.items()}
             slowness = ratio(f"replica, {link}", f"stream, {link}")
