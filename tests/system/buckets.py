@@ -23,14 +23,14 @@ NO_ACCOUNT = {
 
 
 class Server:
-    """MinIO."""
+    """A MinIO process, and a client for it."""
 
     def __init__(self, folder, **variables):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         variables |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
         variables |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
-        # Otherwise it refuses a folder on the system's own disk.
+        # Without MINIO_CI_CD, MinIO refuses a folder on the system's own disk.
         variables |= {"MINIO_CI_CD": "1", "PATH": os.environ["PATH"]}
         self.process = subprocess.Popen(
             ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}", folder / "data"],
@@ -58,7 +58,7 @@ class Server:
 
 
 class Url(str):
-    """Joins as a path does, so that tests for folders take it."""
+    """Supports `/` like a path, so that helpers written for folders accept it."""
 
     def __truediv__(self, name):
         return Url(f"{self}/{name}")
@@ -89,11 +89,12 @@ class Bucket:
         return found
 
     def names(self, prefix):
-        """One level, as in a folder."""
+        """Returns the names directly under the prefix, like the listing of a folder."""
         return sorted({key[len(prefix) + 1 :].split("/")[0] for key in self.objects(f"{prefix}/")})
 
     def uploads(self):
-        """The unfinished ones, which cost money. MinIO lists those of all its buckets."""
+        """Returns the unfinished multipart uploads. MinIO lists those of all its buckets, so the
+        ones from before this bucket are left out."""
         listed = self._call("list_multipart_uploads").get("Uploads", [])
         return [upload for upload in listed if upload["UploadId"] not in self._earlier_uploads]
 

@@ -1,4 +1,4 @@
-"""A relay in front of an S3 server, which misbehaves on demand and notes each request. It also
+"""A relay in front of an S3 server, which injects faults on demand and logs each request. It also
 issues short-lived credentials, as a container's endpoint does. Any process can give it rules."""
 
 import collections
@@ -143,7 +143,8 @@ class Relay(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def inject(self, fault, pattern="", times=10**9, every=1):
-        """Into requests whose line matches: the method, the path, and the words "copy" and "if"."""
+        """Applies the fault to requests that match the pattern. It is matched against the method
+        and path, followed by " copy" for a server-side copy and " if" for a conditional request."""
         self._write([*self.rules(), [uuid.uuid4().hex, fault, pattern, times, every]])
 
     def mend(self):

@@ -1,6 +1,7 @@
-"""A bucket wherever a folder goes."""
+"""An s3:// URL works wherever a folder does."""
 
 import concurrent.futures
+import contextlib
 import itertools
 import json
 import pathlib
@@ -49,8 +50,27 @@ def test_a_save_loads_under_another_sharding(start_daemon, bucket, tmp_path, mem
     save(bucket.url / "a", ranks=2, rows=2 * THREE_PARTS)
     assert_loads(bucket.url / "a", ranks=3, rows=2 * THREE_PARTS)
     assert not bucket.uploads() and not [key for key in bucket.objects() if "unfinished" in key]
-    # What any other tool fetches is a checkpoint too.
+    # The objects, downloaded by any other tool, form a valid checkpoint.
     assert "is sound" in dcpctl("verify", bucket.get_folder("a", tmp_path)).stdout
+
+
+def test_parts_larger_than_the_memory_are_assembled_in_files(start_daemon, bucket, tmp_path):
+    daemon = start_daemon("--memory", "4M", TMPDIR=str(tmp_path))
+
+    def sizes_of_open_parts():
+        links = pathlib.Path(f"/proc/{daemon.process.pid}/fd").iterdir()
+        with contextlib.suppress(FileNotFoundError):
+            return [it.stat().st_size for it in links if it.readlink().parent == tmp_path]
+
+    bucket.relay.inject("hold", "safetensors.partNumber=1")
+    ranks = Ranks(1, lambda _: dcpd.save(state_at(1, rows=THREE_PARTS), bucket.url))
+    wait_until(lambda: bucket.relay.requests("fault hold"))
+    assert 8 << 20 in wait_until(sizes_of_open_parts)
+    bucket.relay.mend()
+    ranks.results()
+    wait_until(lambda: sizes_of_open_parts() == [])
+    assert not list(tmp_path.iterdir())
+    assert_loads(bucket.url, rows=THREE_PARTS)
 
 
 @pytest.mark.parametrize("prefix", ["a b+c=d&e?f#g%20/実験/Ünï <'\">//", long("")])

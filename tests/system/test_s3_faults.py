@@ -1,4 +1,4 @@
-"""A service that misbehaves."""
+"""Saves, loads and resumes against an S3 service that fails in various ways."""
 
 import dcpd
 import pytest
@@ -43,8 +43,8 @@ def test_a_stalled_connection_is_given_up(daemon, bucket, monkeypatch):
     ("fault", "pattern", "message"),
     [
         ("internal", "partNumber=2", "kept failing, with 500 InternalError"),
-        ("denied", "POST .*safetensors.uploadId", "403 AccessDenied; see to the permissions"),
-        ("denied", "POST .*manifest.dcpd.uploadId", "403 AccessDenied; see to the permissions"),
+        ("denied", "POST .*safetensors.uploadId", "403 AccessDenied; check the permissions"),
+        ("denied", "POST .*manifest.dcpd.uploadId", "403 AccessDenied; check the permissions"),
     ],
 )
 def test_a_failed_save_leaves_the_last_one_and_no_upload(

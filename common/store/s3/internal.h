@@ -1,4 +1,4 @@
-/* Shared by the files of the S3 store. */
+/* Declarations that the files of the S3 store share. */
 #pragma once
 
 #include "common/store/s3/request.h"
@@ -9,21 +9,25 @@ struct s3_store {
     struct s3_session *session;
     int descriptor; /* -1 for a folder that was opened from another */
     _Atomic uint64_t touched_ms;
-    char prefix[]; /* empty, or with its final slash */
+    pthread_mutex_t mutex;
+    pthread_cond_t tasks_ended;
+    unsigned running_tasks; /* guarded by `mutex` */
+    char prefix[];          /* empty, or ends in a slash */
 };
 
 static inline struct s3_store *s3_of(const struct store *store) {
     return CONTAINER_OF(store, struct s3_store, store);
 }
 
-/* One byte longer than a key may be, so that the service refuses one that has been cut. */
+/* The buffer holds one byte more than S3 allows in a key, so the service rejects a truncated key.
+ */
 struct s3_key {
     char text[1024 + 2];
 };
 
 struct s3_key s3_key_of(const struct store *store, const char *name);
 
-/* These are the store's operations of the same names. */
+/* These functions implement the store operations of the same names. */
 int s3_create(struct store *store, const struct upload_options *options, struct upload **out);
 int s3_create_copy(struct store *store, const struct upload_options *options, struct store *from,
                    const char *name, struct upload **out);
@@ -32,9 +36,11 @@ int s3_write(struct upload *upload, struct span data, uint64_t offset);
 int s3_seal(struct upload *upload);
 int s3_finish(struct upload *upload);
 void s3_release(struct upload *upload);
+void s3_start_task(struct store *store, void (*run)(void *argument), void *argument);
 
-/* If the name is an upload's temporary one, aborts that upload. */
+/* If `name` is the temporary name of an upload, aborts that upload. Does nothing for other names.
+ */
 int s3_abort(struct store *store, const char *name);
 
-/* Copies an object on the server, in one bucket. */
+/* Copies an object within its bucket, on the server. */
 int s3_copy_object(struct store *store, const char *from, const char *to, bool only_if_absent);

@@ -20,10 +20,10 @@ enum {
     FIRST_PAUSE_MS = 50,
     LONGEST_PAUSE_MS = 5000,
     /* An endpoint that has never answered is more likely wrong than down. */
-    UNREACHED_MS = 3000,
-    /* What follows a request that was given up, such as the cleaning up, does not wait as long
-     * again. */
-    IMPATIENT_MS = 1000,
+    UNREACHABLE_TIMEOUT_MS = 3000,
+    /* For this long after a request was given up, others are not retried, so that the cleanup after
+     * a failure does not take another whole timeout. */
+    NO_RETRY_AFTER_GIVING_UP_MS = 1000,
     TRY_AGAIN = 1,
 };
 
@@ -45,6 +45,14 @@ void s3_wait(unsigned ms) {
     usleep(ms * 1000);
 }
 
+void s3_run_in_thread(void *(*run)(void *argument), void *argument) {
+    pthread_t thread;
+    if (thread_start(&thread, run, argument) == 0)
+        pthread_detach(thread);
+    else
+        run(argument);
+}
+
 struct s3_token s3_token_new(void) {
     struct s3_token token;
     snprintf(token.text, sizeof token.text, "%016" PRIx64, random_u64());
@@ -62,7 +70,7 @@ void s3_encode(struct buffer *out, const char *text, bool as_path) {
     aws_byte_buf_clean_up(&encoded);
 }
 
-/* One try. The library's threads fill it in. */
+/* One attempt at a request. The callbacks fill it in on the library's threads. */
 struct attempt {
     const struct s3_request *request;
     struct s3_response *response;
@@ -80,8 +88,8 @@ static void copy_header(const struct aws_http_headers *headers, const char *name
     snprintf(text, size, "%.*s", (int)value.len, value.len ? (const char *)value.ptr : "");
 }
 
-static int take_headers(struct aws_s3_meta_request *meta, const struct aws_http_headers *headers,
-                        int status, void *context) {
+static int on_headers(struct aws_s3_meta_request *meta, const struct aws_http_headers *headers,
+                      int status, void *context) {
     (void)meta;
     struct attempt *attempt = context;
     struct s3_response *response = attempt->response;
@@ -101,8 +109,8 @@ static int take_headers(struct aws_s3_meta_request *meta, const struct aws_http_
     return AWS_OP_SUCCESS;
 }
 
-static int take_body(struct aws_s3_meta_request *meta, const struct aws_byte_cursor *body,
-                     uint64_t start, void *context) {
+static int on_body(struct aws_s3_meta_request *meta, const struct aws_byte_cursor *body,
+                   uint64_t start, void *context) {
     (void)meta;
     (void)start;
     struct attempt *attempt = context;
@@ -116,26 +124,27 @@ static int take_body(struct aws_s3_meta_request *meta, const struct aws_byte_cur
     return AWS_OP_SUCCESS;
 }
 
-/* The library keeps nothing of an answer that it would have tried again. */
-static void recover_refusal(struct attempt *attempt) {
+/* The library discards the status and body of a response that it considers retryable, so they are
+ * derived from its error code. */
+static void restore_error_code(struct attempt *attempt) {
     static const struct {
         int library_error, status;
         const char *code;
-    } refusals[] = {
+    } known_errors[] = {
         {AWS_ERROR_S3_INTERNAL_ERROR, 500, "InternalError"},
         {AWS_ERROR_S3_SLOW_DOWN, 503, "SlowDown"},
         {AWS_ERROR_S3_REQUEST_TIMEOUT, 400, "RequestTimeout"},
         {AWS_ERROR_S3_REQUEST_TIME_TOO_SKEWED, 403, "RequestTimeTooSkewed"},
     };
-    for (size_t i = 0; !*attempt->code && i < COUNT_OF(refusals); i++)
-        if (attempt->library_error == refusals[i].library_error) {
-            attempt->status = refusals[i].status;
-            snprintf(attempt->code, sizeof attempt->code, "%s", refusals[i].code);
+    for (size_t i = 0; !*attempt->code && i < COUNT_OF(known_errors); i++)
+        if (attempt->library_error == known_errors[i].library_error) {
+            attempt->status = known_errors[i].status;
+            snprintf(attempt->code, sizeof attempt->code, "%s", known_errors[i].code);
         }
 }
 
-static void take_result(struct aws_s3_meta_request *meta,
-                        const struct aws_s3_meta_request_result *result, void *context) {
+static void on_finish(struct aws_s3_meta_request *meta,
+                      const struct aws_s3_meta_request_result *result, void *context) {
     (void)meta;
     struct attempt *attempt = context;
     attempt->library_error = result->error_code;
@@ -143,14 +152,14 @@ static void take_result(struct aws_s3_meta_request *meta,
     const struct aws_byte_buf *body = result->error_response_body;
     struct span document = body ? (struct span){body->buffer, body->len} : (struct span){0};
     xml_find(document, "Code", attempt->code, sizeof attempt->code);
-    recover_refusal(attempt);
+    restore_error_code(attempt);
     copy_header(result->error_response_headers, "x-amz-bucket-region", attempt->region,
                 sizeof attempt->region);
     if (!*attempt->region)
         xml_find(document, "Region", attempt->region, sizeof attempt->region);
 }
 
-static void note_ended(void *context) {
+static void on_shutdown(void *context) {
     sem_post(&((struct attempt *)context)->ended);
 }
 
@@ -187,8 +196,8 @@ static struct aws_http_message *new_message(const struct s3_session *session,
     return ok ? message : aws_http_message_release(message);
 }
 
-static void perform(const struct s3_session *session, const struct s3_route *route,
-                    struct attempt *attempt) {
+static void send_attempt(const struct s3_session *session, const struct s3_route *route,
+                         struct attempt *attempt) {
     const struct s3_request *request = attempt->request;
     struct aws_byte_cursor url = aws_byte_cursor_from_c_str(route->endpoint);
     struct aws_uri endpoint = {0};
@@ -210,10 +219,10 @@ static void perform(const struct s3_session *session, const struct s3_route *rou
                                                    request->body.size),
         .endpoint = &endpoint,
         .user_data = attempt,
-        .headers_callback = take_headers,
-        .body_callback = take_body,
-        .finish_callback = take_result,
-        .shutdown_callback = note_ended,
+        .headers_callback = on_headers,
+        .body_callback = on_body,
+        .finish_callback = on_finish,
+        .shutdown_callback = on_shutdown,
     };
     sem_init(&attempt->ended, 0, 0);
     struct aws_s3_meta_request *meta =
@@ -242,9 +251,10 @@ static bool is_one_of(const char *code, const char *const *codes) {
 
 #define IS_ONE_OF(code, ...) is_one_of(code, (const char *const[]){__VA_ARGS__, NULL})
 
-/* A failure that may pass is explained, in case it does not. */
-static int judge_failure(struct s3_session *session, const struct s3_route *route,
-                         const struct attempt *attempt, int *code) {
+/* Returns TRY_AGAIN for a transient failure, and otherwise a negative errno. With TRY_AGAIN, *code
+ * is the explained error to report if the retries run out. */
+static int classify_failure(struct s3_session *session, const struct s3_route *route,
+                            const struct attempt *attempt, int *code) {
     const char *bucket = s3_session_bucket(session), *name = attempt->code;
     struct shown shown = show_text(span_of(name));
     int status = attempt->status;
@@ -255,7 +265,7 @@ static int judge_failure(struct s3_session *session, const struct s3_route *rout
             return -ENOTSUP;
         if (status < 300 && !*name)
             *code =
-                error_explain(-ECOMM, "%s did not answer (%s); see to the network, and to %s",
+                error_explain(-ECOMM, "%s did not answer (%s); check the network and %s",
                               route->endpoint, aws_error_str(attempt->library_error),
                               aws_error_code_is_tls(attempt->library_error) ? "AWS_CA_BUNDLE"
                                                                             : "AWS_ENDPOINT_URL");
@@ -269,7 +279,7 @@ static int judge_failure(struct s3_session *session, const struct s3_route *rout
         *code =
             error_explain(-EKEYEXPIRED, "the AWS credentials have expired, and no new ones were "
                                         "found; use a profile or a role, which can be renewed");
-        return s3_session_knowledge(session)->authorized ? TRY_AGAIN : *code;
+        return s3_session_service_state(session)->authorized ? TRY_AGAIN : *code;
     }
     if (status == 301 || status == 307 ||
         IS_ONE_OF(name, "AuthorizationHeaderMalformed", "InvalidRegion",
@@ -277,7 +287,7 @@ static int judge_failure(struct s3_session *session, const struct s3_route *rout
         *code = error_explain(-EREMOTE,
                               "the bucket %s is in the region '%s', not in %s; set AWS_REGION",
                               bucket, show_text(span_of(attempt->region)).text, route->region);
-        return s3_session_move(session, route, attempt->region) ? TRY_AGAIN : *code;
+        return s3_session_follow_region(session, route, attempt->region) ? TRY_AGAIN : *code;
     }
     if (IS_ONE_OF(name, "NoSuchBucket"))
         return error_explain(-ENXIO, "%s has no bucket %s; create it, or correct the URL",
@@ -285,23 +295,24 @@ static int judge_failure(struct s3_session *session, const struct s3_route *rout
     if (IS_ONE_OF(name, "InvalidAccessKeyId"))
         return error_explain(
             -EKEYREJECTED,
-            "%s does not know the access key; see to AWS_ACCESS_KEY_ID or AWS_PROFILE",
+            "%s does not know the access key; check AWS_ACCESS_KEY_ID or AWS_PROFILE",
             route->endpoint);
     if (IS_ONE_OF(name, "SignatureDoesNotMatch"))
         return error_explain(
             -EKEYREJECTED,
-            "%s finds the secret key wrong; see to AWS_SECRET_ACCESS_KEY or AWS_PROFILE",
+            "%s finds the secret key wrong; check AWS_SECRET_ACCESS_KEY or AWS_PROFILE",
             route->endpoint);
     if (status == 404 || status == 412 || status == 416)
         return status == 404 ? -ENOENT : status == 412 ? -EEXIST : -ENODATA;
     return error_explain(status == 403 ? -EACCES : -EPROTO, "%s refused %s with %d %s%s",
                          route->endpoint, attempt->request->operation, status, shown.text,
                          IS_ONE_OF(name, "RequestTimeTooSkewed") ? "; set this node's clock"
-                         : status == 403 ? "; see to the permissions on the bucket"
+                         : status == 403 ? "; check the permissions on the bucket"
                                          : "");
 }
 
-/* The answer to a HEAD has no body to say why it failed, so a listing is asked instead. */
+/* The response to a HEAD has no body that says why it failed, so a listing is requested to get the
+ * reason. */
 static int explain_head(struct s3_session *session) {
     return s3_command(
         session, &(struct s3_request){"ListObjectsV2", "GET", .query = "list-type=2&max-keys=1"});
@@ -310,35 +321,35 @@ static int explain_head(struct s3_session *session) {
 static int try_once(struct s3_session *session, const struct s3_request *request,
                     struct s3_response *response, uint64_t *first_sent, bool *explained,
                     int *code) {
-    struct s3_knowledge *knowledge = s3_session_knowledge(session);
+    struct s3_service_state *service = s3_session_service_state(session);
     struct s3_route route;
     int r = s3_session_route(session, &route);
     if (r < 0) {
         *code = r;
-        return knowledge->authorized ? TRY_AGAIN : r;
+        return service->authorized ? TRY_AGAIN : r;
     }
     struct attempt attempt = {.request = request, .response = response};
     buffer_free(&response->body);
     *response = (struct s3_response){0};
     *first_sent = *first_sent ? *first_sent : now_ms();
-    perform(session, &route, &attempt);
+    send_attempt(session, &route, &attempt);
     if (attempt.status)
-        knowledge->reachable = true;
-    bool vague = strcmp(request->method, "HEAD") == 0 &&
-                 (attempt.status == 301 || attempt.status == 400 || attempt.status == 403);
-    if (vague && !*explained) {
+        service->reachable = true;
+    bool lacks_reason = strcmp(request->method, "HEAD") == 0 &&
+                        (attempt.status == 301 || attempt.status == 400 || attempt.status == 403);
+    if (lacks_reason && !*explained) {
         *explained = true;
         r = explain_head(session);
         *code = -ECOMM;
         r = r < 0 && r != -EACCES ? r : TRY_AGAIN;
     } else if (attempt.library_error) {
-        r = judge_failure(session, &route, &attempt, code);
+        r = classify_failure(session, &route, &attempt, code);
     } else if (request->into && attempt.received != request->expected) {
         r = attempt.received < request->expected
                 ? -ENODATA
                 : error_explain(-EPROTO, "%s ignores ranges", route.endpoint);
     } else {
-        knowledge->authorized = true;
+        service->authorized = true;
         r = response->body.failed ? -ENOMEM : 0;
     }
     s3_route_free(&route);
@@ -349,11 +360,12 @@ int s3_send(struct s3_session *session, const struct s3_request *request,
             struct s3_response *response) {
     uint64_t started = now_ms(), pause_ms = FIRST_PAUSE_MS, first_sent = 0;
     bool explained = false;
-    struct s3_knowledge *knowledge = s3_session_knowledge(session);
-    bool impatient = knowledge->given_up_ms && knowledge->given_up_ms + IMPATIENT_MS > started;
+    struct s3_service_state *service = s3_session_service_state(session);
+    bool just_gave_up =
+        service->given_up_ms && service->given_up_ms + NO_RETRY_AFTER_GIVING_UP_MS > started;
     *response = (struct s3_response){0};
-    if (impatient && !knowledge->reachable)
-        return error_explain(-ECOMM, "the endpoint did not answer; see to the network, "
+    if (just_gave_up && !service->reachable)
+        return error_explain(-ECOMM, "the endpoint did not answer; check the network, "
                                      "AWS_ENDPOINT_URL and AWS_CA_BUNDLE");
     for (;; pause_ms = MIN(2 * pause_ms, LONGEST_PAUSE_MS)) {
         struct s3_response condition;
@@ -362,13 +374,14 @@ int s3_send(struct s3_session *session, const struct s3_request *request,
         if (r < 0 ||
             (r = try_once(session, request, response, &first_sent, &explained, &code)) != TRY_AGAIN)
             return r;
-        /* Before the round's own deadline, so that its error has the cause. */
-        uint64_t patience_ms = s3_session_timeout_ms(session) * 3 / 4;
+        /* The retries end before the round's own deadline, so that the round's error names the
+         * cause. */
+        uint64_t retry_limit_ms = s3_session_timeout_ms(session) * 3 / 4;
         /* Finding the credentials may have taken seconds. */
-        if (!knowledge->reachable)
-            patience_ms = MIN(patience_ms, first_sent - started + UNREACHED_MS);
-        if (impatient || now_ms() + pause_ms > started + patience_ms) {
-            knowledge->given_up_ms = now_ms();
+        if (!service->reachable)
+            retry_limit_ms = MIN(retry_limit_ms, first_sent - started + UNREACHABLE_TIMEOUT_MS);
+        if (just_gave_up || now_ms() + pause_ms > started + retry_limit_ms) {
+            service->given_up_ms = now_ms();
             return code;
         }
         retry_count++;

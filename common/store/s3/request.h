@@ -1,10 +1,11 @@
-/* One request to S3, tried again until it has an answer that counts. Everything here blocks. */
+/* Sends one request to S3, and retries it after transient failures. Sending blocks the caller. */
 #pragma once
 
 #include "common/store/s3/session.h"
 
-/* A header of dcpd's objects that is new for each write. After a lost reply it shows whose an
- * object is, and it tells apart writes within one second. */
+/* dcpd stores a new random token in this header with each write. After a lost reply, the token
+ * shows whether the object came from this writer. It also distinguishes writes made within one
+ * second. */
 #define S3_TOKEN_HEADER "x-amz-meta-dcpd-token"
 
 struct s3_token {
@@ -18,12 +19,12 @@ struct s3_request {
     const char *key;   /* not encoded; NULL for the bucket */
     const char *query; /* encoded, or NULL */
     struct {
-        const char *name, *value; /* left out if the value is NULL */
+        const char *name, *value; /* a header with a NULL value is not sent */
     } headers[3];
     struct span body;
-    uint8_t *into; /* NULL, or room for exactly `expected` bytes of the answer's body */
+    uint8_t *into; /* NULL, or a buffer for a response body of exactly `expected` bytes */
     size_t expected;
-    const char *only_while; /* NULL, or a key that must exist before each try */
+    const char *only_while; /* NULL, or a key that must exist before each attempt */
 };
 
 struct s3_response {
@@ -40,19 +41,22 @@ struct s3_response {
 int s3_send(struct s3_session *session, const struct s3_request *request,
             struct s3_response *response);
 
-/* The same, for a caller that needs nothing of the answer. */
+/* Like s3_send(), but discards the response. */
 int s3_command(struct s3_session *session, const struct s3_request *request);
 
-/* `response` needs no freeing. */
+/* Sends HeadObject. The response has no body to free. */
 int s3_head(struct s3_session *session, const char *key, struct s3_response *response);
 
-/* The clock and the waiting of the whole store, which a simulation of the service replaces too. */
+/* The S3 store reads the clock, sleeps and starts threads only through these functions, so that the
+ * simulated service in the tests can replace them together with s3_send(). */
 uint64_t s3_now_ms(void);
 void s3_wait(unsigned ms);
+/* Calls `run` on a new detached thread, or on this thread if none can be started. */
+void s3_run_in_thread(void *(*run)(void *argument), void *argument);
 
-/* Appends text as a URL has it. With `as_path`, slashes stay. */
+/* Appends the text, percent-encoded. With `as_path`, slashes are not encoded. */
 void s3_encode(struct buffer *out, const char *text, bool as_path);
 
-/* Of this process, for its metrics. */
+/* These return the totals of this process, for its metrics. */
 uint64_t s3_request_count(void);
 uint64_t s3_retry_count(void);

@@ -10,22 +10,23 @@
 #include "common/store/s3/xml.h"
 #include "common/store/url.h"
 
-/* Opening a small object reads it too, which spares a request. */
-#define READ_AT_OPENING (64 * KIB)
+/* Opening an object reads up to this much of it, which saves a request for a small object. */
+#define PREFETCH_SIZE (64 * KIB)
 
 enum {
     /* A connection carries about 90 MB/s. */
     TRANSFERS = 64,
     /* Some services allow one write a second to a key. */
     TOUCH_MS = 900,
-    /* Without conditions: how long a rival's write may take to land. */
-    SETTLING_MS = 1000,
+    /* On a service that ignores conditions, a writer waits this long for a rival's write to arrive.
+     */
+    RIVAL_WRITE_WAIT_MS = 1000,
 };
 
 struct s3_object {
     struct object object;
     struct s3_key key;
-    struct s3_response opening;
+    struct s3_response open_response;
 };
 
 static const struct store_ops s3_ops;
@@ -56,22 +57,23 @@ static int s3_open(struct store *store, const char *name, unsigned flags, struct
     if (!object)
         return -ENOMEM;
     object->key = s3_key_of(store, name);
-    struct s3_response *opening = &object->opening;
+    struct s3_response *open_response = &object->open_response;
     int r = flags & (READ_BULK | READ_TO_KEEP | READ_TO_REMOVE)
                 ? -ENODATA
                 : get_range(session_of(store), (struct s3_request){.key = object->key.text}, 0,
-                            READ_AT_OPENING, opening);
+                            PREFETCH_SIZE, open_response);
     /* An empty object has no range. */
     if (r == -ENODATA) {
-        buffer_free(&opening->body);
-        r = s3_head(session_of(store), object->key.text, opening);
+        buffer_free(&open_response->body);
+        r = s3_head(session_of(store), object->key.text, open_response);
     }
     if (r < 0) {
-        buffer_free(&opening->body);
+        buffer_free(&open_response->body);
         free(object);
         return r;
     }
-    object->object = (struct object){store_ref(store), {opening->size, opening->modified_ns}};
+    object->object =
+        (struct object){store_ref(store), {open_response->size, open_response->modified_ns}};
     *out = &object->object;
     return 0;
 }
@@ -80,31 +82,31 @@ static int s3_read(struct object *object, void *data, size_t size, uint64_t offs
     const struct s3_object *own = CONTAINER_OF(object, struct s3_object, object);
     if (offset > object->status.size || size > object->status.size - offset)
         return -ENODATA;
-    if (!size || offset + size <= own->opening.body.count) {
+    if (!size || offset + size <= own->open_response.body.count) {
         if (size)
-            memcpy(data, own->opening.body.at + offset, size);
+            memcpy(data, own->open_response.body.at + offset, size);
         return 0;
     }
     struct s3_request request = {
         .key = own->key.text,
-        .headers = {{"If-Match", *own->opening.etag ? own->opening.etag : NULL}},
+        .headers = {{"If-Match", *own->open_response.etag ? own->open_response.etag : NULL}},
         .into = data,
         .expected = size};
     struct s3_response response;
     int r = get_range(session_of(object->store), request, offset, size, &response);
     buffer_free(&response.body);
-    /* It has been replaced or removed since it was opened, which is no damage. */
+    /* The object was replaced or removed after it was opened, which must not count as damage. */
     return r == -EEXIST || r == -ENOENT ? -ESTALE : r;
 }
 
 static void s3_close(struct object *object) {
     struct s3_object *own = CONTAINER_OF(object, struct s3_object, object);
-    buffer_free(&own->opening.body);
+    buffer_free(&own->open_response.body);
     store_unref(object->store);
     free(own);
 }
 
-/* Appends the keys after `skipped` bytes, without a folder's final slash. */
+/* Appends the keys of one page, without their first `skipped` bytes or a folder's final slash. */
 static bool add_names(struct span page, const char *element, const char *inner, size_t skipped,
                       struct blobs *names) {
     struct blobs keys = {0};
@@ -120,8 +122,8 @@ static bool add_names(struct span page, const char *element, const char *inner, 
     return ok;
 }
 
-/* Names from the store's own prefix on. With `deep`, all keys under `within`; otherwise one level.
- */
+/* Appends names relative to the store's prefix: with `deep` all the keys under `within`, and
+ * otherwise only one level. */
 static int list_keys(struct store *store, const char *within, bool deep, struct blobs *names) {
     size_t skipped = strlen(s3_of(store)->prefix);
     char token[4096] = "", truncated[8];
@@ -142,13 +144,14 @@ static int list_keys(struct store *store, const char *within, bool deep, struct 
         struct span document = buffer_span(&page.body);
         xml_find(document, "NextContinuationToken", token, sizeof token);
         xml_find(document, "IsTruncated", truncated, sizeof truncated);
-        /* A listing that lacks a name would pass for proof that the object is gone. */
+        /* An incomplete listing must be an error, since a missing name counts as proof that the
+         * object is gone. */
         bool last = strcmp(truncated, "false") == 0;
         if (r == -ENOENT ||
             (r == 0 &&
              ((!last && !*token) || !add_names(document, "Contents", "Key", skipped, names) ||
               !add_names(document, "CommonPrefixes", "Prefix", skipped, names))))
-            r = error_explain(-EPROTO, "the answer is no listing of S3's; see to AWS_ENDPOINT_URL");
+            r = error_explain(-EPROTO, "the answer is no listing of S3's; check AWS_ENDPOINT_URL");
         if (last)
             *token = '\0';
         buffer_free(&page.body);
@@ -164,6 +167,46 @@ static int s3_list(struct store *store, struct blobs *names) {
 static void s3_pause(struct store *store, unsigned ms) {
     (void)store;
     s3_wait(ms);
+}
+
+struct background_task {
+    struct store *store;
+    void (*run)(void *argument);
+    void *argument;
+};
+
+static void *run_task(void *argument) {
+    struct background_task *task = argument;
+    struct s3_store *s3 = s3_of(task->store);
+    task->run(task->argument);
+    pthread_mutex_lock(&s3->mutex);
+    if (--s3->running_tasks == 0)
+        pthread_cond_broadcast(&s3->tasks_ended);
+    pthread_mutex_unlock(&s3->mutex);
+    store_unref(task->store);
+    free(task);
+    return NULL;
+}
+
+void s3_start_task(struct store *store, void (*run)(void *argument), void *argument) {
+    struct background_task *task = malloc(sizeof *task);
+    if (!task) {
+        run(argument);
+        return;
+    }
+    *task = (struct background_task){store_ref(store), run, argument};
+    pthread_mutex_lock(&s3_of(store)->mutex);
+    s3_of(store)->running_tasks++;
+    pthread_mutex_unlock(&s3_of(store)->mutex);
+    s3_run_in_thread(run_task, task);
+}
+
+static void s3_wait_for_tasks(struct store *store) {
+    struct s3_store *s3 = s3_of(store);
+    pthread_mutex_lock(&s3->mutex);
+    while (s3->running_tasks)
+        pthread_cond_wait(&s3->tasks_ended, &s3->mutex);
+    pthread_mutex_unlock(&s3->mutex);
 }
 
 static void s3_free(struct store *store) {
@@ -191,42 +234,44 @@ static int put(struct store *store, const char *name, struct span bytes, struct 
                              .body = bytes});
 }
 
-static int check_own(struct store *store, const char *name, struct s3_token token) {
+/* Fails with -EEXIST unless the object is the one that was written with this token. */
+static int check_token(struct store *store, const char *name, struct s3_token token) {
     struct s3_response found;
     int r = s3_head(session_of(store), s3_key_of(store, name).text, &found);
     return r == -ENOENT || (r == 0 && strcmp(found.token.text, token.text) != 0) ? -EEXIST : r;
 }
 
 static int s3_put_if_absent(struct store *store, const char *name, struct span bytes) {
-    struct s3_knowledge *knowledge = s3_session_knowledge(session_of(store));
+    struct s3_service_state *service = s3_session_service_state(session_of(store));
     struct s3_token token = s3_token_new();
     struct s3_response found;
-    int r = knowledge->conditions == CONDITIONS_HONOURED
+    int r = service->conditions == CONDITIONS_HONOURED
                 ? -ENOENT
                 : s3_head(session_of(store), s3_key_of(store, name).text, &found);
     if (r != -ENOENT)
         return r < 0 ? r : -EEXIST;
-    r = put(store, name, bytes, token, knowledge->conditions != CONDITIONS_IGNORED);
+    r = put(store, name, bytes, token, service->conditions != CONDITIONS_IGNORED);
     if (r == -ENOTSUP) {
-        knowledge->conditions = CONDITIONS_IGNORED;
+        service->conditions = CONDITIONS_IGNORED;
         r = put(store, name, bytes, token, false);
     }
     /* A service that honours the condition refuses the same write again. */
-    if (r == 0 && knowledge->conditions == CONDITIONS_UNKNOWN) {
+    if (r == 0 && service->conditions == CONDITIONS_UNKNOWN) {
         int again = put(store, name, bytes, token, true);
         if (again == 0 || again == -EEXIST)
-            knowledge->conditions = again ? CONDITIONS_HONOURED : CONDITIONS_IGNORED;
+            service->conditions = again ? CONDITIONS_HONOURED : CONDITIONS_IGNORED;
     }
-    if (r == 0 && knowledge->conditions == CONDITIONS_HONOURED)
+    if (r == 0 && service->conditions == CONDITIONS_HONOURED)
         return 0;
     if (r == 0)
-        s3_pause(store, SETTLING_MS);
-    /* Either the last of several writers has won, or this one's reply was lost. */
-    return r == 0 || r == -EEXIST ? check_own(store, name, token) : r;
+        s3_pause(store, RIVAL_WRITE_WAIT_MS);
+    /* Without conditions, the last of several writers wins. With them, -EEXIST may come from a
+     * retry of this same write after a lost reply. The token decides both cases. */
+    return r == 0 || r == -EEXIST ? check_token(store, name, token) : r;
 }
 
 bool s3_honours_conditions(const struct store *store) {
-    return s3_session_knowledge(session_of(store))->conditions == CONDITIONS_HONOURED;
+    return s3_session_service_state(session_of(store))->conditions == CONDITIONS_HONOURED;
 }
 
 static int s3_copy(struct store *store, const char *from, const char *to) {
@@ -248,7 +293,8 @@ static int s3_create_guard(struct store *store, const char *name) {
     return put(store, name, (struct span){0}, s3_token_new(), false);
 }
 
-/* Under a guard, it removes only the very object that was there while the guard still was. */
+/* With a guard, the delete is conditional on the ETag that the object had while the guard still
+ * existed, so a delayed delete cannot remove a newer object of that name. */
 static int s3_remove(struct store *store, const char *name, const char *guard) {
     struct s3_key key = s3_key_of(store, name), guard_key = s3_key_of(store, guard ? guard : "");
     struct s3_response found;
@@ -295,11 +341,13 @@ static int store_new(struct s3_session *session, const char *prefix, const char 
     s3->store = (struct store){&s3_ops, 1, path, TRANSFERS};
     s3->session = session;
     s3->descriptor = -1;
+    pthread_mutex_init(&s3->mutex, NULL);
+    pthread_cond_init(&s3->tasks_ended, NULL);
     *out = &s3->store;
     return 0;
 }
 
-/* A folder is only what its keys have in common, so every one exists. */
+/* A folder is only a key prefix, so every folder exists. */
 static int s3_open_folder(struct store *store, const char *name, unsigned flags,
                           struct store **out) {
     (void)flags;
@@ -312,8 +360,8 @@ static int s3_remove_folder(struct store *store, const char *name) {
     return 0;
 }
 
-/* Nothing is removed before all has been copied. Keys go in their order, in which a manifest comes
- * before its shards. */
+/* Copies all objects before it removes any. A manifest's key sorts before those of its shards, so
+ * copying backwards and removing forwards never leaves a manifest without its shards. */
 static int s3_rename_folder(struct store *store, const char *from, const char *to) {
     struct blobs taken = {0}, names = {0};
     struct s3_key within, target;
@@ -350,6 +398,8 @@ static const struct store_ops s3_ops = {
     .close = s3_close,
     .list = s3_list,
     .pause = s3_pause,
+    .start_task = s3_start_task,
+    .wait_for_tasks = s3_wait_for_tasks,
     .free = s3_free,
     .create = s3_create,
     .create_copy = s3_create_copy,
@@ -397,6 +447,6 @@ static int descriptor_of(const struct store *store) {
 
 void s3_start(int argc, char **argv) {
     static const struct url_stores stores = {open_url, descriptor_of};
-    aws_settings_serve(argc, argv);
+    aws_settings_run_child(argc, argv);
     url_stores = &stores;
 }

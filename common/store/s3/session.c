@@ -13,7 +13,8 @@
 enum {
     IDLE_SESSIONS = 4,
     DEFAULT_TIMEOUT_MS = 600000,
-    /* Credentials without an expiry may be in a file that someone replaces. */
+    /* Even credentials without an expiry are read again, since their file may have been replaced.
+     */
     RENEWAL_SECONDS = 900,
     FAILED_RENEWAL_SECONDS = 10,
     STALL_SECONDS = 30,
@@ -27,7 +28,7 @@ struct s3_session {
     char *bucket;
     struct buffer environment, identity;
     uint64_t timeout_ms;
-    struct s3_knowledge knowledge;
+    struct s3_service_state service;
 
     pthread_mutex_t mutex;
     struct s3_route route; /* without a client until the first request */
@@ -37,10 +38,11 @@ struct s3_session {
 };
 
 static pthread_mutex_t sessions_mutex = PTHREAD_MUTEX_INITIALIZER;
-/* The most recently used first. */
+/* The most recently used session comes first. */
 static TAILQ_HEAD(, s3_session) sessions = TAILQ_HEAD_INITIALIZER(sessions);
 
-/* The variables that decide what the settings are. A job's ranks differ in others. */
+/* A session's identity consists only of what affects its settings. The ranks of a job differ in
+ * other variables, and should still share a session. */
 static void add_identity(struct buffer *identity, struct span bucket, struct span environment) {
     buffer_add(identity, bucket.data, bucket.size);
     const char *first = (const char *)environment.data, *end = first + environment.size;
@@ -119,8 +121,8 @@ uint64_t s3_session_timeout_ms(const struct s3_session *session) {
     return session->timeout_ms;
 }
 
-struct s3_knowledge *s3_session_knowledge(struct s3_session *session) {
-    return &session->knowledge;
+struct s3_service_state *s3_session_service_state(struct s3_session *session) {
+    return &session->service;
 }
 
 static struct aws_client_bootstrap *bootstrap;
@@ -144,7 +146,7 @@ static int new_client(struct s3_session *session, const char *ca_bundle) {
     aws_tls_ctx_options_clean_up(&tls_options);
     if (!tls)
         return error_explain(-ECOMM,
-                             "the certificates to trust did not load (%s); see to AWS_CA_BUNDLE",
+                             "the certificates to trust did not load (%s); check AWS_CA_BUNDLE",
                              aws_error_str(aws_last_error()));
     struct aws_tls_connection_options connection;
     aws_tls_connection_options_init_from_ctx(&connection, tls);
@@ -165,8 +167,8 @@ static int new_client(struct s3_session *session, const char *ca_bundle) {
             &(struct aws_http_connection_monitoring_options){
                 .minimum_throughput_bytes_per_second = 1,
                 .allowable_throughput_failure_interval_seconds = stall_seconds},
-        /* The store repeats requests itself: it has the deadline, and must check some things anew.
-         */
+        /* s3_send() does the retrying, because it knows the deadline and must check a request's
+           `only_while` key before each attempt. */
         .retry_config.retry_mode = AWS_S3_RETRY_MODE_NONE,
     };
     session->route.client = bootstrap && anonymous ? aws_s3_client_new(allocator, &config) : NULL;
@@ -179,7 +181,8 @@ static int new_client(struct s3_session *session, const char *ca_bundle) {
                : error_explain(-ECOMM, "the S3 client did not start: %s", aws_error_str(code));
 }
 
-/* A name with a dot would not match the certificate of its own host. */
+/* A bucket whose name cannot be part of a host name goes in the path. A name with a dot would not
+ * match AWS's wildcard certificate. */
 static void set_region(struct s3_session *session, const char *region) {
     struct s3_route *route = &session->route;
     snprintf(route->region, sizeof route->region, "%s", region);
@@ -205,9 +208,9 @@ static int set_endpoint(struct s3_session *session, const struct aws_settings *s
     if (*url && (!scheme || size <= scheme || size >= sizeof session->route.endpoint ||
                  strcspn(url + scheme, "/@?# ") < size - scheme))
         return error_explain(-EDESTADDRREQ, "the endpoint must be https://HOST[:PORT] or "
-                                            "http://HOST[:PORT]; see to AWS_ENDPOINT_URL");
+                                            "http://HOST[:PORT]; check AWS_ENDPOINT_URL");
     if (*settings->region && !is_region(settings->region))
-        return error_explain(-EREMOTE, "'%s' is no region; see to AWS_REGION",
+        return error_explain(-EREMOTE, "'%s' is no region; check AWS_REGION",
                              show_text(span_of(settings->region)).text);
     session->has_own_endpoint = session->route.bucket_in_path = *url;
     session->has_own_region = *settings->region;
@@ -216,7 +219,7 @@ static int set_endpoint(struct s3_session *session, const struct aws_settings *s
     return 0;
 }
 
-/* The mutex is held. */
+/* The caller holds the session's mutex. */
 static int renew(struct s3_session *session, uint64_t now) {
     struct aws_settings settings;
     int r = aws_settings_find(buffer_span(&session->environment), &settings);
@@ -270,7 +273,8 @@ void s3_session_expire(struct s3_session *session, const struct s3_route *route)
     pthread_mutex_unlock(&session->mutex);
 }
 
-bool s3_session_move(struct s3_session *session, const struct s3_route *route, const char *region) {
+bool s3_session_follow_region(struct s3_session *session, const struct s3_route *route,
+                              const char *region) {
     pthread_mutex_lock(&session->mutex);
     bool moves =
         !session->has_own_region && is_region(region) && strcmp(region, route->region) != 0;

@@ -21,9 +21,9 @@
 
 enum {
     CHILD_SECONDS = 60,
-    SETTINGS = 3, /* of the answer's fields; the credentials follow */
+    SETTINGS = 3, /* fields at the start of the answer; the credentials follow */
     FIELDS = 7,
-    ANSWER_DESCRIPTOR = 3, /* a credential_process has the child's standard output */
+    ANSWER_DESCRIPTOR = 3, /* a credential_process may write to standard output */
 };
 
 static const char *first_variable(const char *name, const char *other) {
@@ -109,12 +109,13 @@ static struct aws_credentials_provider *new_provider(const char *ca_bundle) {
 }
 
 /* The process is about to exit, so it frees nothing. */
-void aws_settings_serve(int argc, char **argv) {
+void aws_settings_run_child(int argc, char **argv) {
     if (argc != 3 || strcmp(argv[1], CHILD_FLAG) != 0)
         return;
     alarm(CHILD_SECONDS);
     fcntl(ANSWER_DESCRIPTOR, F_SETFD, FD_CLOEXEC);
-    /* Only relative paths in the variables need it. */
+    /* The working folder matters only for relative paths in the variables, so a failure is ignored.
+     */
     (void)!chdir(argv[2]);
     struct aws_allocator *allocator = aws_default_allocator();
     aws_auth_library_init(allocator);
@@ -153,7 +154,8 @@ const char *environment_get(struct span environment, const char *name) {
     return NULL;
 }
 
-/* The client's libraries are not this program's. */
+/* Returns the child's environment. The client's LD_ variables are left out, since the child is this
+ * program and needs this program's libraries. */
 static char **list_variables(struct span environment) {
     VEC(char *) variables = {0};
     char *folder = (char *)environment.data, *end = folder + environment.size;
@@ -180,7 +182,8 @@ static int spawn_child(struct span environment, int answer, pid_t *pid) {
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setsigdefault(&attributes, &all);
-    /* A signal to the daemon's group asks for a flush, which needs credentials. */
+    /* The child gets its own process group. A signal to the daemon's group starts a flush, which
+     * needs credentials, so that signal must not kill the child. */
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF |
                                               POSIX_SPAWN_SETPGROUP);
     posix_spawn_file_actions_init(&files);

@@ -1,11 +1,11 @@
-/* The region, endpoint and credentials that AWS's tools would find in a client's environment. AWS's
- * libraries read those only from their own process's, so they run in a short-lived child that has
- * the client's. */
+/* Finds the region, endpoint and credentials that AWS's tools would find in a client's environment.
+ * AWS's libraries read only the environment of their own process, so the search runs in a
+ * short-lived child process that is started with the client's variables. */
 #pragma once
 
 #include "common/base/vec.h"
 
-/* Each is empty if nothing sets it. They point into `text`. */
+/* The strings point into `text`. A string is empty if nothing sets it. */
 struct aws_settings {
     const char *region, *endpoint, *ca_bundle;
     const char *key_id, *secret, *token;
@@ -18,8 +18,9 @@ struct aws_settings {
 int aws_settings_find(struct span environment, struct aws_settings *settings);
 void aws_settings_free(struct aws_settings *settings);
 
-/* The child. It exits, unless these are not its arguments. */
-void aws_settings_serve(int argc, char **argv);
+/* If the arguments are those of the child process, does the child's work and exits. Otherwise it
+ * returns at once. */
+void aws_settings_run_child(int argc, char **argv);
 
-/* The value of a variable in such an environment, or NULL. */
+/* Returns the value of a variable in an environment as aws_settings_find() takes it, or NULL. */
 const char *environment_get(struct span environment, const char *name);

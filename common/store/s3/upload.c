@@ -1,37 +1,42 @@
-/* An upload is a multipart one, whatever its size: only such a one can be cancelled by another
- * process, for good, which is what the repository's removals rest on. A small object under the
- * temporary name lists it, and holds its name and id. */
+/* Every upload is a multipart upload, whatever its size. The repository's removals rely on another
+ * process being able to cancel an upload permanently, and a single PUT cannot be cancelled.
+ *
+ * An upload's record is a small object under its temporary name. It holds the upload's id and final
+ * name, so that other processes can find and abort the upload. The Python package's
+ * integrations/_bucket.py reads records too. */
 #include <inttypes.h>
 #include <stdio.h>
 
 #include "common/base/machine.h"
 #include "common/store/s3/internal.h"
+#include "common/store/s3/spool.h"
 #include "common/store/s3/xml.h"
 
-#define LEAST_PART (8 * MIB)
-/* No bytes pass through this node, and a part's copy must end well within a request's patience. */
-#define LEAST_COPIED_PART (256 * MIB)
-#define TEMPORARY_ENDING ".unfinished"
+#define MIN_PART_SIZE (8 * MIB)
+/* Copied parts can be large, since no bytes pass through this node, but each copy must finish well
+ * within the timeout of a request. */
+#define MIN_COPIED_PART_SIZE (256 * MIB)
+#define TEMPORARY_SUFFIX ".unfinished"
 
 enum {
     MAX_PARTS = 10000
 };
 
 struct part {
-    uint8_t *data; /* while it is being gathered from smaller writes */
+    struct spool *spool; /* while the part is being assembled from smaller writes */
     uint64_t filled;
     char *etag;
 };
 
 struct s3_upload {
     struct upload upload;
-    struct s3_key key, listing_key;
+    struct s3_key key, record_key;
     struct s3_token token;
-    struct buffer query; /* that names it */
+    struct buffer query; /* "uploadId=..." */
     bool only_if_absent;
     atomic_bool cancelled;
 
-    uint64_t size, part_size; /* 0 for one that is not in bulk, and is gathered in `whole` */
+    uint64_t size, part_size; /* `size` is 0 for a small upload, which collects in `whole` */
     struct buffer whole;
     pthread_mutex_t mutex;
     size_t part_count;
@@ -47,13 +52,13 @@ static struct s3_session *session_of(const struct s3_upload *upload) {
 }
 
 uint64_t s3_part_size(uint64_t bulk_size) {
-    return MAX(LEAST_PART, round_up(divide_up(bulk_size, MAX_PARTS), MIB));
+    return MAX(MIN_PART_SIZE, round_up(divide_up(bulk_size, MAX_PARTS), MIB));
 }
 
 void s3_release(struct upload *upload) {
     struct s3_upload *own = upload_of(upload);
     for (size_t i = 0; i < own->part_count; i++) {
-        free(own->parts[i].data);
+        spool_free(own->parts[i].spool);
         free(own->parts[i].etag);
     }
     buffer_free(&own->query);
@@ -68,7 +73,7 @@ static int abort_upload(struct s3_session *session, const char *key, const char 
     return r == -ENOENT ? 0 : r;
 }
 
-static int begin(struct s3_upload *upload) {
+static int create_multipart_upload(struct s3_upload *upload) {
     struct s3_request request = {"CreateMultipartUpload", "POST", upload->key.text,
                                  "uploads=", .headers = {{S3_TOKEN_HEADER, upload->token.text}}};
     struct s3_response response;
@@ -83,13 +88,13 @@ static int begin(struct s3_upload *upload) {
     return r == 0 && upload->query.failed ? -ENOMEM : r;
 }
 
-static int put_listing(const struct s3_upload *upload, const char *name) {
+static int put_record(const struct s3_upload *upload, const char *name) {
     struct buffer content = {0};
     buffer_print(&content, "%s\n%s", buffer_text(&upload->query), name);
     int r = content.failed
                 ? -ENOMEM
                 : s3_command(session_of(upload),
-                             &(struct s3_request){"PutObject", "PUT", upload->listing_key.text,
+                             &(struct s3_request){"PutObject", "PUT", upload->record_key.text,
                                                   .body = buffer_span(&content)});
     buffer_free(&content);
     if (r < 0)
@@ -97,7 +102,7 @@ static int put_listing(const struct s3_upload *upload, const char *name) {
     return r;
 }
 
-/* Without a temporary name it is not listed. */
+/* An upload without a temporary name gets no record. */
 static int create(struct store *store, const struct upload_options *options, uint64_t part_size,
                   struct s3_upload **out) {
     size_t count = options->bulk_size ? divide_up(options->bulk_size, part_size) : 1;
@@ -112,10 +117,10 @@ static int create(struct store *store, const struct upload_options *options, uin
     upload->part_size = part_size;
     upload->part_count = count;
     pthread_mutex_init(&upload->mutex, NULL);
-    int r = begin(upload);
+    int r = create_multipart_upload(upload);
     if (r == 0 && options->temporary_name) {
-        upload->listing_key = s3_key_of(store, options->temporary_name);
-        r = put_listing(upload, options->name);
+        upload->record_key = s3_key_of(store, options->temporary_name);
+        r = put_record(upload, options->name);
     }
     if (r < 0)
         s3_release(&upload->upload);
@@ -133,23 +138,23 @@ int s3_create(struct store *store, const struct upload_options *options, struct 
 }
 
 int s3_abort(struct store *store, const char *name) {
-    if (*name != '.' || !span_ends_with(span_of(name), TEMPORARY_ENDING))
+    if (*name != '.' || !span_ends_with(span_of(name), TEMPORARY_SUFFIX))
         return 0;
     struct s3_session *session = s3_of(store)->session;
-    struct s3_response listing;
+    struct s3_response record;
     int r = s3_send(session,
                     &(struct s3_request){"GetObject", "GET", .key = s3_key_of(store, name).text},
-                    &listing);
-    char *query = (char *)listing.body.at, *target = r == 0 && query ? strchr(query, '\n') : NULL;
+                    &record);
+    char *query = (char *)record.body.at, *target = r == 0 && query ? strchr(query, '\n') : NULL;
     if (target && strncmp(query, "uploadId=", 9) == 0) {
         *target++ = '\0';
         r = abort_upload(session, s3_key_of(store, target).text, query);
     }
-    buffer_free(&listing.body);
+    buffer_free(&record.body);
     return r;
 }
 
-/* `request` has the part's body or source. */
+/* The caller has put the part's body, or the source to copy, in `request`. */
 static int send_part(struct s3_upload *upload, size_t index, struct s3_request request) {
     struct buffer query = {0};
     struct s3_response response = {0};
@@ -167,7 +172,7 @@ static int send_part(struct s3_upload *upload, size_t index, struct s3_request r
     return r;
 }
 
-/* As with a file that has been removed, only the finishing of a cancelled upload fails. */
+/* Writes to a cancelled upload succeed, like writes to a removed file. Only s3_finish() fails. */
 static int upload_part(struct s3_upload *upload, size_t index, struct span data) {
     int r = upload->cancelled
                 ? 0
@@ -188,19 +193,20 @@ static int write_within_part(struct s3_upload *upload, struct span data, uint64_
         return upload_part(upload, index, data);
     struct part *part = &upload->parts[index];
     pthread_mutex_lock(&upload->mutex);
-    uint8_t *gathered = part->data = part->data ? part->data : malloc(size);
+    int r = part->spool ? 0 : spool_new(size, &part->spool);
+    struct spool *spool = part->spool;
     pthread_mutex_unlock(&upload->mutex);
-    if (!gathered)
-        return -ENOMEM;
-    memcpy(gathered + offset % upload->part_size, data.data, data.size);
+    if (r < 0 || (r = spool_write(spool, data, offset % upload->part_size)) < 0)
+        return r;
     pthread_mutex_lock(&upload->mutex);
     bool full = (part->filled += data.size) == size;
-    part->data = full ? NULL : gathered;
+    if (full)
+        part->spool = NULL;
     pthread_mutex_unlock(&upload->mutex);
     if (!full)
         return 0;
-    int r = upload_part(upload, index, (struct span){gathered, size});
-    free(gathered);
+    r = upload_part(upload, index, spool_content(spool));
+    spool_free(spool);
     return r;
 }
 
@@ -251,24 +257,45 @@ static int complete(const struct s3_upload *upload) {
     return r;
 }
 
+struct record_removal {
+    struct s3_session *session;
+    struct s3_key key;
+};
+
+static void run_record_removal(void *argument) {
+    struct record_removal *removal = argument;
+    s3_command(removal->session,
+               &(struct s3_request){"DeleteObject", "DELETE", .key = removal->key.text});
+    free(removal);
+}
+
+/* The next step of a save does not wait for this removal. If it fails, a later cleanup removes the
+ * record like any other leftover. */
+static void start_record_removal(const struct s3_upload *upload) {
+    struct record_removal *removal = malloc(sizeof *removal);
+    if (!removal)
+        return;
+    *removal = (struct record_removal){session_of(upload), upload->record_key};
+    s3_start_task(upload->upload.store, run_record_removal, removal);
+}
+
 int s3_finish(struct upload *upload) {
     const struct s3_upload *own = upload_of(upload);
     struct s3_response found;
     if (own->cancelled)
         return -ENOENT;
-    /* For a service that ignores the condition. */
+    /* This look-up stands in for the condition on a service that ignores it. */
     int r = own->only_if_absent ? s3_head(session_of(own), own->key.text, &found) : -ENOENT;
     if (r != -ENOENT)
         return r < 0 ? r : -EEXIST;
     r = complete(own);
-    /* If the reply was lost, the next try finds the upload gone, or the name taken. */
+    /* If the reply was lost, the retry finds the upload gone or the name taken. The object's token
+     * then shows that the first attempt succeeded. */
     if ((r == -ENOENT || r == -EEXIST) && s3_head(session_of(own), own->key.text, &found) == 0 &&
         strcmp(found.token.text, own->token.text) == 0)
         r = 0;
-    /* One that stays is removed like any leftover. */
-    if (r == 0 && *own->listing_key.text)
-        s3_command(session_of(own),
-                   &(struct s3_request){"DeleteObject", "DELETE", .key = own->listing_key.text});
+    if (r == 0 && *own->record_key.text)
+        start_record_removal(own);
     return r;
 }
 
@@ -298,8 +325,8 @@ int s3_create_copy(struct store *store, const struct upload_options *options, st
     if (from->ops != store->ops)
         return -EXDEV;
     struct s3_upload *upload = NULL;
-    int r =
-        create(store, options, MAX(LEAST_COPIED_PART, s3_part_size(options->bulk_size)), &upload);
+    int r = create(store, options, MAX(MIN_COPIED_PART_SIZE, s3_part_size(options->bulk_size)),
+                   &upload);
     if (r != 0)
         return r;
     if ((r = copy_parts(upload, from, name)) == 0) {

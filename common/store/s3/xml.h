@@ -1,12 +1,13 @@
-/* Picking text out of S3's answers, with the parser of AWS's library. */
+/* Extracts text from S3's XML responses, with the parser of AWS's library. */
 #pragma once
 
 #include "common/base/vec.h"
 
-/* Appends, each with a NUL, the text of the root's children that have this `name`; or with an
- * `inner` name, of their children that have that. False if the document is malformed or memory runs
- * out. */
+/* Appends the NUL-terminated text of every `name` element directly under the root. If `inner` is
+ * given, appends the text of the `inner` elements within those instead. Returns false if the
+ * document is malformed or memory runs out. */
 bool xml_find_all(struct span document, const char *name, const char *inner, struct blobs *found);
 
-/* The first such child's text, cut to fit; or "". */
+/* Copies the text of the first `name` element under the root, truncated to fit, or "" if there is
+ * none. */
 void xml_find(struct span document, const char *name, char *text, size_t size);
