@@ -6,6 +6,8 @@ import argparse
 import collections
 import contextlib
 import fcntl
+import functools
+import itertools
 import multiprocessing
 import os
 import pathlib
@@ -34,13 +36,24 @@ from buckets import Server
 PIECE = 1 << 20
 
 
-def carry(source, target, rate, delay, total):
-    """One direction of a connection. What follows a silence is a new request, and is delayed."""
+def note(timeline, connection, source):
+    """Logs the first line of a request or of a response."""
+    start = source.recv(400, socket.MSG_PEEK).partition(b"\r\n")[0]
+    if b"HTTP/1.1" in start or start.startswith(b"PUT /"):
+        line = f"{time.monotonic():.3f} {connection} {start.decode(errors='replace')}"
+        print(line, file=timeline, flush=True)
+
+
+def carry(source, target, rate, delay, total, log):
+    """Forwards one direction of a connection. Bytes that follow a pause count as a new request, and
+    are delayed."""
     pipe_out, pipe_in = os.pipe()
     fcntl.fcntl(pipe_in, fcntl.F_SETPIPE_SZ, PIECE)
     with contextlib.suppress(OSError):
         while True:
             is_new = not select.select([source], [], [], 0.0005)[0]
+            if log:
+                log(source)
             size = left = os.splice(source.fileno(), pipe_in, PIECE)
             if not size:
                 break
@@ -55,14 +68,17 @@ def carry(source, target, rate, delay, total):
 
 
 def relay(listener, port, options, sent, received):
-    while True:
+    timeline = options.timeline and options.timeline.open("w")
+    for connection in itertools.count():
         client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+        log = timeline and functools.partial(note, timeline, connection)
         for ends, delay, total in (
             ((client, server), options.delay / 1e3, sent),
             ((server, client), 0, received),
         ):
             ends[1].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            threading.Thread(target=carry, args=(*ends, options.rate * 1e6, delay, total)).start()
+            arguments = (*ends, options.rate * 1e6, delay, total, log)
+            threading.Thread(target=carry, args=arguments).start()
 
 
 def s5cmd(*arguments):
@@ -72,7 +88,7 @@ def s5cmd(*arguments):
 
 
 def connector():
-    """Its save and its load."""
+    """Returns the functions that save and load through AWS's connector."""
     from s3torchconnector import S3ClientConfig
     from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
 
@@ -88,6 +104,17 @@ def connector():
     )
 
 
+def warm_free_memory(run, folder):
+    """The server stores objects in memory, and a virtual machine hands out pages that were just
+    freed much faster than others. So every contestant's save starts with such pages."""
+    if dist.get_rank() == 0:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, 2 * workloads.bytes_of("dense", run.scale))
+            for offset in range(0, os.fstat(file.fileno()).st_size, PIECE):
+                os.pwrite(file.fileno(), bytes(PIECE), offset)
+    dist.barrier()
+
+
 def time_round(run, files, times):
     def load_and_check(who, load, url):
         for tensor in run.tensors:
@@ -97,18 +124,21 @@ def time_round(run, files, times):
 
     run.next_version()
     for where, place in (("folder", files / "saved"), ("S3", "s3://bench/dcpd")):
+        warm_free_memory(run, files)
         run.measure_save(where, contestants.Dcpd(), place)
         times["stall", where].append(run.times[where, "stall"][-1])
     times["save", "dcpd"].append(run.times["S3", "durable"][-1])
     load_and_check("dcpd", dcpd.load, "s3://bench/dcpd")
 
     subprocess.run(["cat", *(files / "saved").iterdir()], stdout=subprocess.DEVNULL, check=True)
+    warm_free_memory(run, files)
     times["save", "s5cmd"].append(run.timed(s5cmd, "cp", f"{files}/saved/", "s3://bench/s5cmd/"))
     times["load", "s5cmd"].append(run.timed(s5cmd, "cp", "s3://bench/s5cmd/*", f"{files}/got/"))
     run.remove(files / "saved")
     run.remove(files / "got")
 
     save, load = connector()
+    warm_free_memory(run, files)
     times["save", "connector"].append(run.timed(save, run.state, "s3://bench/connector"))
     load_and_check("connector", load, "s3://bench/connector")
     run.timed(s5cmd, "rm", "s3://bench/*")
@@ -159,6 +189,7 @@ def main():
     parser.add_argument("--scale", type=float, default=0.25, help="of the dense state")
     parser.add_argument("--rate", type=float, default=20, help="MB/s for each connection")
     parser.add_argument("--delay", type=float, default=20, help="ms for each request")
+    parser.add_argument("--timeline", type=pathlib.Path, help="a file to log each request in")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dcpd-bench-", dir=options.folder) as folder:
         options.folder = options.files = pathlib.Path(folder)
