@@ -1,4 +1,4 @@
-"""dcpd's Accelerator, with an undisturbed run of the stock one as the oracle."""
+"""dcpd's Accelerator, with an undisturbed run of Accelerate's own as the reference."""
 
 import pickle
 import subprocess
@@ -22,7 +22,7 @@ from hugging_face import (
     weights,
 )
 
-STOCK = accelerate.Accelerator
+PLAIN = accelerate.Accelerator
 LONG = pytest.mark.long
 
 
@@ -81,7 +81,7 @@ class Training:
 
 
 def undisturbed(ranks, **options):
-    return launched(ranks)(lambda rank: Training(STOCK, "", **options).run(8))[0]
+    return launched(ranks)(lambda rank: Training(PLAIN, "", **options).run(8))[0]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_shards_load_under_another_world_size(daemon, tmp_path, ranks):
 
 
 def test_accelerates_own_checkpoints_load_and_rotate(daemon, tmp_path):
-    launched(1)(lambda rank: Training(STOCK, tmp_path).run(4, save_every=2))
+    launched(1)(lambda rank: Training(PLAIN, tmp_path).run(4, save_every=2))
 
     @launched(1)
     def results(rank):
@@ -258,7 +258,7 @@ def test_what_does_not_fit_is_refused(daemon, tmp_path):
 
 
 def test_a_moved_attribute_is_an_error_at_the_start(monkeypatch):
-    monkeypatch.setattr(STOCK, "save_state", lambda self, output_dir=None: self._modules)
+    monkeypatch.setattr(PLAIN, "save_state", lambda self, output_dir=None: self._modules)
     with raises(f"does not work with accelerate {accelerate.__version__}.*does not use _models"):
         Accelerator()
 

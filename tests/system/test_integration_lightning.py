@@ -91,9 +91,9 @@ SETTINGS = {
     "fsdp1": lambda: {"strategy": on_cpu(ours.FSDPStrategy)()},
     "fsdp2": lambda: {"strategy": ours.ModelParallelStrategy(devices(), 1)},
     "tensor": lambda: {"strategy": ours.ModelParallelStrategy(1, devices())},
-    "stock": lambda: {},
-    "stock-fsdp2": lambda: {"strategy": strategies.ModelParallelStrategy(devices(), 1)},
-    "stock-fsdp1": lambda: {"strategy": on_cpu(strategies.FSDPStrategy)(state_dict_type="full")},
+    "plain": lambda: {},
+    "plain-fsdp2": lambda: {"strategy": strategies.ModelParallelStrategy(devices(), 1)},
+    "plain-fsdp1": lambda: {"strategy": on_cpu(strategies.FSDPStrategy)(state_dict_type="full")},
     "whole-fsdp2": lambda: {
         "strategy": ours.ModelParallelStrategy(devices(), 1, save_distributed_checkpoint=False)
     },
@@ -149,7 +149,7 @@ def whole(model, optimizer):
 
 
 def fit(kind, folder, epochs, *callbacks, seed=0, start=None, **saving):
-    model = Model(seed, wrap=kind.removeprefix("stock-").removeprefix("whole-"))
+    model = Model(seed, wrap=kind.removeprefix("plain-").removeprefix("whole-"))
     trainer = new_trainer(kind, folder, epochs, *callbacks, **saving)
     ends = []
     trainer.callbacks.append(
@@ -208,24 +208,24 @@ def test_a_run_that_is_killed_during_a_write_ends_as_one_that_went_on(
     ("saver", "savers", "loader", "loaders"),
     [
         ("fsdp2", 2, "fsdp2", 3),
-        ("stock", 1, "one", 1),
+        ("plain", 1, "one", 1),
         pytest.param("fsdp1", 2, "fsdp1", 3, marks=long),
         pytest.param("fsdp2", 2, "one", 1, marks=long),
-        pytest.param("stock-fsdp2", 2, "fsdp2", 2, marks=long),
+        pytest.param("plain-fsdp2", 2, "fsdp2", 2, marks=long),
         pytest.param("fsdp1", 2, "one", 1, marks=long),
         pytest.param("fsdp1", 2, "fsdp2", 3, marks=long),
         pytest.param("tensor", 2, "fsdp2", 3, marks=long),
         pytest.param("fsdp2", 3, "tensor", 2, marks=long),
         pytest.param("ddp", 2, "fsdp2", 3, marks=long),
         pytest.param("one", 1, "fsdp1", 2, marks=long),
-        pytest.param("stock-fsdp1", 2, "fsdp1", 2, marks=long),
+        pytest.param("plain-fsdp1", 2, "fsdp1", 2, marks=long),
         pytest.param("whole-fsdp2", 2, "fsdp2", 2, marks=long),
     ],
 )
 def test_other_ranks_and_strategies_go_on(daemon, tmp_path, saver, savers, loader, loaders):
     saved = Ranks(savers, lambda _: fit(saver, tmp_path, 1, save_last=True)).results()[0]
-    assert (tmp_path / "last.ckpt").is_file() == (saver in ("stock", "stock-fsdp1", "whole-fsdp2"))
-    if saver.startswith("stock-"):
+    assert (tmp_path / "last.ckpt").is_file() == (saver in ("plain", "plain-fsdp1", "whole-fsdp2"))
+    if saver.startswith("plain-"):
         # Lightning's own sharded strategies do not give rank 0 all that it had.
         saved = Ranks(savers, lambda _: fit(saver, tmp_path, 1, start="last")).results()[0]
 
@@ -290,7 +290,7 @@ def test_after_a_lost_node_the_link_stands_for_the_last_whole_checkpoint(daemon,
             ours.load_from_checkpoint(Model, tmp_path / "epoch=2.ckpt")
         with pytest.warns(RuntimeWarning, match="stands for .*epoch=0.ckpt"):
             resumed = fit("one", tmp_path, 4, seed=1, start="last", save_last="link")
-        assert resumed == fit("stock", tmp_path / "undisturbed", 4)
+        assert resumed == fit("plain", tmp_path / "undisturbed", 4)
 
 
 @pytest.mark.parametrize("name", ["last.ckpt", "hpc_ckpt_1.ckpt"])
@@ -378,7 +378,7 @@ FABRICS = {
     "ddp": lambda: {"strategy": "ddp", "plugins": ours.CheckpointIO()},
     "fsdp1": lambda: {"strategy": on_cpu(ours.FabricFSDPStrategy)()},
     "fsdp2": lambda: {"strategy": ours.FabricModelParallelStrategy(shard, devices(), 1)},
-    "stock": lambda: {"strategy": fabric_strategies.ModelParallelStrategy(shard, devices(), 1)},
+    "plain": lambda: {"strategy": fabric_strategies.ModelParallelStrategy(shard, devices(), 1)},
 }
 
 
@@ -426,8 +426,8 @@ def test_fabric_resumes_after_a_kill_and_on_other_ranks(daemon, tmp_path, kind):
 def test_fabric_goes_on_from_its_old_checkpoint(daemon, tmp_path):
     @on_ranks(2)
     def results(rank):
-        fabric_run("stock", tmp_path / "run", 2, 0)
-        loaded = [fabric_run(kind, tmp_path / "run", 2, 1) for kind in ("stock", "fsdp2")]
+        fabric_run("plain", tmp_path / "run", 2, 0)
+        loaded = [fabric_run(kind, tmp_path / "run", 2, 1) for kind in ("plain", "fsdp2")]
         fabric_run("fsdp2", tmp_path / "run", 3, 1)
         assert dcpd.read(tmp_path / "run", "step") == {"step": 3}
         return loaded

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
-from torchtitan.components import checkpointer as stock
+from torchtitan.components import checkpointer as titan
 from torchtitan.components.optim import EMA, AdamW, LRSchedulersContainer, OptimizersContainer
 from torchtitan.config import Function
 
@@ -127,12 +127,12 @@ def test_a_run_that_is_killed_ends_as_one_that_went_on(daemon, tmp_path, config,
         run = Run(tmp_path, seed=1, **config)
         assert run.loaded and run.step == resumed
         assert (
-            run.train().end() == Run(tmp_path / "other", kind=stock.CheckpointManager).train().end()
+            run.train().end() == Run(tmp_path / "other", kind=titan.CheckpointManager).train().end()
         )
 
 
 @pytest.mark.parametrize(
-    "kind", [CheckpointManager, pytest.param(stock.CheckpointManager, marks=long)]
+    "kind", [CheckpointManager, pytest.param(titan.CheckpointManager, marks=long)]
 )
 def test_other_ranks_go_on_and_rotate_the_old_steps_away(daemon, tmp_path, kind):
     saved = Ranks(2, lambda _: Run(tmp_path, kind=kind, interval=1).train(3).end()).results()[0]
@@ -228,7 +228,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all(daemon, tmp_path):
 
 
 def test_a_release_that_has_moved_a_method_is_refused_at_the_start(tmp_path, monkeypatch):
-    monkeypatch.delattr(stock.CheckpointManager, "dcp_save")
+    monkeypatch.delattr(titan.CheckpointManager, "dcp_save")
     with raises("torchtitan .* has no CheckpointManager.dcp_save"):
         CheckpointManager.Config().build()
 
@@ -259,7 +259,7 @@ def test_llama_goes_to_hugging_face_and_back(daemon, tmp_path, files):
 
     @on_ranks(2)
     def _(rank):
-        for name, kind in (("ours", CheckpointManager), ("theirs", stock.CheckpointManager)):
+        for name, kind in (("ours", CheckpointManager), ("theirs", titan.CheckpointManager)):
             exporter = run(name, kind=kind, last_save_in_hf=True)
             exporter.manager.save(STEPS, last_step=True)
             exporter.manager.close()
@@ -282,7 +282,7 @@ def test_llama_goes_to_hugging_face_and_back(daemon, tmp_path, files):
 
 
 @long
-@pytest.mark.parametrize("saver", [CheckpointManager, stock.CheckpointManager])
+@pytest.mark.parametrize("saver", [CheckpointManager, titan.CheckpointManager])
 @pytest.mark.parametrize("packing", ["ConcatThenSplitPackingConfig", "FirstFitPackingConfig"])
 @pytest.mark.parametrize("source", ["HuggingFaceStreamingSource", "HuggingFaceRandomAccessSource"])
 def test_the_data_goes_on_where_it_was(daemon, tmp_path, monkeypatch, source, packing, saver):

@@ -1,4 +1,4 @@
-"""dcpd's Trainer, with an undisturbed run of the stock Trainer as the oracle."""
+"""dcpd's Trainer, with an undisturbed run of the Trainer of Transformers as the reference."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ from hugging_face import (
     weights,
 )
 
-STOCK = transformers.Trainer
+PLAIN = transformers.Trainer
 LONG = pytest.mark.long
 
 
@@ -125,7 +125,7 @@ def progress(folder):
 )
 def test_a_killed_run_loses_no_step(daemon, tmp_path, ranks, fsdp, adapted):
     run = {"ranks": ranks, "fsdp": fsdp, "make": (lambda: lora(build())) if adapted else None}
-    expected, _ = train(STOCK, tmp_path / "stock", save_strategy="no", **run)
+    expected, _ = train(PLAIN, tmp_path / "plain", save_strategy="no", **run)
     out = tmp_path / "out"
     train(Trainer, out, memory_every=1, killed_after=5, **run)
     actual, steps = train(Trainer, out, memory_every=1, resume=True, **run)
@@ -137,10 +137,10 @@ def test_a_killed_run_loses_no_step(daemon, tmp_path, ranks, fsdp, adapted):
         assert stored[0] == [3, 6, 9, 10] and "lora_A" in stored[1] and "mlp" not in stored[1]
 
 
-def test_a_checkpoint_has_the_stock_files_and_resumes_from_anywhere(daemon, tmp_path):
-    expected, _ = train(STOCK, tmp_path / "stock")
+def test_a_checkpoint_has_the_usual_files_and_resumes_from_anywhere(daemon, tmp_path):
+    expected, _ = train(PLAIN, tmp_path / "plain")
     train(Trainer, tmp_path / "out")
-    ours, theirs = (tmp_path / name / "checkpoint-6" for name in ("out", "stock"))
+    ours, theirs = (tmp_path / name / "checkpoint-6" for name in ("out", "plain"))
     in_state = {"optimizer.pt", "scheduler.pt", "rng_state.pth"}
     assert set(os.listdir(ours)) == set(os.listdir(theirs)) - in_state | {"dcpd"}
     assert opened(ours) == opened(theirs) and progress(ours) == progress(theirs)
@@ -159,28 +159,28 @@ def test_a_gradient_scaler_is_resumed(daemon, tmp_path):
 
         return make
 
-    expected, _ = train(scaled(STOCK), tmp_path / "stock", save_strategy="no")
+    expected, _ = train(scaled(PLAIN), tmp_path / "plain", save_strategy="no")
     train(scaled(Trainer), tmp_path, memory_every=1, killed_after=5)
     assert train(scaled(Trainer), tmp_path, resume=True) == (expected, [6, 7, 8, 9, 10])
 
 
-def test_the_stock_trainers_checkpoints_resume_and_rotate(daemon, tmp_path):
-    expected, _ = train(STOCK, tmp_path / "stock", save_strategy="no")
+def test_the_plain_trainers_checkpoints_resume_and_rotate(daemon, tmp_path):
+    expected, _ = train(PLAIN, tmp_path / "plain", save_strategy="no")
     out = tmp_path / "out"
-    train(STOCK, out, killed_after=7)
+    train(PLAIN, out, killed_after=7)
     actual = train(Trainer, out, resume=True, memory_every=1, save_total_limit=3)
     assert actual == (expected, [7, 8, 9, 10])
     assert names_in(out) == ["checkpoint-10", "checkpoint-6", "checkpoint-9"]
 
 
 def test_training_goes_on_while_storage_stalls_and_a_kill_loses_no_checkpoint(daemon, tmp_path):
-    expected, _ = train(STOCK, tmp_path / "stock")
+    expected, _ = train(PLAIN, tmp_path / "plain")
     out = tmp_path / "out"
     train(Trainer, out, killed_after=5, callbacks=[At(1, lambda: daemon.stall("pwrite", "step-3"))])
     assert names_in(out) == []
     daemon.mend()
     assert train(Trainer, out, resume=True) == (expected, [4, 5, 6, 7, 8, 9, 10])
-    assert opened(out / "checkpoint-3") == opened(tmp_path / "stock/checkpoint-3")
+    assert opened(out / "checkpoint-3") == opened(tmp_path / "plain/checkpoint-3")
 
 
 def test_completing_a_killed_runs_checkpoint_keeps_the_one_that_was_asked_for(daemon, tmp_path):
@@ -200,7 +200,7 @@ def test_completing_a_killed_runs_checkpoint_keeps_the_one_that_was_asked_for(da
 @pytest.mark.parametrize("only_model", [False, True])
 def test_a_kill_at_any_change_to_the_folders_loses_no_checkpoint(daemon, tmp_path, only_model):
     run = {"max_steps": 4, "save_steps": 2, "save_total_limit": 1, "save_only_model": only_model}
-    train(STOCK, tmp_path / "stock", **run | {"save_total_limit": None})
+    train(PLAIN, tmp_path / "plain", **run | {"save_total_limit": None})
 
     def attempt(out, fatal):
         changes = itertools.count()
@@ -221,7 +221,7 @@ def test_a_kill_at_any_change_to_the_folders_loses_no_checkpoint(daemon, tmp_pat
         # A new run completes what it finds before it trains.
         train(Trainer, out, callbacks=[At(0, die)], killed_after=-1, **run)
         for name in names_in(out):
-            assert opened(out / name) == opened(tmp_path / "stock" / name)
+            assert opened(out / name) == opened(tmp_path / "plain" / name)
             assert only_model or dcpctl("verify", out / name / "dcpd")
         assert names_in(out) and not [*out.glob("_dcpd/unfinished-*")]
     assert fatal >= 8
@@ -231,7 +231,7 @@ def test_a_kill_at_any_change_to_the_folders_loses_no_checkpoint(daemon, tmp_pat
 @pytest.mark.timeout(900)
 def test_kills_at_random_times_change_nothing(daemon, tmp_path):
     run = {"max_steps": 150, "save_steps": 2, "save_total_limit": 2}
-    expected, _ = train(STOCK, tmp_path / "stock", **run | {"save_strategy": "no"})
+    expected, _ = train(PLAIN, tmp_path / "plain", **run | {"save_strategy": "no"})
     log, out, delays = tmp_path / "log", tmp_path / "out", random.Random(1)
 
     class Logger(transformers.TrainerCallback):
@@ -286,12 +286,12 @@ def test_the_best_model_is_kept_and_loaded(daemon, tmp_path, ranks, fsdp):
     run = {"eval_strategy": "epoch", "save_strategy": "epoch", "max_steps": 16}
     run |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
     run |= {"greater_is_better": True, "save_total_limit": 2, "ranks": ranks, "fsdp": fsdp}
-    expected, _ = train(STOCK, tmp_path / "stock", **run)
+    expected, _ = train(PLAIN, tmp_path / "plain", **run)
     out = tmp_path / "out"
     train(Trainer, out, memory_every=1, killed_after=8, **run)
     actual, steps = train(Trainer, out, memory_every=1, resume=True, **run)
     assert steps[0] == 9 and actual == expected == opened(out / "checkpoint-4")
-    assert names_in(out) == names_in(tmp_path / "stock") == ["checkpoint-16", "checkpoint-4"]
+    assert names_in(out) == names_in(tmp_path / "plain") == ["checkpoint-16", "checkpoint-4"]
     for name in names_in(out):
         assert progress(out / name)["best_model_checkpoint"] == str(out / "checkpoint-4")
 
@@ -331,6 +331,10 @@ def test_a_run_that_starts_elsewhere_leaves_the_snapshots_behind(daemon, tmp_pat
     assert steps == [5, 6, 7, 8]
     aside = tmp_path / "_dcpd/set-aside"
     assert train(Trainer, tmp_path / "other", resume=aside, **run) == (expected, [6, 7, 8])
+    train(Trainer, tmp_path / "other", killed_after=2, **run)
+    train(Trainer, tmp_path / "other", killed_after=1, **run)
+    aside = tmp_path / "other/_dcpd/set-aside"
+    assert train(Trainer, tmp_path / "other", resume=aside, **run)[1] == [3, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize(
@@ -351,7 +355,7 @@ def test_a_deleted_or_damaged_checkpoint_gives_way_to_the_one_before(daemon, tmp
 @pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=LONG)])
 def test_shards_resume_under_another_world_size(daemon, tmp_path, ranks):
     run = {"make": lambda: build(attention_dropout=0), "memory_every": 1}
-    expected, _ = train(STOCK, tmp_path / "stock", make=run["make"], save_strategy="no")
+    expected, _ = train(PLAIN, tmp_path / "plain", make=run["make"], save_strategy="no")
     train(Trainer, tmp_path / "out", ranks=2, fsdp=True, killed_after=5, **run)
     actual, steps = train(Trainer, tmp_path / "out", ranks, True, fsdp=ranks > 1, **run)
     assert steps == [6, 7, 8, 9, 10]
@@ -375,7 +379,7 @@ def test_a_model_that_from_pretrained_has_sharded_resumes(daemon, tmp_path):
 
     # The Trainer allows such a model no other checkpoints than those of save_only_model.
     run, out = {"ranks": 2, "make": make, "save_strategy": "no"}, tmp_path / "out"
-    expected, _ = train(STOCK, tmp_path / "stock", **run)
+    expected, _ = train(PLAIN, tmp_path / "plain", **run)
     train(Trainer, out, memory_every=1, killed_after=5, **run)
     assert train(Trainer, out, memory_every=1, resume=True, **run) == (expected, [6, 7, 8, 9, 10])
     train(Trainer, out, 2, make=make, save_only_model=True)
@@ -389,7 +393,7 @@ def test_frozen_weights_are_shared_between_checkpoints(daemon, tmp_path):
         model.model.embed_tokens.requires_grad_(False)
         return model
 
-    expected, _ = train(STOCK, tmp_path / "stock", make=make, max_steps=4, save_strategy="no")
+    expected, _ = train(PLAIN, tmp_path / "plain", make=make, max_steps=4, save_strategy="no")
     run = {"make": make, "max_steps": 4, "save_steps": 1, "memory_every": 1}
     train(Trainer, tmp_path, killed_after=2, **run)
     assert train(Trainer, tmp_path, resume=True, **run) == (expected, [3, 4])
@@ -444,7 +448,7 @@ MODELS = {
     "name",
     [name if name in ("fused", "renamed") else pytest.param(name, marks=LONG) for name in MODELS],
 )
-def test_the_weight_files_are_those_of_the_stock_trainer(daemon, tmp_path, name):
+def test_the_weight_files_are_those_of_the_plain_trainer(daemon, tmp_path, name):
     from safetensors.numpy import load_file
 
     def files(folder):
@@ -456,11 +460,11 @@ def test_the_weight_files_are_those_of_the_stock_trainer(daemon, tmp_path, name)
         }
 
     run = {"make": MODELS[name], "max_steps": 3, "save_steps": 2, "remove_unused_columns": False}
-    expected, _ = train(STOCK, tmp_path / "stock", **run)
+    expected, _ = train(PLAIN, tmp_path / "plain", **run)
     train(Trainer, tmp_path / "out", killed_after=2, **run)
     assert train(Trainer, tmp_path / "out", resume=True, **run) == (expected, [3])
     for step in ("checkpoint-2", "checkpoint-3"):
-        assert files(tmp_path / "out" / step) == files(tmp_path / "stock" / step) != {}
+        assert files(tmp_path / "out" / step) == files(tmp_path / "plain" / step) != {}
 
 
 def test_each_checkpoint_has_the_config_and_tokenizer_of_its_step(daemon, tmp_path):
@@ -507,7 +511,7 @@ def test_dcpctl_saves_a_checkpoint_and_stops(daemon, tmp_path):
 
 
 def test_the_mixin_keeps_what_a_subclass_adds(daemon, tmp_path):
-    class Theirs(STOCK):
+    class Theirs(PLAIN):
         def _save_checkpoint(self, model, trial):
             super()._save_checkpoint(model, trial)
             folder = tmp_path / f"checkpoint-{self.state.global_step}"
@@ -523,7 +527,7 @@ def test_the_mixin_keeps_what_a_subclass_adds(daemon, tmp_path):
 
 
 def test_the_hub_gets_a_complete_checkpoint(daemon, tmp_path):
-    class Uploader(STOCK):
+    class Uploader(PLAIN):
         def init_hf_repo(self):
             self.push_in_progress = None
 
@@ -551,17 +555,17 @@ def test_a_checkpoint_on_sigterm_is_complete(daemon, tmp_path):
 
     assert "checkpoint-is-incomplete.txt" not in os.listdir(tmp_path / "checkpoint-3")
     assert names_in(tmp_path) == ["checkpoint-3"]
-    expected, _ = train(STOCK, tmp_path / "stock", save_strategy="no")
+    expected, _ = train(PLAIN, tmp_path / "plain", save_strategy="no")
     assert train(Trainer, tmp_path, resume=True)[0] == expected
 
 
 def test_a_class_that_would_lose_state_is_refused(tmp_path):
-    class Theirs(STOCK):
+    class Theirs(PLAIN):
         def _save_optimizer_and_scheduler(self, output_dir):
             pass
 
     with raises("put it first"):
-        type("Mixed", (STOCK, TrainerMixin), {})
+        type("Mixed", (PLAIN, TrainerMixin), {})
     with raises("would skip Theirs._save_optimizer_and_scheduler"):
         type("Mixed", (TrainerMixin, Theirs), {})()
 
@@ -576,9 +580,9 @@ def test_a_class_that_would_lose_state_is_refused(tmp_path):
 )
 def test_a_moved_method_is_an_error_at_the_start(monkeypatch, name, replacement, message):
     if replacement:
-        monkeypatch.setattr(STOCK, name, replacement)
+        monkeypatch.setattr(PLAIN, name, replacement)
     else:
-        monkeypatch.delattr(STOCK, name)
+        monkeypatch.delattr(PLAIN, name)
     with raises(f"does not work with transformers {transformers.__version__}.*{message}"):
         Trainer()
 

@@ -1,4 +1,4 @@
-"""What the integrations of Transformers and Accelerate share."""
+"""Helpers that the integrations of Transformers and Accelerate share."""
 
 import errno
 import inspect
@@ -14,8 +14,8 @@ from .._errors import CheckpointError
 
 
 class Weights(torch.nn.Module):
-    """A model under its own names, without the tensors that `leaves_out` picks. It is a module so
-    that an optimizer's state is keyed by the names of its parameters."""
+    """A view of a model with the same keys, without the tensors whose names `leaves_out` accepts.
+    It is a module so that dcpd keys an optimizer's state by the names of the parameters."""
 
     def __init__(self, model: torch.nn.Module, leaves_out: Callable[[str], bool]) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Weights(torch.nn.Module):
 
 
 def bare_model(accelerator: Any, model: torch.nn.Module) -> Any:
-    """Without DDP and torch.compile, so that a checkpoint does not depend on them."""
+    """Removes the wrappers of DDP and torch.compile, so that no checkpoint depends on them."""
     return accelerator.unwrap_model(model, keep_torch_compile=False)
 
 
@@ -50,7 +50,7 @@ def bare_optimizer(optimizer: Any) -> Any:
 
 
 def check_engine(accelerator: Any, save_on_each_node: bool) -> None:
-    """These keep a part of the state where dcpd does not see it."""
+    """Refuses the engines that keep part of the state where dcpd cannot see it."""
     engine = accelerator.distributed_type
     others = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
     if engine in others or (engine == DistributedType.FSDP and not accelerator.is_fsdp2):
@@ -68,7 +68,7 @@ def check_engine(accelerator: Any, save_on_each_node: bool) -> None:
         )
 
 
-def moved(framework: Any, what: str) -> CheckpointError:
+def unsupported_release(framework: Any, what: str) -> CheckpointError:
     return CheckpointError(
         f"dcpd does not work with {framework.__name__} {framework.__version__}, in which {what}; "
         f"upgrade dcpd, or install an earlier {framework.__name__}",
@@ -77,11 +77,11 @@ def moved(framework: Any, what: str) -> CheckpointError:
 
 
 def names_used_by(function: Any) -> Collection[str]:
-    """The attributes and globals that its code mentions."""
+    """Returns the names of the attributes and globals that the function's code uses."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code.co_names if code else ()
 
 
 def gather(value: Any) -> list[Any]:
-    """All ranks' values. It is also a barrier."""
+    """Returns every rank's value, and so also acts as a barrier."""
     return list(accelerate.utils.gather_object([value]))

@@ -1,7 +1,8 @@
-"""A checkpoint of Lightning's as a state of dcpd's, and back.
+"""Converts a Lightning checkpoint to a state that dcpd can save, and back.
 
-Lightning takes whatever pickles, and leaves it to `weights_only` what may be unpickled. To keep
-both, all that is more than tensors and plain containers goes through torch.save, into one entry."""
+Lightning saves anything that can be pickled, and `weights_only` decides what may be unpickled. To
+keep that behaviour, everything other than tensors and plain containers goes through torch.save into
+one entry of the state, the archive."""
 
 import collections
 import io
@@ -25,7 +26,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def to_state(checkpoint: Mapping[Any, Any], sharded: Collection[str] = ()) -> dict[Any, Any]:
-    """The entries that are `sharded` stay as they are, since other ranks have parts of them."""
+    """The `sharded` entries are passed on unchanged, since other ranks hold parts of them."""
     objects: dict[Place, Any] = {}
     ordered: dict[Place, dict[str, Any]] = {}
 
@@ -90,7 +91,7 @@ class Archive:
 
 
 def read_whole(folder: str, weights_only: bool | None) -> dict[Any, Any]:
-    """A folder that dcpd has saved without Lightning is taken as it is."""
+    """A checkpoint that was saved without Lightning has no archive, and is returned unchanged."""
     state = read(folder, allow_pickle=weights_only is False)
     if ARCHIVE not in state:
         return state

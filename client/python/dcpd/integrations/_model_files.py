@@ -1,8 +1,9 @@
-"""Making, from a checkpoint, the weight files that save_pretrained() would have written."""
+"""Turns a checkpoint into the weight files that save_pretrained() would have written."""
 
 import contextlib
 import json
 import os
+import pathlib
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -18,9 +19,10 @@ from .._export import Export
 from .._job import Job
 from .._meeting import job_name
 from .._paths import unwrapped
+from . import _bucket
 
 KEY = "model"
-# That of save_pretrained().
+# This is the default of save_pretrained().
 _FILE_SIZE = "50GB"
 _ADAPTER_FILE = "adapter_model.safetensors"
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -28,7 +30,8 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 @contextlib.contextmanager
 def _own_job() -> Iterator[Job]:
-    """A single process would share its connection with the training thread, and hold that up."""
+    """Opens a separate connection to the daemon. In a single process, the default connection is
+    the training thread's too, and an export would block it."""
     job = Job(_native.Client(f"{job_name()}-export", None, 0, 1), 0, 1)
     try:
         yield job
@@ -47,22 +50,28 @@ def _tied_copies(model: Any) -> set[str]:
 
 
 class ModelFiles:
-    """With `custom`, the Trainer has a way of its own to write the model."""
+    """The weight files of one model. `custom` says that a subclass of the Trainer writes them with
+    its own code."""
 
     def __init__(self, model: Any, custom: bool) -> None:
         self._model = model
         self._adapters: dict[str, dict[str, str | None]] = {}
         self._renames: dict[str, str] | None = {}
-        """To the names in the files. None if tensors are also split, joined or transposed."""
+        """Maps the model's names to those in the files. None if the files also split, join or
+        transpose tensors."""
         own_save = getattr(type(model), "save_pretrained", None)
-        is_stock = getattr(own_save, "__module__", "transformers.").startswith("transformers.")
+        is_from_transformers = getattr(own_save, "__module__", "transformers.").startswith(
+            "transformers."
+        )
         self.has_adapters = bool(getattr(model, "peft_config", None))
         if self.has_adapters:
             self.left_out = self._frozen()
             self.in_background = not custom and self._is_plain_lora()
         else:
             self.left_out = _tied_copies(model)
-            self.in_background = is_stock and not (custom or getattr(model, "hf_quantizer", None))
+            self.in_background = is_from_transformers and not (
+                custom or getattr(model, "hf_quantizer", None)
+            )
         self._plan()
         self.signature = json.dumps([self.in_background, sorted(map(unwrapped, self._like))])
         """Tells whether a checkpoint that an earlier run has left is of this model."""
@@ -83,7 +92,8 @@ class ModelFiles:
         self._is_wrapped = True
 
     def _frozen(self) -> set[str]:
-        """As in the Trainer's own checkpoints, the base model is left to the script to load."""
+        """Returns the names of the base model's tensors. As with the Trainer's own checkpoints, the
+        script loads those itself."""
         self._adapters = adapter_files(self._model)
         kept = adapter_names(self._model, self._adapters)
         return {
@@ -95,7 +105,8 @@ class ModelFiles:
         }
 
     def _is_plain_lora(self) -> bool:
-        """Other methods compute their files, from a state that training changes."""
+        """Other PEFT methods compute their files from the live model, which rules out writing them
+        in the background."""
         from peft import PeftModel
 
         return (
@@ -112,12 +123,12 @@ class ModelFiles:
             self._renames = None
 
     def placeholders(self) -> dict[str, torch.Tensor]:
-        """A state with which save_pretrained() writes all its files, but no weights."""
+        """Returns a state dict with which save_pretrained() writes all files, but no weights."""
         names = self._model.state_dict() if self.has_adapters else ()
         return {name: torch.empty(0, device="cpu") for name in names}
 
     def describe(self, args: Any, tokenizer: Any) -> str:
-        """Changes when the files beside the weights would."""
+        """Returns a text that changes whenever the configs, arguments or tokenizer files would."""
         configs = (getattr(self._model, name, None) for name in ("config", "generation_config"))
         settings = (*configs, *getattr(self._model, "peft_config", {}).values(), args)
         size = len(tokenizer) if isinstance(tokenizer, Sized) else 0
@@ -126,8 +137,10 @@ class ModelFiles:
             [[getattr(one, "__dict__", one) for one in settings], tokenizer, size, template]
         )
 
-    def write(self, checkpoint: str, out: str) -> None:
-        """Touches none of the model's tensors, so training may go on."""
+    def write(self, checkpoint: str, out: str, url: str | None = None) -> None:
+        """Writes the files to the folder `out`, except that those which the daemon exports go
+        straight to `url` if that is given. Uses none of the model's tensors, so training may
+        continue meanwhile."""
         if not self.in_background:
             return
         with _own_job() as job:
@@ -138,7 +151,7 @@ class ModelFiles:
                 tensors = revert_weight_conversion(self._model, tensors)
                 _save(tensors, os.path.join(out, SAFE_WEIGHTS_NAME))
             else:
-                self._export(job, checkpoint, out)
+                self._export(job, checkpoint, url or out)
 
     def _write_adapters(self, tensors: dict[str, torch.Tensor], out: str) -> None:
         for adapter, file in self._adapters.items():
@@ -148,20 +161,31 @@ class ModelFiles:
 
     def _export(self, job: Job, checkpoint: str, out: str) -> None:
         options = Export(out, key=KEY, rename=self._renames, max_file_size=_FILE_SIZE)
-        # A model's own level named "module" must stay. The wrappers are gone already.
+        # The wrappers have been removed already, and a submodule named "module" must keep its name.
         flags = 0 if any(unwrapped(n) != n for n in self._like) else _native.KEEP_WRAPPERS
         request = job.client.export(_native.encode_folder(checkpoint), options.native(flags))
         try:
             request.wait(_native.DONE)
         finally:
             request.close()
-        # Scripts open a small model's file by this name.
-        index = os.path.join(out, SAFE_WEIGHTS_INDEX_NAME)
-        with open(index, "rb") as opened:
-            files = set(json.load(opened)["weight_map"].values())
-        if len(files) == 1:
-            os.replace(os.path.join(out, files.pop()), os.path.join(out, SAFE_WEIGHTS_NAME))
-            os.remove(index)
+        _name_single_file(out)
+
+
+def _name_single_file(out: str) -> None:
+    """Scripts expect a model that fits in one file to be in model.safetensors, without an index."""
+    is_url = _bucket.as_url(out)
+    index = os.path.join(out, SAFE_WEIGHTS_INDEX_NAME)
+    content = _bucket.read(index) if is_url else pathlib.Path(index).read_bytes()
+    files = set(json.loads(content)["weight_map"].values())
+    if len(files) != 1:
+        return
+    source, target = os.path.join(out, files.pop()), os.path.join(out, SAFE_WEIGHTS_NAME)
+    if is_url:
+        _bucket.rename_file(source, target)
+        _bucket.remove_file(index)
+    else:
+        os.replace(source, target)
+        os.remove(index)
 
 
 def _save(tensors: dict[str, torch.Tensor], path: str) -> None:

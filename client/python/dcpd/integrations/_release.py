@@ -8,7 +8,8 @@ from .._errors import CheckpointError
 
 
 def require(package: str, tested: str, owner: Any, *names: str) -> None:
-    """An override of a method that has moved would never be called, and nothing would say so."""
+    """Raises unless `owner` has all these attributes. Without this check, the override of a method
+    that the framework has renamed would silently never be called."""
     if absent := [name for name in names if not hasattr(owner, name)]:
         kind = owner if isinstance(owner, type) else type(owner)
         raise CheckpointError(

@@ -7,7 +7,9 @@ import os
 import pathlib
 import re
 import shutil
+import tempfile
 import threading
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import accelerate
@@ -19,19 +21,23 @@ from .._messages import tell
 from .._pending import PendingSave, finish_saves
 from .._rank_local import RNG, RankLocal
 from .._save import async_save
+from . import _bucket
 from ._hugging_face import (
     Weights,
     bare_model,
     bare_optimizer,
     check_engine,
     gather,
-    moved,
     names_used_by,
+    unsupported_release,
 )
 
 __all__ = ["Accelerator"]
 
-# Where an Accelerator keeps what it has prepared and registered.
+# A local folder is a Path, and an S3 URL is a str, since pathlib would merge its two slashes.
+_Folder = pathlib.Path | str
+
+# An Accelerator keeps the objects that it has prepared and registered in these attributes.
 _SAVED = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _HOOKS = {"save_state": "_save_model_state_pre_hook", "load_state": "_load_model_state_pre_hook"}
 
@@ -41,7 +47,7 @@ def _check_release() -> None:
         used = names_used_by(getattr(accelerate.Accelerator, method, None))
         for name in (*_SAVED, hooks):
             if name not in used:
-                raise moved(accelerate, f"Accelerator.{method}() does not use {name}")
+                raise unsupported_release(accelerate, f"Accelerator.{method}() does not use {name}")
 
 
 class _Unfinished(CheckpointError):
@@ -52,40 +58,85 @@ def _key(kind: str, number: int) -> str:
     return f"{kind}_{number}" if number else kind
 
 
-def _is_dcpds(folder: pathlib.Path) -> bool:
-    return (folder / "manifest.dcpd").exists()
+def _as_folder(path: str | os.PathLike[str]) -> _Folder:
+    return _bucket.as_url(path) or pathlib.Path(path)
 
 
-def _is_accelerates(folder: pathlib.Path) -> bool:
-    return (folder / f"{RNG_STATE_NAME}_0.pkl").exists()
+def _child(folder: _Folder, name: str) -> _Folder:
+    return f"{folder}/{name}" if isinstance(folder, str) else folder / name
 
 
-def _numbered(parent: pathlib.Path) -> dict[int, pathlib.Path]:
-    """The folders of automatic naming, in order."""
-    paths = parent.glob("checkpoint_*")
-    found = ((re.fullmatch(r"checkpoint_(\d+)", path.name), path) for path in paths)
-    return dict(sorted((int(match[1]), path) for match, path in found if match))
+def _names_in(folder: _Folder) -> Collection[str]:
+    if isinstance(folder, str):
+        return _bucket.entries(folder)
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+
+
+def _writer_of(folder: _Folder) -> str | None:
+    """Returns "dcpd" or "accelerate" for a folder that holds a complete checkpoint."""
+    names = _names_in(folder)
+    if _bucket.MANIFEST in names:
+        return "dcpd"
+    return "accelerate" if f"{RNG_STATE_NAME}_0.pkl" in names else None
+
+
+def _numbered(parent: _Folder) -> dict[int, _Folder]:
+    """Returns the automatically named checkpoint folders by their numbers, in ascending order."""
+    matches = filter(None, (re.fullmatch(r"checkpoint_(\d+)", name) for name in _names_in(parent)))
+    return {int(m[1]): _child(parent, m[0]) for m in sorted(matches, key=lambda m: int(m[1]))}
+
+
+def _delete(folder: _Folder) -> None:
+    """Removes the manifest first, so that a partly deleted folder is not a checkpoint."""
+    if isinstance(folder, str):
+        _bucket.remove_folder(folder)
+    else:
+        (folder / _bucket.MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _local_folder_to_write(folder: _Folder) -> Iterator[str]:
+    """Hooks write with open(), so for a URL they get a temporary folder, which is then uploaded."""
+    if not isinstance(folder, str):
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory() as local:
+        yield local
+        _bucket.upload(pathlib.Path(local), folder)
+
+
+@contextlib.contextmanager
+def _local_folder_to_read(folder: _Folder) -> Iterator[str]:
+    """For a URL, downloads the files that hooks or Accelerate itself have written."""
+    if not isinstance(folder, str):
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory() as local:
+        _bucket.download(folder, pathlib.Path(local), lambda n: not _bucket.is_checkpoint_file(n))
+        yield local
 
 
 class _Rotation:
-    """Applies total_limit as saves end, which they do in any order and on threads of their own."""
+    """Applies total_limit as saves end. They end in any order, each on its own thread."""
 
     def __init__(self) -> None:
-        self.under_way: set[pathlib.Path] = set()
-        self._newest: dict[pathlib.Path, int] = {}  # the durable save, by the folder that it is in
+        self.under_way: set[_Folder] = set()
+        self._newest_durable: dict[_Folder, int] = {}  # by the folder that holds the checkpoints
         self._lock = threading.Lock()
 
-    def after(self, folder: pathlib.Path, number: int, limit: int) -> None:
+    def after(self, parent: _Folder, number: int, limit: int) -> None:
         with self._lock:
-            newest = self._newest[folder.parent] = max(number, self._newest.get(folder.parent, 0))
-            found = _numbered(folder.parent).items()
+            newest = self._newest_durable[parent] = max(number, self._newest_durable.get(parent, 0))
+            found = _numbered(parent).items()
             ended = [path for n, path in found if n <= newest and path not in self.under_way]
-            whole = [path for path in ended if _is_dcpds(path) or _is_accelerates(path)]
+            kept = [*filter(_writer_of, ended)][-max(limit, 1) :]
             for path in ended:
-                if path not in whole[-max(limit, 1) :]:
-                    # What a crash leaves of it is then no checkpoint.
-                    (path / "manifest.dcpd").unlink(missing_ok=True)
-                    shutil.rmtree(path)
+                if path not in kept:
+                    _delete(path)
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -105,7 +156,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self.__dict__.update(state, _rotation=_Rotation())
 
     def _state(self, loading: bool) -> dict[str, Any]:
-        """All but the models."""
+        """Returns the state to save or load, without the models."""
         rank = self.process_index
 
         def own(saved: list[Any]) -> Any:
@@ -121,8 +172,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             state |= {_key(kind, number): item for number, item in enumerate(objects)}
         for number, loader in enumerate(self._dataloaders):
             if getattr(loader, "use_stateful_dataloader", False):
-                # The wrapper knows which batches the loop has seen. The loader inside makes the
-                # next iterator, which must not draw on the restored generators.
+                # A save asks the wrapper, which knows which batches the loop has seen. A load goes
+                # to the inner loader, since the wrapper would make the next iterator at once, and
+                # so draw numbers from the restored generators.
                 node = loader.base_dataloader if loading else loader
                 state[_key("dataloader", number)] = RankLocal(node, own)
         if self.scaler is not None:
@@ -130,7 +182,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return state
 
     def _model_state(self, whole: list[Any]) -> dict[str, Any]:
-        """The other models only give names to their optimizers' states."""
+        """Only the models in `whole` contribute their tensors. The others are included empty, so
+        that their optimizers' states are still keyed by the names of the parameters."""
         state = {}
         for number, model in enumerate(self._models):
             bare = bare_model(self, model)
@@ -143,17 +196,17 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         output_dir: str | os.PathLike[str] | None = None,
         safe_serialization: bool = True,
         **save_model_func_kwargs: Any,
-    ) -> pathlib.Path:
-        """Saves what has been prepared and registered, and returns the folder once the daemons
-        hold it all. Every rank calls it. `total_limit` is applied once the save is durable.
+    ) -> pathlib.Path | str:
+        """Saves what has been prepared and registered, and returns the folder or URL once the
+        daemons hold it all. Every rank calls it. `total_limit` is applied once the save is durable.
 
-        The other arguments are Accelerate's, and change nothing.
+        The other arguments are accepted for compatibility with Accelerate, and have no effect.
         """
         project = self.project_configuration
         number, automatic = project.iteration, project.automatic_checkpoint_naming
         if automatic:
-            folder = pathlib.Path(self.project_dir, "checkpoints", f"checkpoint_{number}")
-            if _is_dcpds(folder) or _is_accelerates(folder):
+            folder = _child(self._checkpoints_folder(), f"checkpoint_{number}")
+            if _writer_of(folder):
                 raise ValueError(
                     f"{folder} holds a checkpoint; set project_configuration.iteration to a "
                     "number that is free"
@@ -161,17 +214,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         elif output_dir is None:
             raise ValueError("give save_state() a folder, or set automatic_checkpoint_naming")
         else:
-            folder = pathlib.Path(output_dir)
-        folder.mkdir(parents=True, exist_ok=True)
+            folder = _as_folder(output_dir)
+        if isinstance(folder, pathlib.Path):
+            folder.mkdir(parents=True, exist_ok=True)
 
         state, hooked = self._state(loading=False), None
         if hooks := self._save_model_state_pre_hook.values():
-            # As in Accelerate, hooks may take out or change the weights of unsharded models, and
-            # what they leave on the main process counts.
+            # As in Accelerate, hooks may remove or change the weights of unsharded models. The
+            # weights that remain on the main process are the ones that are saved.
             unsharded = self.distributed_type != DistributedType.FSDP
             weights = [bare_model(self, model).state_dict() for model in self._models if unsharded]
-            for hook in hooks:
-                hook(self._models, weights, str(folder))
+            with _local_folder_to_write(folder) as local:
+                for hook in hooks:
+                    hook(self._models, weights, local)
             if unsharded:
                 hooked = gather(len(weights))[0]
             if unsharded and self.is_main_process:
@@ -186,15 +241,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         project.iteration += 1
 
         limit = project.total_limit if automatic and self.is_main_process else None
-        absolute, finished = folder.absolute(), threading.Event()
+        absolute = folder if isinstance(folder, str) else folder.absolute()
+        finished = threading.Event()
         self._rotation.under_way.add(absolute)
 
         def finish(_: object) -> None:
             self._rotation.under_way.discard(absolute)
             try:
                 if pending.report and limit is not None:
-                    self._rotation.after(absolute, number, limit)
-            except OSError as error:
+                    self._rotation.after(_as_folder(os.path.dirname(absolute)), number, limit)
+            except Exception as error:
                 tell(f"an old checkpoint was not removed: {error}", logging.WARNING)
             finally:
                 finished.set()
@@ -205,7 +261,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return folder
 
     def _needs_pickle(self) -> bool:
-        """Accelerate pickles registered objects too."""
+        """Registered objects may hold anything, since Accelerate itself pickles them."""
         return bool(self._custom_objects)
 
     def wait_for_saves(self) -> None:
@@ -216,32 +272,35 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             finished.wait()
 
     def end_training(self) -> None:
-        """As in Accelerate, after waiting for the saves."""
+        """Waits for the saves, and then ends training as Accelerate does."""
         try:
             self.wait_for_saves()
         finally:
             super().end_training()
 
-    def _read_header(self, folder: pathlib.Path) -> dict[str, Any] | None:
-        """None for a checkpoint of Accelerate's own. A load waits for the saves that the daemons
-        are still making to its folder, even those of trainers that have died."""
+    def _read_header(self, folder: _Folder) -> dict[str, Any] | None:
+        """Returns None for a checkpoint that Accelerate itself has written. The load waits for the
+        saves that the daemons are still making to the folder, even for trainers that have died."""
         state: dict[str, Any] = {"accelerator": {"step": 0, "custom": 0, "hooked": None}}
-        if _is_accelerates(folder) and not _is_dcpds(folder):
+        if _writer_of(folder) == "accelerate":
             return None
         try:
             load(state, folder)
         except CheckpointError:
-            if _is_dcpds(folder):
+            if _writer_of(folder) == "dcpd":
                 raise
-            # The error may be about files that a hook has written.
+            # The load's own error may be about files that a hook has written.
             raise _Unfinished(
                 f"{folder} holds no checkpoint; its save did not finish", errno.ENOENT
             ) from None
         header: dict[str, Any] = state["accelerator"]
         return header
 
-    def _find_newest(self) -> tuple[pathlib.Path, dict[str, Any] | None]:
-        parent = pathlib.Path(self.project_dir, "checkpoints")
+    def _checkpoints_folder(self) -> _Folder:
+        return _child(_as_folder(self.project_dir), "checkpoints")
+
+    def _find_newest(self) -> tuple[_Folder, dict[str, Any] | None]:
+        parent = self._checkpoints_folder()
         for number, folder in reversed(gather(_numbered(parent))[0].items()):
             with contextlib.suppress(_Unfinished):
                 header = self._read_header(folder)
@@ -257,20 +316,24 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         load_kwargs: dict[str, Any] | None = None,
         **load_model_func_kwargs: Any,
     ) -> None:
-        """Loads a checkpoint of dcpd's, under any world size, or one of Accelerate's own. Without a
-        folder, it takes the newest complete one of automatic naming. Every rank calls it."""
+        """Loads a dcpd checkpoint, under any world size, or one that Accelerate has written.
+        Without a folder or URL, it loads the newest complete one of the automatically named
+        checkpoints. Every rank calls it."""
         self.wait_for_saves()
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
             folder, header = self._find_newest()
+        elif url := _bucket.as_url(input_dir):
+            folder, header = url, self._read_header(url)
         elif input_dir is not None and os.path.isdir(os.path.expanduser(input_dir)):
             folder = pathlib.Path(input_dir).expanduser()
             header = self._read_header(folder)
         else:
-            # Accelerate says what is wrong.
+            # Accelerate raises its usual error for a missing folder.
             super().load_state(input_dir, load_kwargs, **load_model_func_kwargs)
             return
         if header is None:
-            super().load_state(str(folder), load_kwargs, **load_model_func_kwargs)
+            with _local_folder_to_read(folder) as local:
+                super().load_state(local, load_kwargs, **load_model_func_kwargs)
             return
         if header["custom"] != len(self._custom_objects):
             raise CheckpointError(
@@ -280,8 +343,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         sharded = self.distributed_type == DistributedType.FSDP
         models = [] if sharded else list(self._models)
-        for hook in self._load_model_state_pre_hook.values():
-            hook(models, str(folder))
+        if hooks := self._load_model_state_pre_hook.values():
+            with _local_folder_to_read(folder) as local:
+                for hook in hooks:
+                    hook(models, local)
         models = self._models if sharded else models
         state = self._state(loading=True)
         if header["hooked"] is None:

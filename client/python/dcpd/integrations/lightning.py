@@ -26,7 +26,7 @@ from .._messages import warn
 from .._paths import listed, unwrapped
 from .._tree import is_stateful
 from . import _lightning_folders as folders
-from . import _release
+from . import _lightning_last, _release
 from ._lightning_folders import wait_for_saves
 from ._lightning_state import Archive, read_whole, to_state
 
@@ -50,14 +50,18 @@ _TRAINER_HOOKS = (
 )
 
 
+# This happens on import, since a spawned rank unpickles its plugin without calling __init__().
+_lightning_last.install()
+
+
 def _require(owner: Any, *names: str) -> None:
     _release.require("lightning", "2.6.6", owner, *names)
 
 
-def _takes(path: Any) -> bool:
-    if folders.is_url(path):
-        warn("Lightning itself saves to a URL, without dcpd", stacklevel=3)
-    return not folders.is_url(path)
+def _can_save_to(path: Any) -> bool:
+    if folders.is_unsupported_url(path):
+        warn("dcpd takes no URLs but s3://, so Lightning itself saves to this one", stacklevel=3)
+    return not folders.is_unsupported_url(path)
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -70,7 +74,7 @@ class CheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        if storage_options is None and _takes(path):
+        if storage_options is None and _can_save_to(path):
             folders.save(to_state(checkpoint), path)
         else:
             super().save_checkpoint(checkpoint, path, storage_options)
@@ -79,7 +83,7 @@ class CheckpointIO(TorchCheckpointIO):
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         path = folders.resolve(path)
-        if not folders.is_ours(path):
+        if not folders.is_dcpd_folder(path):
             return super().load_checkpoint(path, map_location or "cpu", weights_only)  # type: ignore[arg-type]
         checkpoint = read_whole(path, weights_only)
         if isinstance(map_location, str | torch.device):
@@ -87,7 +91,7 @@ class CheckpointIO(TorchCheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
-        if folders.is_url(path):
+        if folders.is_unsupported_url(path):
             super().remove_checkpoint(path)
         else:
             folders.remove(path)
@@ -99,11 +103,11 @@ class CheckpointIO(TorchCheckpointIO):
 def load_from_checkpoint(
     cls: type[Loaded], checkpoint_path: Any, *, weights_only: bool | None = None, **options: Any
 ) -> Loaded:
-    """`cls.load_from_checkpoint()`, for dcpd's checkpoints too, sharded or not. Involves no other
-    rank. The weights go to the CPU unless `map_location` says otherwise."""
+    """Like `cls.load_from_checkpoint()`, but also opens dcpd's checkpoints, sharded or not. It
+    involves no other rank. The weights go to the CPU unless `map_location` says otherwise."""
     source = checkpoint_path
-    if not hasattr(source, "read") and folders.is_ours(source := folders.resolve(source)):
-        # Only a hook could want the optimizers, which are most of the bytes.
+    if not hasattr(source, "read") and folders.is_dcpd_folder(source := folders.resolve(source)):
+        # The optimizers are most of the bytes, so they are read only if a hook might use them.
         hook = getattr(cls, "on_load_checkpoint", None)
         left_out = [_OPTIMIZERS] * (hook in (None, LightningModule.on_load_checkpoint))
         folder, source = source, io.BytesIO()
@@ -117,7 +121,7 @@ def _has_fsdp1(entry: Any) -> bool:
 
 
 def _sharded(*entries: Any) -> contextlib.ExitStack:
-    """Has FSDP1 give and take shards, on their devices."""
+    """Within this context, the state dicts of FSDP1 modules hold shards on their own devices."""
     stack = contextlib.ExitStack()
     for entry in filter(_has_fsdp1, entries):
         kind = StateDictType.SHARDED_STATE_DICT
@@ -126,22 +130,24 @@ def _sharded(*entries: Any) -> contextlib.ExitStack:
 
 
 def _save_shards(strategy: Any, checkpoint: dict[str, Any], sharded: list[str], path: Any) -> None:
-    """Of all else, rank 0's counts, as in Lightning's own checkpoints."""
-    leads = strategy.is_global_zero
-    state = to_state(checkpoint, sharded) if leads else {key: checkpoint[key] for key in sharded}
-    folders.save(state, path, strategy.broadcast, leads)
+    """Entries that are not `sharded` are saved from rank 0, as in Lightning's own checkpoints."""
+    is_leader = strategy.is_global_zero
+    state = (
+        to_state(checkpoint, sharded) if is_leader else {key: checkpoint[key] for key in sharded}
+    )
+    folders.save(state, path, strategy.broadcast, is_leader)
 
 
 def _agree_on(strategy: Any, path: Any) -> tuple[Any, bool]:
-    """What rank 0 finds at the path, and whether that is dcpd's."""
+    """Returns, on all ranks, the path that rank 0 resolves and whether it is a dcpd folder."""
     wait_for_saves()
     found: Any = None
     if strategy.is_global_zero:
         try:
             path = folders.resolve(path)
-            found = path, folders.is_ours(path)
-        except (CheckpointError, OSError) as error:
-            found = str(error), error.errno or errno.EIO, None
+            found = path, folders.is_dcpd_folder(path)
+        except Exception as error:
+            found = str(error), getattr(error, "errno", None) or errno.EIO, None
     found = strategy.broadcast(found)
     if len(found) > 2:
         raise CheckpointError(*found[:2])
@@ -149,7 +155,8 @@ def _agree_on(strategy: Any, path: Any) -> tuple[Any, bool]:
 
 
 def _load_unsharded(model: torch.nn.Module, optimizer: Any, saved: dict[str, Any]) -> None:
-    """FSDP1 takes an optimizer's state only by name, and an unsharded one has numbers."""
+    """FSDP1 needs an optimizer's state keyed by parameter names, but an unsharded optimizer saves
+    it keyed by numbers."""
     names = {parameter: unwrapped(name) for name, parameter in model.named_parameters()}
     groups: list[dict[str, Any]] = []
     name_of: dict[int, str] = {}
@@ -180,7 +187,7 @@ def _load_shards(
     targets = {key: entry for key, entry in targets.items() if key not in optimizers}
     with _sharded(*targets.values()):
         result = load(targets, folder, strict=strict, allow_pickle=weights_only is False)
-    # Lightning's `strict` is about the weights alone.
+    # Lightning's `strict` applies only to the weights, so any other missing key is an error.
     modules = tuple(f"{key}." for key, one in targets.items() if isinstance(one, torch.nn.Module))
     if absent := [key for key in result.missing_keys if not key.startswith(modules)]:
         raise CheckpointError(f"{folder} has no {listed(absent)}", errno.ENOKEY)
@@ -192,15 +199,15 @@ def _load_shards(
 
 
 class _TrainerStrategy(trainer.ParallelStrategy):
-    """Comes before one of Lightning's two sharded strategies, which keeps whatever is not dcpd's:
-    old checkpoints, URLs, and a single file where the user has asked for one."""
+    """A mixin for Lightning's two sharded strategies. It leaves to them the checkpoints that
+    Lightning has written, URLs other than s3://, and saves to a single file."""
 
     _saves_shards: bool
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        if self._saves_shards and storage_options is None and _takes(filepath):
+        if self._saves_shards and storage_options is None and _can_save_to(filepath):
             sharded = [key for key in (_WEIGHTS, _OPTIMIZERS) if key in checkpoint]
             _save_shards(self, checkpoint, sharded, filepath)
         else:
@@ -209,8 +216,8 @@ class _TrainerStrategy(trainer.ParallelStrategy):
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        path, ours = _agree_on(self, checkpoint_path)
-        if not ours:
+        path, is_dcpd = _agree_on(self, checkpoint_path)
+        if not is_dcpd:
             return super().load_checkpoint(path, weights_only)
         module = self.lightning_module
         assert module is not None
@@ -226,7 +233,7 @@ class _TrainerStrategy(trainer.ParallelStrategy):
         return archive.read_without(path, (_WEIGHTS, _OPTIMIZERS))
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if folders.is_url(filepath):
+        if folders.is_unsupported_url(filepath):
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
             folders.remove(filepath)
@@ -243,14 +250,14 @@ def _bare(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 class FSDPStrategy(_TrainerStrategy, trainer.FSDPStrategy):
-    """Lightning's, for the Trainer, except that `state_dict_type` is "sharded" by default."""
+    """Lightning's FSDPStrategy for the Trainer. `state_dict_type` is "sharded" by default."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _require(trainer.FSDPStrategy, *_TRAINER_HOOKS)
         self._saves_shards = options.setdefault("state_dict_type", "sharded") == "sharded"
         trainer.FSDPStrategy.__init__(self, *arguments, **options)
 
-    # Lightning's two would first copy every shard to the CPU.
+    # Lightning's versions of these two methods would first copy every shard to the CPU.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if not self._saves_shards:
@@ -268,7 +275,7 @@ class FSDPStrategy(_TrainerStrategy, trainer.FSDPStrategy):
 
 
 class ModelParallelStrategy(_TrainerStrategy, trainer.ModelParallelStrategy):
-    """Lightning's, for the Trainer."""
+    """Lightning's ModelParallelStrategy for the Trainer."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         _require(trainer.ModelParallelStrategy, *_TRAINER_HOOKS)
@@ -276,7 +283,7 @@ class ModelParallelStrategy(_TrainerStrategy, trainer.ModelParallelStrategy):
         _require(self, "_save_distributed_checkpoint")
         self._saves_shards = self._save_distributed_checkpoint
 
-    # Lightning's two would first copy every shard to the CPU.
+    # Lightning's versions of these two methods would first copy every shard to the CPU.
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if not self._saves_shards:
@@ -297,7 +304,7 @@ def _sharded_keys(state: Mapping[str, Any]) -> list[str]:
 
 
 class _FabricStrategy(parallel.ParallelStrategy):
-    """As `_TrainerStrategy`."""
+    """The counterpart of `_TrainerStrategy` for Fabric's two sharded strategies."""
 
     _saves_shards: bool
 
@@ -308,7 +315,9 @@ class _FabricStrategy(parallel.ParallelStrategy):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        if not (self._saves_shards and storage_options is None and filter is None and _takes(path)):
+        if not (
+            self._saves_shards and storage_options is None and filter is None and _can_save_to(path)
+        ):
             super().save_checkpoint(path, state, storage_options, filter)
             return
         sharded = _sharded_keys(state)
@@ -322,8 +331,8 @@ class _FabricStrategy(parallel.ParallelStrategy):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        path, ours = _agree_on(self, path)
-        if not ours or not state or not isinstance(state, dict):
+        path, is_dcpd = _agree_on(self, path)
+        if not is_dcpd or not state or not isinstance(state, dict):
             return super().load_checkpoint(path, state, strict, weights_only)
         archive = Archive.of(path, weights_only)
         if strict and (absent := [str(key) for key in state if key not in archive.keys]):

@@ -14,21 +14,20 @@ from typing import Any, Literal
 
 import torch
 from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
-from torchtitan.components import checkpointer as stock
+from torchtitan.components import checkpointer as titan
 
 from .. import _native
 from .._checkpointer import Checkpointer
-from .._errors import CheckpointError
 from .._load import LoadResult, load
 from .._messages import tell
 from .._pending import PendingSave
 from .._save import save
 from .._steps import steps
-from . import _release
+from . import _bucket, _release
 
 __all__ = ["CheckpointManager"]
 
-# A launcher must not take a run that was asked to stop for one that has finished.
+# A run that was asked to stop exits with this status, so that no launcher thinks it has finished.
 _STOPPED = os.EX_TEMPFAIL
 _HOOKS = (
     *("load", "close", "_save", "_should_save", "_save_last_step", "dcp_save", "_close"),
@@ -42,35 +41,35 @@ class _Root(Checkpointer):
 
     def __init__(self, manager: "CheckpointManager", **options: Any) -> None:
         self._manager = manager
-        self._instead: dict[str, Any] | None = None
+        self._replacement_state: dict[str, Any] | None = None
         super().__init__(manager.folder, self, **options)
 
     def state_dict(self) -> dict[str, Any]:
-        if self._instead is not None:
-            return self._instead
+        if self._replacement_state is not None:
+            return self._replacement_state
         state: dict[str, Any] = self._manager._flattened_model_states_sd()
         return state
 
-    def save_instead(self, step: int, state: dict[str, Any]) -> None:
-        self._instead = state
+    def save_other_state(self, step: int, state: dict[str, Any]) -> None:
+        self._replacement_state = state
         try:
             self.save(step).result()
         finally:
-            self._instead = None
+            self._replacement_state = None
 
     def _load(self, state: Any, folder: _native.Folder, strict: bool) -> LoadResult:
         # A seed checkpoint has only the model.
         is_seed = os.path.basename(os.fsdecode(folder)) == "step-0"
         states = self._manager._states_to_load(is_seed)
         result = self.load_states(states, folder)
-        if stock.EMA in self._manager.states and stock.EMA not in states:
-            self._manager.states[stock.EMA].load_state_dict({})
+        if titan.EMA in self._manager.states and titan.EMA not in states:
+            self._manager.states[titan.EMA].load_state_dict({})
         return result
 
     def load_states(self, states: dict[str, Any], folder: _native.Folder) -> LoadResult:
         flat = self._manager._flattened_model_states_sd(states)
         result = super()._load(flat, folder, True)
-        states[stock.MODEL].load_state_dict(flat)
+        states[titan.MODEL].load_state_dict(flat)
         return result
 
     def _rehearse(self, *arguments: Any) -> None:
@@ -79,15 +78,16 @@ class _Root(Checkpointer):
             super()._rehearse(*arguments)
 
 
-class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
+class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
     """torchtitan's manager with all of its settings, and dcpd's snapshots and preemption."""
 
     save_future: PendingSave | None
 
     @dataclasses.dataclass(kw_only=True, slots=True)
-    class Config(stock.CheckpointManager.Config):  # type: ignore[misc]
+    class Config(titan.CheckpointManager.Config):  # type: ignore[misc]
         async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async_with_pinned_mem"
-        """A save returns once it is durable, once it is staged, or before the copy."""
+        """A save returns once it is durable ("disabled"), once it is staged ("async"), or before
+        the copy ("async_with_pinned_mem")."""
 
         memory_every: int | None = None
         """The steps between snapshots, which stay in the daemons' memory."""
@@ -102,13 +102,12 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         """Whether states may hold other objects than tensors and plain values."""
 
     def __init__(self, config: Config, **components: Any) -> None:
-        _release.require("torchtitan", "0.4.0", stock.CheckpointManager, *_HOOKS)
-        # Its process group and its thread for deletions would have nothing to do.
+        _release.require("torchtitan", "0.4.0", titan.CheckpointManager, *_HOOKS)
+        # These settings keep torchtitan from making a process group and a deletion thread, which
+        # this manager would not use.
         idle: dict[str, Any] = {"async_mode": "disabled", "keep_latest_k": 0}
         super().__init__(dataclasses.replace(config, **idle), **components)
         _release.require("torchtitan", "0.4.0", self, "states", "folder", "sd_adapter")
-        if "://" in self.folder:
-            raise CheckpointError(f"{self.folder} is a URL, and this manager needs a folder")
         self._config, self._last_step = config, 0
         self._deleter = concurrent.futures.ThreadPoolExecutor(1, "dcpd-torchtitan")
         writing = {
@@ -125,10 +124,11 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         )
 
     def __del__(self) -> None:
-        """Closing takes all ranks, which do not collect garbage at the same time."""
+        """Does not close the manager as torchtitan's does: closing is collective, and the ranks do
+        not collect garbage at the same time."""
 
     def request_save(self, stop: bool = False) -> None:
-        """As the Checkpointer's. With `stop`, all ranks exit once that step is durable."""
+        """Makes all ranks save one of their next steps. With `stop`, they then exit."""
         self._root.request_save(stop)
 
     @torch.no_grad()
@@ -150,7 +150,7 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         flat = self._flattened_model_states_sd(states)
         weights = adapter.to_hf(flat, to_quantized_layout=from_quantized)
         load(weights, storage_reader=adapter.get_hf_storage_reader(checkpoint_id, from_quantized))
-        states[stock.MODEL].load_state_dict(
+        states[titan.MODEL].load_state_dict(
             adapter.from_hf(weights, is_quantized_layout=from_quantized)
         )
 
@@ -182,10 +182,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
     def dcp_save(
         self, state_dict: dict[str, Any], checkpoint_id: str, *, to_hf: bool = False, **_: Any
     ) -> None:
-        """torchtitan calls it with what it has chosen to keep of the last step."""
+        """torchtitan calls this with the part of the state that it keeps of the last step."""
         step = self._parse_step(os.path.basename(checkpoint_id))
         if not to_hf:
-            self._root.save_instead(step, state_dict)
+            self._root.save_other_state(step, state_dict)
             return
         self.maybe_wait_for_saving()
         mapping = self.sd_adapter.fqn_to_index_mapping
@@ -194,10 +194,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         self._root._saved = step
 
     def _purge(self, step: int, pending: PendingSave | None = None) -> None:
-        """Only behind a durable step. dcpd's own retention knows neither `purge_exempt` nor
-        torchtitan's old checkpoints."""
+        """Applies keep_latest_k once `step` is durable. dcpd's own retention is not used, since it
+        knows neither `purge_exempt` nor the checkpoints that torchtitan has written."""
         keep = self._config.keep_latest_k
-        # Asking the PendingSave itself would count as having told the user.
+        # PendingSave.exception() would mark a failure as reported, and the user would never see it.
         failed = pending and concurrent.futures.Future.exception(pending)
         if failed or not keep or self._root._job.rank != 0:
             return
@@ -225,7 +225,10 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
 
 def _delete(folder: str) -> None:
-    """What is left of it at any moment does not count as a checkpoint."""
+    """Removes the manifest first, so that a partly deleted folder is not a checkpoint."""
+    if url := _bucket.as_url(folder):
+        _bucket.remove_folder(url)
+        return
     if os.path.islink(folder):
         os.unlink(folder)
         return
