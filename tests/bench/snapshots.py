@@ -1,5 +1,5 @@
-"""Times the replication of the dense state's snapshots, beside the machine's floors. Exits with 1 if
-a target is missed."""
+"""Times the replication of the dense state's snapshots, beside the machine's floors. Exits with 1
+if a target is missed."""
 
 import argparse
 import concurrent.futures
