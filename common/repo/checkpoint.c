@@ -73,7 +73,7 @@ static int publish_with_marker(struct commit *commit, struct span manifest, unsi
     struct file_name temporary = unfinished_name(commit->tag, UNFINISHED_MARKER);
     struct upload_options options = {.name = TORCH_DCP_METADATA, .temporary_name = temporary.text};
     struct upload *marker = NULL;
-    int r = store_upload(store, &options, span_of(NATIVE_MARKER), &marker);
+    int r = commit_upload_companion(commit, manifest, &options, span_of(NATIVE_MARKER), &marker);
     if (r < 0)
         return marker_failed(store, r, err);
     r = commit_publish(commit, manifest, new_folders, err);

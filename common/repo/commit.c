@@ -108,12 +108,41 @@ static int explain_unpublished(const struct commit *commit, int code, struct err
                      commit->store->path);
 }
 
+static int upload_manifest(struct commit *commit, struct span manifest) {
+    int r = commit->store->ops->write(commit->manifest, manifest, 0);
+    return r < 0 ? r : commit->store->ops->seal(commit->manifest);
+}
+
+struct manifest_task {
+    struct commit *commit;
+    struct span manifest;
+};
+
+/* After a failure here, commit_publish() tries again and reports the error. */
+static void run_manifest_task(void *argument) {
+    const struct manifest_task *task = argument;
+    struct commit *commit = task->commit;
+    commit->manifest_uploaded = upload_manifest(commit, task->manifest) == 0;
+    if (commit->manifest_uploaded)
+        commit->replaces = has_manifest(commit);
+}
+
+int commit_upload_companion(struct commit *commit, struct span manifest,
+                            const struct upload_options *options, struct span bytes,
+                            struct upload **out) {
+    struct store *store = commit->store;
+    struct manifest_task task = {commit, manifest};
+    if (store->ops->start_task)
+        store->ops->start_task(store, run_manifest_task, &task);
+    int r = store_upload(store, options, bytes, out);
+    store_wait_for_tasks(store);
+    return r;
+}
+
 int commit_publish(struct commit *commit, struct span manifest, unsigned new_folders,
                    struct error *err) {
     struct store *store = commit->store;
-    int r = store->ops->write(commit->manifest, manifest, 0);
-    if (r == 0)
-        r = store->ops->seal(commit->manifest);
+    int r = commit->manifest_uploaded ? 0 : upload_manifest(commit, manifest);
     if (r < 0)
         return error_system(err, r, "writing %s/%s", store->path, commit->format->manifest);
     /* The manifest must not reach storage before the names that it lists. The parent is synced even
@@ -122,7 +151,8 @@ int commit_publish(struct commit *commit, struct span manifest, unsigned new_fol
         return error_system(err, r, "syncing %s, or a folder above it", store->path);
     if (lease_of_commit(commit) && (r = lease_check(&commit->lease, err)) < 0)
         return r;
-    commit->replaces = has_manifest(commit);
+    if (!commit->manifest_uploaded)
+        commit->replaces = has_manifest(commit);
     /* On NFS a rename that is reported as failed may have happened. */
     if ((r = store->ops->finish(commit->manifest)) < 0 && !is_published(commit, manifest))
         return explain_unpublished(commit, r, err);
@@ -152,6 +182,8 @@ static bool found_earlier_files(const struct commit *commit) {
 }
 
 void commit_remove_replaced(const struct commit *commit) {
+    /* The names of this save's finished uploads must be gone before the folder is listed. */
+    store_wait_for_tasks(commit->store);
     struct error ignored;
     struct cleanup cleanup = {commit->store, commit->format, lease_of_commit(commit),
                               .cancels = is_overtaken, .context = commit};

@@ -17,8 +17,9 @@ struct commit {
     struct checkpoint_id tag;
     struct root_lease lease; /* its generation is 0 outside a root */
     struct upload *manifest;
-    struct blobs found; /* the folder's names when the commit began */
-    bool replaces;      /* the folder had a manifest just before this one was published */
+    struct blobs found;     /* the folder's names when the commit began */
+    bool replaces;          /* the folder had a manifest just before this one was published */
+    bool manifest_uploaded; /* by commit_upload_companion() */
 };
 
 /* Fails if the store cannot publish atomically. The save itself will report any other fault. */
@@ -36,6 +37,13 @@ int commit_check_begun(struct store *store, struct checkpoint_id tag, bool lease
  * durable. `new_folders` says how many folders around this one may have been made for it. */
 int commit_publish(struct commit *commit, struct span manifest, unsigned new_folders,
                    struct error *err);
+
+/* Like store_upload(), for a small file that is to be put in place after the manifest. If the store
+ * has tasks, this uploads the manifest at the same time, and commit_publish() must be given the
+ * same bytes. */
+int commit_upload_companion(struct commit *commit, struct span manifest,
+                            const struct upload_options *options, struct span bytes,
+                            struct upload **out);
 
 /* Follows commit_publish(). Removes what the folder held before, and cancels other daemons' earlier
  * saves to it. Failures are ignored, since the folder's next commit tries again. */

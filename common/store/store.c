@@ -150,6 +150,11 @@ int store_upload(struct store *store, const struct upload_options *options, stru
     return r;
 }
 
+void store_wait_for_tasks(struct store *store) {
+    if (store->ops->wait_for_tasks)
+        store->ops->wait_for_tasks(store);
+}
+
 bool store_is_same(struct store *store, struct store *other) {
     return store->ops == other->ops && store->ops->is_same && store->ops->is_same(store, other);
 }

@@ -80,6 +80,11 @@ struct store_ops {
     /* Sleeps. All waiting for a store goes through this, so that a simulation can control the
      * time. */
     void (*pause)(struct store *store, unsigned ms);
+    /* A store whose operations are slow round trips has these two functions; otherwise both are
+     * NULL. start_task() calls `run` concurrently with its caller. The store may also start tasks
+     * of its own, to tidy up after finish(). wait_for_tasks() returns once no task is running. */
+    void (*start_task)(struct store *store, void (*run)(void *argument), void *argument);
+    void (*wait_for_tasks)(struct store *store);
     /* Does not block. */
     void (*free)(struct store *store);
 
@@ -157,6 +162,9 @@ int store_upload(struct store *store, const struct upload_options *options, stru
                  struct upload **out);
 
 bool store_is_same(struct store *store, struct store *other);
+
+/* Returns at once for a store that has no tasks. */
+void store_wait_for_tasks(struct store *store);
 
 /* Both accept NULL. */
 void object_close(struct object *object);

@@ -260,6 +260,11 @@ void s3_wait(unsigned ms) {
         shared_fs_sleep(ms);
 }
 
+/* The simulation decides the order of all requests, so a task runs at once. */
+void s3_run_in_thread(void *(*run)(void *argument), void *argument) {
+    run(argument);
+}
+
 struct s3_token s3_token_new(void) {
     struct s3_token token;
     snprintf(token.text, sizeof token.text, "%016" PRIx64, draw(UINT64_MAX));

@@ -32,7 +32,13 @@ def holds_checkpoint(folder: bytes) -> bool:
     """Whether a folder has a checkpoint of dcpd's or of torch DCP's. A folder that cannot be read
     counts as having one."""
     if _native.is_url(folder):
-        names = find_job(None, no_dist=True).client.list_names(folder)
+        try:
+            names = find_job(None, no_dist=True).client.list_names(folder)
+        except CheckpointError as error:
+            # A snapshot that a resume offers cannot be listed, and is always a checkpoint.
+            if error.errno not in (errno.ENOTSUP, errno.ESTALE):
+                raise
+            return True
         return "manifest.dcpd" in names or ".metadata" in names
     for name in (b"manifest.dcpd", b".metadata"):
         try:

@@ -73,7 +73,7 @@ class _Root(Checkpointer):
 
     def needs_state(self) -> bool:
         """Whether step() may read the state, for a snapshot or for the dry run at the start."""
-        return self._memory_steps > 0 or self._rehearsal_due
+        return self._memory_steps > 0 or self._dry_run_due
 
     def close_quietly(self, clean: bool) -> None:
         """Closes without warning of unsaved steps, since the Trainer's settings decide that."""

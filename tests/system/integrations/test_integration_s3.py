@@ -18,9 +18,10 @@ from cluster import spread_over
 from dcpd.integrations import lightning as dcpd_lightning
 from dcpd.integrations.accelerate import Accelerator
 from dcpd.integrations.transformers import Trainer
-from harness import Ranks, dcpctl, die, long, on_ranks, raises, wait_until
+from harness import Ranks, dcpctl, die, long, on_ranks, raises
 from hugging_face import build, die_together, launched, weights
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+from waiting import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def upload(bucket, prefix, folder):
 def test_lightning_resumes_the_last_and_keeps_the_best(daemon, bucket, tmp_path, kind, ranks):
     url, saving = f"{bucket.url}/run", {"save_last": True, "monitor": "score", "save_top_k": 2}
     kill = lightning_runs.at_start_of(2, die_together)
-    Ranks(ranks, lambda _: lightning_runs.fit(kind, url, 4, kill, **saving)).results()
+    Ranks(ranks, lambda _: lightning_runs.fit(kind, url, 4, kill, **saving), killed=True).results()
 
     @on_ranks(ranks)
     def results(rank):
@@ -125,11 +126,12 @@ def test_lightning_skips_a_last_checkpoint_that_was_never_committed(daemon, buck
     url = f"{bucket.url}/run"
     bucket.relay.inject("hold", "POST .*last.ckpt/manifest.dcpd.uploadId")
     kill = lightning_runs.at_start_of(1, die)
-    Ranks(1, lambda _: lightning_runs.fit("one", url, 2, kill, save_last=True)).results()
+    Ranks(
+        1, lambda _: lightning_runs.fit("one", url, 2, kill, save_last=True), killed=True
+    ).results()
     wait_until(lambda: bucket.relay.requests("fault hold"))
     wait_until(lambda: "run/epoch=0.ckpt/.metadata" in bucket.objects())
-    daemon.process.kill()
-    daemon.process.wait()
+    daemon.kill()
     daemon.start()
 
     @on_ranks(1)
@@ -189,7 +191,7 @@ def test_torchtitan_resumes_and_rotates(daemon, bucket, tmp_path, ranks):
         run.manager._root._job.await_staging()
         die_together()
 
-    assert Ranks(ranks, killed).results() == [None] * ranks
+    assert Ranks(ranks, killed, killed=True).results() == [None] * ranks
 
     @on_ranks(ranks)
     def _(rank):
@@ -212,7 +214,7 @@ def test_torchtitan_resumes_and_rotates(daemon, bucket, tmp_path, ranks):
 
 @pytest.mark.parametrize(("ranks", "options"), [(1, {}), long(2, {"fsdp": True})])
 def test_accelerate_resumes_and_rotates(daemon, bucket, ranks, options):
-    @launched(ranks)
+    @launched(ranks, killed=True)
     def _(rank):
         accelerate_runs.Training(Accelerator, bucket.url, limit=2, **options).run(4, save_every=2)
         die_together()
