@@ -37,7 +37,10 @@ struct cache_host {
 
     /* The snapshot's round has ended, or it has got more buffers or another lineage. */
     void (*snapshot_changed)(struct cache_policy *cache, struct snapshot *snapshot);
-    /* Frees snapshots that the policy has dropped. */
+    /* Frees the snapshots that the policy has dropped, and retries the requests that wait for
+     * memory. It is called even if none was dropped: a save that waits for an earlier save's
+     * buffers must stop waiting once those have become a snapshot, since they will not be released.
+     */
     void (*free_snapshots)(struct cache_policy *cache, struct snapshot_list *dropped);
     void (*note_durable)(struct cache_policy *cache, struct step_id durable);
     void (*note_replicated)(struct cache_policy *cache);

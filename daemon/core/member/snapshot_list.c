@@ -59,8 +59,7 @@ static void drop_where(struct cache_policy *cache,
         TAILQ_REMOVE(&cache->snapshots, snapshot, link);
         TAILQ_INSERT_TAIL(&dropped, snapshot, link);
     }
-    if (!TAILQ_EMPTY(&dropped))
-        cache->host->free_snapshots(cache, &dropped);
+    cache->host->free_snapshots(cache, &dropped);
 }
 
 static bool is_same(const struct snapshot *snapshot, const void *other) {
