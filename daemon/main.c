@@ -1,4 +1,4 @@
-/* The daemon as a process: its signals, its clocks and its manager. */
+/* The daemon as a process: its signals, its timers and its service manager. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -40,7 +40,7 @@ static void stop(struct daemon *daemon) {
 
 static void on_signal(uv_signal_t *handle, int number) {
     struct daemon *daemon = handle->data;
-    /* A terminal that closes sends more than one. */
+    /* A terminal that closes sends more than one SIGHUP. */
     if (daemon->node.stopping && number == SIGHUP)
         return;
     if (daemon->node.stopping) {
@@ -127,8 +127,9 @@ static void prepare_process(void) {
     }
 }
 
-/* Slurm and Kubernetes may signal every process, and the trainers may then want to save. */
-static int listen_for_the_end(struct program *program, struct error *err) {
+/* A tethered daemon ignores these signals. Slurm and Kubernetes may signal every process, and the
+ * trainers may then want to save. */
+static int handle_stop_signals(struct program *program, struct error *err) {
     static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
     struct daemon *daemon = &program->daemon;
     for (size_t i = 0; i < COUNT_OF(numbers); i++) {
@@ -150,7 +151,7 @@ static int listen_for_the_end(struct program *program, struct error *err) {
     return 0;
 }
 
-static void start_clocks(struct program *program) {
+static void start_timers(struct program *program) {
     uv_loop_t *loop = &program->daemon.node.loop;
     uv_timer_init(loop, &program->tick);
     program->tick.data = program;
@@ -197,7 +198,8 @@ static void announce(const struct daemon *daemon) {
 
 static int start(struct program *program, struct error *err) {
     struct daemon *daemon = &program->daemon;
-    /* The manager of the trainer or launcher that has started it is not its own. */
+    /* An embedded or tethered daemon must not notify the service manager of the trainer or launcher
+     * that has started it. */
     int r = daemon->node.options.embedded   ? detach(err)
             : daemon->node.options.tethered ? 0
                                             : systemd_open(err);
@@ -208,10 +210,10 @@ static int start(struct program *program, struct error *err) {
         return error_memory(err);
     if ((r = daemon_init(daemon, err)) < 0)
         return r;
-    start_clocks(program);
-    if ((r = listen_for_the_end(program, err)) < 0 || (r = start_listening(daemon, err)) < 0)
+    start_timers(program);
+    if ((r = handle_stop_signals(program, err)) < 0 || (r = start_listening(daemon, err)) < 0)
         return r;
-    /* Keeps no file system from being unmounted. */
+    /* The daemon's working directory must not keep a file system from being unmounted. */
     (void)!chdir("/");
     announce(daemon);
     return 0;

@@ -10,8 +10,8 @@
 #include "common/copy/mapping.h"
 #include "common/net/address.h"
 
-/* The trainer's own staging buffer is only a way to the network, so a save needs few chunks of it.
- */
+/* The trainer's staging buffer only passes bytes on to the network, so a save uses few chunks of
+ * it. */
 enum {
     SAVE_CHUNKS = 8
 };
@@ -30,7 +30,7 @@ static uint64_t save_limit(const struct mirror *mirror) {
     return MIN(mirror->limit, round_down(mirror->done, mirror->chunk_size) + mirror->ring_size);
 }
 
-static int widen(struct bridge *bridge, struct error *err) {
+static int widen_window(struct bridge *bridge, struct error *err) {
     struct remote *remote = CONTAINER_OF(bridge, struct remote, bridge);
     Pb__Window window = PB__WINDOW__INIT;
     window.limit = save_limit(&bridge->mirror);
@@ -79,7 +79,7 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
     if (body == PB__FROM_DAEMON__BODY_WINDOW && bridge->mirror.sending &&
         message->request == bridge->mirror.request) {
         bridge->mirror.limit = message->window->limit;
-        return widen(bridge, err);
+        return widen_window(bridge, err);
     }
     bridge_note(bridge, &remote->mappings, message);
     return frame_send(bridge->local, message, -1, err);
@@ -132,7 +132,7 @@ static void release(struct remote *remote) {
 int remote_open(const char *address, uint64_t timeout_ms, struct remote **out, int *socket,
                 struct error *err) {
     static const struct bridge_end end = {&pb__to_daemon__descriptor, &pb__from_daemon__descriptor,
-                                          from_library, from_daemon, widen};
+                                          from_library, from_daemon, widen_window};
     struct remote *remote = malloc(sizeof *remote);
     if (!remote)
         return error_memory(err);

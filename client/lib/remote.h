@@ -1,4 +1,5 @@
-/* This end of a connection to a daemon over TCP; common/bridge/bridge.h has the idea. */
+/* The client's end of a connection to a daemon over TCP. common/bridge/bridge.h explains how it
+ * works. */
 #pragma once
 
 #include "common/base/error.h"
@@ -11,8 +12,8 @@ struct remote;
 int remote_open(const char *address, uint64_t timeout_ms, struct remote **out, int *socket,
                 struct error *err);
 
-/* For a forked child, which has no thread. */
+/* Closes the descriptors in a forked child, which does not have the thread. */
 void remote_drop_descriptors(struct remote *remote);
 
-/* The caller has closed its end. */
+/* Waits for the thread and frees the connection. The caller must have closed its socket. */
 void remote_close(struct remote *remote);

@@ -18,7 +18,8 @@ int bridge_mirror(struct bridge *bridge, uint64_t request, const Pb__Transfer *t
                   uint8_t *staging, bool sending, struct error *err) {
     if (!transfer->ring_size || !transfer->chunk_size ||
         transfer->ring_size > transfer->staging_size)
-        return error_set(err, -EBADMSG, "dcpd asked for a copy that does not fit its image");
+        return error_set(err, -EBADMSG,
+                         "dcpd asked for a copy that does not fit its staging buffer");
     bridge->mirror = (struct mirror){
         request, transfer->stream_size, transfer->ring_size, transfer->chunk_size, staging, sending,
         0,       transfer->limit};
@@ -43,12 +44,12 @@ void bridge_note(struct bridge *bridge, struct mappings *mappings, const Pb__Fro
 int bridge_take_data(struct bridge *bridge, uint64_t request, const Pb__Data *data,
                      struct error *err) {
     struct mirror *mirror = &bridge->mirror;
-    /* What was under way when its request failed. */
+    /* Bytes that were on their way when their request failed are dropped. */
     if (!mirror->request || mirror->request != request)
         return 0;
     if (mirror->sending || data->offset != mirror->done ||
         data->bytes.len > mirror->stream_size - mirror->done)
-        return error_set(err, -EBADMSG, "bytes arrived out of turn");
+        return error_set(err, -EBADMSG, "bytes arrived out of order");
     for (struct span rest = from_binary(data->bytes); rest.size;) {
         uint64_t at = mirror->done % mirror->ring_size,
                  size = MIN(rest.size, mirror->ring_size - at);
@@ -73,7 +74,7 @@ static int queue_data(struct bridge *bridge, struct error *err) {
     return r < 0 || !bridge->end->sent ? r : bridge->end->sent(bridge, err);
 }
 
-/* Each of these returns 1 if it got somewhere, and 0 if it has to wait. */
+/* The functions below return 1 if they have made progress, 0 if they have to wait, or an error. */
 
 static int pass_next(struct bridge *bridge, struct frame_reader *reader, bool local,
                      struct error *err) {

@@ -1,6 +1,6 @@
 /* The client protocol over TCP. At each end a thread stands between the TLS connection and a local
- * socket, behind which libdcp and the daemon work as ever. The two ends keep a staging buffer each,
- * and send a stream's bytes ahead of the message that says they are there. */
+ * socket, so that libdcp and the daemon work as they do on one node. Each end has a staging buffer
+ * of its own, and sends a stream's bytes ahead of the message that announces them. */
 #pragma once
 
 #include "common/copy/mapping.h"
@@ -8,23 +8,23 @@
 #include "common/net/frame.h"
 #include "proto/client.pb-c.h"
 
-/* A request's stream, and this end's staging buffer of it. */
+/* A request's stream, and this end's staging buffer for it. */
 struct mirror {
     uint64_t request, stream_size, ring_size, chunk_size;
     uint8_t *staging;
     bool sending;
     uint64_t done;  /* sent or received */
-    uint64_t limit; /* the daemon's */
+    uint64_t limit; /* how far the daemon allows the copy to go */
 };
 
 struct bridge;
 
-/* How the two ends differ. They borrow the messages. */
+/* How the two ends differ. The callbacks borrow the messages. */
 struct bridge_end {
     const ProtobufCMessageDescriptor *local_type, *remote_type;
     int (*from_local)(struct bridge *bridge, void *message, struct error *err);
     int (*from_remote)(struct bridge *bridge, void *message, struct error *err);
-    /* After more of the mirror has been sent. May be NULL. */
+    /* Called after more of the mirror has been sent. May be NULL. */
     int (*sent)(struct bridge *bridge, struct error *err);
 };
 
@@ -54,7 +54,8 @@ int bridge_answer(struct bridge *bridge, const void *message, struct error *err)
 
 int bridge_mirror(struct bridge *bridge, uint64_t request, const Pb__Transfer *transfer,
                   uint8_t *staging, bool sending, struct error *err);
-/* Drops the mirror when its request ends, and a staging buffer when the daemon does. */
+/* Forgets the mirror when its request ends, and unmaps a staging buffer when the daemon drops
+ * it. */
 void bridge_note(struct bridge *bridge, struct mappings *mappings, const Pb__FromDaemon *message);
 int bridge_take_data(struct bridge *bridge, uint64_t request, const Pb__Data *data,
                      struct error *err);

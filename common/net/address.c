@@ -59,8 +59,9 @@ bool host_is_loopback(const char *host) {
            (inet_pton(AF_INET, host, &four) == 1 && ntohl(four.s_addr) >> 24 == 127);
 }
 
-/* The same for processes that a scheduler ends together, and so for a launcher's restarts. The
- * folder of the sockets may be shared among containers, or even among hosts. */
+/* A number that is the same for processes that a scheduler ends together, and so for a launcher's
+ * restarts. It includes the host and the PID namespace, since the folder of the sockets may be
+ * shared among containers, or even among hosts. */
 static uint64_t job_identity(void) {
     char text[4096] = "";
     gethostname(text, 255);
@@ -78,7 +79,7 @@ static uint64_t job_identity(void) {
 }
 
 int address_default(enum daemon_kind kind, struct sockaddr_un *address, struct error *err) {
-    /* Not XDG_RUNTIME_DIR: it goes at logout, while training goes on. */
+    /* XDG_RUNTIME_DIR is not used, since it is removed at logout while training goes on. */
     char usual[32], text[PATH_MAX];
     snprintf(usual, sizeof usual, "/tmp/dcpd-%u", geteuid());
     const char *folder = getenv("DCPD_RUNTIME_DIR");

@@ -18,7 +18,7 @@ struct host_port {
 int host_port_parse(const char *text, struct host_port *out, struct error *err);
 struct shown show_host_port(const char *host, const char *port);
 
-/* By its spelling alone: a name could mean something else elsewhere. */
+/* Judges by the spelling alone, since a name could resolve differently on another node. */
 bool host_is_loopback(const char *host);
 
 enum daemon_kind {

@@ -15,7 +15,7 @@ struct connection {
     const atomic_bool *cancelled; /* ends every wait; may be NULL */
 };
 
-/* Tries each of the host's addresses for up to `timeout_ms`. The socket is -1. */
+/* Tries each of the host's addresses for up to `timeout_ms`. The connection's socket must be -1. */
 int connection_dial(struct connection *connection, const char *host, uint16_t port,
                     uint64_t timeout_ms, struct error *err);
 
@@ -23,7 +23,7 @@ int connection_dial(struct connection *connection, const char *host, uint16_t po
 int connection_secure(struct connection *connection, const struct tls_handshake *handshake,
                       struct error *err);
 
-/* These two never wait. They return a number of bytes, -EAGAIN, or an error. */
+/* The two functions below never wait. They return a number of bytes, -EAGAIN, or an error. */
 ssize_t connection_read_some(const struct connection *connection, void *data, size_t size,
                              struct error *err);
 ssize_t connection_write_some(const struct connection *connection, struct span data,
@@ -38,8 +38,8 @@ int connection_receive(const struct connection *connection, void *data, size_t s
 int connection_send_file(const struct connection *connection, struct span bytes, int file,
                          uint64_t offset, struct error *err);
 
-/* These two move a frame. The caller frees the message that it receives, which is at most `most`
- * bytes long, with message_free(). */
+/* The two functions below send and receive one frame. The caller frees the message that it
+ * receives, which is at most `most` bytes long, with message_free(). */
 int connection_send_message(const struct connection *connection, const void *message,
                             struct error *err);
 int connection_receive_message(const struct connection *connection,

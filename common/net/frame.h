@@ -8,7 +8,7 @@
 #include "proto/client.pb-c.h"
 
 enum {
-    PROTOCOL = 5, /* clients and daemons work together only if theirs are equal */
+    PROTOCOL = 5, /* clients and daemons work together only if this is equal */
     FRAME_MAX = 1 << 30,
     REQUESTS_MAX = 256, /* of one connection, without an outcome */
     HEARTBEAT_MS = 250, /* how often the daemon speaks to a client that waits for it */
@@ -37,7 +37,7 @@ static inline const Pb__Failure *outcome_failure(const Pb__Outcome *outcome) {
     return outcome->result_case == PB__OUTCOME__RESULT_FAILURE ? outcome->failure : NULL;
 }
 
-/* These two give NULL unless the message asks for an export. */
+/* Both functions return NULL unless the message asks for an export. */
 static inline Pb__Export *call_export(const Pb__Call *call) {
     return call->kind_case == PB__CALL__KIND_SAVE ? call->save->export : NULL;
 }

@@ -22,5 +22,6 @@ struct openssl {
     SSL_FUNCTIONS(SYMBOL_FIELD)
 };
 
-/* For a program that is linked with OpenSSL, before any other call: libssl.so.3 is not opened. */
+/* A program that is linked with OpenSSL calls this before any other TLS function, so that
+ * libssl.so.3 is not opened. */
 void tls_use(const struct openssl *linked);

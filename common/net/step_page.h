@@ -27,9 +27,10 @@ struct step_page {
     /* Written by the daemon. A slow rank may have several targets ahead of it. */
     _Atomic uint32_t held, posted;
 
-    /* Written by the rank, even in a signal handler, and cleared when it takes a target that will
-     * do. Until one is posted the daemon asks at each tick, so a request outlasts a daemon's
-     * restart, and ranks that have yet to count. */
+    /* Written by the rank, even in a signal handler, and cleared when the rank takes a target that
+     * satisfies it. Until such a target is posted, the daemon repeats the request at each tick. A
+     * request therefore outlasts a daemon's restart, and waits for ranks that have yet to count
+     * steps. */
     _Atomic uint32_t wanted;
 
     struct step_target targets[STEP_TARGETS_MAX]; /* written by the daemon */
@@ -40,8 +41,9 @@ enum {
     REQUESTED_STOP = 2
 };
 
-/* What the rank wants and no target ahead of it gives. The rank clears `wanted` before it advances
- * `taken`, so reading them in the other order never shows a request that has been served. */
+/* Returns the rank's requests that no posted target satisfies. The rank clears `wanted` before it
+ * advances `taken`, so reading them in the other order never shows a request that has been
+ * served. */
 static inline uint32_t step_page_unserved(const struct step_page *step_page) {
     uint32_t next = step_page->taken;
     uint32_t wanted = step_page->wanted;

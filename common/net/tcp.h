@@ -10,6 +10,6 @@ int tcp_resolve(const char *host, uint16_t port, struct addrinfo **found, struct
 
 /* These return a socket or a negative errno. */
 int tcp_socket(const struct addrinfo *address);
-/* Sets a port of 0 to the free one that it takes. */
+/* If *port is 0, takes a free port and sets *port to it. */
 int tcp_listen(const char *host, uint16_t *port, struct error *err);
 int tcp_listen_at(const struct host_port *address, struct error *err);

@@ -4,7 +4,7 @@
 #include "common/base/vec.h"
 #include "proto/job.pb-c.h"
 
-/* As the words of a Stretches message. */
+/* One range, with its fields in the order of the words of a FileRanges message. */
 struct file_range {
     uint64_t file, fingerprint, begin, end;
 };

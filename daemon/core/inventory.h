@@ -1,12 +1,12 @@
-/* Which snapshots are complete among some nodes, and whether they still count. There is no I/O
- * here. */
+/* Finds which snapshots are complete among some nodes, and whether storage has made them outdated.
+ * There is no I/O here. */
 #pragma once
 
 #include "common/base/message.h"
 #include "common/repo/root.h"
 #include "proto/root.pb-c.h"
 
-/* A save of a root. The step of none is -1. */
+/* Identifies one save of a root. NO_STEP stands for none. */
 struct step_id {
     int64_t step;
     struct checkpoint_id id;
@@ -34,23 +34,24 @@ struct complete_snapshot {
     struct lineage lineage;
     uint32_t world_size;
     uint32_t *holders; /* for each rank and then the manifest, the index of an inventory */
-    bool redundant;    /* every buffer is in two of them */
+    bool redundant;    /* every buffer is in at least two inventories */
 };
 
 typedef VEC(struct complete_snapshot) vec_complete_snapshots;
 
 /* Fills an empty list with the complete snapshots, newest first. An inventory may be NULL. False if
  * memory runs out. */
-bool inventory_find_complete(vec_complete_snapshots *found, Pb__Inventory *const *inventories,
+bool inventory_find_complete(vec_complete_snapshots *complete, Pb__Inventory *const *inventories,
                              size_t count);
-void complete_snapshots_free(vec_complete_snapshots *found);
+void complete_snapshots_free(vec_complete_snapshots *complete);
 
 /* Whether the root and the durable step before the snapshot are still the same on storage. */
-bool snapshot_is_current(const struct complete_snapshot *found, uint64_t root_id,
+bool snapshot_is_current(const struct complete_snapshot *snapshot, uint64_t root_id,
                          const vec_steps *stored);
 
-/* The snapshot itself on storage, or a later step of its attempt; or NO_STEP. */
-struct step_id snapshot_overtaken_by(const struct complete_snapshot *found,
+/* Returns the checkpoint that makes the snapshot needless: the snapshot itself on storage, or a
+ * later step of its attempt. Returns NO_STEP if there is none. */
+struct step_id snapshot_overtaken_by(const struct complete_snapshot *snapshot,
                                      const vec_steps *stored);
 
 /* What a flush is to do. */

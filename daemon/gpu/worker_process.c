@@ -33,7 +33,8 @@ static void on_message(void *context, Pb__ToDaemon *message) {
     message_free(message);
 }
 
-/* The copy sessions stay open until the process is gone, and its imports with it. */
+/* The copy sessions stay open until the process has exited, since only then has it released the
+ * trainers' memory. */
 static void on_broken(void *worker, int code) {
     (void)code;
     hang_up(worker);
@@ -141,9 +142,9 @@ void gpu_process_cancel(struct gpu_process *gpu, struct copy_session *session) {
                  FROM_DAEMON(session->request, CANCEL, cancel, &cancel), -1);
 }
 
-void gpu_process_forget(struct gpu_process *gpu, uint64_t staging) {
+void gpu_process_forget(struct gpu_process *gpu, uint64_t staging_id) {
     if (gpu->running)
-        copy_process_forget(&gpu->running->copying, staging);
+        copy_process_forget(&gpu->running->copying, staging_id);
 }
 
 /* A trainer's next attempt restores sooner from a snapshot that is still pinned. */

@@ -1,5 +1,6 @@
-/* The daemon's hold on its CUDA worker: a process of its own, since one CUDA error can poison a
- * whole process. It is started at the first GPU copy, and again after it has died. */
+/* Starts, stops and talks to the CUDA worker. The worker is a separate process, since one CUDA
+ * error can poison a whole process. It is started at the first GPU copy, and again after it has
+ * died. */
 #pragma once
 
 #include "daemon/runtime/node.h"
@@ -18,7 +19,8 @@ int gpu_process_start(struct gpu_process *gpu, struct error *err);
 void gpu_process_send_staging(struct gpu_process *gpu, const struct staging_buffer *staging,
                               Pb__StagingBuffer message);
 
-/* Borrows the socket of the shards' chunks, which may be -1. */
+/* Opens a copy session with the worker. Borrows the socket over which the trainer shares its GPU
+ * memory, which may be -1. */
 int gpu_process_open(struct gpu_process *gpu, struct copy_session *session,
                      const struct allocation *allocation, Pb__Transfer *transfer, int socket,
                      struct error *err);
@@ -30,9 +32,10 @@ int gpu_process_relay(struct gpu_process *gpu, int socket, struct error *err);
  * for not doing so. Repeating the call does no harm. */
 void gpu_process_cancel(struct gpu_process *gpu, struct copy_session *session);
 
-void gpu_process_forget(struct gpu_process *gpu, uint64_t staging);
+void gpu_process_forget(struct gpu_process *gpu, uint64_t staging_id);
 
-/* Also ends a worker that no trainer needs, since its contexts take GPU memory. */
+/* Kills a worker that ignores a cancellation. It also ends a worker that no trainer needs, since
+ * the worker's contexts take GPU memory. */
 void gpu_process_tick(struct gpu_process *gpu, bool needed);
 
 /* gpu_process_pid() is 0 once the worker has gone. */

@@ -19,7 +19,7 @@ static int64_t step_of_folder(const struct store *folder) {
     return slash ? step_of_name(slash + 1) : -1;
 }
 
-/* The first call that is accepted says what the round is. Takes the descriptor. */
+/* The first call that is accepted sets the round's kind and folder. Takes the descriptor. */
 static int open_round(struct round *round, const struct round_ops *ops, const Pb__Call *call,
                       int descriptor, struct error *err) {
     int r = folder_access_open(&round->folder, round->job->jobs->folders, call->folder, descriptor,
@@ -106,8 +106,8 @@ static struct call *add_call(struct round *round, struct trainer *trainer,
     return call;
 }
 
-/* For a call that has come after its round failed, or that there is no memory for. `round` may be
- * NULL. */
+/* Answers a call with a failure, because its round has already failed or memory has run out.
+ * `round` may be NULL. */
 static void reject(struct trainer *trainer, struct round *round, uint64_t sequence,
                    const struct incoming_call *incoming) {
     struct error err;

@@ -6,7 +6,8 @@
 #include "daemon/job/streams.h"
 
 enum {
-    /* With two, one slow save does not hold up the rest, and `keep` still bounds the disk. */
+    /* With two saves at once, one slow save does not hold up the rest, and `keep` still bounds the
+     * disk space. */
     SAVES_WRITTEN_AT_ONCE = 2
 };
 
@@ -41,6 +42,8 @@ static int check_within_root(const struct round *round, struct store *root, stru
     return r;
 }
 
+/* On a worker thread: rank 0's node begins the commit, and any other node checks that it sees that
+ * commit in its folder. */
 static void run_begin(struct work *work) {
     struct commit_progress *progress = progress_of(work);
     const struct round *round = progress->round;
@@ -84,7 +87,8 @@ static const char *waiting_for_space(const struct round *round,
     return maintenance_is_deleting(cache->maintenance) ? "the deletion of old checkpoints" : NULL;
 }
 
-/* Returns whether the save may begin. */
+/* Gives the commit a copy of the root's lease. Returns false if the save must wait for disk space,
+ * or has failed because the lease is lost. */
 static bool copy_lease(struct round *round) {
     const struct snapshot_cache *cache = job_cache(round->job);
     const struct root_lease *lease = cache ? maintenance_lease(cache->maintenance) : NULL;

@@ -7,7 +7,7 @@
 #include "common/repo/commit.h"
 #include "daemon/job/round.h"
 
-/* A zeroed one has not begun. */
+/* How far this node is in the commit. A zeroed struct has not begun. */
 struct commit_progress {
     enum {
         COMMIT_WAITING,

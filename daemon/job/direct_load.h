@@ -12,7 +12,7 @@ struct direct_source {
     bool *assigned;                 /* as in checked_blocks */
 };
 
-/* A zeroed one copies nothing directly. */
+/* A zeroed struct copies nothing directly. */
 struct direct_load {
     VEC(struct direct_source) sources;
     struct file_location *locations; /* for each stored file */
@@ -20,9 +20,9 @@ struct direct_load {
     size_t check_count;
 };
 
-/* These two block, and are for the thread that plans the load. The first finds the stored files
- * that are in snapshot buffers here. The second comes after the plan, and starts the verification.
- */
+/* Both functions block, and are for the thread that plans the load. direct_load_locate() finds the
+ * stored files that are in this node's snapshot buffers. direct_load_verify() comes after the plan:
+ * it assigns blocks to the ranks, and verifies the other blocks. */
 int direct_load_locate(struct direct_load *direct, struct store *store,
                        const struct checkpoint_index *index, struct error *err);
 int direct_load_verify(struct direct_load *direct, const struct round *round,

@@ -29,7 +29,7 @@ struct trainer {
     struct root *root;           /* that it has open */
     struct error root_error;     /* or why it could not open one */
     bool needs_no_gpu_worker;    /* it copied its GPU shards itself at its last save */
-    uint64_t preallocated_size;  /* of the staging buffers that have been made ready for it */
+    uint64_t preallocated_size;  /* of the staging buffers preallocated for it */
     enum copier_kind preallocated_for;
     TAILQ_ENTRY(trainer) link;
 };
@@ -56,7 +56,7 @@ struct job {
     bool holding_steps;       /* of its ranks, while the coordinator chooses a step to save */
 
     VEC(struct remembered_file) frozen_files;
-    vec_u64 probed_devices; /* the file systems that it has been found able to commit to */
+    vec_u64 probed_devices; /* the file systems that have passed the store probe */
     struct job_counters counters;
     TAILQ_ENTRY(job) in_jobs;
 };

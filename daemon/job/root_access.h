@@ -3,14 +3,14 @@
 
 #include "daemon/job/round.h"
 
-/* Checks that a call's share about the root is well formed, and the same as the other ranks'. */
+/* Checks that a call's RootCall is well formed, and the same as the other ranks'. */
 int root_access_check_call(const struct round *round, const struct call *call, struct error *err);
 
 /* Claims the root's snapshot cache, and on rank 0's node does the work on storage that must come
  * first. Returns whether the round may join; if not, it has failed or will be woken. */
 bool root_access_prepare(struct round *round);
 
-/* Sends the Joined report, with the root's share added. Fails the round if memory runs out. */
+/* Sends the Joined report, with its RootJoin added. Fails the round if memory runs out. */
 void root_access_join(struct round *round, Pb__Joined joined);
 
 /* Runs a task for the round as maintenance of the root. */

@@ -34,7 +34,7 @@ struct call {
     Pb__ToDaemon *message;
     const Pb__Call *body; /* of the message */
     struct shared_layout *layout;
-    struct blobs values; /* a view of a save's */
+    struct blobs values; /* a view of the values in a save's message */
 
     struct stream *stream; /* NULL if it has nothing to copy */
     struct span pieces;
@@ -88,7 +88,7 @@ struct round {
 
     /* Its work on the root, if its call concerns that. */
     struct root_task root_task;
-    struct work reader_scan; /* a reader's, in the place of a task */
+    struct work reader_scan; /* a reader's scan, in the place of a task */
     bool root_prepared;      /* the task before joining has been started */
 
     /* What only one kind of round has. */
@@ -122,7 +122,8 @@ struct round_ops {
     /* Leads, now or later, to streams_allocate(), or fails the round. */
     void (*start)(struct round *round, const Pb__Plan *plan);
 
-    /* These three are polled from then on, until the round has finished or failed. */
+    /* `advance`, `is_ready` and `is_finished` are polled from then on, until the round has finished
+     * or failed. */
     void (*advance)(struct round *round); /* may be NULL */
     bool (*is_ready)(const struct round *round);
     bool (*is_finished)(const struct round *round);
@@ -132,8 +133,8 @@ struct round_ops {
     bool (*report_finished)(struct round *round);
     /* Takes a commit_begun, a RelayId or a RoundSuccess. May be NULL. */
     void (*receive)(struct round *round, const Pb__Order *order);
-    /* For a failed round, whose streams may or may not have `stopped`. Polled until it returns
-     * true, which means that its own work has stopped. May be NULL. */
+    /* For a failed round, whose streams have stopped if `streams_stopped` is set. Polled until it
+     * returns true, which means that its own work has stopped. May be NULL. */
     bool (*stop)(struct round *round, bool streams_stopped);
     Pb__Outcome (*outcome)(struct round *round, size_t call, struct outcome_parts *parts);
     void (*release)(struct round *round);
@@ -173,7 +174,7 @@ void round_note_progress(struct round *round);
 /* Wakes the rounds that wait for a snapshot cache or for other rounds. */
 void rounds_wake_awaiting(struct jobs *jobs);
 
-/* As member_round_fail(). The last one names the rank in the message. */
+/* As member_round_fail(). round_fail_for_rank() names the rank in the message. */
 void round_fail(struct round *round, const struct error *cause);
 void round_fail_for_memory(struct round *round);
 void round_fail_for_rank(struct round *round, uint32_t rank, const struct error *cause);

@@ -184,8 +184,8 @@ static bool is_finished(const struct round *round) {
     return round->times.written && round->folder.held;
 }
 
-/* Replicas that the user has asked for fail by the budget alone, since free memory comes and goes.
- */
+/* If the user has requested replicas, only the budget can make them fail, since free memory comes
+ * and goes. */
 static uint64_t memory_for_snapshots(const struct round *round) {
     const struct staging_pool *pool = round->job->jobs->staging_pool;
     const struct snapshot_cache *cache = job_cache(round->job);
@@ -198,6 +198,7 @@ static unsigned buffers_to_preallocate(const struct round *round) {
     return takes_snapshots(round) ? 2 : 1;
 }
 
+/* This node's shards are staged. The report has the values that go into the manifest. */
 static bool report_ready(struct round *round) {
     preallocation_start(round, buffers_to_preallocate(round));
     struct blobs values = {0};
@@ -231,6 +232,8 @@ static void all_ready(struct round *round, const Pb__AllReady *message) {
     statistics_count_staged(round);
 }
 
+/* This node's files are written. The report has their sizes and checksums, for the manifest that
+ * the coordinator commits. */
 static bool report_finished(struct round *round) {
     vec_u32 ranks = {0}, slots = {0}, checksums = {0};
     vec_u64 sizes = {0}, data_offsets = {0};

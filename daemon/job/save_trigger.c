@@ -33,7 +33,8 @@ static bool is_active(const struct job *job) {
     return !TAILQ_EMPTY(&job->trainers) || member_open_rounds(&job->member) || job_cache(job);
 }
 
-/* A script may have several jobs of one name, such as one for what a rank reads by itself. */
+/* Finds the job that a request means, or else replies with an error and returns NULL. A script may
+ * have several jobs of one name, such as an extra job for what a rank loads by itself. */
 static struct job *choose_job(struct jobs *jobs, const char *name,
                               bool (*preferred)(const struct job *), struct reply_callback reply) {
     struct job *job, *best = NULL;
@@ -205,7 +206,8 @@ static void hold_steps(struct job *job, const Pb__HoldSteps *order) {
     member_send(&job->member, REPORT(0, STEPS_HELD, steps_held, &held));
 }
 
-/* Only a step page that was held gets the target: one that is newer belongs to another count. */
+/* Lets the ranks go on. Only a step page that was held gets the target, since a newer page counts
+ * steps from another start. */
 static void release(struct job *job, const struct step_target *target) {
     const struct trainer *trainer;
     TAILQ_FOREACH(trainer, &job->trainers, link) {
@@ -236,7 +238,7 @@ static void receive_target(struct job *job, const Pb__Target *order) {
     release(job, order->failure ? NULL : &(struct step_target){order->step, order->stop});
     struct waiter *waiter, *next;
     WAITERS_FOREACH(waiter, &job->node->waiters, job, next) {
-        /* One that wants a stop has asked too late for this target, and gets the next. */
+        /* A waiter that wants a stop has come too late for this target, and gets the next. */
         if (waiter->waiting != FOR_TARGET || (!order->failure && waiter->stop && !order->stop))
             continue;
         waiter->waiting = FOR_CALL;

@@ -5,8 +5,8 @@
 
 #include "daemon/job/round.h"
 
-/* Each of these leads to one reply, perhaps at once. The first and the last choose the job by the
- * request's name. */
+/* Each of these leads to one reply, perhaps at once. save_trigger_save() and save_trigger_flush()
+ * choose the job by the name in the request. */
 void save_trigger_save(struct jobs *jobs, const Dcpd__SaveRequest *request,
                        struct reply_callback reply);
 void save_trigger_save_job(struct job *job, const Dcpd__SaveRequest *request,

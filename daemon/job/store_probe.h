@@ -1,4 +1,4 @@
-/* Before a job first saves to a file system, rank 0's node tries whether it can commit there. */
+/* Before a job first saves to a file system, rank 0's node tests whether it can commit there. */
 #pragma once
 
 #include "daemon/job/round.h"

@@ -39,7 +39,8 @@ static void on_change(void *context, const struct error *err) {
     round_note_progress(round);
 }
 
-/* Nothing has been copied yet, so the rank can still do it all by itself. */
+/* The CUDA worker has refused the call's GPU shards. Nothing has been copied yet, so the rank can
+ * still copy them itself. Returns false if the round must fail instead. */
 static bool fall_back(struct call *call, const struct error *cause) {
     if (round_has_failed(call->round) || !(call->gpu_refusal = malloc(sizeof *cause)))
         return false;
@@ -133,12 +134,13 @@ static int note_pinning(struct copy_session *session, const Pb__Progress *progre
         warn_once(
             &job->member, WARNING_OF_PINNING,
             "copies of GPU shards are slower on node %s, since its memory could not be pinned: "
-            "%s; see to the driver's log (dmesg)",
+            "%s; check the driver's log (dmesg)",
             job->node->name, show_text(from_binary(progress->pin_failure)).text);
     return 0;
 }
 
-/* Blocks before the last `done` may be with a worker already. */
+/* Takes the checksums that a saving rank has computed, but only for newly copied blocks. A worker
+ * thread may already be writing the earlier ones. */
 static int take_checksums(struct copy_session *session, const Pb__Progress *progress,
                           struct error *err) {
     const struct stream_files *files = &((struct call *)session->context)->stream->files;
@@ -152,7 +154,8 @@ static int take_checksums(struct copy_session *session, const Pb__Progress *prog
     return note_pinning(session, progress, err);
 }
 
-/* Damage is the checkpoint's fault, and not the rank's. */
+/* Compares the checksums that a loading rank has computed. A mismatch is the checkpoint's fault, so
+ * the error does not name the rank. */
 static int compare_checksums(struct copy_session *session, const Pb__Progress *progress,
                              struct error *err) {
     struct call *call = session->context;
@@ -213,7 +216,7 @@ bool streams_offer_to_gpu_worker(struct call *call, const struct allocation *all
 Pb__Transfer streams_transfer_of(const struct call *call) {
     Pb__Transfer transfer = PB__TRANSFER__INIT;
     transfer.to_staging = call->round->core.kind == KIND_SAVE;
-    /* The worker needs some end to report. */
+    /* Without a stream, the CUDA worker still needs a size other than 0 to report its end. */
     transfer.stream_size = call->stream ? call->stream->files.stream_size : 1;
     transfer.pieces = to_binary(call->pieces);
     return transfer;
@@ -254,7 +257,7 @@ bool call_is_copied(const struct call *call) {
 }
 
 /* The rank's optimizer need not wait for the other ranks' copies. */
-static void tell_copied(struct call *call) {
+static void send_copied(struct call *call) {
     if (!call_is_lazy(call) || call->lazy_phase != LAZY_COPYING || !call->trainer ||
         !has_moved_its_bytes(call))
         return;
@@ -270,8 +273,8 @@ static void release(struct stream *stream, bool tainted) {
         staging_release(staging, tainted);
 }
 
-/* A rank with a single core stalls for every moment that checksums and writes take from it, so on
- * such a node they wait for a copy that is going to be quick. */
+/* A rank with a single core stalls whenever checksums and writes take that core. On such a node
+ * they therefore wait until the copy is over, if it is going to be quick. */
 static bool yields_to_copy(const struct round *round, const struct stream *stream) {
     return stream->files.writing && round->job->node->cpus < 2 * round->calls.count &&
            stream->allocation->staging->touched &&
@@ -279,6 +282,8 @@ static bool yields_to_copy(const struct round *round, const struct stream *strea
            !round->calls.at[0]->body->gpu && !streams_copied(round);
 }
 
+/* Tells the stream's pipeline how far the ranks have copied, and the ranks how far the pipeline
+ * lets them copy. */
 static void advance(struct round *round, struct stream *stream) {
     /* A load changes no tensor until every node has checked what it can. */
     bool may_copy = stream->files.writing || round->core.state.all_ready;
@@ -310,7 +315,7 @@ void streams_advance(struct round *round) {
             (!round->streams.may_relay || round->core.state.all_ready))
             advance(round, &round->streams.at[i]);
     for (size_t i = 0; !round_has_failed(round) && i < round->calls.count; i++)
-        tell_copied(round->calls.at[i]);
+        send_copied(round->calls.at[i]);
 }
 
 bool streams_stop(struct round *round) {
@@ -348,7 +353,7 @@ bool streams_done(const struct round *round) {
     return streams_copied(round);
 }
 
-static void tell_progress(const struct round *round) {
+static void send_progress(const struct round *round) {
     const struct call *first = round->calls.at[0];
     Pb__RequestProgress progress = PB__REQUEST_PROGRESS__INIT;
     for (size_t i = 0; i < round->calls.count; i++) {
@@ -371,7 +376,7 @@ void streams_tell_progress(const struct job *job) {
     ROUNDS_FOREACH(each, job)
     if (each->kind == KIND_LOAD && each->state.phase <= MEMBER_FINISHED &&
         round_of(each)->streams.at)
-        tell_progress(round_of(each));
+        send_progress(round_of(each));
 }
 
 struct shown streams_slowest_copy(const struct round *round) {

@@ -8,7 +8,7 @@
 bool streams_allocate(struct round *round, size_t count);
 
 /* Requests the staging buffers, and opens the files unless they are to be written to storage. The
- * streams' files, the sizes of their allocations and the calls' pieces are set. */
+ * caller has set the streams' files, the sizes of their allocations and the calls' pieces. */
 void streams_start(struct round *round, uint64_t block_size);
 
 /* Opens the files of a save to storage, once its commit has begun. */
@@ -38,7 +38,7 @@ Pb__Transfer streams_transfer_of(const struct call *call);
 bool call_is_copied(const struct call *call);
 bool streams_copied(const struct round *round);
 
-/* Whether they are copied, and written or read. */
+/* Whether the streams have been copied, and also written or read. */
 bool streams_done(const struct round *round);
 
 /* Tells rank 0, if it is on this node, how far each of the job's loads is. */

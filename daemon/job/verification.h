@@ -21,7 +21,7 @@ struct block_origin {
     uint64_t offset;
 };
 
-/* The blocks that are assigned to one rank. A zeroed one has none. */
+/* The blocks that are assigned to one rank. A zeroed struct has none. */
 struct rank_checks {
     vec_u32 blocks;                   /* their numbers, ascending */
     VEC(struct block_origin) origins; /* for each of them */

@@ -1,5 +1,5 @@
-/* Between a relay and its thread in the CUDA worker, which are the same program: each command on
- * their socket gets one reply. Closing the socket aborts NCCL. */
+/* The commands from a relay to its thread in the CUDA worker. Both are the same program, so they
+ * exchange plain structs. Each command gets one reply. Closing the socket aborts NCCL. */
 #pragma once
 
 #include <limits.h>
@@ -13,7 +13,7 @@ enum {
 
 struct relay_command {
     enum {
-        RELAY_MAKE_ID,  /* replies with an invitation */
+        RELAY_MAKE_ID,  /* replies with a new NCCL id */
         RELAY_JOIN,     /* comes with the descriptor of the batch, shared memory of `size` slices */
         RELAY_EXCHANGE, /* the batch holds this rank's slice, and is to hold all */
     } kind;

@@ -12,11 +12,12 @@
 #define BATCH_BYTES (32 * MIB)
 
 enum {
-    /* The worker has the same deadline, and knows better what it was waiting for. */
+    /* The CUDA worker's deadline comes first, since it knows better what it was waiting for. */
     GRACE_MS = 1000
 };
 
-/* The shared ranges are laid end to end, each from a block on, and that is cut into batches. */
+/* The shared ranges are laid end to end, each starting on a block, and the result is cut into
+ * batches. `place` is where a range starts in that layout. */
 struct shared {
     uint32_t file;
     uint64_t begin, end;
@@ -30,15 +31,15 @@ struct relay {
     int socket, memory;
     uint8_t *batch;
     uint64_t batch_size;
-    struct relay_command command; /* of whoever is fetching */
+    struct relay_command command; /* used by the fetching thread */
     bool joined;
 
-    pthread_mutex_t mutex; /* for the rest */
+    pthread_mutex_t mutex; /* guards the fields below */
     pthread_cond_t changed;
     uint8_t nccl_id[NCCL_ID_BYTES];
-    bool invited, fetching;
+    bool has_nccl_id, fetching;
     uint64_t fetched; /* the place where the batch at hand ends */
-    uint64_t left;    /* of that, yet to be taken */
+    uint64_t left;    /* the bytes of that batch that are yet to be taken */
     struct relay_totals totals;
 };
 
@@ -63,7 +64,8 @@ bool relay_list_wanted(const struct load_plan *plan,
     return true;
 }
 
-/* Each must be whole blocks of a segment, and come after the last. */
+/* Lays out the shared ranges. Each must be whole blocks of a segment, and come after the one
+ * before. */
 static bool lay_out(struct relay *relay, const Pb__FileRanges *message,
                     const struct load_plan *plan) {
     const struct segment *segment = plan->segments.at, *end = segment + plan->segments.count;
@@ -87,21 +89,21 @@ static bool lay_out(struct relay *relay, const Pb__FileRanges *message,
     return true;
 }
 
-static int set_up(struct relay *relay, const Pb__RelayRole *part, const Pb__GpuShards *gpu,
+static int set_up(struct relay *relay, const Pb__RelayRole *role, const Pb__GpuShards *gpu,
                   const struct load_plan *plan, int *socket, struct error *err) {
     struct relay_command *command = &relay->command;
-    if (part->size > MAX_RELAY || part->rank >= part->size || !gpu->n_devices ||
-        gpu->devices[0]->uuid.len != sizeof command->uuid || !lay_out(relay, part->shared, plan) ||
+    if (role->size > MAX_RELAY || role->rank >= role->size || !gpu->n_devices ||
+        gpu->devices[0]->uuid.len != sizeof command->uuid || !lay_out(relay, role->shared, plan) ||
         !relay->total)
         return error_set(err, -EBADMSG, "the coordinator's relay does not fit this node's load");
-    command->rank = part->rank;
-    command->size = part->size;
-    command->slice = round_up(divide_up(MIN(relay->total, BATCH_BYTES), part->size), relay->block);
+    command->rank = role->rank;
+    command->size = role->size;
+    command->slice = round_up(divide_up(MIN(relay->total, BATCH_BYTES), role->size), relay->block);
     memcpy(command->uuid, gpu->devices[0]->uuid.data, sizeof command->uuid);
     if (gpu->nccl_library.len && gpu->nccl_library.len < sizeof command->library)
         memcpy(command->library, gpu->nccl_library.data, gpu->nccl_library.len);
 
-    relay->batch_size = command->slice * part->size;
+    relay->batch_size = command->slice * role->size;
     int ends[2];
     if ((relay->memory = memfd_create("dcpd-batch", MFD_CLOEXEC)) < 0 ||
         ftruncate(relay->memory, (off_t)relay->batch_size) < 0 ||
@@ -114,7 +116,7 @@ static int set_up(struct relay *relay, const Pb__RelayRole *part, const Pb__GpuS
     return 0;
 }
 
-int relay_new(const Pb__RelayRole *part, const Pb__GpuShards *gpu, const struct load_plan *plan,
+int relay_new(const Pb__RelayRole *role, const Pb__GpuShards *gpu, const struct load_plan *plan,
               struct reader *reader, uint64_t timeout_ms, struct relay **out, int *socket,
               struct error *err) {
     struct relay *relay = malloc(sizeof *relay);
@@ -128,7 +130,7 @@ int relay_new(const Pb__RelayRole *part, const Pb__GpuShards *gpu, const struct 
                             .command.timeout_ms = timeout_ms,
                             .mutex = PTHREAD_MUTEX_INITIALIZER};
     condition_init(&relay->changed);
-    int r = set_up(relay, part, gpu, plan, socket, err);
+    int r = set_up(relay, role, gpu, plan, socket, err);
     if (r < 0)
         relay_free(relay, &(struct relay_totals){0});
     else
@@ -154,7 +156,7 @@ void relay_interrupt(struct relay *relay) {
     fail(relay, &(struct error){-ECANCELED, "the load was given up"});
 }
 
-static int ask(struct relay *relay, int kind, struct relay_reply *reply) {
+static int run_command(struct relay *relay, int kind, struct relay_reply *reply) {
     relay->command.kind = kind;
     struct span bytes = {(const uint8_t *)&relay->command, sizeof relay->command};
     int timeout = (int)MIN(relay->command.timeout_ms + GRACE_MS, INT_MAX);
@@ -167,7 +169,7 @@ static int ask(struct relay *relay, int kind, struct relay_reply *reply) {
 
 void relay_make_id(struct relay *relay, struct buffer *out) {
     struct relay_reply reply;
-    if (ask(relay, RELAY_MAKE_ID, &reply) < 0)
+    if (run_command(relay, RELAY_MAKE_ID, &reply) < 0)
         fail(relay, &reply.error);
     else
         buffer_add(out, reply.nccl_id, sizeof reply.nccl_id);
@@ -177,9 +179,9 @@ void relay_accept(struct relay *relay, struct span nccl_id) {
     pthread_mutex_lock(&relay->mutex);
     if (nccl_id.size != sizeof relay->nccl_id)
         give_up(relay, &(struct error){-ENODEV, "the first node of the relay cannot use NCCL"});
-    else if (!relay->invited)
+    else if (!relay->has_nccl_id)
         memcpy(relay->nccl_id, nccl_id.data, nccl_id.size);
-    relay->invited = true;
+    relay->has_nccl_id = true;
     pthread_cond_broadcast(&relay->changed);
     pthread_mutex_unlock(&relay->mutex);
 }
@@ -200,12 +202,12 @@ static int read_slice(struct relay *relay, uint64_t start, uint64_t *bytes, stru
     return r;
 }
 
-/* Entered and left with the mutex held. */
+/* Fetches the next batch. The mutex is held on entry and on return. */
 static void fetch(struct relay *relay) {
     relay->fetching = true;
     uint64_t deadline = now_ms() + relay->command.timeout_ms + GRACE_MS, start = relay->fetched,
              bytes = 0;
-    while (!relay->invited && !relay->totals.fault.code)
+    while (!relay->has_nccl_id && !relay->totals.fault.code)
         if (condition_wait_until(&relay->changed, &relay->mutex, deadline) != 0)
             give_up(relay,
                     &(struct error){-ETIMEDOUT, "the first node of the relay did not answer"});
@@ -215,10 +217,10 @@ static void fetch(struct relay *relay) {
 
     struct relay_reply reply;
     memcpy(relay->command.nccl_id, relay->nccl_id, sizeof relay->nccl_id);
-    int r = relay->joined ? 0 : ask(relay, RELAY_JOIN, &reply);
+    int r = relay->joined ? 0 : run_command(relay, RELAY_JOIN, &reply);
     relay->joined = true;
     if (r == 0 && (r = read_slice(relay, start, &bytes, &reply.error)) == 0)
-        r = ask(relay, RELAY_EXCHANGE, &reply);
+        r = run_command(relay, RELAY_EXCHANGE, &reply);
 
     pthread_mutex_lock(&relay->mutex);
     relay->totals.read += bytes;
@@ -241,25 +243,25 @@ static bool take(struct relay *relay, const struct shared *at, uint64_t offset, 
         else
             fetch(relay);
     }
-    bool sound = !relay->totals.fault.code;
+    bool valid = !relay->totals.fault.code;
     pthread_mutex_unlock(&relay->mutex);
-    if (!sound)
+    if (!valid)
         return false;
 
     struct error err;
     memcpy(data, relay->batch + place % relay->batch_size, size);
-    sound = reader_check(relay->reader, at->file, offset, (struct span){data, size}, &err) == 0;
+    valid = reader_check(relay->reader, at->file, offset, (struct span){data, size}, &err) == 0;
     pthread_mutex_lock(&relay->mutex);
-    if (!sound)
+    if (!valid)
         give_up(relay, &(struct error){-EBADMSG, "a block arrived with the wrong checksum"});
-    relay->totals.taken += sound ? size : 0;
+    relay->totals.taken += valid ? size : 0;
     if ((relay->left -= round_up(size, relay->block)) == 0)
         pthread_cond_broadcast(&relay->changed);
     pthread_mutex_unlock(&relay->mutex);
-    return sound;
+    return valid;
 }
 
-/* The first that does not end before this byte. */
+/* Returns the file's first shared range that ends after this byte, or NULL. */
 static const struct shared *find(const struct relay *relay, uint32_t file, uint64_t offset) {
     size_t low = 0, high = relay->shared.count;
     while (low < high) {
@@ -276,22 +278,22 @@ static const struct shared *find(const struct relay *relay, uint32_t file, uint6
 
 int relay_read(struct relay *relay, uint32_t file, uint64_t offset, uint8_t *data, size_t size,
                struct error *err) {
-    for (size_t part; size; offset += part, data += part, size -= part) {
+    for (size_t length; size; offset += length, data += length, size -= length) {
         const struct shared *at = find(relay, file, offset);
         bool shared = at && at->begin <= offset;
-        part = at ? MIN(size, (shared ? at->end : at->begin) - offset) : size;
+        length = at ? MIN(size, (shared ? at->end : at->begin) - offset) : size;
         if (shared)
-            part =
-                MIN(part, relay->batch_size - (at->place + offset - at->begin) % relay->batch_size);
-        if (shared && take(relay, at, offset, data, part))
+            length = MIN(length,
+                         relay->batch_size - (at->place + offset - at->begin) % relay->batch_size);
+        if (shared && take(relay, at, offset, data, length))
             continue;
-        if (reader_read(relay->reader, file, offset, data, part, err) < 0) {
+        if (reader_read(relay->reader, file, offset, data, length, err) < 0) {
             /* Later reads would wait for this one's share of the batch. */
             fail(relay, err);
             return error_code(err);
         }
         pthread_mutex_lock(&relay->mutex);
-        relay->totals.read_alone += part;
+        relay->totals.read_alone += length;
         pthread_mutex_unlock(&relay->mutex);
     }
     return 0;

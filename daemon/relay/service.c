@@ -12,7 +12,7 @@
 #include "common/net/frame.h"
 #include "daemon/relay/commands.h"
 
-_Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "an invitation is NCCL's id");
+_Static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES, "NCCL's id must fit the commands");
 
 /* clang-format off */
 #define NCCL_FUNCTIONS(X) \
@@ -117,13 +117,13 @@ static int exchange(struct service *service, struct error *err) {
         r = NCCL_CALL(err, ncclAllGather, (void *)(uintptr_t)(service->on_gpu + own),
                       (void *)(uintptr_t)service->on_gpu, slice, ncclUint8, service->communicator,
                       stream);
-    /* Only then is the operation on the stream. */
+    /* The all-gather is on the stream only once NCCL has stopped reporting it as in progress. */
     if (r == 0 && (r = await(service, false, err)) == 0)
         r = CUDA_CALL(err, cuMemcpyDtoHAsync, batch->data, service->on_gpu, batch->size, stream);
     return r < 0 ? r : await(service, true, err);
 }
 
-static int obey(struct service *service, struct relay_reply *reply) {
+static int run_command(struct service *service, struct relay_reply *reply) {
     struct error *err = &reply->error;
     service->deadline_ms = now_ms() + service->command.timeout_ms;
     int r = enter_gpu(service, err);
@@ -151,7 +151,7 @@ static void *serve(void *argument) {
     struct service *service = argument;
     for (int r = 0; r == 0 && receive(service);) {
         struct relay_reply reply = {0};
-        r = obey(service, &reply);
+        r = run_command(service, &reply);
         frame_send_packed(service->socket, (struct span){(uint8_t *)&reply, sizeof reply}, -1);
     }
     /* This may block, but nobody waits for it, and only the batch can still be written to. */

@@ -17,5 +17,5 @@ bool credentials_copy(struct credentials *copy, const struct credentials *creden
 
 void credentials_free(struct credentials *credentials);
 
-/* The Unix time at which the first in this PEM text expires; 0 if it cannot be read. */
+/* The Unix time at which the first certificate in this PEM text expires; 0 if it cannot be read. */
 uint64_t certificate_expiry(const char *certificate);

@@ -124,7 +124,7 @@ static void take(struct downlink *downlink, const Dcpd__Packet *packet) {
         error_format(&downlink->fatal, r, 1, "reading the reports of node %s", downlink->node.text);
 }
 
-/* Answers the call whose place this one takes. */
+/* Keeps the call unanswered for up to `wait_ms`, and answers the call that it replaces. */
 static void hold(struct downlink *downlink, struct held_call *held, struct rpc_incoming *call,
                  uint64_t wait_ms) {
     release(downlink, held);
@@ -182,7 +182,7 @@ static void check(struct downlink *downlink, bool needed, uint64_t now) {
         downlink->lost = true;
         coordinator_lose(link->coordinator, downlink->member, &downlink->fatal);
     }
-    /* A tick early, so that the answer is never late. */
+    /* The calls are answered a tick early, so that the answer is never late. */
     if (downlink->lost || now + HEARTBEAT_MS >= downlink->pull.until_ms)
         release(downlink, &downlink->pull);
     if (downlink->lost || now + HEARTBEAT_MS >= downlink->watch.until_ms)

@@ -4,8 +4,8 @@
 #include "daemon/rpc/link.h"
 #include "daemon/rpc/peers.h"
 
-/* Serves a member's call for a job that is coordinated here and, unless that is NULL, has the
- * server `only`. */
+/* Serves a member's call for a job that is coordinated here. Unless `only` is NULL, the job must be
+ * one of that server's. */
 void downlink_serve(struct peers *peers, const struct job_server *only, struct rpc_incoming *call,
                     enum peer_method method, struct span request);
 

@@ -109,8 +109,8 @@ int link_coordinate(struct job_link *link, const Pb__Hello *hello, struct buffer
     char *text = text_of(hello->rejoining ? hello->ticket : hello->ticket_host);
     if (!text)
         return error_memory(err);
-    r = hello->rejoining ? peers_invite_again(link, text, err)
-                         : peers_invite(link, text, ticket, err);
+    r = hello->rejoining ? peers_reuse_ticket(link, text, err)
+                         : peers_issue_ticket(link, text, ticket, err);
     free(text);
     return r;
 }

@@ -46,14 +46,16 @@ struct job_link {
 void link_init(struct job_link *link, struct peers *peers, struct member *member,
                const struct link_calls *calls);
 
-/* With the hello of the job's first rank on this node. */
+/* Connects to the coordinator, given the hello of the job's first rank on this node. */
 int link_open(struct job_link *link, const Pb__Hello *hello, struct error *err);
 
-/* With rank 0's hello: this daemon coordinates. Appends to `ticket` if the hello asks for one. */
+/* Makes this daemon the coordinator, given rank 0's hello. Appends to `ticket` if the hello asks
+ * for one. */
 int link_coordinate(struct job_link *link, const Pb__Hello *hello, struct buffer *ticket,
                     struct error *err);
 
-/* These two borrow the message, and never call back. `peer` is as the coordinator has it. */
+/* Both functions borrow the message, and never call back. `peer` is what coordinator_add_member()
+ * was given. */
 void link_send_report(struct job_link *link, const Pb__Report *report);
 void link_send_order(struct job_link *link, void *peer, const Pb__Order *order);
 

@@ -26,9 +26,9 @@ int message_stream_take(struct message_stream *stream, const Dcpd__Packet *packe
     uint64_t known = stream->received - packet->offset;
     if (known >= packet->bytes.len)
         return 0;
-    struct span news = {packet->bytes.data + known, packet->bytes.len - known};
-    stream->received += news.size;
-    return frame_feed(&stream->in, news) ? 0 : -ENOMEM;
+    struct span fresh = {packet->bytes.data + known, packet->bytes.len - known};
+    stream->received += fresh.size;
+    return frame_feed(&stream->in, fresh) ? 0 : -ENOMEM;
 }
 
 void message_stream_free(struct message_stream *stream) {

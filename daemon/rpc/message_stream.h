@@ -1,5 +1,5 @@
 /* One end of two ordered streams of messages, carried by packets that may be lost, repeated or
- * reordered. There is no I/O here. A zeroed wire is ready for use. */
+ * reordered. There is no I/O here. A zeroed struct is ready for use. */
 #pragma once
 
 #include "common/net/frame.h"
@@ -10,7 +10,7 @@
 
 struct message_stream {
     struct buffer out;
-    uint64_t out_start, acknowledged; /* in the stream: of `out`, and what the other end has */
+    uint64_t out_start, acknowledged; /* where `out` starts, and what the peer has */
     struct frame_reader in;
     uint64_t received;
 };
@@ -21,8 +21,8 @@ static inline bool message_stream_has_unsent(const struct message_stream *stream
     return stream->acknowledged < stream->out_start + stream->out.count;
 }
 
-/* Says how much has been received and, `with_bytes`, adds the oldest that are not acknowledged.
- * The packet borrows those until the wire changes. */
+/* Tells the packet how much has been received. With `with_bytes`, it also adds the oldest bytes
+ * that are not acknowledged, which the packet borrows until the stream changes. */
 void message_stream_fill(const struct message_stream *stream, Dcpd__Packet *packet,
                          bool with_bytes);
 

@@ -14,7 +14,8 @@ struct peer_timeout {
     uint64_t closed_ms; /* when its connection closed, or 0 */
 };
 
-/* For a message that may be older than the end of its connection. */
+/* Restarts the timeout but remembers a closed connection, since the message may be older than the
+ * close. */
 static inline void peer_timeout_renew(struct peer_timeout *timeout, uint64_t now) {
     timeout->since_ms = now;
 }

@@ -105,7 +105,7 @@ static int find_interface(struct job_link *link, struct error *err) {
     return r;
 }
 
-static void note_meeting(struct job_link *link, const char *host, bool own_key) {
+static void note_coordinator_host(struct job_link *link, const char *host, bool own_key) {
     snprintf(link->host.text, sizeof link->host.text, "%s", host);
     link->plain = !own_key && !link->peers->credentials.key;
 }
@@ -113,7 +113,7 @@ static void note_meeting(struct job_link *link, const char *host, bool own_key) 
 struct reach peers_reach(const struct job_link *link) {
     const struct peers *peers = link->peers;
     const char *own = peers->address.host, *chosen = link->interface_host.text;
-    /* Plain text that only loopback allows must stay there. */
+    /* Plain text that is allowed only on loopback must not move to the interface. */
     if (*chosen && (!link->plain || link->peers->node->options.insecure_peers))
         return (struct reach){chosen, chosen, link->plain};
     if (peers->server && !host_is_loopback(own))
@@ -172,7 +172,8 @@ static int open_for_members(struct job_link *link, const char *host, struct tick
     return r < 0 ? r : listen_for_job(link, ticket, err);
 }
 
-int peers_invite(struct job_link *link, const char *host, struct buffer *text, struct error *err) {
+int peers_issue_ticket(struct job_link *link, const char *host, struct buffer *text,
+                       struct error *err) {
     struct ticket ticket = {.daemon = link->peers->node->id};
     struct host_port address;
     int r = find_interface(link, err);
@@ -182,7 +183,7 @@ int peers_invite(struct job_link *link, const char *host, struct buffer *text, s
     if (r == 0)
         r = open_for_members(link, address.host, &ticket, err);
     if (r == 0) {
-        note_meeting(link, ticket.hosts.at->text, ticket.credentials.key);
+        note_coordinator_host(link, ticket.hosts.at->text, ticket.credentials.key);
         r = ticket_write(&ticket, text, err);
     }
     ticket_free(&ticket);
@@ -202,20 +203,21 @@ static bool share_server(struct job_link *link) {
     return false;
 }
 
-int peers_invite_again(struct job_link *link, const char *text, struct error *err) {
+int peers_reuse_ticket(struct job_link *link, const char *text, struct error *err) {
     struct ticket ticket = {0};
     int r = ticket_read(text, &ticket, err);
     if (r == 0)
         r = find_interface(link, err);
     if (r == 0)
-        note_meeting(link, ticket.hosts.at->text, ticket.credentials.key);
+        note_coordinator_host(link, ticket.hosts.at->text, ticket.credentials.key);
     if (r == 0 && ticket.credentials.key && !share_server(link))
         r = listen_for_job(link, &ticket, err);
     ticket_free(&ticket);
     return r;
 }
 
-/* The services of a cluster are taken to listen on one port. */
+/* An address without a port gets this daemon's, since a cluster's daemons usually all use the
+ * same. */
 static int locate(const struct peers *peers, const char *text, struct host_port *address,
                   struct error *err) {
     int r = host_port_parse(text, address, err);
@@ -271,7 +273,7 @@ int peers_join(struct job_link *link, const char *coordinator, struct error *err
     if (r == 0)
         r = find_interface(link, err);
     if (r == 0) {
-        note_meeting(link, ticket.hosts.at->text, own_key);
+        note_coordinator_host(link, ticket.hosts.at->text, own_key);
         r = uplink_open(link, &ticket.hosts, ticket.port,
                         own_key ? &ticket.credentials : &peers->credentials, err);
     }

@@ -18,7 +18,7 @@ struct peers {
     TAILQ_HEAD(, job_link) links;
 };
 
-/* Of proto/peer.proto. A member has at most one call of each at a time. */
+/* The methods of proto/peer.proto. A member has at most one call of each at a time. */
 enum peer_method {
     PEER_PUSH,
     PEER_PULL,
@@ -34,10 +34,11 @@ int peers_start(struct peers *peers, struct error *err);
 /* No job is left. Returns true once everything has stopped. */
 bool peers_stop(struct peers *peers);
 
-/* NULL if it cannot be started. */
+/* Starts gRPC unless it is running. Returns NULL if it cannot be started. */
 struct rpc *peers_rpc(struct peers *peers);
 
-/* To the daemon at HOST[:PORT], with this one's certificate. The caller closes the channel. */
+/* Connects to the daemon at HOST[:PORT], with this daemon's certificate. The caller closes the
+ * channel. */
 int peers_dial(struct peers *peers, const char *address, struct rpc_channel **out,
                struct error *err);
 
@@ -45,10 +46,11 @@ int peers_dial(struct peers *peers, const char *address, struct rpc_channel **ou
 uint64_t peers_certificate_expiry(const struct peers *peers);
 
 /* Lets other nodes join a job that is coordinated here, and appends the ticket that they need. */
-int peers_invite(struct job_link *link, const char *host, struct buffer *ticket, struct error *err);
+int peers_issue_ticket(struct job_link *link, const char *host, struct buffer *ticket,
+                       struct error *err);
 
-/* Lets them join with the ticket that they were given before the job was interrupted. */
-int peers_invite_again(struct job_link *link, const char *ticket, struct error *err);
+/* Lets other nodes join with the ticket that they were given before the job was interrupted. */
+int peers_reuse_ticket(struct job_link *link, const char *ticket, struct error *err);
 
 /* The job needs its server no longer. */
 void peers_leave(struct job_link *link);

@@ -1,4 +1,4 @@
-/* Asks another daemon for its status, with this one's certificate, for `dcpctl doctor`. */
+/* Asks another daemon for its status, with this daemon's certificate, for `dcpctl doctor`. */
 #pragma once
 
 #include "daemon/rpc/peers.h"
@@ -7,7 +7,7 @@
 /* Gets a status, which it borrows, or else an error. */
 typedef void status_answer(void *context, Pb__Status *status, const struct error *err);
 
-/* Set the first two in a zeroed one. */
+/* The caller zeroes the struct, and sets `answer` and `context`. */
 struct probe {
     status_answer *answer;
     void *context;

@@ -14,7 +14,7 @@
 #include "common/base/machine.h"
 #include "common/base/message.h"
 
-/* Calls that a server can take before the loop has seen to the earlier ones. */
+/* Calls that a server can take before the loop has handled the earlier ones. */
 enum {
     ACCEPTS = 8
 };
@@ -26,7 +26,7 @@ struct rpc {
     size_t objects; /* servers, channels and calls */
 };
 
-/* What a batch's completion is handed to the loop with. */
+/* Carries a batch's completion from gRPC's thread to the loop. */
 struct tag {
     struct work work;
     atomic_bool ok; /* so that ThreadSanitizer, which cannot look into gRPC, sees the handover */

@@ -19,7 +19,8 @@ struct rpc_outgoing;
 
 struct rpc *rpc_start(struct workers *workers);
 
-/* Every server and channel has been closed. Returns true once it has stopped and is freed. */
+/* Every server and channel must have been closed. Returns true once gRPC has stopped and `rpc` is
+ * freed. */
 bool rpc_stop(struct rpc *rpc);
 
 /* Borrows the method and the request. Must lead to one rpc_answer(). */
@@ -40,7 +41,7 @@ int rpc_serve(struct rpc *rpc, const struct rpc_service *service, struct rpc_ser
 /* The handler is not called again. */
 void rpc_server_close(struct rpc_server *server);
 
-/* With the message, or else with the error. The call is gone afterwards. */
+/* Answers with the error, or if that is NULL with the message. The call is gone afterwards. */
 void rpc_answer(struct rpc_incoming *call, const void *message, const struct error *err);
 
 /* The caller's numeric address, without its port. */

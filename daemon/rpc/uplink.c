@@ -25,8 +25,8 @@ struct uplink {
     struct shown port;
     struct credentials credentials;
     size_t tries;          /* addresses that have been dialled, going round the hosts */
-    uint64_t try_until_ms; /* for the last of them */
-    bool reached;          /* it has answered */
+    uint64_t try_until_ms; /* when the next address is tried */
+    bool reached;          /* that address has answered */
     struct shown address, own_host;
     struct shown node; /* the coordinator's, once it has answered */
     uint64_t member, coordinator;
@@ -35,7 +35,7 @@ struct uplink {
     struct message_stream stream;
     struct peer_timeout timeout;
     uint64_t needed_since_ms;
-    struct error trouble; /* the last call's */
+    struct error last_failure; /* of the last call that failed */
     struct error fatal;
 };
 
@@ -80,7 +80,7 @@ void uplink_hang_up(struct uplink *uplink) {
 }
 
 static void note_failure(struct uplink *uplink, const struct error *err) {
-    uplink->trouble = *err;
+    uplink->last_failure = *err;
     uplink->reached |= err->code == -ENOENT;
     if (err->code == -ECONNREFUSED && !uplink->reached) {
         uplink->try_until_ms = 0;
@@ -178,7 +178,7 @@ void uplink_tick(struct uplink *uplink, bool needed) {
     if (!needed || uplink->coordinator)
         uplink->needed_since_ms = now;
     if (uplink->fatal.code) {
-        /* Nothing to add. */
+        /* The uplink has failed already, and the first cause stays. */
     } else if (!uplink->coordinator && member_is_superseded(link->member)) {
         error_format(&uplink->fatal, -ECONNRESET, 0, "a rank here exited before it answered");
     } else if (now - uplink->needed_since_ms >= link->member->job.timeout_ms) {
@@ -188,7 +188,7 @@ void uplink_tick(struct uplink *uplink, bool needed) {
         if (uplink->timeout.closed_ms)
             error_format(&uplink->fatal, -ECONNRESET, 0,
                          "it has exited, or refuses this node's certificate (%s)",
-                         uplink->trouble.message);
+                         uplink->last_failure.message);
         else
             error_format(&uplink->fatal, -ETIMEDOUT, 0, "it has been silent for %s (DCPD_SILENCE)",
                          show_duration(link->member->job.silence_ms).text);

@@ -1,4 +1,4 @@
-/* Takes the connections of a listening socket, on the loop. */
+/* Accepts the connections of a listening socket, on the loop. */
 #pragma once
 
 #include <stdbool.h>

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* A peer that lets this much pile up unread is not listened to until it catches up. */
+/* Once a peer has this much unread, nothing more is read from it until it catches up. */
 #define BACKLOG_MAX (16 * MIB)
 
 struct outgoing {
@@ -77,7 +77,8 @@ static void on_event(uv_poll_t *poll, int status, int events) {
     struct channel *channel = poll->data;
     int r = 0;
     if (status < 0) {
-        /* A peer that dies with messages unread resets the socket. Its last words still count. */
+        /* A peer that dies with messages unread resets the socket. The messages that it sent before
+         * are still delivered. */
         struct pollfd readable = {channel->socket, POLLIN, 0};
         while (!channel->closed && r >= 0 && ppoll(&readable, 1, &(struct timespec){0}, NULL) > 0)
             r = receive(channel);

@@ -18,7 +18,8 @@ struct channel_calls {
 struct channel *channel_open(uv_loop_t *loop, int socket, const struct channel_calls *calls,
                              void *context);
 
-/* Borrows both. A message that cannot be queued breaks the channel. */
+/* Borrows the message and the descriptor, which may be -1. A message that cannot be queued breaks
+ * the channel. */
 void channel_send(struct channel *channel, const Pb__FromDaemon *message, int descriptor);
 
 int channel_take_descriptor(struct channel *channel);
@@ -26,8 +27,8 @@ int channel_take_descriptor(struct channel *channel);
 /* Whether the other end has closed, even if the loop has not yet seen that. */
 bool channel_hung_up(const struct channel *channel);
 
-/* Stops all traffic and calls, but leaves the channel valid for sending into the void. */
+/* Stops all traffic and callbacks. The channel stays valid, and drops what is sent on it. */
 void channel_shut(struct channel *channel);
 
-/* No call follows. What is still queued is dropped. */
+/* No callback follows. What is still queued is dropped. */
 void channel_close(struct channel *channel);

@@ -4,7 +4,7 @@
 
 enum {
     SAMPLE_MS = 2500,
-    JOB_STATISTICS_MS = 600000, /* that a job may take to start again */
+    JOB_STATISTICS_MS = 600000, /* how long they wait for a job's restart */
 };
 
 const uint64_t bucket_bounds[BUCKETS] = {1000,     5000,     25000,     100000,    250000,

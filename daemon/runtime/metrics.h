@@ -33,11 +33,12 @@ enum fallback {
     FALLBACKS,
 };
 
-/* Of all jobs with one name, so that it goes on through restarts and rejoinings. -1 is no step. */
+/* The statistics of all jobs with one name, so that they continue through restarts and rejoins. A
+ * step of -1 means none. */
 struct job_statistics {
     char *name;
     int64_t staged, replicated, durable;
-    uint64_t durable_ms; /* or until then, when the name was first seen */
+    uint64_t durable_ms; /* or, before any commit, when the name was first seen */
     uint64_t seen_ms;
     uint64_t saved_bytes, saved_us; /* of the last checkpoint, on this node */
 };
@@ -46,19 +47,20 @@ struct sample {
     uint64_t ms, written, read;
 };
 
-/* A zeroed one is ready for use. */
+/* A zeroed struct is ready for use. */
 struct metrics {
     uint64_t bytes_written, bytes_read, bytes_relayed, bytes_replicated, gpu_bytes[TRANSPORTS];
     uint64_t failures[OPERATIONS], fallbacks[FALLBACKS];
     struct histogram stall[OP_SNAPSHOT + 1], durable, load;
     VEC(struct job_statistics) job_statistics;
-    struct job_statistics spare; /* takes what there is no memory to keep */
+    struct job_statistics spare; /* stands in if memory runs out */
     struct sample samples[2];    /* the older first */
 };
 
 void histogram_add(struct histogram *histogram, uint64_t us);
 
-/* Finds or begins it, and notes that it is in use. Valid until the next call. */
+/* Finds or adds the job's statistics, and notes that they are in use. The pointer is valid until
+ * the next call. */
 struct job_statistics *metrics_job_statistics(struct metrics *metrics, const char *job);
 
 /* Keeps a name from being forgotten. */
@@ -66,13 +68,13 @@ static inline void metrics_note_use(struct metrics *metrics, const char *job) {
     metrics_job_statistics(metrics, job);
 }
 
-/* A flush may be heard of more than once. */
+/* Notes that a step is durable. Repeating the call does no harm. */
 void metrics_flushed(struct metrics *metrics, const char *job, int64_t step);
 
 /* Takes a sample when one is due, and forgets the names that have long been out of use. */
 void metrics_tick(struct metrics *metrics, uint64_t now);
 
-/* Bytes a second, over the last few. */
+/* Bytes a second, over the last few seconds. */
 struct sample metrics_rates(const struct metrics *metrics, uint64_t now);
 
 void metrics_free(struct metrics *metrics);

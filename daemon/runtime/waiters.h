@@ -25,7 +25,7 @@ struct waiter {
         FOR_TARGET, /* the coordinator is choosing the step to save */
         FOR_CALL,   /* the ranks have yet to reach `step` */
         FOR_ROUNDS, /* from `first_round` to `last_round` */
-        FOR_FLUSH,  /* the one with `flush_number`; with 0, until the snapshot cache is idle */
+        FOR_FLUSH,  /* with `flush_number`; if 0, until the snapshot cache is idle */
     } waiting;
     bool until_durable, stop, then_flush;
     int64_t step;

@@ -4,8 +4,8 @@
 #include <semaphore.h>
 #include <uv.h>
 
-/* Each stream bounds its own share. A job whose storage hangs under all the requests that it may
- * have in flight must still leave threads for the others. */
+/* Each stream limits its own number of threads. The pool is large so that a job whose storage
+ * hangs, under all of its requests, still leaves threads for other jobs. */
 enum {
     MAX_THREADS = 4096
 };

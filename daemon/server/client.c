@@ -19,7 +19,7 @@ enum {
     HELLO_MS = 30000,
     CONNECTIONS_MAX = 8192,
     CONNECTIONS_OF_A_PROCESS = 256,
-    ROUNDS_MAX = 4096, /* that a job has open, or keeps for a rank that has yet to call them */
+    ROUNDS_MAX = 4096, /* of one job: open, or kept for a rank that has yet to call */
 };
 #define TIMEOUT_MAX_MS ((uint64_t)365 * 24 * 3600 * 1000)
 
@@ -34,7 +34,7 @@ struct client {
     bool welcomed;
     uint64_t opened_ms;
     struct probe probe;
-    struct reply_callback prober;
+    struct reply_callback probe_reply;
     struct cached_layout layouts[2]; /* of its last save and its last load */
     TAILQ_ENTRY(client) link;
 };
@@ -60,8 +60,8 @@ static void client_close(struct client *client) {
     free(client);
 }
 
-/* Request 0 stands for the connection as a whole. */
-static void dismiss(struct client *client, const struct error *err) {
+/* Sends the error and closes the connection. Request 0 stands for the connection as a whole. */
+static void close_with_error(struct client *client, const struct error *err) {
     Pb__Outcome outcome = PB__OUTCOME__INIT;
     const struct job *job = client->trainer.job;
     log_about(LOG_WARNING,
@@ -73,7 +73,7 @@ static void dismiss(struct client *client, const struct error *err) {
     client_close(client);
 }
 
-static int greet(struct client *client, const Pb__Hello *hello, struct error *err) {
+static int receive_hello(struct client *client, const Pb__Hello *hello, struct error *err) {
     if (hello->protocol != PROTOCOL)
         return error_set(
             err, -EPROTONOSUPPORT,
@@ -100,6 +100,8 @@ static int greet(struct client *client, const Pb__Hello *hello, struct error *er
     return r;
 }
 
+/* A client sends a layout only when it has changed. Otherwise the call names the cached one by its
+ * hash. */
 static int find_layout(struct client *client, Pb__Call *call, struct shared_layout **out,
                        struct error *err) {
     struct cached_layout *cached = &client->layouts[call->kind_case == PB__CALL__KIND_LOAD];
@@ -120,7 +122,10 @@ static int find_layout(struct client *client, Pb__Call *call, struct shared_layo
     return 0;
 }
 
-static void take_call(struct client *client, Pb__ToDaemon *message) {
+/* A save, a load or a resume starts here. This gathers the call's descriptors and its layout, and
+ * daemon/job/calls.c puts it into its round. A call that is invalid still goes there, as a refusal,
+ * so that the other ranks' calls fail too and do not wait. */
+static void receive_call(struct client *client, Pb__ToDaemon *message) {
     Pb__Call *call = message->call;
     struct channel *channel = client->trainer.process.channel;
     struct incoming_call incoming = {.message = message,
@@ -179,7 +184,9 @@ static int open_root(struct trainer *trainer, const Pb__Root *message, struct er
     return 0;
 }
 
-static void take_root(struct trainer *trainer, const Pb__ToDaemon *message) {
+/* The rank opens a root, or closes it. Opening has no reply: a failure is kept for the rank's next
+ * call of the root. */
+static void receive_root(struct trainer *trainer, const Pb__ToDaemon *message) {
     trainer->root_error.code = 0;
     int r = open_root(trainer, message->root, &trainer->root_error);
     if (!message->root->closing)
@@ -194,7 +201,7 @@ static void take_root(struct trainer *trainer, const Pb__ToDaemon *message) {
     free_root(trainer);
 }
 
-/* What dcpctl asks. Returns false for any other message. */
+/* Handles the requests of dcpctl. Returns false for any other message. */
 static bool control(struct client *client, const Pb__ToDaemon *message) {
     struct trainer *trainer = &client->trainer;
     struct reply_callback reply = {answer_saved, trainer, message->request};
@@ -207,8 +214,8 @@ static bool control(struct client *client, const Pb__ToDaemon *message) {
     if (body == PB__TO_DAEMON__BODY_STATUS) {
         status_report(client->clients->jobs, answer_status, &reply);
     } else if (body == PB__TO_DAEMON__BODY_PROBE && !client->probe.call) {
-        client->prober = reply;
-        client->probe = (struct probe){.answer = answer_status, .context = &client->prober};
+        client->probe_reply = reply;
+        client->probe = (struct probe){.answer = answer_status, .context = &client->probe_reply};
         probe_start(&client->probe, client->clients->jobs->peers, message->probe->address);
     } else if (body == PB__TO_DAEMON__BODY_SAVE) {
         save_trigger_save(client->clients->jobs, message->save, reply);
@@ -221,13 +228,14 @@ static bool control(struct client *client, const Pb__ToDaemon *message) {
     return true;
 }
 
-/* Returns 1 if the message has been handed on. */
+/* Returns 1 if another module has taken the message, 0 if the caller is to free it, or an error
+ * that ends the connection. */
 static int dispatch(struct client *client, Pb__ToDaemon *message, struct error *err) {
     struct trainer *trainer = &client->trainer;
     Pb__ToDaemon__BodyCase body = message->body_case;
     if (!client->welcomed)
         return body == PB__TO_DAEMON__BODY_HELLO
-                   ? greet(client, message->hello, err)
+                   ? receive_hello(client, message->hello, err)
                    : error_set(err, -EBADMSG, "the first message must be a hello");
     if (control(client, message))
         return 0;
@@ -238,7 +246,7 @@ static int dispatch(struct client *client, Pb__ToDaemon *message, struct error *
         if (MAX(message->call->sequence,
                 member_find_rank(&trainer->job->member, trainer->rank)->next_sequence) > INT64_MAX)
             return error_set(err, -EBADMSG, "a call's number is out of range");
-        take_call(client, message);
+        receive_call(client, message);
         return 1;
     case PB__TO_DAEMON__BODY_QUERY:
         query_start(&client->clients->queries, trainer, message);
@@ -249,7 +257,7 @@ static int dispatch(struct client *client, Pb__ToDaemon *message, struct error *
                                                 : -1);
         return 0;
     case PB__TO_DAEMON__BODY_ROOT:
-        take_root(trainer, message);
+        receive_root(trainer, message);
         return 0;
     case PB__TO_DAEMON__BODY_PROGRESS:
         copy_process_receive(&trainer->process, message);
@@ -292,7 +300,7 @@ static void on_message(void *client, Pb__ToDaemon *message) {
     if (r >= 0)
         r = check_backlog(&((struct client *)client)->trainer, &err);
     if (r < 0)
-        dismiss(client, &err);
+        close_with_error(client, &err);
 }
 
 static void on_broken(void *client, int code) {
@@ -306,10 +314,11 @@ static void on_broken(void *client, int code) {
                      show_size(FRAME_MAX).text);
     else
         error_format(&err, code, 1, "dcpd could not handle a message");
-    dismiss(client, &err);
+    close_with_error(client, &err);
 }
 
-/* Trainers on TCP come through this process, and those of another PID namespace have no number. */
+/* Enforces the limits on connections. The limit for one process spares trainers on TCP, which all
+ * come through this process, and trainers of another PID namespace, whose pid is 0. */
 static int check_room(const struct clients *clients, pid_t pid, struct error *err) {
     unsigned all = 0, own = 0;
     const struct client *client;
@@ -357,10 +366,11 @@ void client_open(struct clients *clients, int socket) {
     copy_process_init(&client->trainer.process, channel);
     TAILQ_INSERT_TAIL(&clients->all, client, link);
     if (allowed < 0)
-        dismiss(client, &err);
+        close_with_error(client, &err);
 }
 
-/* While a daemon that is stopping has its flush made, there is no job to come back to. */
+/* Whether to disconnect the trainer now, so that it rejoins. While a daemon that is stopping waits
+ * for its flush, there is no job to rejoin. */
 static bool is_due_to_rejoin(const struct trainer *trainer) {
     const struct member *member = &trainer->job->member;
     return member->broken.code && !trainer->open_requests && !member->stopping &&
@@ -380,8 +390,9 @@ void clients_tick(struct clients *clients) {
         if (!client->welcomed && now_ms() - client->opened_ms > HELLO_MS)
             client_close(client);
         else if (interrupted && is_due_to_rejoin(trainer))
-            dismiss(client, member->rejoined && !member->all_connected ? &member->interruption
-                                                                       : &member->broken);
+            close_with_error(client, member->rejoined && !member->all_connected
+                                         ? &member->interruption
+                                         : &member->broken);
     }
     queries_tick(&clients->queries);
 }

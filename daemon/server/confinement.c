@@ -17,7 +17,8 @@ static char *below(char *path, const char *root) {
     return within ? path + length : NULL;
 }
 
-/* One name at a time, each relative to the last, so that nothing can be swapped in meanwhile. */
+/* Opens one name at a time, each relative to the last, so that no symbolic link can be swapped in
+ * meanwhile. */
 static int descend(const char *root, char *rest, Pb__Folder *folder, bool create) {
     mode_t file_mode = folder->file_mode & 0666, mode = file_mode | (file_mode & 0444) >> 2;
     int at = open(root, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

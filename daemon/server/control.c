@@ -14,7 +14,7 @@ static void answer_status(void *call, Pb__Status *status, const struct error *er
     rpc_answer(call, status, err);
 }
 
-/* A call whose caller has gone is answered all the same when its wait ends, to no effect. */
+/* If the caller has gone, the call is still answered when its wait ends, to no effect. */
 static void save(struct jobs *jobs, struct rpc_incoming *call, const void *request) {
     save_trigger_save(jobs, request, (struct reply_callback){answer_saved, call, 0});
 }

@@ -57,7 +57,8 @@ static int from_daemon(struct bridge *bridge, void *any, struct error *err) {
     return bridge_forward(bridge, message, window ? message->window->limit : 0, err);
 }
 
-/* Returns 1 if the message has been sent on with its folders, or 0 with a refusal. */
+/* Opens the message's folders and sends it to the daemon. Returns 1 if it was sent, or 0 with a
+ * `refusal` if a folder could not be opened. */
 static int open_and_send(struct tcp_client *client, Pb__ToDaemon *message, Pb__Call *call,
                          struct error *refusal, struct error *err) {
     Pb__Export *export = call ? call_export(call) : query_export(message->query);

@@ -42,7 +42,8 @@ bool listeners_paused(const struct listeners *listeners) {
     return false;
 }
 
-/* The lock, held for the daemon's life, is what makes a socket that is found here a stale one. */
+/* A daemon holds the lock for as long as it runs. Once the lock is taken, a socket at the path is
+ * therefore stale. */
 static int take_path(struct listener *listener, const char *path, struct error *err) {
     char lock_path[sizeof(struct sockaddr_un) + 8];
     snprintf(lock_path, sizeof lock_path, "%s.lock", path);
@@ -98,7 +99,8 @@ static void release(uv_handle_t *poll) {
     free(listener);
 }
 
-/* Takes over what `opened` has, and with a negative `result` only releases that. */
+/* Takes over the descriptors and the path of `opened`. With a negative `result`, it only releases
+ * them. */
 static int start(const struct listener *opened, int result, struct error *err) {
     struct listener *listener = result < 0 ? NULL : malloc(sizeof *listener);
     if (listener) {
@@ -134,7 +136,7 @@ static int adopt(struct listeners *listeners, struct passed *passed, struct erro
     struct sockaddr_un address = {0};
     socklen_t size = sizeof address - 1;
     passed->descriptor = -1;
-    /* Listening anew gives callers this process for their peer, in the place of systemd. */
+    /* Listening again makes this process, and not systemd, the peer that callers see. */
     int r = getsockname(opened.socket, (struct sockaddr *)&address, &size) == 0 &&
                     address.sun_family == AF_UNIX && listen(opened.socket, SOMAXCONN) == 0
                 ? 0

@@ -96,7 +96,8 @@ static void write_counters(struct page *page, const struct metrics *metrics) {
     count(page, "retry", s3_retry_count());
 }
 
-/* Whether it has a rank here, a save in flight, or a snapshot that storage lacks. */
+/* Whether a job of this name has a rank here, a save in flight, or a snapshot that storage
+ * lacks. */
 static bool is_current(const struct jobs *jobs, const char *name) {
     const struct job *job;
     TAILQ_FOREACH(job, &jobs->all, in_jobs)
@@ -110,7 +111,7 @@ static bool is_current(const struct jobs *jobs, const char *name) {
     return false;
 }
 
-/* `job` is Prometheus's own label. */
+/* The label is `training_job`, since Prometheus uses `job` itself. */
 static void write_job_statistics(struct page *page, const struct jobs *jobs) {
     static const char *const gauges[][2] = {
         {"staged_step", "The newest step that was staged."},

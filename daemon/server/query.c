@@ -18,7 +18,7 @@ struct query {
     uint64_t since_ms;
     uint64_t timeout_ms;
     struct export *export;
-    uint64_t exported; /* when last looked at */
+    uint64_t exported; /* bytes, at the last tick */
     bool working;
 
     struct work work;
@@ -70,7 +70,7 @@ static int list(struct query *query, struct error *err) {
     return r == 0 && query->names.failed ? error_memory(err) : r;
 }
 
-static void look(struct work *work) {
+static void run_query(struct work *work) {
     struct query *query = CONTAINER_OF(work, struct query, work);
     struct error *err = &query->error;
     struct checkpoint_index *checkpoint_index;
@@ -111,7 +111,7 @@ static void give_up(struct query *query, const struct error *err) {
         query_free(query);
 }
 
-static void looked(struct work *work) {
+static void query_ran(struct work *work) {
     struct query *query = CONTAINER_OF(work, struct query, work);
     query->working = false;
     struct layout_message found;
@@ -140,7 +140,7 @@ static void granted(struct folder_access *access) {
     struct query *query = CONTAINER_OF(access, struct query, access);
     query->since_ms = now_ms();
     query->working = true;
-    query->work = (struct work){.run = look, .done = looked};
+    query->work = (struct work){.run = run_query, .done = query_ran};
     work_submit(query->node->workers, &query->work);
 }
 

@@ -8,7 +8,7 @@ TAILQ_HEAD(queries, query);
 /* Takes the message, a Query. The answer waits for the saves to that folder that came before. */
 void query_start(struct queries *queries, struct trainer *trainer, Pb__ToDaemon *message);
 
-/* Makes an export of the options, with the next descriptors that the trainer has sent. */
+/* Makes an export from the options, with the next descriptors that the trainer has sent. */
 int query_take_export(struct trainer *trainer, const Pb__Export *options, struct export **out,
                       struct error *err);
 

@@ -47,7 +47,7 @@ static Pb__Status__Job *copy_with_members(const struct job *job, Pb__Status__Job
     return copy;
 }
 
-/* Needs message_free(). NULL if memory runs out. */
+/* The caller frees the result with message_free(). Returns NULL if memory runs out. */
 static Pb__Status__Job *describe_job(const struct job *job) {
     Pb__Status__Job out = PB__STATUS__JOB__INIT;
     Pb__Status__JobStatistics job_statistics = describe_job_statistics(job);
@@ -75,7 +75,7 @@ static Pb__Status__Job *describe_job(const struct job *job) {
     return copy_with_members(job, out);
 }
 
-/* Likewise. */
+/* The caller frees the result with message_free(). Returns NULL if memory runs out. */
 static Pb__Status__Root *describe_root(const struct snapshot_cache *cache) {
     Pb__Status__Root root = PB__STATUS__ROOT__INIT;
     VEC(int64_t) steps = {0};

@@ -4,5 +4,5 @@
 #include "daemon/job/job.h"
 #include "daemon/rpc/probe.h"
 
-/* Answers at once. */
+/* Calls `answer` before it returns. */
 void status_report(struct jobs *jobs, status_answer *answer, void *context);

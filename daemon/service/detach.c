@@ -20,18 +20,18 @@
 static int ready_pipe = -1;
 
 static void close_inherited(void) {
-    DIR *open_ones = opendir("/proc/self/fd");
-    for (const struct dirent *entry; open_ones && (entry = readdir(open_ones));) {
+    DIR *descriptors = opendir("/proc/self/fd");
+    for (const struct dirent *entry; descriptors && (entry = readdir(descriptors));) {
         int descriptor = (int)strtol(entry->d_name, NULL, 10);
-        if (descriptor > STDERR_FILENO && descriptor != dirfd(open_ones))
+        if (descriptor > STDERR_FILENO && descriptor != dirfd(descriptors))
             close(descriptor);
     }
-    if (open_ones)
-        closedir(open_ones);
+    if (descriptors)
+        closedir(descriptors);
 }
 
 /* The daemon serves all of the node's ranks, not only the one that happened to start it. */
-static void shed_rank_settings(void) {
+static void drop_rank_settings(void) {
     cpu_set_t all;
     memset(&all, 0xff, sizeof all);
     sched_setaffinity(0, sizeof all, &all);
@@ -56,7 +56,7 @@ int detach(struct error *err) {
     ready_pipe = ends[1];
     setsid();
     signal(SIGHUP, SIG_IGN);
-    shed_rank_settings();
+    drop_rank_settings();
     return 0;
 }
 

@@ -3,11 +3,11 @@
 
 #include "common/base/error.h"
 
-/* Forks, before any thread exists. The first process never returns: it exits with 0 once the second
- * has called detach_ready(), and with 1 if that ends before. */
+/* Forks, and must be called before any thread exists. The parent never returns: it exits with 0
+ * once the child has called detach_ready(), and with 1 if the child ends before that. */
 int detach(struct error *err);
 
-/* Moves standard error to the log, and lets the first process exit. */
+/* Moves standard error to the log, and lets the parent exit. */
 void detach_ready(const char *log_path);
 
 /* Each job's embedded daemon leaves a log and two lock files beside its socket. This removes those

@@ -1,4 +1,5 @@
-/* One line an event: to the journal, with fields to search by, or else to standard error. */
+/* The log has one line for each event. It goes to the journal, with fields to search by, or else to
+ * standard error. */
 #pragma once
 
 #include <stdint.h>
@@ -18,7 +19,7 @@ static inline struct subject about_job(const char *job) {
     return about_step(job, -1);
 }
 
-/* The line starts with the job. It is for the text to name the step and the rank. */
+/* The line starts with the job's name. The text itself must name the step and the rank. */
 void log_about(int level, struct subject subject, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 

@@ -1,4 +1,5 @@
-/* Speaking to systemd. Without it, all of this does nothing, and libsystemd is not even loaded. */
+/* The daemon's interface to systemd. Without systemd, these functions do nothing, and libsystemd is
+ * not loaded. */
 #pragma once
 
 #include <sys/uio.h>
@@ -14,10 +15,10 @@ struct passed {
 
 typedef VEC(struct passed) vec_passed;
 
-/* Before any thread starts. */
+/* Must be called before any thread starts. */
 int systemd_open(struct error *err);
 
-/* Whether it listens to notifications. */
+/* Whether systemd listens to notifications. */
 bool systemd_present(void);
 
 /* As sd_notify(3), with a descriptor unless that is -1. Returns 0 or a negative errno. */
@@ -29,7 +30,7 @@ uint64_t systemd_watchdog_ms(void);
 /* Fills an empty list, once. */
 void systemd_take_passed(vec_passed *passed);
 
-/* Closes those that nobody has taken. */
+/* Frees the list, and closes the descriptors that nobody has taken. */
 void systemd_free_passed(vec_passed *passed);
 
 /* Whether standard error leads to the journal, and the fields have been sent there instead. */

@@ -5,8 +5,9 @@
 #include "daemon/core/member/snapshot.h"
 #include "daemon/transfer/staging_pool.h"
 
-/* These two take the staging buffer, which may be NULL, even if they return NULL for lack of
- * memory. The first copies the record, and the second makes one of a rank's files. */
+/* Both functions take the staging buffer, which may be NULL, even if they return NULL for lack of
+ * memory. snapshot_buffer_new() copies the record, and snapshot_buffer_of_stream() makes a record
+ * from a rank's files. */
 struct snapshot_buffer *snapshot_buffer_new(const Pb__SnapshotBuffer *record,
                                             struct staging_buffer *staging);
 struct snapshot_buffer *snapshot_buffer_of_stream(const struct stream_files *files,

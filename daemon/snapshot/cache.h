@@ -31,7 +31,7 @@ struct snapshot_cache {
     /* For the other nodes. */
     const struct shown *coordinator_host; /* as this node knows it, while it has a job */
     Pb__ServerList *servers;
-    bool needs_servers; /* the list is not that of the present job */
+    bool needs_servers; /* `servers` is not the present job's list */
     struct snapshot_server *server;
     TAILQ_HEAD(, replication) replications;
     TAILQ_HEAD(, flush_writer) writers;
@@ -40,7 +40,7 @@ struct snapshot_cache {
     Pb__Offers *offers;
     TAILQ_HEAD(, memory_store) offered;
 
-    bool in_fd_store; /* the root's descriptor is */
+    bool in_fd_store; /* the fd store has the root's descriptor */
     struct cache_counters counters;
     TAILQ_ENTRY(snapshot_cache) link;
 };
@@ -60,7 +60,8 @@ static inline struct snapshot_cache *cache_of(const struct cache_policy *policy)
 
 struct snapshot_cache *cache_find(const struct caches *caches, uint64_t device, uint64_t inode);
 
-/* Makes a cache without a job. Copies the root and the owner, which had so many ranks here. */
+/* Makes a cache without a job. Copies the root and the owner, which had `ranks` ranks on this
+ * node. */
 int cache_new(struct caches *caches, const struct root *root, const struct job_settings *owner,
               size_t ranks, struct snapshot_cache **out, struct error *err);
 
@@ -77,7 +78,7 @@ int cache_add_manifest(struct snapshot_cache *cache, struct checkpoint_id id, st
 /* A resume has loaded what the call says. */
 void cache_adopt(struct snapshot_cache *cache, const Pb__RootCall *adopted);
 
-/* Takes over the waiter, and replies it when the newest complete snapshot is durable. */
+/* Takes over the waiter, and answers it when the newest complete snapshot is durable. */
 void cache_flush(struct snapshot_cache *cache, struct waiter *waiter);
 
 /* A rank is done with the root. The reply is sent when the newest complete snapshot is durable.

@@ -1,5 +1,5 @@
-/* Carries out the actions of a cache's policy, and replies the clients that wait for its flushes.
- */
+/* Carries out the actions of a cache's policy, and answers the clients that wait for its
+ * flushes. */
 #pragma once
 
 #include "daemon/snapshot/cache.h"

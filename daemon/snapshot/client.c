@@ -40,8 +40,8 @@ static int dial(struct snapshot_client *client, struct error *err) {
     return r < 0 || servers->plain ? r : connection_secure(&client->connection, &handshake, err);
 }
 
-static int ask_other_node(struct snapshot_client *client, const Pb__SnapshotRequest *request,
-                          Pb__SnapshotReply **reply, struct error *err) {
+static int request_other_node(struct snapshot_client *client, const Pb__SnapshotRequest *request,
+                              Pb__SnapshotReply **reply, struct error *err) {
     struct connection *connection = &client->connection;
     int r = connection->socket < 0 ? dial(client, err) : 0;
     if (r == 0)
@@ -51,8 +51,8 @@ static int ask_other_node(struct snapshot_client *client, const Pb__SnapshotRequ
                                               FRAME_MAX, reply, err);
 }
 
-static Pb__SnapshotReply *ask_own_node(const struct snapshot_client *client,
-                                       const Pb__SnapshotRequest *request, uint8_t *data) {
+static Pb__SnapshotReply *request_own_node(const struct snapshot_client *client,
+                                           const Pb__SnapshotRequest *request, uint8_t *data) {
     struct served_request served = {client->cache, request, NULL, NULL};
     snapshot_request_serve(&served);
     if (served.buffer && data)
@@ -70,8 +70,8 @@ static int exchange(struct snapshot_client *client, Pb__SnapshotRequest request,
     Pb__Step message = step_to_message(&step);
     request.step = &message;
     request.key = client->servers->key;
-    Pb__SnapshotReply *reply = is_own(client) ? ask_own_node(client, &request, data) : NULL;
-    int r = is_own(client) ? 0 : ask_other_node(client, &request, &reply, err);
+    Pb__SnapshotReply *reply = is_own(client) ? request_own_node(client, &request, data) : NULL;
+    int r = is_own(client) ? 0 : request_other_node(client, &request, &reply, err);
     if (r == 0 && !reply)
         r = error_memory(err);
     else if (r == 0 && reply->result_case == PB__SNAPSHOT_REPLY__RESULT_FAILURE)

@@ -35,7 +35,8 @@ int snapshot_client_describe(struct snapshot_client *client, struct step_id step
 int snapshot_client_read(struct snapshot_client *client, struct step_id step, uint32_t rank,
                          uint64_t offset, uint8_t *data, size_t size, struct error *err);
 
-/* For another node only: requests a range, which snapshot_client_receive() then takes in parts. */
+/* For another node only: requests a range, which one or more calls of snapshot_client_receive()
+ * then take. */
 int snapshot_client_begin_read(struct snapshot_client *client, struct step_id step, uint32_t rank,
                                uint64_t offset, size_t size, struct error *err);
 int snapshot_client_receive(struct snapshot_client *client, uint8_t *data, size_t size,

@@ -12,6 +12,9 @@
 #include "daemon/snapshot/buffers.h"
 #include "daemon/snapshot/server.h"
 
+/* The prefixes of the names in the fd store. An upgraded daemon finds its snapshots by them, so
+ * they must never change, and neither must the field numbers of FdStoreRecord. A snapshot buffer's
+ * prefix is "image". */
 #define RECORD "record"
 #define BUFFER "image"
 #define ROOT "root"
@@ -114,7 +117,7 @@ void fd_store_leave(struct snapshot_cache *cache) {
     snapshots_clear(&cache->policy);
 }
 
-/* What the service manager has passed on. */
+/* A descriptor that the service manager has passed on. */
 struct entry {
     const char *name;
     int descriptor; /* or -1 once it is taken */
@@ -143,7 +146,7 @@ static Pb__FdStoreRecord *read_record(const struct entry *entry) {
     return NULL;
 }
 
-/* Any inode will do if that is 0. */
+/* Finds an entry that has not been taken. An `inode` of 0 matches any. */
 static struct entry *find_entry(const struct restored_descriptors *restored, struct entry_name name,
                                 uint64_t inode) {
     for (size_t i = 0; i < restored->count; i++) {
@@ -209,7 +212,8 @@ static int restore_buffer(const struct restored_descriptors *restored, struct sn
                                                                                : error_memory(err);
 }
 
-/* The other nodes know this one by the port that it had. */
+/* Opens the snapshot server on its former port, since that is the port that the other nodes
+ * know. */
 static void restore_server(struct snapshot_cache *cache, const Pb__FdStoreRecord *record) {
     struct error err;
     snapshot_server_set_list(cache, record->servers);

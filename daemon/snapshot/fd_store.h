@@ -5,16 +5,16 @@
 #include "daemon/service/systemd.h"
 #include "daemon/snapshot/cache.h"
 
-/* Makes snapshot caches of what the last run has left. */
+/* Rebuilds the snapshot caches from the descriptors that the daemon's last run has left. */
 void fd_store_restore(struct caches *caches, vec_passed *passed);
 
 /* Hands over the buffers that are new, and a record of the snapshot as it is now. */
 void fd_store_add(struct snapshot_cache *cache, struct snapshot *snapshot);
 
-/* Before its staging buffers are used for anything else. */
+/* Must be called before the snapshot's staging buffers are used for anything else. */
 void fd_store_remove(const struct snapshot *snapshot);
 
-/* The snapshot cache is empty. */
+/* Removes the root's descriptor, once its snapshot cache is empty. */
 void fd_store_remove_root(const struct snapshot_cache *cache);
 
 /* Empties the snapshot cache, and leaves its snapshots whole for the next run. */

@@ -10,7 +10,7 @@
 
 enum {
     FAN_OUT = 64,
-    /* Each is without one more node that was lost on the way. */
+    /* Each further try leaves out the nodes that were lost during the try before. */
     TRIES = 3,
 };
 
@@ -32,44 +32,46 @@ struct leader {
     const struct root *root;
     struct peer *peers;
     size_t count;
-    bool lost_one;
+    bool lost_a_peer;
 };
 
-static void ask_peer(struct task *task) {
+static void request_peer(struct task *task) {
     struct peer *peer = CONTAINER_OF(task, struct peer, task);
     message_free(peer->reply);
     peer->reply = NULL;
     snapshot_client_request(&peer->client, peer->request, peer->step, &peer->reply, &peer->error);
 }
 
-/* Afterwards each peer that is due has an answer or an error. */
-static void ask_those_due(const struct leader *leader) {
+/* Sends each peer that is due its request. Afterwards each of them has a reply or an error. */
+static void request_due_peers(const struct leader *leader) {
     struct pool *pool = leader->count > 1 ? pool_new(FAN_OUT) : NULL;
     for (size_t i = 0; i < leader->count; i++) {
         struct peer *peer = &leader->peers[i];
-        peer->task.run = ask_peer;
+        peer->task.run = request_peer;
         if (peer->due && pool)
             pool_submit(pool, &peer->task);
         else if (peer->due)
-            ask_peer(&peer->task);
+            request_peer(&peer->task);
     }
     pool_free(pool);
 }
 
-static void ask_all(const struct leader *leader, Pb__SnapshotRequest request, struct step_id step) {
+static void request_all_peers(const struct leader *leader, Pb__SnapshotRequest request,
+                              struct step_id step) {
     for (size_t i = 0; i < leader->count; i++) {
         struct peer *peer = &leader->peers[i];
         peer->request = request;
         peer->step = step;
         peer->due = !peer->gone;
     }
-    ask_those_due(leader);
+    request_due_peers(leader);
 }
 
-/* Returns whether any node holds anything, or an error. */
-static int find_complete(const struct leader *leader, vec_complete_snapshots *found,
+/* Finds the complete snapshots. Returns 1 if any node holds a snapshot, even an incomplete one, 0
+ * if none does, or an error. */
+static int find_complete(const struct leader *leader, vec_complete_snapshots *complete,
                          struct error *err) {
-    ask_all(leader, SNAPSHOT_REQUEST(LIST, list, EMPTY_BODY), NO_STEP);
+    request_all_peers(leader, SNAPSHOT_REQUEST(LIST, list, EMPTY_BODY), NO_STEP);
     const struct peer *own = &leader->peers[leader->flush->servers->own];
     if (!own->reply)
         return error_copy(err, &own->error);
@@ -81,17 +83,17 @@ static int find_complete(const struct leader *leader, vec_complete_snapshots *fo
         inventories[i] = peer->gone ? NULL : peer->reply->inventory;
         held |= inventories[i] && inventories[i]->n_snapshots;
     }
-    bool ok = inventories && inventory_find_complete(found, inventories, leader->count);
+    bool ok = inventories && inventory_find_complete(complete, inventories, leader->count);
     free(inventories);
     return ok ? held : error_memory(err);
 }
 
-static bool assign(const struct leader *leader, const struct complete_snapshot *found,
+static bool assign(const struct leader *leader, const struct complete_snapshot *snapshot,
                    const struct checkpoint_id *tag) {
     for (size_t i = 0; i < leader->count; i++)
         leader->peers[i].ranks.count = leader->peers[i].written = 0;
-    for (uint32_t rank = 0; rank < found->world_size; rank++)
-        if (!vec_push(&leader->peers[found->holders[rank]].ranks, rank))
+    for (uint32_t rank = 0; rank < snapshot->world_size; rank++)
+        if (!vec_push(&leader->peers[snapshot->holders[rank]].ranks, rank))
             return false;
     for (size_t i = 0; i < leader->count; i++) {
         struct peer *peer = &leader->peers[i];
@@ -100,7 +102,7 @@ static bool assign(const struct leader *leader, const struct complete_snapshot *
         peer->write.ranks = peer->ranks.at;
         peer->write.n_ranks = peer->ranks.count;
         peer->write.tag = to_binary(checkpoint_id_span(tag));
-        peer->step = found->step;
+        peer->step = snapshot->step;
         peer->due = peer->ranks.count;
     }
     return true;
@@ -111,13 +113,14 @@ static bool is_loss(int code) {
            code == -ETIMEDOUT || code == -EHOSTUNREACH || code == -EBADMSG;
 }
 
-/* After a failure it still waits for the others, so that no file appears once it has tidied up. */
+/* Polls the writers until they have finished. After a failure it still waits for the other writers,
+ * so that no file appears after the cleanup. */
 static int await_writers(struct leader *leader, struct error *err) {
     uint64_t start = now_ms(), progress_ms = start;
     uint64_t timeout_ms = leader->flush->cache->owner.timeout_ms;
     int r = 0;
     for (bool waiting = true; waiting;) {
-        ask_those_due(leader);
+        request_due_peers(leader);
         waiting = false;
         for (size_t i = 0; i < leader->count; i++) {
             struct peer *peer = &leader->peers[i];
@@ -125,7 +128,7 @@ static int await_writers(struct leader *leader, struct error *err) {
                 continue;
             if (!peer->reply) {
                 r = error_copy(err, &peer->error);
-                leader->lost_one |= peer->gone = is_loss(r);
+                leader->lost_a_peer |= peer->gone = is_loss(r);
             } else if (peer->reply->progress->written != peer->written) {
                 peer->written = peer->reply->progress->written;
                 progress_ms = now_ms();
@@ -141,43 +144,44 @@ static int await_writers(struct leader *leader, struct error *err) {
     return r;
 }
 
-static int publish(const struct leader *leader, const struct complete_snapshot *found,
+static int publish(const struct leader *leader, const struct complete_snapshot *snapshot,
                    struct commit *commit, struct error *err) {
-    struct snapshot_client *holder = &leader->peers[found->holders[found->world_size]].client;
+    struct snapshot_client *holder = &leader->peers[snapshot->holders[snapshot->world_size]].client;
     Pb__SnapshotReply *reply = NULL;
     const Pb__SnapshotBuffer *record = NULL;
-    int r = snapshot_client_describe(holder, found->step, found->world_size, &reply, &record, err);
+    int r = snapshot_client_describe(holder, snapshot->step, snapshot->world_size, &reply, &record,
+                                     err);
     size_t size = r == 0 && record->n_sizes ? record->sizes[0] : 0;
     message_free(reply);
     uint8_t *bytes = r < 0 ? NULL : new_array(size, 1);
     if (r == 0)
-        r = bytes
-                ? snapshot_client_read(holder, found->step, found->world_size, 0, bytes, size, err)
-                : error_memory(err);
+        r = bytes ? snapshot_client_read(holder, snapshot->step, snapshot->world_size, 0, bytes,
+                                         size, err)
+                  : error_memory(err);
     if (r == 0)
         r = checkpoint_commit_snapshot(commit, (struct span){bytes, size}, err);
     free(bytes);
     return r;
 }
 
-static int write_and_commit(struct leader *leader, const struct complete_snapshot *found,
+static int write_and_commit(struct leader *leader, const struct complete_snapshot *snapshot,
                             struct error *err) {
     struct store *root = leader->root->store, *folder = NULL;
     struct checkpoint_id tag = {leader->flush->cache->node->id, random_u64()};
     struct commit *commit = NULL;
-    int r = root_open_step(root, found->step.step, FOLDER_CREATE, &folder, err);
+    int r = root_open_step(root, snapshot->step.step, FOLDER_CREATE, &folder, err);
     if (r < 0)
         return r;
     r = commit_begin(folder, &checkpoint_format, tag, leader->flush->lease, &commit, err);
     if (r == 0)
-        r = assign(leader, found, &tag) ? await_writers(leader, err) : error_memory(err);
+        r = assign(leader, snapshot, &tag) ? await_writers(leader, err) : error_memory(err);
     if (r == 0)
-        r = publish(leader, found, commit, err);
+        r = publish(leader, snapshot, commit, err);
     commit_free(commit);
     if (r < 0) {
         commit_cancel(folder, &checkpoint_format, tag, NULL);
-        root->ops->remove_folder(root, step_name(found->step.step).text);
-        error_prefix(err, "writing step %" PRId64 " from memory", found->step.step);
+        root->ops->remove_folder(root, step_name(snapshot->step.step).text);
+        error_prefix(err, "writing step %" PRId64 " from memory", snapshot->step.step);
     }
     store_unref(folder);
     return r;
@@ -212,17 +216,18 @@ static int choose_and_write(struct leader *leader, const vec_complete_snapshots 
         return r;
     flush->written = choice.write;
     flush->durable = choice.durable;
-    ask_all(leader, SNAPSHOT_REQUEST(MARK_DURABLE, mark_durable, EMPTY_BODY), flush->durable);
+    request_all_peers(leader, SNAPSHOT_REQUEST(MARK_DURABLE, mark_durable, EMPTY_BODY),
+                      flush->durable);
     return 0;
 }
 
 static int try_once(struct leader *leader, struct error *err) {
-    vec_complete_snapshots found = {0};
+    vec_complete_snapshots complete = {0};
     vec_steps stored = {0};
-    int r = find_complete(leader, &found, err);
+    int r = find_complete(leader, &complete, err);
     if (r > 0 && (r = root_scan(leader->root->store, &stored, err)) == 0)
-        r = choose_and_write(leader, &found, &stored, err);
-    complete_snapshots_free(&found);
+        r = choose_and_write(leader, &complete, &stored, err);
+    complete_snapshots_free(&complete);
     vec_free(&stored);
     return r;
 }
@@ -242,8 +247,8 @@ int flush_run(struct flush *flush, struct error *err) {
             snapshot_client_make(cache, flush->servers, i, cache->owner.silence_ms, &never);
     struct error failure;
     int r = try_once(&leader, &failure);
-    for (int tries = 1; r < 0 && leader.lost_one && tries < TRIES; tries++) {
-        leader.lost_one = false;
+    for (int tries = 1; r < 0 && leader.lost_a_peer && tries < TRIES; tries++) {
+        leader.lost_a_peer = false;
         struct error later;
         if (try_once(&leader, &later) == 0 && flush->written)
             r = 0;

@@ -14,7 +14,7 @@ struct flush {
 
     struct step_id durable; /* the snapshot, or what has overtaken it */
     bool written;
-    bool outdated; /* it has failed because no snapshot counts any more */
+    bool outdated; /* it has failed because every snapshot is outdated */
 };
 
 /* Blocks; for a worker thread. */

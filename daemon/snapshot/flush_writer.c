@@ -21,7 +21,7 @@ struct flush_writer {
     struct checkpoint_id tag;
     uint64_t polled_ms, written;
     struct error error;
-    bool over;
+    bool finished;
 
     struct work work;
     bool opening;
@@ -32,7 +32,7 @@ struct flush_writer {
     struct output outputs[];
 };
 
-/* The pipeline has taken the checksums anew. */
+/* Whether the checksums that the pipeline has computed while writing are those of the snapshot. */
 static bool is_intact(const struct output *output) {
     const Pb__SnapshotBuffer *record = output->buffer->record;
     return !record->n_checksums || memcmp(output->files.checksums, record->checksums,
@@ -48,7 +48,7 @@ static void release(struct flush_writer *writer) {
     }
     store_unref(writer->folder);
     node->metrics.bytes_written += writer->written;
-    writer->over = true;
+    writer->finished = true;
 }
 
 static void advance(void *context, const struct error *err) {
@@ -160,8 +160,8 @@ int flush_writer_poll(struct snapshot_cache *cache, const struct snapshot *snaps
         return r;
     writer->polled_ms = now_ms();
     progress->written = writer->written;
-    progress->finished = writer->over;
-    return writer->over && writer->error.code ? error_copy(err, &writer->error) : 0;
+    progress->finished = writer->finished;
+    return writer->finished && writer->error.code ? error_copy(err, &writer->error) : 0;
 }
 
 void flush_writers_tick(struct snapshot_cache *cache, uint64_t now) {
@@ -170,7 +170,7 @@ void flush_writers_tick(struct snapshot_cache *cache, uint64_t now) {
         /* The leader may be waiting that long for a node that has fallen silent. */
         if (now < writer->polled_ms + 2 * cache->owner.silence_ms)
             continue;
-        if (writer->over) {
+        if (writer->finished) {
             TAILQ_REMOVE(&cache->writers, writer, link);
             free(writer);
         } else if (!writer->error.code) {
@@ -182,7 +182,7 @@ void flush_writers_tick(struct snapshot_cache *cache, uint64_t now) {
 bool flush_writers_busy(const struct snapshot_cache *cache) {
     const struct flush_writer *writer;
     TAILQ_FOREACH(writer, &cache->writers, link)
-        if (!writer->over)
+        if (!writer->finished)
             return true;
     return false;
 }

@@ -14,8 +14,8 @@
 /* What is known of the root. A worker has a copy, so that the loop can go on using its own. */
 struct root_state {
     struct root_lease lease;
-    bool swept;    /* once under this lease */
-    bool prepared; /* the label is right for the next snapshot */
+    bool retention_ran; /* at least once under this lease */
+    bool prepared;      /* `lineage` is right for the next snapshot */
     struct lineage lineage;
 };
 
@@ -23,17 +23,17 @@ struct maintenance {
     struct snapshot_cache *cache;
     struct root_state state;
     int64_t committed; /* the newest step that this job has made durable, or -1 */
-    bool untidy, sweep_queued;
+    bool needs_cleanup, retention_queued;
 
     TAILQ_HEAD(, root_task) tasks;
-    struct root_task sweep, flush;
-    /* A flush is answered after one more sweep: it may have made a checkpoint obsolete, and what
-     * was being read at the last sweep may be free now. */
+    struct root_task retention_task, flush;
+    /* A flush is answered only after retention has run once more. The flush may have made a
+     * checkpoint obsolete, and a checkpoint that was being read at the last run may be free now. */
     enum {
         FLUSH_NONE,
         FLUSH_WRITING,
         FLUSH_ENDED,
-        FLUSH_SWEEPING
+        FLUSH_RETENTION
     } flush_phase;
 
     /* The task that is under way. */
@@ -68,7 +68,7 @@ static void submit(struct maintenance *maintenance, struct work *work, void (*ru
 static void forget_lease(struct maintenance *maintenance) {
     maintenance->state = (struct root_state){.lineage.base = NO_STEP};
     maintenance->committed = -1;
-    maintenance->untidy = true;
+    maintenance->needs_cleanup = true;
 }
 
 const struct root_lease *maintenance_lease(const struct maintenance *maintenance) {
@@ -90,14 +90,14 @@ static int find_base(const struct root *root, struct root_state *state, struct r
 }
 
 /* This makes room before the first save, as after `keep` was lowered for a full disk. A failure
- * shows again at the sweep after that save. */
-static void sweep_at_start(struct maintenance *maintenance, int64_t up_to) {
+ * shows again when retention runs after that save. */
+static void apply_retention_at_start(struct maintenance *maintenance, int64_t up_to) {
     struct retention retention = maintenance->retention;
     struct error ignored;
     retention.up_to = up_to;
     retention.at_start = true;
     retention_apply(&maintenance->task_state.lease, &retention, &ignored);
-    maintenance->task_state.swept = true;
+    maintenance->task_state.retention_ran = true;
 }
 
 static int adopt(struct maintenance *maintenance, struct root_task *task) {
@@ -108,7 +108,8 @@ static int adopt(struct maintenance *maintenance, struct root_task *task) {
     if (!state->lease.generation)
         return call->roll_back ? root_set_aside(root->store, call->step, err) : 0;
     int r = lease_check(&state->lease, err);
-    /* Nodes that are not in this job may hold snapshots of the path that it is leaving. */
+    /* Nodes that are not in this job may hold snapshots of the history that the job is abandoning.
+     * Removing the root's id makes those outdated. */
     if (r == 0 && !call->snapshot.len && state->lineage.root &&
         (r = root_remove_id(root->store, err)) == 0)
         state->lineage.root = 0;
@@ -120,7 +121,7 @@ static int adopt(struct maintenance *maintenance, struct root_task *task) {
         r = root_set_aside(root->store, call->step, err);
     if (r < 0)
         return r;
-    sweep_at_start(maintenance, call->step);
+    apply_retention_at_start(maintenance, call->step);
     return find_base(root, state, task);
 }
 
@@ -129,7 +130,7 @@ static void run_task(struct work *work) {
     const struct root *root = &maintenance->cache->root;
     struct root_task *task = maintenance->task;
     struct root_state *state = &maintenance->task_state;
-    if (task->kind == TASK_SWEEP) {
+    if (task->kind == TASK_RETENTION) {
         retention_apply(&state->lease, &maintenance->retention, &task->error);
         return;
     }
@@ -138,8 +139,8 @@ static void run_task(struct work *work) {
     state->lineage.root = task->root_id;
     switch (task->kind) {
     case TASK_PREPARE:
-        if (root->options.keep && !state->swept)
-            sweep_at_start(maintenance, task->call->step - 1);
+        if (root->options.keep && !state->retention_ran)
+            apply_retention_at_start(maintenance, task->call->step - 1);
         find_base(root, state, task);
         break;
     case TASK_SCAN:
@@ -182,17 +183,17 @@ static void end_task(struct maintenance *maintenance) {
 static void task_ran(struct work *work) {
     struct maintenance *maintenance = CONTAINER_OF(work, struct maintenance, work);
     struct root_state *state = &maintenance->state;
-    const struct root_state *found = &maintenance->task_state;
+    const struct root_state *result = &maintenance->task_state;
     const struct root_task *task = maintenance->task;
     maintenance->cache->users--;
-    if (task->error.code == -ENOLCK || state->lease.generation != found->lease.generation) {
+    if (task->error.code == -ENOLCK || state->lease.generation != result->lease.generation) {
         forget_lease(maintenance);
     } else if (task->kind == TASK_PREPARE || task->kind == TASK_ADOPT) {
-        *state = *found;
+        *state = *result;
     } else {
         /* The other tasks do not look for the base, and a commit may have moved it meanwhile. */
-        state->prepared &= found->lineage.root == state->lineage.root;
-        state->lineage.root = found->lineage.root;
+        state->prepared &= result->lineage.root == state->lineage.root;
+        state->lineage.root = result->lineage.root;
     }
     if (task->kind == TASK_ADOPT)
         maintenance->committed = -1;
@@ -254,8 +255,8 @@ static void submit_acquire(struct maintenance *maintenance) {
     submit(maintenance, &maintenance->work, run_acquire, acquire_ran);
 }
 
-static void swept(struct root_task *task) {
-    struct maintenance *maintenance = CONTAINER_OF(task, struct maintenance, sweep);
+static void retention_done(struct root_task *task) {
+    struct maintenance *maintenance = CONTAINER_OF(task, struct maintenance, retention_task);
     struct snapshot_cache *cache = maintenance->cache;
     struct member *member = cache->policy.member;
     if (task->error.code &&
@@ -263,37 +264,37 @@ static void swept(struct root_task *task) {
                               task->error.message)))
         log_about(LOG_WARNING, about_job(cache->owner.name), "an old checkpoint stays: %s",
                   task->error.message);
-    if (maintenance->flush_phase != FLUSH_SWEEPING)
+    if (maintenance->flush_phase != FLUSH_RETENTION)
         return;
     maintenance->flush_phase = FLUSH_NONE;
     cache_policy_flush_ended(&cache->policy, maintenance->flush_job.durable,
                              &maintenance->flush.error);
 }
 
-static void queue_sweep(struct maintenance *maintenance) {
-    if (!maintenance->sweep_queued)
-        TAILQ_INSERT_TAIL(&maintenance->tasks, &maintenance->sweep, link);
-    maintenance->sweep_queued = true;
+static void queue_retention(struct maintenance *maintenance) {
+    if (!maintenance->retention_queued)
+        TAILQ_INSERT_TAIL(&maintenance->tasks, &maintenance->retention_task, link);
+    maintenance->retention_queued = true;
 }
 
-/* Returns whether the sweep has anything to do. */
-static bool dequeue_sweep(struct maintenance *maintenance) {
-    maintenance->sweep_queued = false;
-    maintenance->sweep.error.code = 0;
+/* Returns whether retention has anything to do. */
+static bool dequeue_retention(struct maintenance *maintenance) {
+    maintenance->retention_queued = false;
+    maintenance->retention_task.error.code = 0;
     if (maintenance->flush_phase == FLUSH_ENDED)
-        maintenance->flush_phase = FLUSH_SWEEPING;
+        maintenance->flush_phase = FLUSH_RETENTION;
     if (!maintenance_lease(maintenance) || maintenance->committed < 0 ||
-        !(maintenance->cache->root.options.keep || maintenance->untidy))
+        !(maintenance->cache->root.options.keep || maintenance->needs_cleanup))
         return false;
-    maintenance->untidy = false;
+    maintenance->needs_cleanup = false;
     return true;
 }
 
 static void start_next_task(struct maintenance *maintenance) {
     for (struct root_task *task; !maintenance->task && (task = TAILQ_FIRST(&maintenance->tasks));) {
         TAILQ_REMOVE(&maintenance->tasks, task, link);
-        if (task == &maintenance->sweep && !dequeue_sweep(maintenance)) {
-            swept(task);
+        if (task == &maintenance->retention_task && !dequeue_retention(maintenance)) {
+            retention_done(task);
             continue;
         }
         maintenance->task = task;
@@ -309,7 +310,7 @@ struct maintenance *maintenance_new(struct snapshot_cache *cache) {
     if (!maintenance)
         return NULL;
     maintenance->cache = cache;
-    maintenance->sweep = (struct root_task){TASK_SWEEP, .done = swept};
+    maintenance->retention_task = (struct root_task){TASK_RETENTION, .done = retention_done};
     forget_lease(maintenance);
     TAILQ_INIT(&maintenance->tasks);
     return maintenance;
@@ -347,7 +348,7 @@ static void flushed(struct root_task *task) {
                   "flushed step %" PRId64 " to %s", flush->durable.step, cache->root.store->path);
     message_free(flush->servers);
     maintenance->flush_phase = FLUSH_ENDED;
-    queue_sweep(maintenance);
+    queue_retention(maintenance);
 }
 
 void maintenance_flush(struct maintenance *maintenance, int64_t step) {
@@ -375,14 +376,14 @@ void maintenance_note_durable(struct maintenance *maintenance, struct step_id du
         maintenance->state.lineage.base = durable;
 }
 
-void maintenance_note_saved(struct maintenance *maintenance, bool untidy) {
-    maintenance->untidy |= untidy;
-    queue_sweep(maintenance);
+void maintenance_note_saved(struct maintenance *maintenance, bool needs_cleanup) {
+    maintenance->needs_cleanup |= needs_cleanup;
+    queue_retention(maintenance);
     start_next_task(maintenance);
 }
 
 bool maintenance_is_deleting(const struct maintenance *maintenance) {
-    return maintenance->sweep_queued || maintenance->task == &maintenance->sweep;
+    return maintenance->retention_queued || maintenance->task == &maintenance->retention_task;
 }
 
 /* ---- The heartbeat and the release ---- */
@@ -420,7 +421,8 @@ static void lease_work_ran(struct work *work) {
     maintenance->cache->users--;
     if (maintenance->heartbeat.lease_lost && checked->lease.generation == state->lease.generation)
         forget_lease(maintenance);
-    /* Or no later snapshot would count. The next one looks again. */
+    /* With a wrong lineage every later snapshot would be outdated, so the next save finds the base
+     * again. */
     if (maintenance->heartbeat.lineage_outdated &&
         step_is(checked->lineage.base, state->lineage.base))
         state->prepared = false;

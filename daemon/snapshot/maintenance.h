@@ -8,11 +8,11 @@
 struct maintenance;
 
 enum root_task_kind {
-    TASK_ACQUIRE, /* nothing more */
-    TASK_PREPARE, /* for a first save: find the durable step that snapshots will rest on */
-    TASK_SCAN,    /* list the steps */
-    TASK_ADOPT,   /* a resume has loaded the call's step */
-    TASK_SWEEP,   /* apply retention */
+    TASK_ACQUIRE,   /* only acquire the lease */
+    TASK_PREPARE,   /* for a first save: find the durable step for the snapshots' lineage */
+    TASK_SCAN,      /* list the steps */
+    TASK_ADOPT,     /* a resume has loaded the call's step */
+    TASK_RETENTION, /* apply retention */
     TASK_FLUSH,
 };
 
@@ -33,7 +33,7 @@ struct root_task {
 
 struct maintenance *maintenance_new(struct snapshot_cache *cache);
 
-/* It is idle. */
+/* The maintenance must be idle. */
 void maintenance_free(struct maintenance *maintenance);
 
 /* Borrows the task until it is done, which is never within this call. */
@@ -42,25 +42,29 @@ void maintenance_queue(struct maintenance *maintenance, struct root_task *task);
 /* NULL unless the lease is held. */
 const struct root_lease *maintenance_lease(const struct maintenance *maintenance);
 
-/* Whether snapshots can be labelled, or if there are none, checkpoints saved. */
+/* Whether a save may start without a TASK_PREPARE: the lineage for its snapshot, if it has one, is
+ * known. */
 bool maintenance_ready(const struct maintenance *maintenance);
 struct lineage maintenance_lineage(const struct maintenance *maintenance);
 
-/* Flushes the newest complete snapshot up to `step`, and then calls cache_flushed(). */
+/* Flushes the newest complete snapshot up to `step`, and then calls cache_policy_flush_ended(). */
 void maintenance_flush(struct maintenance *maintenance, int64_t step);
 
 void maintenance_note_durable(struct maintenance *maintenance, struct step_id durable);
 
-/* A save has ended; an `untidy` one has failed or has moved a pin. */
-void maintenance_note_saved(struct maintenance *maintenance, bool untidy);
+/* A save has ended, so retention is queued. With `needs_cleanup`, the save has failed or has moved
+ * a pin, and retention runs even if `keep` is not set. */
+void maintenance_note_saved(struct maintenance *maintenance, bool needs_cleanup);
 
 /* Whether old checkpoints are being removed, or are about to be. */
 bool maintenance_is_deleting(const struct maintenance *maintenance);
 
-/* Sends the lease's heartbeat when that is due, and says at once when the job has ended. */
+/* Sends the lease's heartbeat when that is due, and marks the lease as closing as soon as the job
+ * has ended. */
 void maintenance_renew_lease(struct maintenance *maintenance, uint64_t now);
 
 bool maintenance_idle(const struct maintenance *maintenance);
 
-/* It is idle. Returns true if there was a lease, whose release ends with cache_advance(). */
+/* The maintenance must be idle. Returns true if there was a lease, whose release ends with
+ * cache_policy_advance(). */
 bool maintenance_release(struct maintenance *maintenance);

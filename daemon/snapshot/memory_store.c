@@ -72,7 +72,8 @@ static struct snapshot_client take_client(struct memory_store *memory, uint32_t 
     return client;
 }
 
-/* A store gives only a code, so the cause goes to the log. */
+/* Puts the client back for reuse. A store returns only an error code, so the cause goes to the
+ * log. */
 static int return_client(struct memory_store *memory, struct snapshot_client *client,
                          const struct error *err) {
     pthread_mutex_lock(&memory->mutex);

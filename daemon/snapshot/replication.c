@@ -8,11 +8,11 @@
 #include "daemon/snapshot/buffers.h"
 #include "daemon/snapshot/client.h"
 
-/* Small enough to be checked while it is in the cache. */
-#define STEP_SIZE BLOCK_SIZE_DEFAULT
+/* Few enough bytes are received at a time that they are verified while in the CPU's cache. */
+#define RECEIVE_SIZE BLOCK_SIZE_DEFAULT
 #define POPULATE_AHEAD (4 * MIB)
 
-/* One buffer, on a connection of its own. */
+/* The fetch of one buffer, on a connection of its own. */
 struct fetch {
     struct work work;
     struct replication *replication;
@@ -115,17 +115,17 @@ static void populate_ahead(const struct staging_buffer *staging, uint64_t at) {
 static bool copy_from_earlier(const struct fetch *fetch, size_t file, uint64_t begin,
                               uint64_t size) {
     uint64_t source;
-    bool sound = fetch->earlier && snapshot_buffer_find_same_file(fetch->record, file,
+    bool valid = fetch->earlier && snapshot_buffer_find_same_file(fetch->record, file,
                                                                   fetch->earlier->record, &source);
-    for (uint64_t done = 0; sound && done < size; done += STEP_SIZE) {
+    for (uint64_t done = 0; valid && done < size; done += RECEIVE_SIZE) {
         populate_ahead(fetch->staging, begin + done);
         memcpy(fetch->staging->data + begin + done, fetch->earlier->staging->data + source + done,
-               STEP_SIZE);
-        sound =
-            !fetch->replication->cancelled &&
-            snapshot_buffer_is_intact(fetch->record, fetch->staging->data, begin + done, STEP_SIZE);
+               RECEIVE_SIZE);
+        valid = !fetch->replication->cancelled &&
+                snapshot_buffer_is_intact(fetch->record, fetch->staging->data, begin + done,
+                                          RECEIVE_SIZE);
     }
-    return sound;
+    return valid;
 }
 
 static int receive_file(struct fetch *fetch, struct snapshot_client *client, uint64_t begin,
@@ -133,14 +133,14 @@ static int receive_file(struct fetch *fetch, struct snapshot_client *client, uin
     uint32_t rank = fetch->record->rank;
     int r = snapshot_client_begin_read(client, fetch->replication->step, rank, begin, size,
                                        &fetch->error);
-    for (uint64_t at = begin; r == 0 && at < begin + size; at += STEP_SIZE) {
+    for (uint64_t at = begin; r == 0 && at < begin + size; at += RECEIVE_SIZE) {
         populate_ahead(fetch->staging, at);
-        r = snapshot_client_receive(client, fetch->staging->data + at, STEP_SIZE, &fetch->error);
+        r = snapshot_client_receive(client, fetch->staging->data + at, RECEIVE_SIZE, &fetch->error);
         if (r == 0 &&
-            !snapshot_buffer_is_intact(fetch->record, fetch->staging->data, at, STEP_SIZE))
+            !snapshot_buffer_is_intact(fetch->record, fetch->staging->data, at, RECEIVE_SIZE))
             r = error_set(&fetch->error, -EBADMSG,
                           "the staging buffer of rank %u arrived with a wrong checksum", rank);
-        keep_to_rate(fetch->replication, STEP_SIZE);
+        keep_to_rate(fetch->replication, RECEIVE_SIZE);
     }
     return r;
 }
@@ -159,7 +159,8 @@ static void fetch_buffer(struct work *work) {
     snapshot_client_close(&client);
 }
 
-/* Only one that has a file to offer, since the reference keeps its staging buffer. */
+/* Finds an earlier buffer of the same rank that has one of the record's frozen files. No other is
+ * returned, since the reference keeps its staging buffer from being reused. */
 static struct snapshot_buffer *find_earlier(const struct snapshot_cache *cache,
                                             const Pb__SnapshotBuffer *record) {
     const struct snapshot *snapshot;
@@ -204,18 +205,18 @@ static void granted(struct staging_request *request, const struct error *err) {
 static int list_fetches(struct replication *replication, const struct snapshot *snapshot) {
     for (size_t i = 0; i < replication->replies.count; i++) {
         const Pb__Inventory *inventory = replication->replies.at[i]->inventory;
-        bool sound = inventory->n_snapshots == 1;
-        for (size_t p = 0; sound && p < inventory->snapshots[0]->n_buffers; p++) {
+        bool valid = inventory->n_snapshots == 1;
+        for (size_t p = 0; valid && p < inventory->snapshots[0]->n_buffers; p++) {
             Pb__SnapshotBuffer *record = inventory->snapshots[0]->buffers[p];
             struct fetch fetch = {
                 .replication = replication, .from = source_of(replication, i), .record = record};
-            sound = snapshot_buffer_size_of(record) != UINT64_MAX &&
+            valid = snapshot_buffer_size_of(record) != UINT64_MAX &&
                     record->rank <= snapshot->world_size;
             if (!snapshot_find_buffer(snapshot, record->rank) &&
                 !vec_push(&replication->fetches, fetch))
                 return error_memory(&replication->error);
         }
-        if (!sound)
+        if (!valid)
             return error_set(&replication->error, -EPROTO,
                              "a node's list of its staging buffers is malformed");
     }

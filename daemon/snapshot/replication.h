@@ -3,8 +3,8 @@
 
 #include "daemon/snapshot/cache.h"
 
-/* From `count` members. Tells the coordinator how it went. */
+/* Fetches the step's buffers from `count` members, and reports the result to the coordinator. */
 void replication_fetch(struct snapshot_cache *cache, struct step_id step, uint32_t count);
 
-/* The coordinator hears of them no more. */
+/* Cancels the replications that are under way, without a report to the coordinator. */
 void replication_cancel(struct snapshot_cache *cache);

@@ -11,10 +11,10 @@ struct served_request {
     struct snapshot_buffer *buffer; /* to read from, for a `read` that has not failed */
 };
 
-/* The result that the request has unless it fails. */
+/* The kind of result that a request has unless it fails. */
 Pb__SnapshotReply__ResultCase snapshot_request_result(const Pb__SnapshotRequest *request);
 
-/* These two are for worker threads, which wait while the loop does the work. The second frees what
- * the first has given. */
+/* Both functions are for worker threads, which wait while the loop does the work.
+ * served_request_free() frees the reply and releases the buffer. */
 void snapshot_request_serve(struct served_request *served);
 void served_request_free(struct served_request *served);

@@ -178,8 +178,8 @@ void snapshot_server_set_list(struct snapshot_cache *cache, const Pb__ServerList
                              ? servers->hosts[i]
                              : (char *)cache->coordinator_host->text;
     message_free(cache->servers);
-    bool sound = servers->n_hosts == servers->n_ports && servers->own < servers->n_ports;
-    cache->servers = whole.hosts && sound ? message_copy(&whole) : NULL;
+    bool valid = servers->n_hosts == servers->n_ports && servers->own < servers->n_ports;
+    cache->servers = whole.hosts && valid ? message_copy(&whole) : NULL;
     cache->needs_servers = !cache->servers;
     free(whole.hosts);
 }

@@ -5,18 +5,18 @@ void copy_process_init(struct copy_process *process, struct channel *channel) {
     TAILQ_INIT(&process->sessions);
 }
 
-static uint64_t *find_mapped(const struct copy_process *process, uint64_t staging) {
+static uint64_t *find_mapped(const struct copy_process *process, uint64_t staging_id) {
     for (size_t i = 0; i < process->mapped.count; i++)
-        if (process->mapped.at[i] == staging)
+        if (process->mapped.at[i] == staging_id)
             return &process->mapped.at[i];
     return NULL;
 }
 
-bool copy_process_has_mapped(const struct copy_process *process, uint64_t staging) {
-    return find_mapped(process, staging);
+bool copy_process_has_mapped(const struct copy_process *process, uint64_t staging_id) {
+    return find_mapped(process, staging_id);
 }
 
-/* Without memory to note it, the descriptor is merely sent again next time. */
+/* If there is no memory to note the mapping, the descriptor is merely sent again next time. */
 static bool needs_descriptor(struct copy_process *process, const struct staging_buffer *staging) {
     if (find_mapped(process, staging->id))
         return false;
@@ -84,13 +84,13 @@ bool copy_process_receive(struct copy_process *process, const Pb__ToDaemon *mess
     return true;
 }
 
-void copy_process_forget(struct copy_process *process, uint64_t staging) {
-    uint64_t *mapped = find_mapped(process, staging);
+void copy_process_forget(struct copy_process *process, uint64_t staging_id) {
+    uint64_t *mapped = find_mapped(process, staging_id);
     if (!mapped)
         return;
     *mapped = process->mapped.at[--process->mapped.count];
     Pb__DropBuffer drop_buffer = PB__DROP_BUFFER__INIT;
-    drop_buffer.staging_id = staging;
+    drop_buffer.staging_id = staging_id;
     channel_send(process->channel, FROM_DAEMON(0, DROP_BUFFER, drop_buffer, &drop_buffer), -1);
 }
 

@@ -14,9 +14,10 @@ enum copy_session_state {
 
 struct copy_session {
     enum copy_session_state state;
-    bool answered; /* with progress, if only with a 0 */
+    bool answered; /* the process has reported progress, even if that was 0 */
     uint64_t done, limit, stream_size;
-    /* After progress, and when the copy session stops being open; with `err` if it failed. */
+    /* Called after progress, and when the session ends. `err` is NULL unless the session has
+     * failed. */
     void (*changed)(struct copy_session *session, const struct error *err);
     void *context;
     /* May be NULL. Sees each progress before `done` moves, and may refuse it. */
@@ -36,7 +37,7 @@ struct copy_process {
 
 void copy_process_init(struct copy_process *process, struct channel *channel);
 
-/* Fills in what the allocation says. */
+/* Sets the transfer's staging buffer, ring size and chunk size from the allocation. */
 void transfer_set_staging(Pb__Transfer *transfer, const struct allocation *allocation);
 
 /* Has the process map a staging buffer ahead of its use. `message` says what else to do. */
@@ -50,14 +51,14 @@ void copy_process_open(struct copy_process *process, struct copy_session *sessio
 /* Handles a Progress or Failure. False if no open copy session has that request. */
 bool copy_process_receive(struct copy_process *process, const Pb__ToDaemon *message);
 
-bool copy_process_has_mapped(const struct copy_process *process, uint64_t staging);
-void copy_process_forget(struct copy_process *process, uint64_t staging);
+bool copy_process_has_mapped(const struct copy_process *process, uint64_t staging_id);
+void copy_process_forget(struct copy_process *process, uint64_t staging_id);
 
-/* Fails the open copy sessions and frees the copier's memory, but not its channel. */
+/* Fails the open copy sessions and frees the struct's memory, but does not close its channel. */
 void copy_process_lose(struct copy_process *process, const struct error *cause);
 
 void copy_session_allow(struct copy_session *session, uint64_t limit);
 
-/* Stops listening to an open copy session, without a call. Its process may go on copying for a
- * while. */
+/* Stops listening to an open copy session, without calling `changed`. Its process may go on copying
+ * for a while. */
 void copy_session_abandon(struct copy_session *session);

@@ -5,7 +5,8 @@
 #include "common/repo/open.h"
 #include "common/store/folder_message.h"
 
-/* Long enough to span the ranks' questions about a checkpoint and the load that follows. */
+/* An unused folder is remembered long enough to span the ranks' queries about a checkpoint and the
+ * load that follows. */
 enum {
     LINGER_MS = 10000
 };
@@ -14,10 +15,10 @@ struct known_folder {
     uint64_t device, inode;
     unsigned users;
     uint64_t expires_ms, progress_ms;
-    TAILQ_HEAD(, folder_access) line;
+    TAILQ_HEAD(, folder_access) queue;
     TAILQ_ENTRY(known_folder) link;
 
-    pthread_mutex_t mutex; /* for the rest */
+    pthread_mutex_t mutex; /* guards the fields below */
     struct checkpoint_index *checkpoint_index;
     uint64_t changed;
     struct object *kept; /* NULL, or as from checkpoint_keep() */
@@ -33,7 +34,7 @@ static struct known_folder *find_or_add(struct folders *folders, const Pb__Folde
         return NULL;
     known->device = folder->device;
     known->inode = folder->inode;
-    TAILQ_INIT(&known->line);
+    TAILQ_INIT(&known->queue);
     pthread_mutex_init(&known->mutex, NULL);
     TAILQ_INSERT_HEAD(&folders->all, known, link);
     return known;
@@ -76,12 +77,12 @@ uint64_t folder_access_progress_ms(const struct folder_access *access) {
     return access->known->progress_ms;
 }
 
-/* The first in line that may hold the folder and does not yet. */
+/* The first access in the queue that may hold the folder and does not yet. */
 static struct folder_access *next_due(const struct known_folder *known) {
     struct folder_access *access;
-    TAILQ_FOREACH(access, &known->line, link) {
+    TAILQ_FOREACH(access, &known->queue, link) {
         if (access->exclusive)
-            return access == TAILQ_FIRST(&known->line) && !access->held ? access : NULL;
+            return access == TAILQ_FIRST(&known->queue) && !access->held ? access : NULL;
         if (!access->held)
             return access;
     }
@@ -93,7 +94,7 @@ void folder_access_queue(struct folder_access *access, bool exclusive,
     access->exclusive = exclusive;
     access->granted = granted;
     access->queued = true;
-    TAILQ_INSERT_TAIL(&access->known->line, access, link);
+    TAILQ_INSERT_TAIL(&access->known->queue, access, link);
     access->held = next_due(access->known) == access;
 }
 
@@ -101,7 +102,7 @@ void folder_access_leave(struct folder_access *access) {
     if (!access->queued)
         return;
     struct known_folder *known = access->known;
-    TAILQ_REMOVE(&known->line, access, link);
+    TAILQ_REMOVE(&known->queue, access, link);
     access->queued = access->held = false;
     for (struct folder_access *next; (next = next_due(known));) {
         next->held = true;
@@ -109,7 +110,7 @@ void folder_access_leave(struct folder_access *access) {
     }
 }
 
-static void let_go(struct known_folder *known) {
+static void allow_retention(struct known_folder *known) {
     object_close(known->kept);
     known->kept = NULL;
 }
@@ -119,7 +120,7 @@ void folder_access_close(struct folder_access *access) {
         return;
     folder_access_leave(access);
     if (--access->known->users == 0 && !access->precedes_load)
-        let_go(access->known);
+        allow_retention(access->known);
     access->known->expires_ms =
         access->known->users || access->known->checkpoint_index ? now_ms() + LINGER_MS : 0;
     store_unref(access->store);
@@ -136,7 +137,7 @@ int folder_access_checkpoint_index(const struct folder_access *access,
         folder_access_is_for_snapshot(access) ? NULL : checkpoint_keep(access->store);
     int r = checkpoint_stamp(access->store, access->file, &stamp, err);
     pthread_mutex_lock(&known->mutex);
-    let_go(known);
+    allow_retention(known);
     known->kept = kept;
     if (r == 0 &&
         (!known->checkpoint_index || !checkpoint_id_equal(known->checkpoint_index->id, stamp.id) ||
@@ -158,7 +159,7 @@ void folders_expire(struct folders *folders, uint64_t time_ms) {
         if (known->users || known->expires_ms > time_ms)
             continue;
         TAILQ_REMOVE(&folders->all, known, link);
-        let_go(known);
+        allow_retention(known);
         checkpoint_index_unref(known->checkpoint_index);
         pthread_mutex_destroy(&known->mutex);
         free(known);

@@ -1,6 +1,6 @@
 #include "daemon/transfer/pipeline.h"
 
-static void proceed(struct pipeline *pipeline);
+static void start_next_steps(struct pipeline *pipeline);
 
 static struct pipeline_step *step_of(struct work *work) {
     return CONTAINER_OF(work, struct pipeline_step, work);
@@ -54,7 +54,7 @@ static void step_done(struct work *work) {
     else if (pipeline->bytes_moved &&
              stream_files_reaches_storage(pipeline->files, step->segment->file))
         *pipeline->bytes_moved += step->end - step->begin;
-    proceed(pipeline);
+    start_next_steps(pipeline);
     pipeline->changed(pipeline->context, failed ? &err : NULL);
 }
 
@@ -125,7 +125,7 @@ static void move_chunks(struct pipeline *pipeline) {
     }
 }
 
-static void proceed(struct pipeline *pipeline) {
+static void start_next_steps(struct pipeline *pipeline) {
     if (pipeline->cancelled && !pipeline->busy && pipeline->phase < PIPELINE_DISCARDING) {
         pipeline->phase = PIPELINE_DISCARDING;
         submit(pipeline, run_discard, NULL, 0, 0);
@@ -144,7 +144,7 @@ void pipeline_feed(struct pipeline *pipeline, const struct allocation *allocatio
     if (!pipeline->allocation)
         pipeline->allocation = allocation;
     pipeline->copied = copied;
-    proceed(pipeline);
+    start_next_steps(pipeline);
 }
 
 uint64_t pipeline_limit(const struct pipeline *pipeline, const struct allocation *allocation) {
@@ -165,5 +165,5 @@ bool pipeline_drained(const struct pipeline *pipeline) {
 
 void pipeline_cancel(struct pipeline *pipeline) {
     pipeline->cancelled = true;
-    proceed(pipeline);
+    start_next_steps(pipeline);
 }

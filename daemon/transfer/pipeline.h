@@ -32,11 +32,11 @@ struct pipeline {
     struct stream_files *files;
     unsigned depth;        /* steps at a time, from 1 to IO_THREADS_MAX */
     uint64_t *bytes_moved; /* a counter to add to, or NULL */
-    /* Moves a chunk on a worker, as stream_files_move() does. NULL for that function. */
+    /* Moves a chunk on a worker thread. If it is NULL, stream_files_move() is used. */
     int (*move)(void *context, const struct segment *segment, uint64_t at, uint8_t *data,
                 size_t size, struct error *err);
     void *move_context;
-    /* After every step. The owner may free the pipeline if it is done or stopped. */
+    /* Called after every step. The owner may free the pipeline if it is done or stopped. */
     void (*changed)(void *context, const struct error *err);
     void *context;
 
@@ -51,7 +51,7 @@ struct pipeline {
     struct pipeline_step steps[IO_THREADS_MAX];
 };
 
-/* The depth of one of so many streams that share the threads. */
+/* The depth for each of `streams` streams that share the I/O threads. */
 static inline unsigned pipeline_depth(unsigned io_threads, const struct store *store,
                                       size_t streams) {
     return (unsigned)divide_up(MIN(MAX(io_threads, store->transfers), IO_THREADS_MAX),
@@ -71,6 +71,6 @@ uint64_t pipeline_limit(const struct pipeline *pipeline, const struct allocation
 /* Whether the pipeline is done with the staging buffer. */
 bool pipeline_drained(const struct pipeline *pipeline);
 
-/* Leads to PIPELINE_STOPPED, with the files removed that are not in place yet. Also valid when it
- * is done. */
+/* Leads to PIPELINE_STOPPED, with the files removed that are not in place yet. It may also be
+ * called when the pipeline is done. */
 void pipeline_cancel(struct pipeline *pipeline);

@@ -115,7 +115,7 @@ static void destroyed(struct work *work) {
     grant_waiting(pool);
 }
 
-/* Its bytes count as held until they are really free. */
+/* The buffer's bytes count as held until a worker thread has freed its pages. */
 static void destroy(struct staging_buffer *staging) {
     struct staging_pool *pool = staging->pool;
     if (!staging->unbudgeted) {
@@ -182,7 +182,7 @@ static bool may_pass_to(const struct staging_buffer *staging, const void *owner)
     return !staging->untracked;
 }
 
-/* The closest fit, from among those that this rank has mapped already if there are any. */
+/* Finds the idle buffer that fits best, and prefers those that this rank has mapped already. */
 static struct staging_buffer *find_idle(const struct staging_pool *pool,
                                         const struct staging_request *request,
                                         const struct allocation *allocation, uint64_t slack) {
@@ -195,8 +195,7 @@ static struct staging_buffer *find_idle(const struct staging_pool *pool,
             staging->size - allocation->ring_size > slack)
             continue;
         bool own = staging->owner == request->owner && staging->rank == allocation->rank;
-        /* Taking one from a running rank would only move the cost of a new staging buffer to that
-         * rank. */
+        /* Taking a running rank's buffer would only move the cost of a new buffer to that rank. */
         if ((!own && staging->owner && !request->brief) || !may_pass_to(staging, request->owner))
             continue;
         if (!best || own > best_is_own || (own == best_is_own && staging->size <= best->size)) {
@@ -223,6 +222,7 @@ static bool make_room(struct staging_pool *pool, uint64_t fresh) {
     return pool->held + fresh <= pool->limit;
 }
 
+/* Whether the owner has a staging buffer that is going to be released. */
 static bool holds_any(const struct staging_pool *pool, const void *owner) {
     const struct staging_buffer *staging;
     TAILQ_FOREACH(staging, &pool->all, link)
@@ -231,6 +231,8 @@ static bool holds_any(const struct staging_pool *pool, const void *owner) {
     return false;
 }
 
+/* Gives each allocation an idle or a new staging buffer. Idle buffers may be larger than needed by
+ * `slack` bytes in all. Returns -EAGAIN while dropped buffers are still being freed. */
 static int take(struct staging_pool *pool, struct staging_request *request, uint64_t slack,
                 struct error *err) {
     uint64_t fresh = 0;
@@ -259,7 +261,7 @@ static int take(struct staging_pool *pool, struct staging_request *request, uint
             request->allocations[i].staging = NULL;
             continue;
         }
-        /* A brief use leaves a staging buffer with the rank that saves through it. */
+        /* After a brief use, the buffer still belongs to the rank that saves through it. */
         if (!request->brief || staging->owner != request->owner)
             staging->rank = request->allocations[i].rank;
         staging->owner = request->owner;
@@ -299,7 +301,8 @@ void staging_pool_measure(struct staging_pool *pool, const void *owner) {
     pool->limit = MIN(MAX(possible, pool->busy + STREAMING_MIN), pool->budget);
 }
 
-/* A snapshot that a resume has loaded is still the earlier attempt's, or nobody's. */
+/* A snapshot that a resume has loaded still belongs to the earlier attempt or to no job, so buffers
+ * without an owner count too. */
 static bool will_serve(const struct staging_buffer *staging, const void *owner,
                        const struct allocation *allocation) {
     return staging->rank == allocation->rank && staging->size >= allocation->wanted &&

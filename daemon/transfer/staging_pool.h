@@ -1,5 +1,5 @@
-/* The daemon's shared memory, kept within its budget and reused, since touching a page for the
- * first time costs far more than copying it. */
+/* The pool of staging buffers: the daemon's shared memory, kept within its budget. Buffers are
+ * reused, since touching a page for the first time costs far more than copying it. */
 #pragma once
 
 #include <sys/types.h>
@@ -21,20 +21,20 @@ struct staging_buffer {
     bool kept;        /* by a snapshot, so that nothing should wait for it to be released */
     bool in_fd_store; /* the fd store has it, so its pages stay when it goes */
 
-    /* The rest belongs to the store. */
+    /* The rest belongs to the pool. */
     struct staging_pool *pool;
     const void *owner; /* the job that uses it or last did, until that job ends */
     uint32_t rank;
     bool busy, chosen, unbudgeted;
     bool touched;       /* it has been used before, so a copy into it takes no page faults */
-    VEC(pid_t) mappers; /* the trainers that may have it mapped; 0 for one that is out of sight */
-    bool untracked;     /* and one more, which there was no memory to note */
+    VEC(pid_t) mappers; /* the trainers that may have it mapped; 0 if in another PID namespace */
+    bool untracked;     /* a mapper is missing from the list, since memory ran out */
     uint64_t expires_ms;
     struct work work;
     TAILQ_ENTRY(staging_buffer) link;
 };
 
-/* The room for one stream. */
+/* The staging memory for one stream. */
 struct allocation {
     uint32_t rank;
     uint64_t wanted; /* a multiple of the request's unit; 0 needs no staging buffer */
@@ -46,14 +46,15 @@ struct allocation {
 /* For a staging buffer that holds all of a stream. */
 struct allocation allocation_of(struct staging_buffer *staging, uint64_t stream_size);
 
-/* Granted whole or not at all, so that a round never holds some while it waits for more. */
+/* A request for several allocations. It gets all of them or none, so that a round never holds some
+ * while it waits for more. */
 struct staging_request {
     const void *owner;
     struct allocation *allocations;
     size_t count;
     uint64_t unit; /* a power of two */
     bool brief;    /* so short-lived that any larger idle staging buffer will do */
-    bool whole;    /* fails with -ENOSPC where another would wait or stream */
+    bool whole;    /* fails with -ENOSPC where it would otherwise wait or stream */
     bool lasting;  /* for a snapshot, if it gets all that it wants */
     /* May be called within staging_pool_request(). With `err`, nothing was granted. */
     void (*answer)(struct staging_request *request, const struct error *err);
@@ -65,8 +66,7 @@ struct staging_request {
 struct staging_calls {
     /* Told of a staging buffer that is about to go, so that it can be unmapped elsewhere. */
     void (*forget)(void *context, uint64_t id);
-    void (*reclaim)(
-        void *context); /* asks for staging buffers that can be spared, when room is short */
+    void (*reclaim)(void *context); /* releases spare buffers when room is short */
     bool (*has_process)(const void *owner, pid_t pid);
     int64_t (*memory_to_spare)(const void *owner); /* may be negative */
 };
@@ -93,35 +93,37 @@ void staging_pool_measure(struct staging_pool *pool, const void *owner);
 void staging_pool_request(struct staging_pool *pool, struct staging_request *request);
 void staging_pool_cancel(struct staging_pool *pool, struct staging_request *request);
 
-/* Sees to it that the allocation's rank has `count` staging buffers that hold all that it wants,
+/* Makes sure that the allocation's rank has `count` staging buffers that hold all that it wants,
  * busy ones included, as far as memory is free. Calls `visit` for each. */
 void staging_pool_provide(struct staging_pool *pool, const void *owner,
                           const struct allocation *allocation, unsigned count,
                           void (*visit)(void *context, struct staging_buffer *staging),
                           void *context);
 
-/* While that trainer lives, the staging buffer goes to no job that it is not a rank of. */
+/* Notes that a trainer may have the staging buffer mapped. While that trainer lives, the buffer
+ * goes only to jobs that the trainer is a rank of. */
 void staging_note_mapper(struct staging_buffer *staging, pid_t pid);
 
 /* A staging buffer that another process may still be copying into is `tainted`, and is never used
  * again. */
 void staging_release(struct staging_buffer *staging, bool tainted);
 
-/* No request is answered between these two. */
+/* No request is answered while the pool is paused. Resuming retries the waiting requests. */
 void staging_pool_pause(struct staging_pool *pool);
 void staging_pool_resume(struct staging_pool *pool);
 
-/* A kept staging buffer for a manifest, which is outside the budget like the daemon's other
- * records. */
+/* Makes a staging buffer for a snapshot's manifest. Like the daemon's other records, it is outside
+ * the budget. */
 int staging_new_unbudgeted(struct staging_pool *pool, uint64_t size, struct staging_buffer **out,
                            struct error *err);
 
-/* A kept staging buffer of a descriptor, which it takes, from an earlier run of the daemon. */
+/* Makes a kept staging buffer from a descriptor that an earlier run of the daemon has left. Takes
+ * the descriptor. */
 int staging_adopt(struct staging_pool *pool, int descriptor, uint32_t rank, bool unbudgeted,
                   struct staging_buffer **out, struct error *err);
 
-/* The owner's staging buffers stay this much longer, for any other. With NULL, those without an
- * owner. */
+/* The owner's staging buffers lose their owner, and stay for `linger_ms` for any other job to use.
+ * An `owner` of NULL means the buffers that have none. */
 void staging_pool_disown(struct staging_pool *pool, const void *owner, uint64_t linger_ms);
 
 /* Drops the idle staging buffers that have expired by then. */

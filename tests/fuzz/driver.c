@@ -8,20 +8,20 @@
 #include "common/store/posix.h"
 #include "tests/fuzz/fuzz.h"
 
-static unsigned dice = 1;
+static unsigned random_state = 1;
 
-static size_t roll(size_t bound) {
-    return (size_t)rand_r(&dice) % bound;
+static size_t random_below(size_t bound) {
+    return (size_t)rand_r(&random_state) % bound;
 }
 
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t room) {
-    size_t at = size ? roll(size) : 0, way = size ? roll(8) : 0;
+    size_t at = size ? random_below(size) : 0, way = size ? random_below(8) : 0;
     if (way == 0 && size < room)
         memmove(data + at + 1, data + at, size++ - at);
     if (way == 1)
         memmove(data + at, data + at + 1, --size - at);
     else if (size)
-        data[at] = way % 2 ? data[roll(size)] : (uint8_t)roll(way == 2 ? 4 : 256);
+        data[at] = way % 2 ? data[random_below(size)] : (uint8_t)random_below(way == 2 ? 4 : 256);
     return size;
 }
 
@@ -46,8 +46,8 @@ int main(int argc, char **argv) {
         for (long left = strtol(argv[1], NULL, 10); left > 0; left--) {
             size_t size = seed.count;
             memcpy(data, seed.at, size);
-            for (size_t changes = 1 + roll(3); changes; changes--)
-                size = LLVMFuzzerCustomMutator(data, size, room, (unsigned)rand_r(&dice));
+            for (size_t changes = 1 + random_below(3); changes; changes--)
+                size = LLVMFuzzerCustomMutator(data, size, room, (unsigned)rand_r(&random_state));
             try(data, size);
         }
         free(data);

@@ -19,10 +19,10 @@ bool field_next(struct span *rest, struct field *field) {
         return false;
     *field = (struct field){.number = (uint32_t)(key >> 3), .type = key & 7};
     uint64_t size = field->type == WIRE_FIXED64 ? 8 : field->type == WIRE_FIXED32 ? 4 : 0;
-    bool sound = field->type == WIRE_VARINT  ? varint_next(&after, &field->value)
+    bool valid = field->type == WIRE_VARINT  ? varint_next(&after, &field->value)
                  : field->type == WIRE_BYTES ? varint_next(&after, &size)
                                              : size > 0;
-    if (!sound || size > after.size)
+    if (!valid || size > after.size)
         return false;
     field->bytes = (struct span){after.data, size};
     *rest = span_from(after, size);

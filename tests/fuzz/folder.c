@@ -1,5 +1,5 @@
-/* A checkpoint of any kind, in a store of its own: opened, planned, read and copied into place.
- */
+/* Opens a checkpoint of any format from a store in memory, plans its load, reads it and copies it
+ * into tensors. */
 #include "common/copy/crc.h"
 #include "common/copy/host.h"
 #include "common/format/manifest.h"

@@ -1,12 +1,12 @@
-/* Fuzzing. Every input is a row of fields in protobuf's wire format, so that one mutator serves all
- * targets and keeps nested messages whole. $DCPD_FUZZ_TARGET names the target. */
+/* Fuzzing. Every input is a sequence of fields in protobuf's wire format, so that one mutator
+ * serves all targets and keeps nested messages whole. $DCPD_FUZZ_TARGET names the target. */
 #pragma once
 
 #include <stdio.h>
 
 #include "common/base/vec.h"
 
-enum message_stream_type {
+enum wire_type {
     WIRE_VARINT = 0,
     WIRE_FIXED64 = 1,
     WIRE_BYTES = 2,
@@ -15,12 +15,13 @@ enum message_stream_type {
 
 struct field {
     uint32_t number;
-    enum message_stream_type type;
+    enum wire_type type;
     uint64_t value;    /* of a varint */
     struct span bytes; /* of any other */
 };
 
-/* These take the first off `rest`. False at the end, or if it is malformed. */
+/* These take the first varint or field off `rest`. They return false at the end, or if it is
+ * malformed. */
 bool varint_next(struct span *rest, uint64_t *value);
 bool field_next(struct span *rest, struct field *field);
 void varint_append(struct buffer *out, uint64_t value);
@@ -47,7 +48,7 @@ enum folder_part {
 
 void fuzz_daemon(struct span input);
 void fuzz_folder(struct span input);
-/* These take each field by itself. */
+/* These targets get each field of an input by itself. */
 void fuzz_value(struct span bytes);
 void fuzz_config(struct span bytes);
 

@@ -1,6 +1,6 @@
 #include "tests/fuzz/fuzz.h"
 
-/* Each is an exact copy, so that a read past its end is caught. */
+/* Each field is copied into a block of exactly its size, so that a read past its end is caught. */
 static void each_field(struct span input, void (*fuzz)(struct span bytes)) {
     for (struct field field; field_next(&input, &field);) {
         uint8_t *copy = new_array(field.bytes.size, 1);

@@ -1,5 +1,5 @@
-/* Through the linker's --wrap, these take the allocations of dcpd's own code and of protobuf-c.
- * Those of shared libraries go past them. */
+/* Through the linker's --wrap, these functions intercept the allocations of dcpd's own code and of
+ * protobuf-c. Shared libraries' allocations are not intercepted. */
 #include <errno.h>
 #include <stddef.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* If the test has made a file "heard", appends each message that the daemon receives to it. That
+/* If the test has made a file "received", appends each message that the daemon receives to it. That
  * makes a seed for fuzzing. */
 #include <fcntl.h>
 #include <unistd.h>
@@ -9,19 +9,19 @@
 #include "tests/fuzz/fuzz.h"
 #include "tests/rig/trap.h"
 
-static int heard = -1;
+static int recording = -1;
 
-__attribute__((constructor)) static void open_heard(void) {
-    heard = rig_open("heard", O_WRONLY | O_APPEND);
+__attribute__((constructor)) static void open_recording(void) {
+    recording = rig_open("received", O_WRONLY | O_APPEND);
 }
 
 static void record(enum daemon_step step, const void *message) {
-    if (heard < 0)
+    if (recording < 0)
         return;
     struct buffer packed = {0}, field = {0};
     message_pack(message, &packed);
     field_append(&field, &(struct field){step, WIRE_BYTES, .bytes = buffer_span(&packed)});
-    if (write(heard, field.at, field.count) != (ssize_t)field.count)
+    if (write(recording, field.at, field.count) != (ssize_t)field.count)
         abort();
     buffer_free(&packed);
     buffer_free(&field);

@@ -10,7 +10,7 @@ struct digest_comparison {
     size_t leaf_count;
 };
 
-/* These two return false if memory runs out. The second appends the leaves that differ, in
+/* Both functions return false if memory runs out. digests_end() appends the leaves that differ, in
  * ascending order, and frees the comparison. */
 bool digests_begin(struct digest_comparison *comparison, size_t leaf_count);
 bool digests_end(struct digest_comparison *comparison, vec_u32 *differing);
@@ -19,6 +19,6 @@ bool digests_end(struct digest_comparison *comparison, vec_u32 *differing);
 void digests_compare(struct digest_comparison *comparison, const Pb__Joined *joined,
                      const vec_u32 *job_leaves);
 
-/* Gives each rank but the lowest a leaf of its own for each of these. The shards keep their order.
- */
+/* Gives each rank but the lowest a leaf of its own for each differing leaf. The shards keep their
+ * order. */
 int differing_separate(struct layout *layout, const vec_u32 *differing, struct error *err);

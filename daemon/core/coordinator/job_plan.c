@@ -37,8 +37,8 @@ void job_plan_unref(struct job_plan *plan) {
     free(plan);
 }
 
-static bool split_off(const struct save_plan *plan, const struct layout *all,
-                      struct plan_member *member) {
+static bool extract_member_plan(const struct save_plan *plan, const struct layout *all,
+                                struct plan_member *member) {
     for (uint32_t i = 0; i < member->layout->layout.shards.count; i++) {
         uint32_t slot = plan->slots[member->first_shard + i];
         member->value_count += slot == SLOT_MANIFEST;
@@ -119,7 +119,7 @@ int job_plan_build(struct job_plan *plan, Pb__Report *const *joined, struct erro
     for (size_t i = 0, first = 0; r == 0 && i < plan->member_count; i++) {
         plan->members[i].first_shard = first;
         first += plan->members[i].layout->layout.shards.count;
-        if (!split_off(&plan->plan, &all, &plan->members[i]))
+        if (!extract_member_plan(&plan->plan, &all, &plan->members[i]))
             r = error_memory(err);
     }
     layout_free(&all);
@@ -190,10 +190,10 @@ int job_plan_collect_files(const struct job_plan *plan, const Pb__WrittenFiles *
         return error_memory(err);
     }
     list->sizes.count = list->data_offsets.count = count;
-    bool sound = true;
-    for (size_t i = 0; sound && i < plan->member_count; i++)
-        sound = reports[i] && take_report(&plan->plan, reports[i], list, checksums, &found);
-    int r = sound && found == count
+    bool valid = true;
+    for (size_t i = 0; valid && i < plan->member_count; i++)
+        valid = reports[i] && take_report(&plan->plan, reports[i], list, checksums, &found);
+    int r = valid && found == count
                 ? 0
                 : error_set(err, -EBADMSG, "the members' files differ from the plan");
     for (size_t i = 0; r == 0 && i < count; i++) {

@@ -1,5 +1,5 @@
-/* A save plan over all members' layouts, kept for as long as those stay the same, and the same
- * leaves differ between ranks. */
+/* A save plan over all members' layouts. It is reused for as long as the layouts stay the same and
+ * the same leaves differ between ranks. */
 #pragma once
 
 #include "common/format/manifest.h"
@@ -10,9 +10,9 @@
 
 struct plan_member {
     struct shared_layout *layout;
-    vec_u32 job_leaves; /* for each of its leaves, the number among all members' */
+    vec_u32 job_leaves; /* each leaf's number in the job's layout */
     size_t first_shard;
-    size_t value_count; /* that the plan takes from it */
+    size_t value_count; /* how many of its values go into the manifest */
     vec_u32 renamed;
     struct blobs names;
 };
@@ -21,10 +21,10 @@ struct job_plan {
     unsigned references;
     uint32_t world_size;
     size_t leaf_count;             /* of all members */
-    vec_u32 differing;             /* of those, the ones that are saved for each rank */
+    vec_u32 differing;             /* the leaves that are saved for each rank */
     struct buffer differing_names; /* dotted, each with a NUL */
     struct save_plan plan;
-    pthread_mutex_t mutex; /* for the next two, since commits may run side by side */
+    pthread_mutex_t mutex; /* guards `packed` and `sections`: commits may overlap */
     bool packed;
     struct plan_sections sections;
     size_t member_count;
@@ -36,14 +36,15 @@ struct job_plan *job_plan_new(size_t member_count, uint32_t world_size);
 struct job_plan *job_plan_ref(struct job_plan *plan);
 void job_plan_unref(struct job_plan *plan);
 
-/* The slow part; callable from any thread. `joined` has each member's report. */
+/* Builds the plan, which is slow. Any thread may call it. `joined` has each member's report. */
 int job_plan_build(struct job_plan *plan, Pb__Report *const *joined, struct error *err);
 
-/* Whether, by these reports of the same layouts, the same leaves differ as when it was built. */
+/* Whether the plan can be reused: these reports, of unchanged layouts, show the same differing
+ * leaves as when it was built. */
 bool job_plan_fits(const struct job_plan *plan, Pb__Report *const *joined);
 
-/* Fills `sections` unless that has been done. It is left to the first commit, for which no trainer
- * stalls. Callable from any thread. */
+/* Fills `sections`, once. This is left to the first commit, since no trainer waits for that. Any
+ * thread may call it. */
 int job_plan_pack(struct job_plan *plan, struct error *err);
 
 /* A message that borrows from the plan and points into itself. */
@@ -55,7 +56,7 @@ struct plan_message {
 
 void job_plan_for_member(const struct job_plan *plan, size_t member, struct plan_message *message);
 
-/* The members' reports of their files, in the order of the plan's. */
+/* What the members have reported about their files, in the order of the plan's files. */
 struct file_list {
     vec_u64 sizes, data_offsets;
     vec_u32 checksums;

@@ -25,14 +25,14 @@ static bool read_stored(const Pb__RootJoin *join, vec_steps *stored) {
     return true;
 }
 
-static Pb__Offers *list(const vec_complete_snapshots *found, const Pb__RootJoin *join,
+static Pb__Offers *list(const vec_complete_snapshots *complete, const Pb__RootJoin *join,
                         const vec_steps *stored, int64_t step) {
-    size_t most = found->count + stored->count, count = 0;
+    size_t most = complete->count + stored->count, count = 0;
     struct draft *drafts = new_array(most, sizeof *drafts);
     Pb__Offers offers = PB__OFFERS__INIT;
     offers.offers = new_array(most, sizeof *offers.offers);
-    for (size_t i = 0; drafts && i < found->count; i++) {
-        const struct complete_snapshot *next = &found->at[i];
+    for (size_t i = 0; drafts && i < complete->count; i++) {
+        const struct complete_snapshot *next = &complete->at[i];
         struct step_id later = snapshot_overtaken_by(next, stored);
         bool durable = step_is(later, next->step);
         if (!snapshot_is_current(next, join->root_id, stored) ||
@@ -66,12 +66,12 @@ int offers_make(Pb__Report *const *joined, size_t count, int64_t step, Pb__Offer
     Pb__Inventory **inventories = new_array(count, sizeof *inventories);
     for (size_t i = 0; inventories && i < count; i++)
         inventories[i] = joined[i]->joined->root->inventory;
-    vec_complete_snapshots found = {0};
+    vec_complete_snapshots complete = {0};
     vec_steps stored = {0};
-    bool ok = inventories && inventory_find_complete(&found, inventories, count) &&
+    bool ok = inventories && inventory_find_complete(&complete, inventories, count) &&
               read_stored(joined[0]->joined->root, &stored) &&
-              (*out = list(&found, joined[0]->joined->root, &stored, step));
-    complete_snapshots_free(&found);
+              (*out = list(&complete, joined[0]->joined->root, &stored, step));
+    complete_snapshots_free(&complete);
     vec_free(&stored);
     free(inventories);
     return ok ? 0 : error_memory(err);

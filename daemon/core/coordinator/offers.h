@@ -1,4 +1,4 @@
-/* What a resume may load, newest first. */
+/* Lists the steps that a resume may load, newest first. */
 #pragma once
 
 #include "common/base/error.h"

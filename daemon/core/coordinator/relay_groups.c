@@ -3,10 +3,9 @@
 #include "common/base/hash.h"
 #include "common/base/intern.h"
 
-/* Starting NCCL takes seconds, which only a load that storage would hold up for longer wins back.
- */
+/* Starting NCCL takes seconds, so a relay pays off only if it saves storage longer than that. */
 #define LEAST_SHARED GIB
-#define LEAST_SPARED (8 * GIB)
+#define LEAST_SAVED (8 * GIB)
 
 struct edge {
     uint64_t file, fingerprint, at;
@@ -14,20 +13,21 @@ struct edge {
     bool opens;
 };
 
-/* Members that all want some ranges, which no other does. */
-struct party {
+/* A set of members, and the ranges that exactly those members want. */
+struct member_set {
     vec_u32 members;
     vec_u64 ranges;
     uint64_t bytes;
 };
 
+/* The state of a sweep line over the starts and ends of all members' ranges. */
 struct sweep {
     VEC(struct edge) edges;
     vec_u32 active;
-    uint32_t *places;     /* of each member among those */
-    uint64_t fingerprint; /* of those */
+    uint32_t *places;     /* each member's index in `active` */
+    uint64_t fingerprint; /* of the set of active members */
     struct intern fingerprints;
-    VEC(struct party) parties;
+    VEC(struct member_set) sets;
 };
 
 static int compare_edges(const void *left, const void *right) {
@@ -49,8 +49,9 @@ static bool add_edges(struct sweep *sweep, const Pb__FileRanges *wanted, uint32_
     return true;
 }
 
-/* False if a member's ranges overlap or are empty. */
-static bool cross(struct sweep *sweep, const struct edge *edge) {
+/* Updates the active members for the edge. Returns false if a member's ranges overlap or are
+ * empty. */
+static bool cross_edge(struct sweep *sweep, const struct edge *edge) {
     uint32_t *place = &sweep->places[edge->member];
     if (edge->opens != (*place == NO_INDEX))
         return false;
@@ -71,42 +72,42 @@ static bool add_shared(struct sweep *sweep, const struct edge *from, uint64_t en
     uint32_t number;
     struct span key = {(const uint8_t *)&sweep->fingerprint, sizeof sweep->fingerprint};
     int added = intern_add(&sweep->fingerprints, key, &number);
-    if (added < 0 || (added && (!vec_push(&sweep->parties, (struct party){0}) ||
-                                !vec_append(&vec_last(&sweep->parties)->members, sweep->active.at,
+    if (added < 0 || (added && (!vec_push(&sweep->sets, (struct member_set){0}) ||
+                                !vec_append(&vec_last(&sweep->sets)->members, sweep->active.at,
                                             sweep->active.count))))
         return false;
-    struct party *party = &sweep->parties.at[number];
-    party->bytes += end - from->at;
-    return file_range_add(&party->ranges,
+    struct member_set *set = &sweep->sets.at[number];
+    set->bytes += end - from->at;
+    return file_range_add(&set->ranges,
                           (struct file_range){from->file, from->fingerprint, from->at, end});
 }
 
-static uint64_t spared_by(const struct party *party) {
-    return party->bytes * (party->members.count - 1);
+static uint64_t reads_saved_by(const struct member_set *set) {
+    return set->bytes * (set->members.count - 1);
 }
 
-static int compare_parties(const void *left, const void *right) {
-    return COMPARE(spared_by(right), spared_by(left));
+static int compare_sets(const void *left, const void *right) {
+    return COMPARE(reads_saved_by(right), reads_saved_by(left));
 }
 
-static bool relay_place(struct relay_groups *groups, struct party *party,
+static bool form_relays(struct relay_groups *groups, struct member_set *set,
                         const Pb__FileRanges *const *wanted) {
     bool eager = true, free = true;
-    size_t count = party->members.count;
+    size_t count = set->members.count;
     for (size_t i = 0; i < count; i++) {
-        eager &= wanted[party->members.at[i]]->eager;
-        free &= groups->places[party->members.at[i]].group == NO_INDEX;
+        eager &= wanted[set->members.at[i]]->eager;
+        free &= groups->places[set->members.at[i]].group == NO_INDEX;
     }
-    if (!free || (!eager && (party->bytes < LEAST_SHARED || spared_by(party) < LEAST_SPARED)))
+    if (!free || (!eager && (set->bytes < LEAST_SHARED || reads_saved_by(set) < LEAST_SAVED)))
         return true;
-    if (!vec_push(&groups->lists, party->ranges))
+    if (!vec_push(&groups->lists, set->ranges))
         return false;
-    party->ranges = (vec_u64){0};
+    set->ranges = (vec_u64){0};
     for (size_t relays = divide_up(count, MAX_RELAY), first = 0; relays; relays--) {
         uint32_t size = (uint32_t)((count - first) / relays);
         for (uint32_t rank = 0; rank < size; rank++)
-            groups->places[party->members.at[first + rank]] = (struct relay_place){
-                party->members.at[first], (uint32_t)groups->lists.count - 1, rank, size};
+            groups->places[set->members.at[first + rank]] = (struct relay_place){
+                set->members.at[first], (uint32_t)groups->lists.count - 1, rank, size};
         first += size;
     }
     return true;
@@ -124,15 +125,15 @@ void relay_groups_choose(struct relay_groups *groups, const Pb__FileRanges *cons
         qsort(sweep.edges.at, sweep.edges.count, sizeof *sweep.edges.at, compare_edges);
     for (size_t i = 0; ok && i + 1 < sweep.edges.count; i++) {
         const struct edge *edge = &sweep.edges.at[i];
-        ok = cross(&sweep, edge) && (sweep.active.count < 2 || edge[1].at == edge->at ||
-                                     add_shared(&sweep, edge, edge[1].at));
+        ok = cross_edge(&sweep, edge) && (sweep.active.count < 2 || edge[1].at == edge->at ||
+                                          add_shared(&sweep, edge, edge[1].at));
     }
-    if (ok && sweep.parties.count)
-        qsort(sweep.parties.at, sweep.parties.count, sizeof *sweep.parties.at, compare_parties);
-    for (size_t i = 0; i < sweep.parties.count; i++) {
-        ok = ok && relay_place(groups, &sweep.parties.at[i], wanted);
-        vec_free(&sweep.parties.at[i].members);
-        vec_free(&sweep.parties.at[i].ranges);
+    if (ok && sweep.sets.count)
+        qsort(sweep.sets.at, sweep.sets.count, sizeof *sweep.sets.at, compare_sets);
+    for (size_t i = 0; i < sweep.sets.count; i++) {
+        ok = ok && form_relays(groups, &sweep.sets.at[i], wanted);
+        vec_free(&sweep.sets.at[i].members);
+        vec_free(&sweep.sets.at[i].ranges);
     }
     if (!ok || !groups->lists.count)
         relay_groups_free(groups);
@@ -140,7 +141,7 @@ void relay_groups_choose(struct relay_groups *groups, const Pb__FileRanges *cons
     vec_free(&sweep.active);
     free(sweep.places);
     intern_free(&sweep.fingerprints);
-    vec_free(&sweep.parties);
+    vec_free(&sweep.sets);
 }
 
 void relay_groups_free(struct relay_groups *groups) {

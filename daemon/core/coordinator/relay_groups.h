@@ -6,7 +6,7 @@
 
 struct relay_place {
     uint32_t group; /* NO_INDEX if it reads by itself */
-    uint32_t list;  /* of ranges */
+    uint32_t list;  /* the index of its ranges in `lists` */
     uint32_t rank, size;
 };
 
@@ -15,7 +15,7 @@ struct relay_groups {
     VEC(vec_u64) lists;
 };
 
-/* `wanted` has each member's ranges, or NULL. Without memory for it, there is no relay. */
+/* `wanted` has each member's ranges, or NULL. If memory runs out, no relay is chosen. */
 void relay_groups_choose(struct relay_groups *groups, const Pb__FileRanges *const *wanted,
                          size_t count);
 void relay_groups_free(struct relay_groups *groups);

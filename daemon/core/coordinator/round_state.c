@@ -1,7 +1,7 @@
 #include "daemon/core/coordinator/round_state.h"
 
 enum {
-    /* A member times its own ranks and can name the late ones, so it gets to speak first. */
+    /* A member times its own ranks and can name the late ones, so its deadline comes first. */
     GRACE_MS = 1000,
     /* How long ranks wait for a failed save's files to be cleared away. */
     STOP_MS = 10000,
@@ -120,7 +120,7 @@ unsigned round_state_step(struct round_state *state, const struct round_event *e
         mark(state, event->member, EVENT_STOPPED);
     for (unsigned action; (action = advance(state, event));) {
         actions |= action;
-        /* The answer to these cannot be the event that led to them. */
+        /* Planning and committing end with an event of their own, which is yet to come. */
         if (action == ACTION_PLAN || action == ACTION_COMMIT)
             break;
     }

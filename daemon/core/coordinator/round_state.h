@@ -40,7 +40,7 @@ struct round_event {
     uint64_t now_ms;
 };
 
-/* To be carried out in this order. */
+/* The caller carries out the actions in this order. */
 enum round_action {
     ACTION_PLAN = 1 << 0, /* answer with EVENT_PLANNED or EVENT_FAILED */
     ACTION_SEND_PLAN = 1 << 1,

@@ -166,7 +166,7 @@ static int check_join(const struct coordinator_round *round, const struct member
     if (round->sequence >= coordinator->broken_from)
         return error_copy(err, &coordinator->broken);
     if (member->position == NO_INDEX || (!joined->is_load && !member->layout))
-        return error_set(err, -EBADMSG, "node %s joined out of turn", member->node);
+        return error_set(err, -EBADMSG, "node %s joined out of order", member->node);
     if (joined->is_load != round->state.is_load)
         return error_set(err, -EINVAL,
                          "node %s called a %s while another called a %s; every rank must make the "
@@ -180,7 +180,7 @@ static int check_join(const struct coordinator_round *round, const struct member
                          "same calls",
                          member->node);
     if ((joined->root && !joined->root->call) || member->position >= round->state.member_count)
-        return error_set(err, -EBADMSG, "node %s joined out of turn", member->node);
+        return error_set(err, -EBADMSG, "node %s joined out of order", member->node);
     return 0;
 }
 
@@ -235,7 +235,7 @@ static void step_by_report(struct coordinator_round *round, uint32_t number, Pb_
     case PB__REPORT__BODY_READY:
     case PB__REPORT__BODY_FINISHED:
         if (round->state.phase <= ROUND_PLANNING) {
-            error_format(err, -EBADMSG, 0, "node %s reported out of turn", member->node);
+            error_format(err, -EBADMSG, 0, "node %s reported out of order", member->node);
             break;
         }
         kind = report->body_case == PB__REPORT__BODY_READY ? EVENT_READY : EVENT_FINISHED;
@@ -272,7 +272,7 @@ void rounds_receive(struct coordinator *coordinator, uint32_t number, Pb__Report
     }
     struct coordinator_round *round = find_or_open(coordinator, report);
     if (!round) {
-        error_format(&err, -EBADMSG, 0, "node %s joined out of turn", member->node);
+        error_format(&err, -EBADMSG, 0, "node %s joined out of order", member->node);
         if (joins)
             send_refusal(coordinator, member, report->sequence, &err);
     } else if (report->body_case == PB__REPORT__BODY_RELAY_ID) {

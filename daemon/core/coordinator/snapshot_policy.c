@@ -67,8 +67,8 @@ static void warn_once(struct snapshot_policy *policy, bool *warned, const char *
     *warned = true;
 }
 
-/* A node holds the snapshot that is replicated, the one that is on its way and the next; and of the
- * first two, the replicas as well. */
+/* A node holds three snapshots: the one that is replicated, the one that is being replicated, and
+ * the next. For the first two it also holds other nodes' replicas. */
 static int check_memory(const struct coordinator_round *round, uint32_t replicas,
                         struct error *err) {
     const struct coordinator *coordinator = round->coordinator;
@@ -91,14 +91,14 @@ static int check_memory(const struct coordinator_round *round, uint32_t replicas
 
 int snapshot_policy_check_memory(struct coordinator_round *round, struct error *err) {
     struct snapshot_policy *policy = &round->coordinator->policy;
-    int32_t asked = policy->options.replicas;
-    uint32_t replicas =
-        MIN(asked < 0 ? 1 : (uint32_t)asked, (uint32_t)round->coordinator->members.count - 1);
+    int32_t requested = policy->options.replicas;
+    uint32_t replicas = MIN(requested < 0 ? 1 : (uint32_t)requested,
+                            (uint32_t)round->coordinator->members.count - 1);
     int r = check_memory(round, replicas, err);
     policy->replicas = r < 0 ? 0 : replicas;
-    if (r < 0 && asked < 0)
+    if (r < 0 && requested < 0)
         warn_once(policy, &policy->warned_of_memory, "snapshots are not replicated", err);
-    return asked < 0 || round->call->action == PB__ROOT_CALL__ACTION__SAVE ? 0 : r;
+    return requested < 0 || round->call->action == PB__ROOT_CALL__ACTION__SAVE ? 0 : r;
 }
 
 static bool replication_is_due(const struct coordinator *coordinator) {
@@ -108,7 +108,7 @@ static bool replication_is_due(const struct coordinator *coordinator) {
            !coordinator->broken.code && coordinator->host->now_ms() >= policy->retry_ms;
 }
 
-/* Starts the next replication if that is due. */
+/* Fills a Keep order, which also starts the next replication if that is due. */
 static void describe_kept(struct coordinator *coordinator, struct step_id ended,
                           struct step_id durable, struct keep_message *message) {
     struct snapshot_policy *policy = &coordinator->policy;
@@ -250,7 +250,7 @@ void snapshot_policy_flush_ended(struct coordinator *coordinator, const Pb__Flus
     snapshot_policy_advance(coordinator);
 }
 
-/* When trainers die, what they have staged is still to become complete. */
+/* When trainers die, the flush waits until the saves that they have staged are complete. */
 static bool awaits_rounds(const struct coordinator *coordinator) {
     const struct coordinator_round *round;
     TAILQ_FOREACH(round, &coordinator->rounds, link)

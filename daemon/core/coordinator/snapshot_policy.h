@@ -1,5 +1,5 @@
-/* The coordinator's account of a root: which snapshots every member keeps, which one is replicated
- * next, and when a flush is made. */
+/* The coordinator's decisions about a root: which snapshots every member keeps, which one is
+ * replicated next, and when a flush is made. */
 #pragma once
 
 #include "daemon/core/inventory.h"
@@ -14,11 +14,11 @@ struct snapshot_policy {
     Pb__RootOptions options;
     Pb__ServerList *servers; /* while the members are to be sent it */
 
-    /* What is kept. The first is complete on every member, and the last two on two members each,
-     * or soon will be. */
+    /* The snapshots that are kept. `newest` is complete on every member. `replicated` has each
+     * buffer on two members, and `replicating` soon will. */
     struct step_id newest, flushing, replicating, replicated;
-    bool inherited;                   /* and so is what earlier jobs have left */
-    uint64_t last_save, last_durable; /* as in their ids */
+    bool inherited;                   /* earlier jobs' snapshots are kept too */
+    uint64_t last_save, last_durable; /* the save numbers of their checkpoint ids */
 
     uint32_t replicas;
     size_t replicas_due;
@@ -40,10 +40,11 @@ struct keep_message {
 /* All members have joined a round that concerns the root. */
 int snapshot_policy_plan(struct coordinator_round *round, struct error *err);
 
-/* Every member is ready. Fails if one lacks the memory for the replicas that were asked for. */
+/* Every member is ready. Fails if one lacks the memory for the replicas that the user has
+ * requested. */
 int snapshot_policy_check_memory(struct coordinator_round *round, struct error *err);
 
-/* A save of the root has succeeded. The message is for its END. */
+/* A save of the root has succeeded. Fills the message for its RoundSuccess. */
 void snapshot_policy_saved(struct coordinator_round *round, struct keep_message *message);
 
 /* The members' reports about snapshots. */

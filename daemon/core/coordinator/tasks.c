@@ -158,6 +158,8 @@ static bool goes_to_storage(const struct coordinator_round *round) {
     return !round->call || round->call->action == PB__ROOT_CALL__ACTION__SAVE;
 }
 
+/* On a worker thread: builds the manifest from the members' reports, and commits it to storage,
+ * packs it for a snapshot, or both. */
 static void commit(struct work *work) {
     struct coordinator_round *round = round_of(work);
     const struct job_plan *plan = round->plan;
@@ -197,6 +199,8 @@ static void committed(struct work *work) {
     end_task(round, EVENT_COMMITTED, EVENT_COMMIT_FAILED);
 }
 
+/* Every member has finished. A dry run, or a snapshot that some member could not keep, has nothing
+ * to commit. */
 void task_commit(struct coordinator_round *round) {
     const struct coordinator *coordinator = round->coordinator;
     round->kept = uses_snapshot_policy(round) && coordinator->policy.options.memory;

@@ -76,7 +76,7 @@ struct cache_policy {
     struct snapshot_list snapshots; /* oldest first */
     struct step_id durable, replicated;
 
-    uint64_t flush_requests;  /* how many the coordinator has been sent */
+    uint64_t flush_requests;  /* how many were sent to the coordinator */
     uint64_t closing_request; /* the number of the request for the last flush */
     struct error flush_error;
     uint64_t retry_ms; /* when a failed flush is tried again */

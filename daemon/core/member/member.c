@@ -176,7 +176,7 @@ static int limit_rejoining(struct member *member, struct error *err) {
     if (now - member->rejoining_since_ms < timeout_ms)
         return 0;
     return error_set(err, member->interruption.code,
-                     "%s; not all ranks were back within %s, so see to their daemon or restart the "
+                     "%s; not all ranks were back within %s, so check their daemon or restart the "
                      "job",
                      member->interruption.message, show_duration(timeout_ms).text);
 }

@@ -189,8 +189,8 @@ struct root_facts {
     const vec_steps *stored; /* for RootCall.FIND; empty except on the node of rank 0 */
 };
 
-/* For DO_JOIN: sends the report, with the path and the root's share added to `joined`. Returns
- * false if memory runs out. */
+/* For DO_JOIN: sends the report, with the path and the RootJoin added to `joined`. Returns false if
+ * memory runs out. */
 bool member_round_join(struct member_round *round, Pb__Joined joined, struct root_facts facts);
 
 /* Sets the fields of a rank's outcome that do not depend on the kind of round. */

@@ -179,7 +179,7 @@ static int cache_plan(struct member *member, const Pb__MemberPlan *message, stru
     member->plan = NULL;
     member->plan_count++;
     int r = member->layout ? node_plan_build(member->layout, message, &member->plan, err)
-                           : error_set(err, -EBADMSG, "the coordinator sent a plan out of turn");
+                           : error_set(err, -EBADMSG, "the coordinator sent a plan out of order");
     if (r < 0) {
         /* Sending the layout again makes the coordinator send the plan again. */
         node_layout_free(member->layout);
@@ -264,7 +264,7 @@ static void fail_if_stuck(struct member_round *round, uint64_t now) {
         return;
     struct error err;
     error_format(&err, -ETIMEDOUT, 0,
-                 "the %s of %s made no progress for %s, waiting for %s; see to that, or raise "
+                 "the %s of %s made no progress for %s, waiting for %s; check that, or raise "
                  "DCPD_TIMEOUT",
                  names[round->kind], show_text(round->path).text, show_duration(timeout_ms).text,
                  wait.what.text);

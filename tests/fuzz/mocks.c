@@ -1,5 +1,5 @@
-/* Takes the place of daemon/rpc/rpc.c, and through the linker's --wrap of a few more calls. */
-#include "tests/fuzz/outside.h"
+/* Takes the place of daemon/rpc/rpc.c and, through the linker's --wrap, of a few more functions. */
+#include "tests/fuzz/mocks.h"
 
 #include <netdb.h>
 #include <sys/socket.h>
@@ -86,7 +86,7 @@ void rpc_server_close(struct rpc_server *server) {
 }
 
 /* A call is a block of memory, so the sanitizer insists on exactly one answer. */
-void outside_call(const char *method, struct span request) {
+void mock_incoming_call(const char *method, struct span request) {
     if (newest)
         newest->service.handler(newest->service.context, malloc(1), method, request);
 }
@@ -139,7 +139,7 @@ void rpc_cancel(struct rpc_outgoing *call) {
     free(call);
 }
 
-void outside_reply(struct span bytes) {
+void mock_coordinator_reply(struct span bytes) {
     struct rpc_outgoing *call;
     TAILQ_FOREACH(call, &calls, link)
         if (call->pushes)
