@@ -130,10 +130,10 @@ def received_messages(start_daemon, folder, nodes, work):
     places = [folder / f"{work.__name__}-{node}" for node in range(nodes)]
     for place in places:
         place.mkdir()
-        (place / "heard").touch()
+        (place / "received").touch()
     daemons = [start_daemon(program=INSTRUMENTED, DCPD_TEST_FAULTS=str(place)) for place in places]
     Ranks(nodes, lambda rank: work(folder / work.__name__), spread_over(daemons)).results()
-    return [(place / "heard").read_bytes() for place in places]
+    return [(place / "received").read_bytes() for place in places]
 
 
 def save_and_load(folder):
