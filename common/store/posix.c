@@ -442,29 +442,44 @@ int posix_open_child(int parent, const char *name, unsigned flags, mode_t folder
     return r;
 }
 
-/* Opens the path, and goes up only if that fails, since most often just the last folder is missing.
- * Truncates `path`. */
-static int open_from_the_end(char *path, unsigned flags, int access, uint32_t *created) {
+static int open_plainly(const char *path, int access) {
     int folder = (int)TEMP_FAILURE_RETRY(open(path, access | O_DIRECTORY | O_CLOEXEC));
-    if (folder >= 0 || errno != ENOENT)
-        return folder >= 0 ? folder : -errno;
+    return folder >= 0 ? folder : -errno;
+}
+
+/* Closes `parent`, which may be an error code. */
+static int open_last_part(int parent, const char *name, unsigned flags, uint32_t *created) {
+    if (parent < 0)
+        return parent;
+    int folder = posix_open_child(parent, name, flags, 0777, created);
+    close(parent);
+    return folder;
+}
+
+/* Opens the path through its parent, and goes further up only if that fails, since most often just
+ * the last folder is missing. Truncates `path`. */
+static int open_from_the_end(char *path, unsigned flags, uint32_t *created) {
     for (size_t end = strlen(path); end > 1 && path[end - 1] == '/'; end--)
         path[end - 1] = '\0';
     char *slash = strrchr(path, '/');
     if (!slash || slash == path)
         return posix_open_child(AT_FDCWD, path, flags, 0777, created);
     *slash = '\0';
-    int parent = open_from_the_end(path, flags, O_PATH, created);
-    if (parent < 0)
-        return parent;
-    folder = posix_open_child(parent, slash + 1, flags, 0777, created);
-    close(parent);
-    return folder;
+    int parent = open_plainly(path, O_PATH);
+    int folder = open_last_part(parent, slash + 1, flags, created);
+    if (folder != -ENOENT || (parent >= 0 && !(flags & FOLDER_CREATE)))
+        return folder;
+    return open_last_part(open_from_the_end(path, flags, created), slash + 1, flags, created);
 }
 
 int posix_open_path(const char *path, unsigned flags, uint32_t *created) {
+    /* A node's cache may still have a folder that another node has removed. Opening it would
+     * succeed, whereas mkdir() asks the server. So a folder to write to is always made first. */
+    int r = flags & FOLDER_CREATE ? -ENOENT : open_plainly(path, O_RDONLY);
+    if (r != -ENOENT)
+        return r;
     char *copy = strdup(path);
-    int r = copy ? open_from_the_end(copy, flags, O_RDONLY, created) : -ENOMEM;
+    r = copy ? open_from_the_end(copy, flags, created) : -ENOMEM;
     free(copy);
     return r;
 }

@@ -4,6 +4,7 @@ seems to the others to be another machine."""
 # ruff: noqa: F401 (the tests that are imported run here once more)
 import contextlib
 import os
+import shutil
 import signal
 
 import dcpd
@@ -69,6 +70,26 @@ def test_ranks_save_and_load_across_nodes_in_spite_of_cached_misses(nodes, tmp_p
             assert_same(state, state_at(step, dim=1, rows=rows))
 
     assert len(os.listdir(tmp_path / "new" / "folder")) == 5
+
+
+@pytest.mark.parametrize("gone", ["run/step", "run"])
+def test_a_save_makes_a_folder_again_that_another_node_has_removed(daemon, tmp_path, gone):
+    folder = tmp_path / "run" / "step"
+    folder.mkdir(parents=True)
+    seen, removed = FORK.Event(), FORK.Event()
+
+    def save(rank):
+        assert folder.is_dir()
+        seen.set()
+        assert removed.wait(60)
+        dcpd.save(state_at(1), folder)
+
+    saving = Ranks(1, save, served_by(daemon))
+    assert seen.wait(60)
+    shutil.rmtree(tmp_path / gone)
+    removed.set()
+    saving.results()
+    assert (folder / "manifest.dcpd").exists()
 
 
 @pytest.mark.parametrize("tries", [2, pytest.param(71, marks=LONG)])
