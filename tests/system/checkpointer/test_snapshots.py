@@ -105,6 +105,25 @@ def test_a_snapshot_without_room_is_skipped_and_the_last_one_stays(start_daemon,
     assert daemon.status()["memory"]["held"] <= 5 << 20
 
 
+def test_a_save_that_waits_for_memory_goes_on_when_the_one_before_is_durable(start_daemon, tmp_path):
+    """The earlier save's buffer is never released, since it stays as a snapshot."""
+    daemon = start_daemon("--memory", "5M")
+
+    def loop(rank):
+        state = state_at(1)
+        with dcpd.Checkpointer(tmp_path, state, memory_every=100) as saver:
+            saver.save(1)
+            state |= state_at(2, rows=900)
+            saver.save(2).result()
+
+    daemon.stall("pwrite", "step-")
+    ranks = Ranks(1, loop)
+    wait_until(lambda: [job["waits"] for job in daemon.status()["jobs"]] == [1])
+    daemon.mend()
+    ranks.results()
+    assert dcpd.steps(tmp_path) == [1, 2]
+
+
 def test_slow_storage_makes_the_trainer_wait_and_says_so(start_daemon, tmp_path):
     daemon = start_daemon("--memory", "5M")
 
