@@ -79,9 +79,10 @@ static const char *waiting_for_space(const struct round *round,
         return NULL;
     unsigned earlier = 0;
     const struct member_round *other;
+    /* A save counts until it is released, since only then is its retention queued. */
     ROUNDS_FOREACH(other, round->job)
-    earlier += other->sequence < round->core.sequence && !member_round_has_outcome(other) &&
-               member_round_has_action(other, PB__ROOT_CALL__ACTION__SAVE);
+        earlier += other->sequence < round->core.sequence && other->state.phase != MEMBER_OVER &&
+                   member_round_has_action(other, PB__ROOT_CALL__ACTION__SAVE);
     if (earlier >= SAVES_WRITTEN_AT_ONCE)
         return "storage to finish earlier saves";
     return maintenance_is_deleting(cache->maintenance) ? "the deletion of old checkpoints" : NULL;

@@ -56,8 +56,8 @@ static int open_destination(void *link, uint64_t sequence, struct destination **
                             struct error *err) {
     struct member_round *each;
     ROUNDS_FOREACH(each, job_of_context(link))
-    if (each->sequence == sequence && round_of(each)->folder.held)
-        break;
+        if (each->sequence == sequence && round_of(each)->folder.held)
+            break;
     if (!each)
         return error_set(err, -ECANCELED, "the coordinator's own node has left the round");
     struct round *round = round_of(each);
@@ -112,6 +112,7 @@ static int identify(struct destination *destination, struct checkpoint_id *id, s
 static void cancel_commit(struct destination *destination) {
     if (destination->commit)
         commit_cancel(destination->store, &checkpoint_format, destination->id, NULL);
+    close_folder(destination);
 }
 
 static int export_committed(const struct destination *destination, struct error *err) {

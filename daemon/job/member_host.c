@@ -187,9 +187,9 @@ static struct round_wait wait_for(const char *what, uint64_t progress_ms) {
 static bool follows_other_node(const struct round *round) {
     const struct member_round *other;
     ROUNDS_FOREACH(other, round->job)
-    if (other->sequence <= round->core.sequence && !other->state.failed &&
-        commit_awaits_other_node(round_of(other)))
-        return true;
+        if (other->sequence <= round->core.sequence && !other->state.failed &&
+            commit_awaits_other_node(round_of(other)))
+            return true;
     return false;
 }
 

@@ -54,9 +54,9 @@ static const struct round *earlier_plain_save(const struct round *round) {
     if (is_finding(round))
         TAILQ_FOREACH(job, &round->job->jobs->all, in_jobs)
             ROUNDS_FOREACH(each, job)
-    if (round_of(each)->times.called <= round->times.called &&
-        is_plain_save_to(round_of(each), round->folder.store->path))
-        return round_of(each);
+                if (round_of(each)->times.called <= round->times.called &&
+                    is_plain_save_to(round_of(each), round->folder.store->path))
+                    return round_of(each);
     return NULL;
 }
 

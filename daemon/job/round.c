@@ -18,8 +18,8 @@ void rounds_wake_awaiting(struct jobs *jobs) {
     struct member_round *each;
     TAILQ_FOREACH(job, &jobs->all, in_jobs)
         ROUNDS_FOREACH(each, job)
-    if (round_of(each)->awaiting)
-        round_wake(round_of(each));
+            if (round_of(each)->awaiting)
+                round_wake(round_of(each));
 }
 
 void round_fail(struct round *round, const struct error *cause) {

@@ -112,9 +112,9 @@ static int check_budget(const struct round *round, struct error *err) {
 static bool follows_unwritten_save(const struct round *round) {
     const struct member_round *earlier;
     ROUNDS_FOREACH(earlier, round->job)
-    if (earlier->sequence < round->core.sequence && member_round_is_open_save(earlier) &&
-        earlier->state.reached != MEMBER_FINISHED && !member_round_in_memory(earlier))
-        return true;
+        if (earlier->sequence < round->core.sequence && member_round_is_open_save(earlier) &&
+            earlier->state.reached != MEMBER_FINISHED && !member_round_in_memory(earlier))
+            return true;
     return false;
 }
 

@@ -91,9 +91,9 @@ static const struct member_round *last_open_save(const struct job *job, uint64_t
                                                  uint64_t last) {
     const struct member_round *each, *found = NULL;
     ROUNDS_FOREACH(each, job)
-    if (member_round_is_open_save(each) && each->sequence >= first && each->sequence <= last &&
-        (!found || each->sequence > found->sequence))
-        found = each;
+        if (member_round_is_open_save(each) && each->sequence >= first && each->sequence <= last &&
+            (!found || each->sequence > found->sequence))
+            found = each;
     return found;
 }
 
@@ -143,8 +143,8 @@ void save_trigger_flush(struct jobs *jobs, const Dcpd__FlushRequest *request,
 static void fail_uncalled(struct job *job, const struct error *cause) {
     struct waiter *waiter, *next;
     WAITERS_FOREACH(waiter, &job->node->waiters, job, next)
-    if (waiter->waiting != FOR_ROUNDS)
-        finish(job, waiter, NULL, cause);
+        if (waiter->waiting != FOR_ROUNDS)
+            finish(job, waiter, NULL, cause);
 }
 
 void save_trigger_set_step_page(struct trainer *trainer, int descriptor) {
@@ -314,7 +314,7 @@ void save_trigger_tick(struct job *job) {
 bool save_trigger_busy(const struct job *job) {
     const struct waiter *waiter, *next;
     WAITERS_FOREACH(waiter, &job->node->waiters, job, next)
-    if (waiter->waiting == FOR_TARGET)
-        return true;
+        if (waiter->waiting == FOR_TARGET)
+            return true;
     return job->holding_steps;
 }

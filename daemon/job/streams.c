@@ -374,9 +374,9 @@ static void send_progress(const struct round *round) {
 void streams_tell_progress(const struct job *job) {
     const struct member_round *each;
     ROUNDS_FOREACH(each, job)
-    if (each->kind == KIND_LOAD && each->state.phase <= MEMBER_FINISHED &&
-        round_of(each)->streams.at)
-        send_progress(round_of(each));
+        if (each->kind == KIND_LOAD && each->state.phase <= MEMBER_FINISHED &&
+            round_of(each)->streams.at)
+            send_progress(round_of(each));
 }
 
 struct shown streams_slowest_copy(const struct round *round) {

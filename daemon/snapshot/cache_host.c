@@ -85,8 +85,8 @@ static void flush_answered(struct cache_policy *policy, uint64_t number, const s
     struct snapshot_cache *cache = cache_of(policy);
     struct waiter *waiter, *next;
     WAITERS_FOREACH(waiter, &cache->node->waiters, cache, next)
-    if (waiter->flush_number && waiter->flush_number <= number)
-        cache_answer(cache, waiter, err);
+        if (waiter->flush_number && waiter->flush_number <= number)
+            cache_answer(cache, waiter, err);
 }
 
 /* No coordinator will answer the waiters any more, so they wait until the cache is idle. */
@@ -94,7 +94,7 @@ static void detach(struct cache_policy *policy) {
     struct snapshot_cache *cache = cache_of(policy);
     struct waiter *waiter, *next;
     WAITERS_FOREACH(waiter, &cache->node->waiters, cache, next)
-    waiter->flush_number = 0;
+        waiter->flush_number = 0;
     staging_pool_disown(cache->caches->staging_pool, policy->member, IDLE_BUFFERS_MS);
     cache->coordinator_host = NULL;
     replication_cancel(cache);
@@ -109,7 +109,7 @@ static void idle(struct cache_policy *policy, bool released) {
     }
     struct waiter *waiter, *next;
     WAITERS_FOREACH(waiter, &cache->node->waiters, cache, next)
-    cache_answer(cache, waiter, &policy->flush_error);
+        cache_answer(cache, waiter, &policy->flush_error);
     cache->caches->changed(cache->caches->context);
 }
 
