@@ -105,7 +105,7 @@ def test_a_snapshot_without_room_is_skipped_and_the_last_one_stays(start_daemon,
     assert daemon.status()["memory"]["held"] <= 5 << 20
 
 
-def test_a_save_that_waits_for_memory_goes_on_when_the_one_before_is_durable(start_daemon, tmp_path):
+def test_a_save_stops_waiting_for_memory_once_the_last_is_durable(start_daemon, tmp_path):
     """The earlier save's buffer is never released, since it stays as a snapshot."""
     daemon = start_daemon("--memory", "5M")
 
