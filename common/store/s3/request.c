@@ -251,10 +251,17 @@ static bool is_one_of(const char *code, const char *const *codes) {
 
 #define IS_ONE_OF(code, ...) is_one_of(code, (const char *const[]){__VA_ARGS__, NULL})
 
+/* What the earlier attempts at one request have done. */
+struct history {
+    uint64_t first_sent_ms;
+    bool explained; /* has asked why a HEAD failed */
+    bool renewed;   /* has met expired credentials */
+};
+
 /* Returns TRY_AGAIN for a transient failure, and otherwise a negative errno. With TRY_AGAIN, *code
  * is the explained error to report if the retries run out. */
 static int classify_failure(struct s3_session *session, const struct s3_route *route,
-                            const struct attempt *attempt, int *code) {
+                            const struct attempt *attempt, struct history *history, int *code) {
     const char *bucket = s3_session_bucket(session), *name = attempt->code;
     struct shown shown = show_text(span_of(name));
     int status = attempt->status;
@@ -279,7 +286,10 @@ static int classify_failure(struct s3_session *session, const struct s3_route *r
         *code =
             error_explain(-EKEYEXPIRED, "the AWS credentials have expired, and no new ones were "
                                         "found; use a profile or a role, which can be renewed");
-        return s3_session_service_state(session)->authorized ? TRY_AGAIN : *code;
+        /* A job that has been working waits for new credentials. A new one looks for them once. */
+        bool retry = s3_session_service_state(session)->authorized || !history->renewed;
+        history->renewed = true;
+        return retry ? TRY_AGAIN : *code;
     }
     if (status == 301 || status == 307 ||
         IS_ONE_OF(name, "AuthorizationHeaderMalformed", "InvalidRegion",
@@ -319,8 +329,7 @@ static int explain_head(struct s3_session *session) {
 }
 
 static int try_once(struct s3_session *session, const struct s3_request *request,
-                    struct s3_response *response, uint64_t *first_sent, bool *explained,
-                    int *code) {
+                    struct s3_response *response, struct history *history, int *code) {
     struct s3_service_state *service = s3_session_service_state(session);
     struct s3_route route;
     int r = s3_session_route(session, &route);
@@ -331,19 +340,19 @@ static int try_once(struct s3_session *session, const struct s3_request *request
     struct attempt attempt = {.request = request, .response = response};
     buffer_free(&response->body);
     *response = (struct s3_response){0};
-    *first_sent = *first_sent ? *first_sent : now_ms();
+    history->first_sent_ms = history->first_sent_ms ? history->first_sent_ms : now_ms();
     send_attempt(session, &route, &attempt);
     if (attempt.status)
         service->reachable = true;
     bool lacks_reason = strcmp(request->method, "HEAD") == 0 &&
                         (attempt.status == 301 || attempt.status == 400 || attempt.status == 403);
-    if (lacks_reason && !*explained) {
-        *explained = true;
+    if (lacks_reason && !history->explained) {
+        history->explained = true;
         r = explain_head(session);
         *code = -ECOMM;
         r = r < 0 && r != -EACCES ? r : TRY_AGAIN;
     } else if (attempt.library_error) {
-        r = classify_failure(session, &route, &attempt, code);
+        r = classify_failure(session, &route, &attempt, history, code);
     } else if (request->into && attempt.received != request->expected) {
         r = attempt.received < request->expected
                 ? -ENODATA
@@ -358,8 +367,8 @@ static int try_once(struct s3_session *session, const struct s3_request *request
 
 int s3_send(struct s3_session *session, const struct s3_request *request,
             struct s3_response *response) {
-    uint64_t started = now_ms(), pause_ms = FIRST_PAUSE_MS, first_sent = 0;
-    bool explained = false;
+    uint64_t started = now_ms(), pause_ms = FIRST_PAUSE_MS;
+    struct history history = {0};
     struct s3_service_state *service = s3_session_service_state(session);
     bool just_gave_up =
         service->given_up_ms && service->given_up_ms + NO_RETRY_AFTER_GIVING_UP_MS > started;
@@ -371,15 +380,15 @@ int s3_send(struct s3_session *session, const struct s3_request *request,
         struct s3_response condition;
         int code = 0,
             r = request->only_while ? s3_head(session, request->only_while, &condition) : 0;
-        if (r < 0 ||
-            (r = try_once(session, request, response, &first_sent, &explained, &code)) != TRY_AGAIN)
+        if (r < 0 || (r = try_once(session, request, response, &history, &code)) != TRY_AGAIN)
             return r;
         /* The retries end before the round's own deadline, so that the round's error names the
          * cause. */
         uint64_t retry_limit_ms = s3_session_timeout_ms(session) * 3 / 4;
         /* Finding the credentials may have taken seconds. */
         if (!service->reachable)
-            retry_limit_ms = MIN(retry_limit_ms, first_sent - started + UNREACHABLE_TIMEOUT_MS);
+            retry_limit_ms =
+                MIN(retry_limit_ms, history.first_sent_ms - started + UNREACHABLE_TIMEOUT_MS);
         if (just_gave_up || now_ms() + pause_ms > started + retry_limit_ms) {
             service->given_up_ms = now_ms();
             return code;

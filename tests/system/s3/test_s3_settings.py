@@ -65,6 +65,13 @@ def test_credentials_are_renewed_during_an_upload(daemon, bucket, role):
     assert_loads(bucket.url, rows=THREE_PARTS)
 
 
+def test_credentials_that_expire_before_their_first_use_are_renewed(daemon, bucket, role):
+    bucket.relay.inject("expired", times=1)
+    run(1, bucket.url, 1, every=1)
+    assert bucket.relay.requests("^fault expired")
+    assert_stored(bucket.url, [1])
+
+
 def test_credentials_last_for_a_flush_and_show_nowhere(daemon, bucket, role):
     def fail_from_now_on(rank):
         await_root(daemon, snapshots=[2])
