@@ -38,6 +38,11 @@ def file_system() -> Any:
             "dcpd's framework integrations need s3fs for an s3:// URL; install dcpd[s3]",
             errno.ENOTSUP,
         ) from error
+    if not s3fs.__version__.startswith("20"):
+        raise CheckpointError(
+            f"s3fs {s3fs.__version__} is too old for dcpd's integrations; install dcpd[s3]",
+            errno.ENOTSUP,
+        )
     # The daemon changes the bucket without s3fs knowing, so a cached listing would be wrong.
     return s3fs.S3FileSystem(use_listings_cache=False)
 
