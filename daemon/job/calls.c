@@ -76,8 +76,7 @@ static int accept_call(struct round *round, struct call *call, int descriptor, s
         return error_set(err, -EINVAL,
                          "it called a %s of %s while another rank called a %s of %s; every rank "
                          "must make the same calls, or pass no_dist=True to act alone",
-                         ops->name,
-                         body->folder ? show_text(from_binary(body->folder->path)).text : "?",
+                         ops->name, show_text(from_binary(body->folder->path)).text,
                          round->ops->name, round->folder.store->path);
     r = root_access_check_call(round, call, err);
     return r == 0 && ops == &save_ops ? check_values(call, err) : r;
@@ -144,10 +143,15 @@ void calls_receive(struct trainer *trainer, struct incoming_call incoming) {
     }
 
     struct error err;
-    if (incoming.refusal)
+    int r = incoming.refusal ? error_copy(&err, incoming.refusal)
+            : !body->folder  ? error_set(&err, -EBADMSG, "a request came without its folder")
+                             : 0;
+    if (r < 0)
         close_in_background(incoming.folder);
-    if (incoming.refusal || accept_call(round, call, incoming.folder, &err) < 0) {
-        round_fail_for_rank(round, call->rank, incoming.refusal ? incoming.refusal : &err);
+    else
+        r = accept_call(round, call, incoming.folder, &err);
+    if (r < 0) {
+        round_fail_for_rank(round, call->rank, &err);
         export_free(incoming.export);
     } else if (round->ops == &save_ops) {
         save_add_call(round->save, body->folder->created, incoming.export);

@@ -40,9 +40,9 @@ int64_t newest_durable(void) {
 
 static bool some_node_has(const struct snapshot *like, uint32_t rank, const struct node *without) {
     for (uint32_t i = 0; i < world.node_count; i++) {
-        const struct snapshot *snapshot =
-            snapshots_find(&world.nodes[i].machine->cache, like->step.id);
-        if (&world.nodes[i] != without && snapshot && snapshot_find_buffer(snapshot, rank))
+        const struct node *node = &world.nodes[i];
+        const struct snapshot *snapshot = snapshots_find(&node->machine->cache, like->step.id);
+        if (snapshot && snapshot_find_buffer(snapshot, rank) && !(without && node == without))
             return true;
     }
     return false;

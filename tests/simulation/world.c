@@ -35,6 +35,8 @@ void world_begin(uint32_t machine_count, unsigned trouble) {
                            .machines = new_array(machine_count, sizeof *world.machines),
                            .machine_count = machine_count,
                            .root_id = 1};
+    if (!world.machines)
+        abort();
     for (uint32_t i = 0; i < machine_count; i++)
         start_machine(&world.machines[i]);
 }

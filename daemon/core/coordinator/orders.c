@@ -4,7 +4,8 @@
 void send_order(const struct coordinator *coordinator, const struct member_record *member,
                 const Pb__Order *order) {
     const struct member_record *first = member ? member : coordinator->members.at;
-    for (size_t i = 0; i < (member ? 1 : coordinator->members.count); i++)
+    size_t count = member ? 1 : coordinator->members.count;
+    for (size_t i = 0; first && i < count; i++)
         if (!first[i].lost)
             coordinator->host->send(coordinator->context, first[i].peer, order);
 }
