@@ -1,5 +1,6 @@
 add_library(floors MODULE floors.c)
-target_link_libraries(floors PRIVATE dcpd_cuda)
+target_link_libraries(floors PRIVATE dcpd_copy dcpd_net)
+target_link_options(floors PRIVATE LINKER:--no-undefined)
 add_executable(plan-bench plan.c)
 target_link_libraries(plan-bench PRIVATE dcpd_daemon)
 add_executable(commit-bench commit.c)
