@@ -274,10 +274,9 @@ static void release(struct stream *stream, bool tainted) {
 }
 
 /* A rank with a single core stalls whenever checksums and writes take that core. On such a node
- * they therefore wait until the copy is over, if it is going to be quick. */
+ * they therefore wait until the copy is over, unless the copy needs them to make room. */
 static bool yields_to_copy(const struct round *round, const struct stream *stream) {
     return stream->files.writing && round->job->node->cpus < 2 * round->calls.count &&
-           stream->allocation->staging->touched &&
            stream->allocation->ring_size >= stream->files.stream_size &&
            !round->calls.at[0]->body->gpu && !streams_copied(round);
 }
