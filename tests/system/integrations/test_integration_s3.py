@@ -302,8 +302,7 @@ def test_the_trainer_keeps_and_loads_the_best_model(daemon, bucket, tmp_path, on
     assert checkpoints_in(bucket) == ["checkpoint-4"]
     state = json.loads(bucket.get("run/checkpoint-4/trainer_state.json"))
     assert state["best_model_checkpoint"] == bucket.url / "run/checkpoint-4"
-    in_state = {"optimizer.pt", "scheduler.pt", "rng_state.pth"}
-    files = set(os.listdir(tmp_path / "checkpoint-4")) - in_state
+    files = set(os.listdir(tmp_path / "checkpoint-4")) - {"rng_state.pth"}
     assert set(bucket.names("run/checkpoint-4")) == (files if only_model else files | {"dcpd"})
 
 
@@ -339,7 +338,7 @@ def test_the_trainer_skips_damage_and_resumes_from_any_url(daemon, bucket, tmp_p
     kind = trainer_with(bucket.url / "other")
     train(kind, tmp_path / "other", killed_after=5, **run)
     assert train(kind, tmp_path / "other", killed_after=1, **run) is None
-    aside = bucket.url / "other/_dcpd/set-aside"
+    aside = bucket.url / "other/_dcpd/set-aside-1"
     assert train(kind, tmp_path / "other", resume=aside, **run) == (expected, [6, 7, 8, 9, 10])
 
 

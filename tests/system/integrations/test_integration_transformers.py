@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pickle
 import random
 import shutil
 import subprocess
@@ -141,8 +142,9 @@ def test_a_checkpoint_has_the_usual_files_and_resumes_from_anywhere(daemon, tmp_
     expected, _ = train(PLAIN, tmp_path / "plain")
     train(Trainer, tmp_path / "out")
     ours, theirs = (tmp_path / name / "checkpoint-6" for name in ("out", "plain"))
-    in_state = {"optimizer.pt", "scheduler.pt", "rng_state.pth"}
-    assert set(os.listdir(ours)) == set(os.listdir(theirs)) - in_state | {"dcpd"}
+    assert set(os.listdir(ours)) == set(os.listdir(theirs)) - {"rng_state.pth"} | {"dcpd"}
+    with pytest.raises(pickle.UnpicklingError, match=r"use dcpd\.integrations\.transformers"):
+        train(PLAIN, tmp_path / "stock", resume=ours)
     assert opened(ours) == opened(theirs) and progress(ours) == progress(theirs)
     shutil.copytree(ours, tmp_path / "copy")
     shutil.rmtree(tmp_path / "out")
@@ -329,11 +331,12 @@ def test_a_run_that_starts_elsewhere_leaves_the_snapshots_behind(daemon, tmp_pat
     train(Trainer, tmp_path, resume=tmp_path / "checkpoint-3", killed_after=4, **run)
     expected, steps = train(Trainer, tmp_path, resume=True, **run)
     assert steps == [5, 6, 7, 8]
-    aside = tmp_path / "_dcpd/set-aside"
+    aside = tmp_path / "_dcpd/set-aside-1"
     assert train(Trainer, tmp_path / "other", resume=aside, **run) == (expected, [6, 7, 8])
     train(Trainer, tmp_path / "other", killed_after=2, **run)
     train(Trainer, tmp_path / "other", killed_after=1, **run)
-    aside = tmp_path / "other/_dcpd/set-aside"
+    train(Trainer, tmp_path / "other", killed_after=1, **run)
+    aside = tmp_path / "other/_dcpd/set-aside-1"
     assert train(Trainer, tmp_path / "other", resume=aside, **run)[1] == [3, 4, 5, 6, 7, 8]
 
 

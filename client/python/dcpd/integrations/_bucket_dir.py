@@ -126,10 +126,10 @@ class BucketDir(CheckpointDir):
         for old in [number for number in steps(self.root) if number <= step][:-1]:
             _bucket.remove_folder(f"{self.root}/step-{old}")
 
-    def empty_root(self, aside: str) -> None:
+    def empty_root(self) -> None:
         committed = steps(self.root)
         if committed and committed[-1] > self.last_checkpoint():
-            _bucket.remove_folder(f"{self.root}/{aside}")
+            aside = self._announce_aside(committed[-1], _bucket.entries(self.root))
             _bucket.copy_checkpoint(f"{self.root}/step-{committed[-1]}", f"{self.root}/{aside}")
         _bucket.remove_folder(self.root, lambda name: name.startswith("step-"))
         # Removing the root's id invalidates all its snapshots.

@@ -2,13 +2,16 @@
 
 import abc
 import collections
+import itertools
 import os
 import pathlib
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from .._messages import tell
 from .._pending import PendingSave
 from ._model_files import ModelFiles
 
@@ -55,9 +58,9 @@ class CheckpointDir(abc.ABC):
         on it."""
 
     @abc.abstractmethod
-    def empty_root(self, aside: str) -> None:
-        """Prepares the root for a run that does not continue it. The root's newest step is moved to
-        its subfolder `aside`, unless a checkpoint-N is as new."""
+    def empty_root(self) -> None:
+        """Prepares the root for a run that does not continue it. The root's newest step is set
+        aside, unless a checkpoint-N is as new."""
 
     @abc.abstractmethod
     def _publish(self, step: int) -> None:
@@ -66,6 +69,16 @@ class CheckpointDir(abc.ABC):
     @abc.abstractmethod
     def _rotate(self, step: int) -> None:
         """Applies save_total_limit after `step` has been published."""
+
+    def _announce_aside(self, step: int, taken: Container[str]) -> str:
+        """Returns a name in the root, not among those `taken`, for a step that is set aside."""
+        names = (f"set-aside-{number}" for number in itertools.count(1))
+        name = next(name for name in names if name not in taken)
+        tell(
+            f"this run does not continue the one in {self.path}, whose step {step} is kept in "
+            f"{self.root}/{name} until you delete that"
+        )
+        return name
 
     def is_linked_from_root(self, step: int) -> bool:
         """Whether a resume of the root finds this step in its checkpoint-N."""

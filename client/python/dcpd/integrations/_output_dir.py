@@ -112,10 +112,10 @@ class OutputDir(CheckpointDir):
             elif not path.exists():
                 path.unlink()
 
-    def empty_root(self, aside: str) -> None:
+    def empty_root(self) -> None:
         committed = steps(self.root)
         if committed and not self._step(committed[-1]).is_symlink():
-            shutil.rmtree(self._private / aside, ignore_errors=True)
+            aside = self._announce_aside(committed[-1], os.listdir(self._private))
             self._step(committed[-1]).rename(self._private / aside)
         for path in self._private.glob("step-*"):
             if path.is_symlink():

@@ -173,10 +173,7 @@ class Run:
         else:
             if self.root.resumed_from:
                 self.root.close_quietly(clean=True)
-                # The folder that this run is about to resume from must not be replaced.
-                resumes_aside = folder and pathlib.Path(folder).name == "set-aside"
-                aside = "set-aside-2" if resumes_aside else "set-aside"
-                self.on_first_rank(lambda: self.output.empty_root(aside))
+                self.on_first_rank(self.output.empty_root)
                 self.root = self._open_root()
                 self._newest_step()
             if not folder:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import transformers
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerCallback, TrainerState
 
 from .._errors import CheckpointError
@@ -49,6 +49,13 @@ _PRIVATE = {
 }
 # The mixin does not call super() in these methods, so a base class's additions would be lost.
 _REPLACED = ("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler")
+# transformers.Trainer resumes with a new optimizer, in silence, from a folder that lacks the
+# optimizer's files. So they are there, as a pickle that refers to a class which does not exist. The
+# error quotes its name.
+_UNLOADABLE_PICKLE = (
+    b"\x80\x02cthis checkpoint's optimizer is in its subfolder dcpd; to resume, use dcpd"
+    b"\nintegrations.transformers.Trainer\n."
+)
 # For the callbacks of Transformers, these functions say whether on_save() reads the checkpoint.
 _READS_CHECKPOINT: dict[str, Callable[[Any], Any]] = {
     "WandbCallback": lambda it: getattr(it, "_log_model", "checkpoint") == "checkpoint",
@@ -348,6 +355,9 @@ class TrainerMixin(_Base):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._dcpd_folder:
             super()._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
+            for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
+                pathlib.Path(output_dir, name).write_bytes(_UNLOADABLE_PICKLE)
 
     def _save_scaler(self, output_dir: str) -> None:
         if not self._dcpd_folder:
