@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # it trains in full.
 _PEFT_LEVELS = re.compile(r"(?<![^.])(base_layer|original_module)\.")
 _PEFT_COPY = re.compile(r"(?<![^.])modules_to_save\.[^.]+\.")
+_INDEPENDENT_INITIALIZATIONS = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def _outermost(module: torch.nn.Module, kind: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -34,6 +35,17 @@ def _outermost(module: torch.nn.Module, kind: type, prefix: str = "") -> Iterato
         return
     for name, child in module.named_children():
         yield from _outermost(child, kind, f"{prefix}{name}.")
+
+
+def _derived_adapters(node: Any) -> list[str]:
+    """Returns the PEFT adapters that were computed from the base weights, as DoRA's and PiSSA's
+    are. Other base weights under such an adapter would give a wrong model."""
+    return [
+        name
+        for name, config in getattr(node, "peft_config", {}).items()
+        if getattr(config, "use_dora", False)
+        or getattr(config, "init_lora_weights", True) not in _INDEPENDENT_INITIALIZATIONS
+    ]
 
 
 class _Model:
@@ -47,6 +59,7 @@ class _Model:
         self.copies: dict[Path, str] = {}
         """The paths of PEFT's copies of tensors, each with the name of its original."""
         self.adapters: list[Path] = []
+        self.derived_adapters = _derived_adapters(node)
         adapter_levels = {
             level
             for module in node.modules()
@@ -210,6 +223,13 @@ class Pretrained:
             if name in filled and not is_saved(path):
                 self._plan_copy(path, model.paths[name])
 
+        if self.source.strict and model.derived_adapters and not all(map(is_saved, model.adapters)):
+            raise CheckpointError(
+                f"{os.fsdecode(self.source.folder)} has base weights, but the adapter "
+                f"{listed(model.derived_adapters)} was computed from the model's present ones; "
+                "load the base model before get_peft_model(), or pass strict=False if you load "
+                "the adapter next"
+            )
         absent = {name for name, path in model.paths.items() if not is_saved(path)} - filled
         optional, unexpected = rules.ignored(absent)
         for path in (*(model.paths[name] for name in sorted(optional)), *model.adapters):

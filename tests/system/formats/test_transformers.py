@@ -259,6 +259,25 @@ def test_a_base_folder_loads_into_a_peft_model(daemon, tmp_path):
             dcpd.export(tmp_path / "saved", tmp_path / "out", copy_from=tmp_path / "hugging_face")
 
 
+@pytest.mark.parametrize("method", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_a_base_folder_is_refused_under_an_adapter_made_of_other_weights(daemon, tmp_path, method):
+    import peft
+
+    base = build("LlamaForCausalLM")
+    base.save_pretrained(tmp_path)
+
+    @on_ranks(1)
+    def _(rank):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], **method)
+        model = peft.get_peft_model(build("LlamaForCausalLM", 1), config)
+        before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        with raises("adapter 'default' was computed from .* before get_peft_model"):
+            dcpd.load(model, tmp_path)
+        assert_same(dict(model.state_dict()), before)
+        dcpd.load(model, tmp_path, strict=False)
+        assert_same(model.lm_head.weight.data, base.lm_head.weight.data)
+
+
 def test_an_export_opens_as_the_weights_that_were_saved(daemon, tmp_path):
     base, out = tmp_path / "base", tmp_path / "out"
     build("LlamaForCausalLM", 1).bfloat16().save_pretrained(base)
