@@ -189,6 +189,11 @@ int dcp_state_add_shard(dcp_state *state, int leaf, const struct dcp_shard *shar
  * shares such a file with the previous step if the bytes turn out to be the same. */
 int dcp_state_set_frozen(dcp_state *state, int leaf, int frozen);
 
+/* A save compares each tensor that several ranks hold whole, and keeps every rank's if they differ.
+ * Above 64 KiB it compares a sample, which suits the replicas of weights. This call has it compare
+ * every byte, at the cost of reading them before the save is sent. All ranks make the same call. */
+int dcp_state_compare_all_bytes(dcp_state *state, int leaf);
+
 /* Gives every shard a new address, in the order in which the shards were added. Reusing a state
  * this way spares libdcp and the daemons from planning again. */
 int dcp_state_set_data(dcp_state *state, void *const *data, size_t count);

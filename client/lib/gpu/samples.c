@@ -15,12 +15,20 @@ struct sampling {
     CUstream stream;
     uint8_t *sample;
     struct error *err;
+    uint64_t begin; /* the stream offset that goes to the start of `sample` */
 };
 
 static int queue_sample_rows(void *context, const struct rows *rows) {
     const struct sampling *sampling = context;
-    return gpu_copy_rows_async(rows, sampling->sample + rows->stream, true, sampling->stream,
-                               sampling->err);
+    return gpu_copy_rows_async(rows, sampling->sample + (rows->stream - sampling->begin), true,
+                               sampling->stream, sampling->err);
+}
+
+/* Waits even after a failure `r`, since the queued copies still write to the buffer. */
+static int finish_copies(const struct sampling *sampling, int r) {
+    struct error ignored;
+    int waited = CUDA_CALL(r < 0 ? &ignored : sampling->err, cuStreamSynchronize, sampling->stream);
+    return r < 0 ? r : waited;
 }
 
 static uint32_t source_of(const struct gpu_shards *gpu, uint32_t shard) {
@@ -30,7 +38,7 @@ static uint32_t source_of(const struct gpu_shards *gpu, uint32_t shard) {
 /* The source's context is current. */
 static int sample_source(const struct gpu_shards *gpu, uint32_t source, const vec_u32 *shards,
                          struct buffer *samples, struct error *err) {
-    struct sampling sampling = {gpu->sources.at[source].stream, samples->at, err};
+    struct sampling sampling = {gpu->sources.at[source].stream, samples->at, err, 0};
     size_t count = 0;
     for (size_t i = 0; i < shards->count; i++)
         count += source_of(gpu, shards->at[i]) == source;
@@ -47,12 +55,22 @@ static int sample_source(const struct gpu_shards *gpu, uint32_t source, const ve
             r = sample_walk(sample_for_digest(&memory), queue_sample_rows, &sampling);
         sampling.sample += sample_size(sample_for_digest(&memory));
     }
-    /* Wait even after a failure, since the queued copies still write to the buffer. */
-    struct error ignored;
-    int waited = CUDA_CALL(r < 0 ? &ignored : err, cuStreamSynchronize, sampling.stream);
+    r = finish_copies(&sampling, r);
     if (pinned)
         cuda.cuMemHostUnregister(samples->at);
-    return r < 0 ? r : waited;
+    return r;
+}
+
+int gpu_shard_read(const struct gpu_shards *gpu, uint32_t shard, const struct regions *stream,
+                   uint64_t begin, uint64_t end, uint8_t *out, struct error *err) {
+    uint32_t source = source_of(gpu, shard);
+    struct sampling sampling = {gpu->sources.at[source].stream, out, err, begin};
+    int r = cuda_enter(gpu->queues.at[source].context, err);
+    if (r < 0)
+        return r;
+    r = finish_copies(&sampling, regions_walk(stream, begin, end, queue_sample_rows, &sampling));
+    cuda_leave();
+    return r;
 }
 
 int queue_change_samples(const struct gpu_shards *gpu, uint32_t source,
@@ -69,7 +87,7 @@ int queue_change_samples(const struct gpu_shards *gpu, uint32_t source,
         state_shard_memory(gpu->state, shard, &memory);
         struct sampling sampling = {gpu->sources.at[source].stream,
                                     change_check->samples->data + change_check->starts.at[shard],
-                                    err};
+                                    err, 0};
         r = sample_walk(sample_for_changes(&memory), queue_sample_rows, &sampling);
     }
     return r;

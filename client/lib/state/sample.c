@@ -106,7 +106,7 @@ int sample_walk(struct sample sample, int (*visit)(void *, const struct rows *),
     return r;
 }
 
-static int gather(void *out, const struct rows *rows) {
+int gather_rows(void *out, const struct rows *rows) {
     for (uint64_t i = 0; i < rows->count; i++)
         memcpy((uint8_t *)out + rows->stream + i * rows->stream_pitch,
                (const void *)(uintptr_t)(rows->address + i * (uint64_t)rows->address_pitch),
@@ -115,5 +115,5 @@ static int gather(void *out, const struct rows *rows) {
 }
 
 void sample_gather(struct sample sample, uint8_t *out) {
-    sample_walk(sample, gather, out);
+    sample_walk(sample, gather_rows, out);
 }

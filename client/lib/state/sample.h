@@ -29,5 +29,8 @@ bool sample_is_in_place(struct sample sample);
  * the first negative result. */
 int sample_walk(struct sample sample, int (*visit)(void *, const struct rows *), void *context);
 
+/* A visitor that copies rows of host memory to `out`, at their offsets in the stream. */
+int gather_rows(void *out, const struct rows *rows);
+
 /* Copies the sample of a shard in host memory to `out`. */
 void sample_gather(struct sample sample, uint8_t *out);

@@ -25,6 +25,7 @@ void dcp_state_free(dcp_state *state) {
     for (size_t i = 0; i < state->values.count; i++)
         buffer_free(&state->values.at[i]);
     vec_free(&state->values);
+    vec_free(&state->compare_all);
     buffer_free(&state->packed);
     vec_free(&state->missing);
     free(state);
@@ -141,6 +142,17 @@ int dcp_state_set_frozen(dcp_state *state, int leaf, int frozen) {
         return r;
     state->layout.leaves.at[leaf].frozen = frozen != 0;
     buffer_free(&state->packed);
+    return 0;
+}
+
+int dcp_state_compare_all_bytes(dcp_state *state, int leaf) {
+    int r = check_leaf(state, leaf, false, last_error());
+    if (r < 0)
+        return r;
+    while (state->compare_all.count <= (size_t)leaf)
+        if (!vec_push(&state->compare_all, false))
+            return error_memory(last_error());
+    state->compare_all.at[leaf] = true;
     return 0;
 }
 

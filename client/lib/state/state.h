@@ -19,6 +19,7 @@ struct dcp_state {
     VEC(struct held_shard) held; /* for each shard, those of values included */
     VEC(int64_t) strides;
     VEC(struct buffer) values; /* for each leaf */
+    VEC(bool) compare_all;     /* for each leaf up to the last that has been marked */
     size_t tensor_shards, gpu_shards;
 
     struct buffer packed; /* the layout as a packed message; empty after a change */

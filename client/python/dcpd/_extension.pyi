@@ -88,6 +88,7 @@ class State:
         """`stream` is None for host memory. The shard gets its address later."""
 
     def set_frozen(self, leaf: int, /) -> None: ...
+    def compare_all_bytes(self, leaf: int, /) -> None: ...
     def set_packed_addresses(self, addresses: bytes, /) -> None:
         """Takes an array of pointers, one for each shard in the order of their adding."""
 

@@ -34,6 +34,8 @@ class Job:
         self.modules = ModuleFinder()
         # The latest state of libdcp's in which the frozen tensors have been marked.
         self.state_with_frozen: _native.State | None = None
+        # The same for the tensors that the ranks compare in full.
+        self.state_with_comparisons: _native.State | None = None
         # The previous save's layout signature, and its encoded TENSORS annotation.
         self.tensor_annotation: tuple[LayoutSignature, bytes] | None = None
         # The saves that also export, by the folder that they export to.

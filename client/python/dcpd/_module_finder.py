@@ -1,5 +1,6 @@
-"""Finds out which tensors of a state are buffers or frozen parameters, by searching all modules of
-this process. A state often has only the result of a state_dict(), which does not tell."""
+"""Finds out which tensors of a state are buffers, frozen parameters or unlike any parameter, by
+searching all modules of this process. A state often has only the result of a state_dict(), which
+does not tell."""
 
 import contextlib
 import gc
@@ -9,12 +10,14 @@ from typing import Any
 
 import torch
 
-from ._paths import Key, Path
+from ._paths import Key, Path, is_rank
 from ._shards import is_dtensor
 from ._subclass import plain_tensors_of
 
 # Frozen tensors get files of their own, which is not worthwhile below this size.
 _MIN_FROZEN_BYTES = 1 << 20
+# Up to this size, libdcp compares all of a tensor's bytes between the ranks in any case.
+_SMALL_TENSOR_BYTES = 64 << 10
 
 
 def _storage_of(tensor: Any) -> int | None:
@@ -52,6 +55,29 @@ class ModuleFinder:
         }
         storages = set(map(_storage_of, self._tensors("_buffers", plain))) - {None}
         return [path for path, leaf in plain.items() if storages and _storage_of(leaf) in storages]
+
+    def find_unlike_parameters(self, leaves: list[tuple[Path, Any]]) -> list[int]:
+        """Returns the positions of the large plain tensors that have no parameter's shape, and so
+        are not weights, moments or averages of weights. Such a tensor, a replay buffer for one, may
+        differ between the ranks in only a few elements."""
+        large = {
+            number: leaf.shape
+            for number, (path, leaf) in enumerate(leaves)
+            if isinstance(leaf, torch.Tensor)
+            and not is_dtensor(leaf)
+            and leaf.nbytes > _SMALL_TENSOR_BYTES
+            and not any(map(is_rank, path))
+        }
+        if not large:
+            return []
+        parameters = self._tensors("_parameters", (leaves[number][0] for number in large))
+        shapes = {
+            tensor.shape
+            for parameter in parameters
+            if not torch.nn.parameter.is_lazy(parameter)
+            for tensor in (parameter, *plain_tensors_of(parameter))
+        }
+        return [number for number, shape in large.items() if shape not in shapes]
 
     def find_frozen(self, leaves: list[tuple[Path, Any]]) -> list[int]:
         """Returns the positions of the leaves that are parameters with requires_grad=False."""

@@ -84,6 +84,13 @@ def _mark_frozen(job: Job, leaves: list[Leaf], state: _native.State) -> None:
             state.set_frozen(number)
 
 
+def _mark_comparisons(job: Job, leaves: list[Leaf], state: _native.State) -> None:
+    if job.state_with_comparisons is not state:
+        job.state_with_comparisons = state
+        for number in job.modules.find_unlike_parameters(leaves):
+            state.compare_all_bytes(number)
+
+
 def start_save(
     job: Job,
     state: Any,
@@ -121,6 +128,8 @@ def start_save(
                 lazy, bound = False, _bind(job, leaves, None)
             if in_root:
                 _mark_frozen(job, leaves, bound.state)
+            if job.world_size > 1:
+                _mark_comparisons(job, leaves, bound.state)
             find_change = bound.versions(leaves).find_change if lazy else None
         if in_root:
             request = job.client.save_step(bound.state, in_root, find_change)

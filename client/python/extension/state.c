@@ -159,6 +159,13 @@ static PyObject *state_set_frozen(PyObject *self, PyObject *arguments) {
     return none_or_error(dcp_state_set_frozen(state_of(self), leaf, true));
 }
 
+static PyObject *state_compare_all_bytes(PyObject *self, PyObject *arguments) {
+    int leaf;
+    if (!PyArg_ParseTuple(arguments, "i", &leaf))
+        return NULL;
+    return none_or_error(dcp_state_compare_all_bytes(state_of(self), leaf));
+}
+
 static PyObject *state_set_data(PyObject *self, PyObject *addresses) {
     char *bytes;
     Py_ssize_t size;
@@ -267,6 +274,7 @@ bool state_type_init(PyObject *module) {
         {"add_value", state_add_value, METH_O, NULL},
         {"add_shard", state_add_shard, METH_VARARGS, NULL},
         {"set_frozen", state_set_frozen, METH_VARARGS, NULL},
+        {"compare_all_bytes", state_compare_all_bytes, METH_VARARGS, NULL},
         {"set_packed_addresses", state_set_data, METH_O, NULL},
         {"set_value", state_set_value, METH_VARARGS, NULL},
         {"set_scaling", state_set_scaling, METH_VARARGS, NULL},

@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from dcpd._module_finder import ModuleFinder
 from driver import connect, views
 from harness import assert_same, dcpctl, die, numbered, on_ranks, raises, sharded
 from safetensors.torch import load_file
@@ -153,6 +154,38 @@ def test_what_differs_unmarked_is_kept_for_each_rank(nodes, tmp_path, apart):
         assert_same(own, 3 * numbered(300, 300, start=2))
 
 
+def test_a_single_element_that_differs_is_kept(daemon, tmp_path):
+    def tables(seed, rank):
+        """Each spans several of the parts in which libdcp hashes."""
+        rng, state = random.Random(seed), {}
+        for key in ("dense", "transposed", "sliced", "same"):
+            table = numbered(700, 600)
+            table[rng.randrange(700), rng.randrange(500)] += rank * (key != "same")
+            transposed = key == "transposed" or (key == "same" and rank)
+            state[key] = table.T.contiguous().T if transposed else table
+        return state | {"sliced": state["sliced"][:, :500]}
+
+    @on_ranks(2)
+    def _(rank):
+        for seed in range(6):
+            saved = tables(seed, rank)
+            dcpd.async_save(saved, tmp_path, lazy=seed % 2).result()
+            dcpd.load(state := zeroed(saved), tmp_path)
+            assert_same(state, saved)
+            assert_same(dcpd.read(tmp_path, "same"), {"same": numbered(700, 600)})
+
+
+def test_only_tensors_of_a_parameters_shape_are_compared_by_a_sample():
+    model = torch.nn.Sequential(torch.nn.Linear(200, 300), torch.nn.LazyLinear(3))
+    leaves = [
+        (("weight",), model[0].weight),
+        (("moment",), torch.zeros(300, 200)),
+        (("replay",), torch.zeros(200, 300)),
+        (("step",), b""),
+    ]
+    assert ModuleFinder().find_unlike_parameters(leaves) == [2]
+
+
 @pytest.mark.parametrize("form", ["module", "state_dict"])
 def test_the_buffers_of_modules_come_from_the_lowest_rank_after_a_resize(daemon, tmp_path, form):
     def build(seen):
@@ -199,7 +232,10 @@ def test_tensors_on_the_simulated_gpu_are_compared(simulator, daemon, tmp_path):
 
     def tensors(block):
         return (
-            views(block) | {f"step{n}": block[1050, n] for n in range(70)} | {"wide": block.T[:9]}
+            views(block)
+            | {f"step{n}": block[1050, n] for n in range(70)}
+            | {"wide": block.T[:9]}
+            | {"table": block[1200:1600], "same": block[1600:2000, 5:]}
         )
 
     def block_of(rank):
@@ -207,6 +243,7 @@ def test_tensors_on_the_simulated_gpu_are_compared(simulator, daemon, tmp_path):
         block[899, -1] += rank
         block[1050, 3] += rank
         block[-1, 8] += rank
+        block[1456, 789] += rank
         return block
 
     @on_ranks(2)
@@ -215,17 +252,21 @@ def test_tensors_on_the_simulated_gpu_are_compared(simulator, daemon, tmp_path):
         address = gpu.put(block)
         gpu.put_later(address, block_of(rank), 200_000)
         on_gpu = tensors(block)
-        on_host = {key: on_gpu.pop(key) for key in ("columns", "scalar", "wide") if rank == 0}
-        request = connect("attempt", rank, 2).save(
-            gpu.state(address, on_gpu, on_host), bytes(tmp_path)
-        )
+        on_host = {
+            key: on_gpu.pop(key) for key in ("columns", "scalar", "wide", "same") if rank == 0
+        }
+        native = gpu.state(address, on_gpu, on_host)
+        for number, (path, _) in enumerate(native.leaves()):
+            if path[0] in ("table", "same"):
+                native.compare_all_bytes(number)
+        request = connect("attempt", rank, 2).save(native, bytes(tmp_path))
         request.wait(dcpd._native.DONE)
         state = {key: torch.zeros_like(view) for key, view in tensors(block).items()}
         dcpd.load(state, tmp_path)
         assert_same(state, tensors(block_of(rank)))
         return request.names()
 
-    assert sorted(names[0]) == ["dense", "step3", "wide"]
+    assert sorted(names[0]) == ["dense", "step3", "table", "wide"]
 
 
 def test_a_function_makes_a_ranks_state_of_all_ranks(daemon, tmp_path, capfd):
