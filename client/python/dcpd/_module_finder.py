@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ._paths import Key, Path, is_rank
-from ._shards import is_dtensor
+from ._shards import is_dtensor, is_sharded
 from ._subclass import plain_tensors_of
 
 # Frozen tensors get files of their own, which is not worthwhile below this size.
@@ -64,7 +64,7 @@ class ModuleFinder:
             number: leaf.shape
             for number, (path, leaf) in enumerate(leaves)
             if isinstance(leaf, torch.Tensor)
-            and not is_dtensor(leaf)
+            and not (is_dtensor(leaf) or is_sharded(leaf))
             and leaf.nbytes > _SMALL_TENSOR_BYTES
             and not any(map(is_rank, path))
         }
