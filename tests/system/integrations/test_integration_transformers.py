@@ -143,8 +143,12 @@ def test_a_checkpoint_has_the_usual_files_and_resumes_from_anywhere(daemon, tmp_
     train(Trainer, tmp_path / "out")
     ours, theirs = (tmp_path / name / "checkpoint-6" for name in ("out", "plain"))
     assert set(os.listdir(ours)) == set(os.listdir(theirs)) - {"rng_state.pth"} | {"dcpd"}
-    with pytest.raises(pickle.UnpicklingError, match=r"use dcpd\.integrations\.transformers"):
-        train(PLAIN, tmp_path / "stock", resume=ours)
+
+    @launched(1)
+    def _(rank):
+        with pytest.raises(pickle.UnpicklingError, match=r"use dcpd\.integrations\.transformers"):
+            trainer_for(PLAIN, tmp_path / "stock").train(resume_from_checkpoint=ours)
+
     assert opened(ours) == opened(theirs) and progress(ours) == progress(theirs)
     shutil.copytree(ours, tmp_path / "copy")
     shutil.rmtree(tmp_path / "out")

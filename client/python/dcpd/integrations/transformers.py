@@ -5,6 +5,7 @@ import inspect
 import os
 import pathlib
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,13 @@ _READS_CHECKPOINT: dict[str, Callable[[Any], Any]] = {
     "ClearMLCallback": lambda it: getattr(it, "_log_model", True),
     "TrackioCallback": lambda it: False,
 }
+
+
+def _write_placeholder(path: pathlib.Path) -> None:
+    """Writes the least that torch.load() takes for a file of torch.save()."""
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", _UNLOADABLE_PICKLE)
+        archive.writestr("archive/version", "3")
 
 
 def _check_release() -> None:
@@ -357,7 +365,7 @@ class TrainerMixin(_Base):
             super()._save_optimizer_and_scheduler(output_dir)
         elif self.args.should_save:
             for name in (OPTIMIZER_NAME, SCHEDULER_NAME):
-                pathlib.Path(output_dir, name).write_bytes(_UNLOADABLE_PICKLE)
+                _write_placeholder(pathlib.Path(output_dir, name))
 
     def _save_scaler(self, output_dir: str) -> None:
         if not self._dcpd_folder:
