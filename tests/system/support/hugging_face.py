@@ -54,6 +54,8 @@ def launched(count, **deaths):
         common = {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
         return common | {name: str(value) for name, value in names.items() if count > 1}
 
+    # The ranks would inherit the world size that an earlier test has left in this process.
+    AcceleratorState._reset_state(reset_partial_state=True)
     return on_ranks(count, variables, **deaths)
 
 
