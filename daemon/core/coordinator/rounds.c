@@ -269,6 +269,9 @@ void rounds_receive(struct coordinator *coordinator, uint32_t number, Pb__Report
         shared_layout_unref(member->layout);
         member->layout = NULL;
         shared_layout_unpack(from_binary(report->joined->layout), &member->layout, &err);
+        /* The round keeps the report for its digests, and has no use for these bytes. */
+        free(report->joined->layout.data);
+        report->joined->layout = (ProtobufCBinaryData){0};
     }
     struct coordinator_round *round = find_or_open(coordinator, report);
     if (!round) {
