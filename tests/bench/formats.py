@@ -63,7 +63,7 @@ def check_export(out, tensors):
         with safe_open(out / places[name], "pt") as file:
             whole = file.get_tensor(name)
         own = whole.chunk(dist.get_world_size())[dist.get_rank()] if whole.dim() else whole
-        assert torch.equal(own, workloads.local_tensors(tensor)[0]), name
+        assert torch.equal(own, workloads.local(tensor)), name
 
 
 def time_exports(run, rounds, times):

@@ -260,18 +260,19 @@ def first_save(rank, options, port, results, name):
     leave(results, run.summary(1))
 
 
-def scheduled_saves(rank, options, port, results):
-    """A new Checkpointer, with a new daemon, that saves after each few seconds of training."""
+def scheduled_saves(rank, options, port, results, until_first):
+    """A new Checkpointer, with a new daemon, that saves after `until_first` seconds of training,
+    and then after each few seconds."""
     join(rank, options, port)
     run = Run(options, "dense", with_floors=False)
     folder = options.folder / "scheduled"
     with dcpd.Checkpointer(folder, run.state, every=2, keep=1) as checkpointer:
         for step in range(2, 10, 2):
             checkpointer.step(step - 1)
-            end = time.perf_counter() + TRAINING
+            end = time.perf_counter() + (until_first if step == 2 else TRAINING)
             while time.perf_counter() < end:
                 python_step()
-            name = "first save" if step == 2 else "later saves"
+            name = f"first save, after {until_first} s" if step == 2 else "later saves"
             run.times[name, "stall"].append(run.timed(checkpointer.step, step))
     run.measure_load("first save", contestants.Dcpd(), folder / f"step-{step}")
     del run.times["first save", "load"]

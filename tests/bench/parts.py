@@ -105,16 +105,22 @@ def first(options):
                 times[key] += seconds
     table = Table("the very first save of dense", found | {"times": times})
     times = collections.defaultdict(list)
-    for _ in range(options.rounds):
-        found, _ = run_ranks(measure.scheduled_saves, options)
+    # The longer wait is for machines that are slow to give a staging buffer its pages.
+    waits = (measure.TRAINING, 3 * measure.TRAINING)
+    for wait in waits * options.rounds:
+        found, _ = run_ranks(measure.scheduled_saves, options, wait)
         for key, seconds in found["times"].items():
             times[key] += seconds
     scheduled = Table("a Checkpointer's saves of dense", found | {"times": times})
-    warm = scheduled.median("first save", "stall") / scheduled.median("later saves", "stall")
+    later = scheduled.median("later saves", "stall")
+    firsts = {wait: scheduled.median(f"first save, after {wait} s", "stall") for wait in waits}
     return [table, scheduled], [
         *table.leads("stall", 1),
         *table.leads("durable", 1),
-        Ratio("a Checkpointer's first stall / its later ones", warm, 1.5),
+        *(
+            Ratio(f"a Checkpointer's stall after {wait} s / its later ones", stall / later, 1.5)
+            for wait, stall in firsts.items()
+        ),
     ]
 
 
