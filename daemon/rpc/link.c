@@ -34,13 +34,32 @@ static void deliver_order(struct work *work) {
     message_free(order);
 }
 
+static void report_lost_message(struct work *work) {
+    struct job_link *link = CONTAINER_OF(work, struct job_link, lost_message);
+    struct error err;
+    error_format(&err, -ENOMEM, 0, "dcpd on node %s ran out of memory", link->peers->node->name);
+    link->local_messages--;
+    link->local_message_lost = false;
+    link_give_up(link, &err);
+}
+
+/* The failure takes the lost message's place in the queue, so it cannot hit a much later call. */
+static void lose_message(struct job_link *link) {
+    if (link->local_message_lost)
+        return;
+    link->local_message_lost = true;
+    link->lost_message = (struct work){.done = report_lost_message};
+    link->local_messages++;
+    work_submit(link->peers->node->workers, &link->lost_message);
+}
+
 static void send_locally(struct job_link *link, const void *message,
                          void (*deliver)(struct work *)) {
     void *copy = message_copy(message);
     struct local_message *local = copy ? malloc(sizeof *local) : NULL;
     if (!local) {
         message_free(copy);
-        link->local_message_lost = true;
+        lose_message(link);
         return;
     }
     *local = (struct local_message){.work.done = deliver, .link = link, .message = copy};
@@ -124,13 +143,6 @@ void link_give_up(struct job_link *link, const struct error *cause) {
 }
 
 void link_tick(struct job_link *link, bool needed) {
-    if (link->local_message_lost) {
-        struct error err;
-        error_format(&err, -ENOMEM, 0, "dcpd on node %s ran out of memory",
-                     link->peers->node->name);
-        link->local_message_lost = false;
-        link_give_up(link, &err);
-    }
     if (link->uplink)
         uplink_tick(link->uplink, needed);
     downlinks_tick(link);

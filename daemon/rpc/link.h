@@ -38,6 +38,7 @@ struct job_link {
     uint32_t member_number;
     unsigned local_messages; /* on their way */
     bool local_message_lost;
+    struct work lost_message; /* queued while local_message_lost */
 
     TAILQ_ENTRY(job_link) in_peers;
 };
