@@ -15,6 +15,7 @@ struct arguments {
     /* For an export. */
     const char *key, *dtype, *max_file_size, *mapping, *copy_from;
     VEC(char *) renames;
+    bool assume_complete;
 
     /* For the doctor. */
     const char *size;

@@ -71,7 +71,8 @@ static int read_export_options(struct export_options *parsed, const struct argum
                                struct error *err) {
     struct dcp_export *options = &parsed->options;
     *options = (struct dcp_export){sizeof *options, arguments->words.at[2], arguments->key,
-                                   .copy_from = arguments->copy_from};
+                                   .copy_from = arguments->copy_from,
+                                   .flags = arguments->assume_complete ? DCP_ASSUME_COMPLETE : 0};
     for (size_t i = 0; i < arguments->renames.count; i++) {
         char *to = arguments->renames.at[i], *from = strsep(&to, "=");
         if (!vec_push(&parsed->renames, (struct dcp_rename){from, to}))

@@ -58,7 +58,8 @@ static const struct {
      "  --max-file-size SIZE  default 5GB\n"
      "  --mapping FILE        the files of tensors, from JSON: an index, or {name: number}\n"
      "  --rename OLD=NEW      a name, or the levels that names start with; may be repeated\n"
-     "  --copy-from DIR       copy config and tokenizer files from there\n",
+     "  --copy-from DIR       copy config and tokenizer files from there\n"
+     "  --assume-complete     no shard of PyTorch's HuggingFaceStorageWriter is missing\n",
      "dcpctl export --key model --dtype bf16 checkpoints/step-1000 out"},
 };
 

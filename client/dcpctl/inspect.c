@@ -58,11 +58,12 @@ static json_t *checkpoint_index_json(const struct checkpoint_index *checkpoint_i
             json_pack("{so sI ss}", "name", json_text(blobs_get(&checkpoint_index->names, leaf)),
                       "bytes", (json_int_t)value.size, "shown", show_value(value).text));
     }
-    return json_pack("{ss si ss si so so so}", "format", source_name(checkpoint_index->kind),
+    return json_pack("{ss si ss si sb so so so}", "format", source_name(checkpoint_index->kind),
                      "format_version", checkpoint_index->version, "created",
                      show_date(checkpoint_index->created_ms).text, "world_size",
-                     checkpoint_index->world_size, "files", files, "tensors", tensors, "values",
-                     values);
+                     checkpoint_index->world_size, "shapes_inferred",
+                     checkpoint_index->shapes_inferred, "files", files, "tensors", tensors,
+                     "values", values);
 }
 
 static void print_tables(struct store *folder, const struct checkpoint_index *checkpoint_index) {
@@ -94,6 +95,8 @@ static void print_tables(struct store *folder, const struct checkpoint_index *ch
                checkpoint_index->version);
     else
         printf("format:     %s\n", source_name(checkpoint_index->kind));
+    if (checkpoint_index->shapes_inferred)
+        puts("shapes:     inferred from the shards that are there, since the files record none");
     printf("contents:   %s; tensors: %zu, values: %zu, shard files: %zu\n", show_size(bytes).text,
            layout->leaves.count - value_count, value_count, checkpoint_index->files.count);
     struct table *tables[] = {&tensors, &values};

@@ -22,6 +22,7 @@ static const struct option flags[] = {
     {"mapping", required_argument, NULL, 'm'},
     {"rename", required_argument, NULL, 'r'},
     {"copy-from", required_argument, NULL, 'c'},
+    {"assume-complete", no_argument, NULL, 'C'},
     {"size", required_argument, NULL, 'S'},
     {"peer", required_argument, NULL, 'p'},
     {0},
@@ -48,7 +49,7 @@ static const struct command {
     {"copy", "", 2, 2, "takes two folders", .on_folder = command_copy},
     {"inspect", "", 1, 1, "takes one folder", .on_checkpoint = command_inspect},
     {"verify", "", 1, 1, "takes one folder", .on_checkpoint = command_verify},
-    {"export", "kdzmrc", 2, 2, "takes two folders", .on_checkpoint = command_export},
+    {"export", "kdzmrcC", 2, 2, "takes two folders", .on_checkpoint = command_export},
 };
 
 static int run_on_checkpoint(const struct command *command, const struct arguments *arguments,
@@ -170,6 +171,7 @@ static int parse_and_run(int argc, char **argv, struct arguments *arguments) {
     arguments->json = given['j'];
     arguments->wait = given['w'];
     arguments->stop = given['s'];
+    arguments->assume_complete = given['C'];
     if (given['v'])
         puts("dcpctl " DCPD_VERSION);
     return given['v'] ? 0 : run(arguments, given);

@@ -230,6 +230,11 @@ size_t dcp_state_missing(const dcp_state *state, const uint32_t **leaves);
  * not write it. */
 uint32_t dcp_state_saved_world_size(const dcp_state *state);
 
+/* Returns 1 if dcp_describe() has described the shards of PyTorch's HuggingFaceStorageWriter, which
+ * record no shapes. The described shapes then cover only the files that are there, so check them
+ * against your own. Otherwise returns 0. */
+int dcp_state_shapes_inferred(const dcp_state *state);
+
 /* For loads of quantized safetensors. `block_size` is the number of rows and columns under one
  * scale; 0 means what config.json says, or else 128. Scaled numbers are rounded to `through_dtype`
  * before the tensor's own dtype; 0 means no such rounding. */
@@ -357,8 +362,9 @@ struct dcp_file_index {
     uint32_t index; /* from 1 */
 };
 
-#define DCP_KEEP_WRAPPERS 1u  /* leave levels such as "_orig_mod." in the names */
-#define DCP_DISCARD_SOURCE 2u /* then remove the checkpoint, a folder within `out` */
+#define DCP_KEEP_WRAPPERS 1u   /* leave levels such as "_orig_mod." in the names */
+#define DCP_DISCARD_SOURCE 2u  /* then remove the checkpoint, a folder within `out` */
+#define DCP_ASSUME_COMPLETE 4u /* accept inferred shapes: see dcp_state_shapes_inferred() */
 
 /* Zero the struct, then set `size` and `out`. */
 struct dcp_export {

@@ -32,7 +32,7 @@ int export_message_init(struct export_message *export, const struct dcp_export *
     *export =
         (struct export_message){PB__EXPORT__INIT, .out.descriptor = -1, .copy_from.descriptor = -1};
     if (options->size < sizeof *options ||
-        options->flags & ~(DCP_KEEP_WRAPPERS | DCP_DISCARD_SOURCE))
+        options->flags & ~(DCP_KEEP_WRAPPERS | DCP_DISCARD_SOURCE | DCP_ASSUME_COMPLETE))
         return error_set(err, -EINVAL, "zero an export's options, and set their size");
     if (options->dtype && !dtype_is_float((unsigned)options->dtype))
         return error_set(err, -EINVAL, "an export can only be cast to a floating-point dtype");
@@ -44,6 +44,7 @@ int export_message_init(struct export_message *export, const struct dcp_export *
     message->max_file_size = options->max_file_size;
     message->keep_wrappers = (options->flags & DCP_KEEP_WRAPPERS) != 0;
     message->discard_source = (options->flags & DCP_DISCARD_SOURCE) != 0;
+    message->assume_complete = (options->flags & DCP_ASSUME_COMPLETE) != 0;
 
     int (*open)(struct open_folder *, const char *, bool, struct error *) =
         remote ? folder_name : folder_open;

@@ -53,6 +53,17 @@ static int check_out(struct store *out, struct store *source, struct error *err)
     return r;
 }
 
+static int check_shapes_known(const struct output *output, struct error *err) {
+    if (!output->checkpoint_index->shapes_inferred || output->export->options->assume_complete)
+        return 0;
+    return error_set(err, -ENODATA,
+                     "%s holds shards of PyTorch's HuggingFaceStorageWriter, which do not show "
+                     "whether the last ranks' files are missing; load them into the model, which "
+                     "checks their shapes, or make sure that all files are there and give "
+                     "assume_complete=True (dcpctl: --assume-complete)",
+                     output->source->path);
+}
+
 /* Removes the source checkpoint. Failures are ignored, since the export is complete. */
 static void discard(struct store *source, const struct checkpoint_index *checkpoint_index,
                     struct store *out) {
@@ -88,6 +99,8 @@ int export_run(struct export *export, struct store *source,
                             .checkpoint_index = checkpoint_index,
                             .tag = {random_u64(), random_u64()}};
     int r = check_out(export->out, source, err);
+    if (r == 0)
+        r = check_shapes_known(&output, err);
     if (r == 0)
         r = commit_check_store(export->out, err);
     if (r == 0 &&

@@ -80,6 +80,9 @@ struct checkpoint_index {
     struct blobs values;
 
     enum source_kind kind;
+    /* The shapes are inferred from shards, and would be too small if the last files were missing.
+     */
+    bool shapes_inferred;
     uint64_t scale_block[2];      /* the rows and columns under one scale, if config.json says */
     VEC(struct archive) archives; /* for each shard */
     /* May be NULL. Finds the offset of a shard's first element, and its strides. Blocks. */

@@ -27,6 +27,7 @@ struct scan {
     vec_u64 shapes;
     struct intern boxes; /* of each shard: its tensor, offset and extent */
     VEC(struct found_shard) shards;
+    bool shapes_inferred;
 };
 
 static int add_to_stamp(struct store *store, const char *name, struct buffer *identity,
@@ -85,6 +86,16 @@ static int note_tensor(struct scan *scan, const struct safetensor *tensor, uint3
     return 0;
 }
 
+/* PyTorch's writer records each shard's offset, but neither the tensor's shape nor the number of
+ * ranks. It marks whole tensors as shards too, so only a file's name or an offset tells that
+ * several ranks have written. */
+static bool is_of_a_distributed_save(const struct scan *scan, const struct safetensor *tensor) {
+    bool distributed = tensor->sharded && hf_is_rank_file(hf_file_name(&scan->files, scan->file));
+    for (unsigned d = 0; d < tensor->box.dims; d++)
+        distributed |= tensor->box.offset[d] != 0;
+    return distributed;
+}
+
 static int note(void *context, const struct safetensor *tensor, struct error *err) {
     struct scan *scan = context;
     const char *listed =
@@ -98,6 +109,7 @@ static int note(void *context, const struct safetensor *tensor, struct error *er
     int r = note_tensor(scan, tensor, &number, err);
     if (r < 0)
         return r;
+    scan->shapes_inferred |= is_of_a_distributed_save(scan, tensor);
     size_t dims = tensor->box.dims;
     uint64_t key[1 + 2 * MAX_DIMS] = {number};
     memcpy(key + 1, tensor->box.offset, dims * sizeof *key);
@@ -189,6 +201,7 @@ static int read_safetensors(struct scan *scan, struct store *store,
         r = check_index(scan, store, err);
     if (r == 0 && (r = fill(scan, checkpoint_index, err)) < 0)
         error_prefix(err, "%s", store->path);
+    checkpoint_index->shapes_inferred = scan->shapes_inferred;
     return r;
 }
 

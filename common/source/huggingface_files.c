@@ -79,6 +79,10 @@ static int follow_index(struct hf_files *files, struct store *store, const struc
     return r < 0 ? source_prefix_error(store, index, err) : 0;
 }
 
+bool hf_is_rank_file(const char *name) {
+    return span_starts_with(span_of(name), span_of("shard-"));
+}
+
 /* Without an index, only names like "model-00002-of-00003.safetensors" tell what is missing. */
 static int check_series(struct store *store, const struct listing *listing, const char *name,
                         struct error *err) {
@@ -87,7 +91,7 @@ static int check_series(struct store *store, const struct listing *listing, cons
     };
     size_t length = strlen(name), tail = strlen("00002-of-00003.safetensors");
     /* PyTorch's ranks write only the files that they have tensors for. */
-    if (length < tail || strncmp(name, "shard-", 6) == 0 ||
+    if (length < tail || hf_is_rank_file(name) ||
         !text_matches(name + length - tail, "#-of-#.safetensors") ||
         name[length - tail + DIGITS] != '-')
         return 0;

@@ -14,6 +14,9 @@ struct hf_files {
  * Blocks. */
 int hf_files_choose(struct hf_files *files, struct store *store, const char *file,
                     struct error *err);
+/* Whether PyTorch's HuggingFaceStorageWriter gives such a name to one rank's file. */
+bool hf_is_rank_file(const char *name);
+
 void hf_files_free(struct hf_files *files);
 
 static inline size_t hf_file_count(const struct hf_files *files) {

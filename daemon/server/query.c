@@ -26,6 +26,7 @@ struct query {
     struct error error;
     struct checkpoint_id id;
     uint32_t world_size;
+    bool shapes_inferred;
     struct layout found;
     struct blobs values; /* of the values among the leaves found */
     struct buffer names; /* of a listing */
@@ -40,6 +41,7 @@ static int describe(struct query *query, const struct checkpoint_index *checkpoi
         return error_set(err, -EBADMSG, "a list of keys is malformed");
     query->id = checkpoint_index->id;
     query->world_size = checkpoint_index->world_size;
+    query->shapes_inferred = checkpoint_index->shapes_inferred;
     vec_u32 leaves = {0};
     int r = match_offer(checkpoint_index, message->keys ? &keys : NULL, message->dtype,
                         &query->found, &leaves, err);
@@ -123,6 +125,7 @@ static void query_ran(struct work *work) {
         description.tree = &found.tree;
         description.values = &values;
         description.world_size = query->world_size;
+        description.shapes_inferred = query->shapes_inferred;
         description.checkpoint_id = to_binary(checkpoint_id_span(&query->id));
         Pb__Listing listing = PB__LISTING__INIT;
         listing.names = to_binary(buffer_span(&query->names));

@@ -321,6 +321,10 @@ uint32_t dcp_state_saved_world_size(const dcp_state *state) {
     return state->saved_world_size;
 }
 
+int dcp_state_shapes_inferred(const dcp_state *state) {
+    return state->shapes_inferred;
+}
+
 int dcp_state_set_scaling(dcp_state *state, uint32_t block_size, int through_dtype) {
     int r = check_idle(state, last_error());
     if (r == 0 && through_dtype && !dtype_is_float((unsigned)through_dtype))

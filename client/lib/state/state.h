@@ -29,6 +29,7 @@ struct dcp_state {
     bool described;
     struct checkpoint_id id;
     uint32_t saved_world_size;
+    bool shapes_inferred;
     uint32_t scale_block, through_dtype;
 };
 

@@ -103,6 +103,7 @@ int state_take_described(dcp_state *state, const Pb__Outcome *outcome, struct er
     if (r == 0)
         r = take_values(state, outcome->description->values, err);
     state->saved_world_size = outcome->description->world_size;
+    state->shapes_inferred = outcome->description->shapes_inferred;
     state->described =
         r == 0 && checkpoint_id_read(&state->id, from_binary(outcome->description->checkpoint_id));
     return r;

@@ -56,6 +56,7 @@ def export(
     rename: Mapping[str, str] | None = None,
     copy_from: _native.Folder | None = None,
     adapter: Any = None,
+    assume_complete: bool = False,
     progress: bool | None = None,
 ) -> None:
     """Writes a checkpoint's tensors, whole, to safetensors files with an index, and atomically
@@ -65,6 +66,7 @@ def export(
     `rename` then maps names, or levels that they start with. Floating-point and quantized tensors
     become `dtype`. Files are split by `fqn_to_index_mapping` if that is given, or else by size.
     Config and tokenizer files come from the folder `copy_from`. A terminal shows the `progress`.
+    `assume_complete` is as in `read`.
 
     With `adapter`, a `PeftModel` like the one that was saved, it writes that model's adapters as
     the checkpoint has them, for `PeftModel.from_pretrained`. The model does not change.
@@ -89,7 +91,7 @@ def export(
         fqn_to_index_mapping=fqn_to_index_mapping,
         rename=rename,
         copy_from=copy_from,
-    ).native()
+    ).native(_native.ASSUME_COMPLETE if assume_complete else 0)
     request = find_job(None, no_dist=True).client.export(
         _native.encode_folder(checkpoint_id), options
     )

@@ -31,6 +31,7 @@ ALLOW_RESIZE: Final[int]
 AS_STORED: Final[int]
 KEEP_WRAPPERS: Final[int]
 DISCARD_SOURCE: Final[int]
+ASSUME_COMPLETE: Final[int]
 KEEP_SNAPSHOTS: Final[int]
 REPLICAS_IF_ROOM: Final[int]
 NEWEST: Final[int]
@@ -103,6 +104,7 @@ class State:
         """Returns each leaf's path, with `tensor(dtype, shape)` or with its encoded value."""
 
     def saved_world_size(self) -> int: ...
+    def shapes_inferred(self) -> bool: ...
     def missing(self) -> tuple[int, ...]: ...
 
 @final

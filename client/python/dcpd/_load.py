@@ -207,6 +207,7 @@ def read(
     allow_pickle: bool = False,
     dequantize: bool = True,
     block_size: int | None = None,
+    assume_complete: bool = False,
 ) -> dict[Any, Any]:
     """Returns the nested state of a checkpoint, with whole tensors on the CPU. Needs no template
     and involves no other rank.
@@ -214,6 +215,9 @@ def read(
     `keys` are dotted paths after any `rename`, and select whole sub-trees. With a `dtype`,
     floating-point tensors are cast to it, and quantized ones come scaled and without their scales,
     as in `load`.
+
+    The shards of PyTorch's HuggingFaceStorageWriter do not show whether the last ranks' files are
+    missing. They are read only with `assume_complete`, by which you say that none is.
     """
     job = find_job(None, no_dist=True)
     with job.calling():
@@ -225,7 +229,7 @@ def read(
             saved = CheckpointIndex(
                 job, source.folder, names, Renames(rename), cast if scaled else 0
             )
-            targets = LoadTargets(job, saved)
+            targets = LoadTargets(job, saved, assume_complete=assume_complete)
             build_state = plan_read(saved, names, dtype, allow_pickle, targets)
             bound = job.loads.bind(targets.leaves())
         fill(job, bound, source, saved.described)

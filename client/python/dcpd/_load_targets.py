@@ -45,9 +45,15 @@ class LoadTargets:
     shardings."""
 
     def __init__(
-        self, job: Job, saved: CheckpointIndex, known: Sequence[tuple[Path, Any]] = ()
+        self,
+        job: Job,
+        saved: CheckpointIndex,
+        known: Sequence[tuple[Path, Any]] = (),
+        *,
+        assume_complete: bool = False,
     ) -> None:
         self._job, self._saved, self._known = job, saved, known
+        self._shapes_known = assume_complete or not saved.described.shapes_inferred()
         self._leaves: dict[Path, Any] = {}
         self._marked: dict[Path, Any] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -105,6 +111,17 @@ class LoadTargets:
             errno.ERANGE,
         )
 
+    def _unknown_shape(self, entry: Entry) -> CheckpointError:
+        return CheckpointError(
+            f"{os.fsdecode(self._saved.folder)} holds shards of PyTorch's "
+            "HuggingFaceStorageWriter, which do not show whether the last ranks' files are "
+            "missing, so "
+            f"'{dotted(entry.path)}' may be larger than {list(shape_of(entry))}; load it into a "
+            "tensor of its true shape, or make sure that all files are there and give read() "
+            "assume_complete=True",
+            errno.ENODATA,
+        )
+
     def _add_copies(self, source: ShardedLeaf, tensor: Any, path: Path) -> None:
         shape, shards = ShardFinder(True, None).find(path, tensor)
         if tuple(shape) != tuple(source.shape):
@@ -145,9 +162,12 @@ class LoadTargets:
         near = parameter if parameter is not None else old
         if not isinstance(near, torch.Tensor) or torch.nn.parameter.is_lazy(near):
             near = None
-        elif tuple(near.size()) == shape and (near is parameter or is_sharded(near)):
+        same_shape = near is not None and tuple(near.size()) == shape
+        if not (same_shape or self._shapes_known):
+            raise self._unknown_shape(entry)
+        if same_shape and (near is parameter or is_sharded(near)):
             return sharded_like(near, dtype)
-        elif not is_dtensor(near):
+        if near is not None and not is_dtensor(near):
             return torch.empty(shape, dtype=dtype, device="cpu" if near.is_meta else near.device)
         sharding = self._saved.tensor_annotations.shardings.get(dotted(entry.path))
         made = self.sharded(entry.path, shape, dtype, sharding, near)

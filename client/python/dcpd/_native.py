@@ -13,6 +13,7 @@ import torch
 
 from . import _extension
 from ._errors import CheckpointError
+from ._extension import ASSUME_COMPLETE as ASSUME_COMPLETE
 from ._extension import COPIED as COPIED
 from ._extension import DISCARD_SOURCE as DISCARD_SOURCE
 from ._extension import DONE as DONE

@@ -79,6 +79,7 @@ static bool add_constants(PyObject *module) {
         {"AS_STORED", DCP_AS_STORED},
         {"KEEP_WRAPPERS", DCP_KEEP_WRAPPERS},
         {"DISCARD_SOURCE", DCP_DISCARD_SOURCE},
+        {"ASSUME_COMPLETE", DCP_ASSUME_COMPLETE},
         {"KEEP_SNAPSHOTS", DCP_KEEP_SNAPSHOTS},
         {"REPLICAS_IF_ROOM", DCP_REPLICAS_IF_ROOM},
         {"NEWEST", DCP_NEWEST},

@@ -259,6 +259,10 @@ static PyObject *state_saved_world_size(PyObject *self, PyObject *Py_UNUSED(noth
     return PyLong_FromUnsignedLong(dcp_state_saved_world_size(state_of(self)));
 }
 
+static PyObject *state_shapes_inferred(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    return PyBool_FromLong(dcp_state_shapes_inferred(state_of(self)));
+}
+
 static PyObject *state_missing(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     const uint32_t *leaves;
     size_t count = dcp_state_missing(state_of(self), &leaves);
@@ -280,6 +284,7 @@ bool state_type_init(PyObject *module) {
         {"set_scaling", state_set_scaling, METH_VARARGS, NULL},
         {"read_leaves", state_read_leaves, METH_VARARGS, NULL},
         {"saved_world_size", state_saved_world_size, METH_NOARGS, NULL},
+        {"shapes_inferred", state_shapes_inferred, METH_NOARGS, NULL},
         {"missing", state_missing, METH_NOARGS, NULL},
         {0},
     };

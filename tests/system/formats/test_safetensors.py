@@ -4,6 +4,7 @@ import json
 import struct
 
 import dcpd
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from harness import (
@@ -52,7 +53,7 @@ def test_files_and_folders_load_into_any_sharding(daemon, tmp_path):
         dcp.save(ALL | {"a.weight": sharded(ALL["a.weight"])}, storage_writer=writer)
         paths = ["indexed", "bare", "cache", "sharded", "blob", "cache/model.safetensors"]
         for path in [*paths, f"indexed/{INDEX}"]:
-            assert_same(read(tmp_path / path), ALL)
+            assert_same(read(tmp_path / path, assume_complete=path == "sharded"), ALL)
             state = {
                 "a": {"weight": sharded(numbered(300, 70) * 0, 1)},
                 "b.weight": sharded(torch.zeros(7, 3)),
@@ -98,7 +99,56 @@ def test_a_missing_shard_is_found_before_anything_changes(daemon, tmp_path):
         with raises(r"a file is missing.*'w' leave a gap .* element \[2, 0\]"):
             dcpd.load(state, tmp_path)
         assert state["first"] == 9 and not state["w"].any()
-        assert_same(dcpd.read(tmp_path, "first"), {"first": numbered(1)})
+        assert_same(dcpd.read(tmp_path, "first", assume_complete=True), {"first": numbered(1)})
+
+
+def test_a_missing_last_shard_never_gives_a_shorter_tensor(daemon, tmp_path):
+    shards, out, whole = tmp_path / "shards", tmp_path / "out", numbered(6, 2)
+
+    class Growing:
+        """Takes a tensor of any shape."""
+
+        def state_dict(self):
+            return {"w": torch.zeros(0, 2)}
+
+        def load_state_dict(self, state):
+            pytest.fail(f"it has got {state}")
+
+    @on_ranks(3)
+    def _(rank):
+        writer = dcp.HuggingFaceStorageWriter(str(shards), save_distributed=True)
+        dcp.save({"a.w": sharded(whole)}, storage_writer=writer)
+        if rank == 0:
+            dcpd.export(shards, out, assume_complete=True)
+            assert_same(read(out), {"a.w": whole})
+            writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "whole"))
+            dcp.save({"a.w": whole}, storage_writer=writer, no_dist=True)
+            assert_same(read(tmp_path / "whole"), {"a.w": whole})
+
+    dcpctl("export", "--assume-complete", shards, tmp_path / "other")
+    first, second, last = sorted(shards.glob("shard-*"))
+    last.unlink()
+    renamed = tmp_path / "renamed"
+    renamed.mkdir()
+    (renamed / "a.safetensors").hardlink_to(first)
+    (renamed / "b.safetensors").hardlink_to(second)
+    cause = "whether the last ranks' files are missing.*assume_complete=True"
+
+    @on_ranks(1)
+    def _(rank):
+        for source in (shards, first, renamed):
+            with raises(cause):
+                dcpd.read(source)
+            with raises(cause):
+                dcpd.export(source, out)
+            with raises(cause):
+                dcpd.load({"a": Growing()}, source)
+            with raises(r"'a.w'.*\[6, 2\]"):
+                dcpd.load({"a.w": whole * 0}, source)
+        assert_same(read(out), {"a.w": whole})
+
+    assert "--assume-complete" in dcpctl("export", shards, out, check=False).stderr
+    assert inspect(shards)["shapes_inferred"] and not inspect(out)["shapes_inferred"]
 
 
 def test_a_bad_file_is_named_with_the_cause(daemon, tmp_path):
