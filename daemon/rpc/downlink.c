@@ -6,6 +6,12 @@
 #include "daemon/rpc/message_stream.h"
 #include "daemon/rpc/peer_timeout.h"
 
+/* How long a daemon that is stopping waits for a member to acknowledge its last orders. A member
+ * that ends between two of its calls is only silent, since no connection is seen to close. */
+enum {
+    LAST_ORDERS_MS = 5000
+};
+
 struct held_call {
     struct rpc_incoming *call;
     uint64_t until_ms;
@@ -18,6 +24,7 @@ struct downlink {
     struct message_stream stream;
     struct held_call pull, watch;
     struct peer_timeout timeout;
+    uint64_t last_orders_ms; /* since when a stop has been waiting only for that, or 0 */
     struct error fatal;
     bool lost;
 };
@@ -189,13 +196,25 @@ static void check(struct downlink *downlink, bool needed, uint64_t now) {
         release(downlink, &downlink->watch);
 }
 
+static void limit_last_orders(struct downlink *downlink, bool coordinator_is_busy, uint64_t now) {
+    if (!downlink->link->member->stopping || coordinator_is_busy ||
+        !message_stream_has_unsent(&downlink->stream))
+        downlink->last_orders_ms = 0;
+    else if (!downlink->last_orders_ms)
+        downlink->last_orders_ms = now;
+    else if (now - downlink->last_orders_ms >= LAST_ORDERS_MS && !downlink->fatal.code)
+        error_format(&downlink->fatal, -ESHUTDOWN, 0, "dcpd is shutting down");
+}
+
 void downlinks_tick(struct job_link *link) {
     uint64_t now = now_ms();
     bool busy = link->downlinks.count && coordinator_busy(link->coordinator);
     for (size_t i = 0; i < link->downlinks.count; i++) {
         struct downlink *downlink = link->downlinks.at[i];
-        if (!downlink->lost)
-            check(downlink, busy || message_stream_has_unsent(&downlink->stream), now);
+        if (downlink->lost)
+            continue;
+        limit_last_orders(downlink, busy, now);
+        check(downlink, busy || message_stream_has_unsent(&downlink->stream), now);
     }
 }
 

@@ -26,7 +26,7 @@ from harness import (
     sharded,
     started_in,
 )
-from waiting import outlast, wait_until
+from waiting import is_running, outlast, wait_until
 
 
 def state(dim, scale=1):
@@ -244,6 +244,18 @@ def test_a_member_that_dies_with_an_order_unread_is_noticed_at_once(start_servic
             daemons[2].kill()
         with raises("node node2 has exited or closed its connection"):
             dcpd.save({"n": 1}, tmp_path)
+
+
+def test_a_coordinator_that_stops_does_not_wait_out_a_silent_member(nodes, tmp_path):
+    @on_ranks(2, spread_over(nodes, DCPD_SILENCE="10m", DCPD_TIMEOUT="20m"))
+    def _(rank):
+        dcpd.save({"w": sharded(numbered(9))}, tmp_path)
+        dist.barrier()
+        if rank == 0:
+            os.kill(nodes[1].pid, signal.SIGSTOP)
+            os.kill(nodes[0].pid, signal.SIGTERM)
+            wait_until(lambda: not is_running(nodes[0].pid))
+        dist.barrier()
 
 
 def test_a_job_survives_a_partition_between_its_saves(start_services, network, tmp_path):

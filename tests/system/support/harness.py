@@ -125,7 +125,10 @@ class Daemon:
         self.start()
 
     def _check_exit(self):
-        code, log = self.process.wait(30), self.log.read_text()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(60)
+        code, log = self.process.returncode, self.log.read_text()
+        assert code is not None, f"the daemon did not end\n{log}"
         killed = code == -signal.SIGKILL and (self.folder / f"killed-{self.pid}").exists()
         assert code == 0 or killed, (
             f"the daemon ended with the code {code}, and the test did not kill it\n{log}"
