@@ -17,7 +17,7 @@ from dcpd import _native
 from driver import CHUNK, KINDS, connect, load, save
 from harness import ROOT, assert_same, dcpctl, die, long, numbered, on_ranks, raises
 from simulator import round_trip, simulated_gpu
-from waiting import is_running, meanwhile, once_blocked, wait_until
+from waiting import is_running, meanwhile, wait_until
 
 pytestmark = pytest.mark.usefixtures("simulator")
 
@@ -268,10 +268,12 @@ def test_imports_are_closed_when_a_trainer_gives_up(
         address = gpu.put(block, kind)
         request = client.save(gpu.state(address, {"w": block}), bytes(tmp_path))
         wait_until(lambda: calls()["pin"])
+        daemon.await_stall()
+        assert calls()["close"] < calls()["open"]
         if ending == "killed":
             die()
-        with once_blocked(daemon.mend):
-            request.close()
+        request.close()
+        assert calls()["close"] == calls()["open"]
         gpu.free(address)
 
     wait_until(lambda: calls()["close"] == calls()["open"] > 0)
