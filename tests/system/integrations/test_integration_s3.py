@@ -4,15 +4,15 @@ import json
 import os
 import threading
 
+import accelerate_runs
 import dcpd
 import lightning
+import lightning_runs
 import pytest
-import test_integration_accelerate as accelerate_runs
-import test_integration_lightning as lightning_runs
-import test_integration_torchtitan as torchtitan_runs
-import test_integration_transformers as trainer_runs
 import torch
 import torch.distributed as dist
+import torchtitan_runs
+import trainer_runs
 import transformers
 from cluster import spread_over
 from dcpd.integrations import lightning as dcpd_lightning

@@ -1,7 +1,6 @@
 """dcpd's Trainer, with an undisturbed run of the Trainer of Transformers as the reference."""
 
 import itertools
-import json
 import os
 import pickle
 import random
@@ -11,106 +10,32 @@ import sys
 import threading
 
 import dcpd
-import peft
 import pytest
-import tokenizers
 import torch
-import torch.distributed as dist
 import transformers
 from dcpd.integrations.transformers import Trainer, TrainerMixin
 from harness import BUILD, ROOT, dcpctl, die, raises
 from hugging_face import (
     LLAMA,
     build,
-    die_together,
     launched,
     names_in,
-    samples,
     scaler,
-    use_fsdp2,
     weights,
+)
+from trainer_runs import (
+    PLAIN,
+    At,
+    lora,
+    opened,
+    opened_adapter,
+    progress,
+    train,
+    trainer_for,
 )
 from waiting import wait_until
 
-PLAIN = transformers.Trainer
 LONG = pytest.mark.long
-
-
-def lora(model, **options):
-    torch.manual_seed(3)
-    settings = {"r": 2, "target_modules": ["q_proj"], "modules_to_save": ["norm"]}
-    return peft.get_peft_model(model, peft.LoraConfig(lora_dropout=0.2, **settings | options))
-
-
-class At(transformers.TrainerCallback):
-    """Calls a function as the step after `step` is about to change the weights."""
-
-    def __init__(self, step, function):
-        self.step, self.function = step, function
-
-    def on_pre_optimizer_step(self, args, state, control, **kwargs):
-        if state.global_step == self.step:
-            self.function()
-
-
-def trainer_for(kind, out, model=None, callbacks=(), memory_every=None, **arguments):
-    """An epoch has four steps, whatever the number of ranks."""
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
-    settings = {
-        "max_steps": 10,
-        "save_steps": 3,
-        "per_device_train_batch_size": 6 // ranks,
-        "gradient_accumulation_steps": 2,
-        "learning_rate": 0.01,
-        "warmup_steps": 2,
-        "use_cpu": True,
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    args = transformers.TrainingArguments(str(out), **settings | arguments)
-    own = {"memory_every": memory_every} if memory_every else {}
-    model = build(tie_word_embeddings=True) if model is None else model
-    data = {"train_dataset": samples(48), "eval_dataset": samples(6)}
-    return kind(model, args, callbacks=list(callbacks), **data, **own)
-
-
-class Steps(transformers.TrainerCallback):
-    def __init__(self):
-        self.taken = []
-
-    def on_step_end(self, args, state, control, **kwargs):
-        self.taken.append(state.global_step)
-
-
-def train(kind, out, ranks=1, resume=None, make=None, fsdp=False, killed_after=None, **options):
-    """Returns the weights at the end, and the steps that this attempt has taken."""
-
-    @launched(ranks, killed=killed_after is not None)
-    def results(rank):
-        if fsdp:
-            use_fsdp2()
-        steps = Steps()
-        callbacks = [steps, At(killed_after, die_together), *options.pop("callbacks", ())]
-        trainer = trainer_for(kind, out, make and make(), callbacks, **options)
-        trainer.train(resume_from_checkpoint=resume)
-        assert not fsdp or all(hasattr(p, "full_tensor") for p in trainer.model.parameters())
-        return weights(trainer.model), steps.taken
-
-    return results[0]
-
-
-def opened(folder, kind=LLAMA):
-    model, info = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(info.values())
-    return weights(model)
-
-
-def opened_adapter(folder):
-    return weights(peft.PeftModel.from_pretrained(build(), folder))
-
-
-def progress(folder):
-    return json.loads((folder / "trainer_state.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -410,93 +335,6 @@ def test_frozen_weights_are_shared_between_checkpoints(daemon, tmp_path):
     dcpctl("verify", tmp_path / "checkpoint-4/dcpd")
 
 
-class Plain(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.module = torch.nn.Sequential(torch.nn.Embedding(32, 4), torch.nn.BatchNorm1d(6))
-
-    def forward(self, input_ids, labels):
-        return {"loss": (self.module(input_ids) - 1).square().mean()}
-
-
-def two_adapters():
-    model = lora(build(), use_dora=True, target_modules=["q_proj", "embed_tokens"])
-    model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["v_proj"]))
-    return model
-
-
-def prompted():
-    config = peft.PromptEncoderConfig(
-        task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
-    )
-    return peft.get_peft_model(build(), config)
-
-
-def with_own_adapter():
-    model = build()
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    return model
-
-
-MODELS = {
-    "fused": lambda: build(
-        transformers.MixtralForCausalLM, num_local_experts=2, hidden_size=16, intermediate_size=8
-    ),
-    "renamed": lambda: build(transformers.GPTNeoXForCausalLM),
-    "plain": Plain,
-    "adapters": two_adapters,
-    "prompt": prompted,
-    "add_adapter": with_own_adapter,
-}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [name if name in ("fused", "renamed") else pytest.param(name, marks=LONG) for name in MODELS],
-)
-def test_the_weight_files_are_those_of_the_plain_trainer(daemon, tmp_path, name):
-    from safetensors.numpy import load_file
-
-    def files(folder):
-        found = (path for path in folder.rglob("*.safetensors") if path.parent.name != "dcpd")
-        return {
-            (path.relative_to(folder), key): (array.shape, array.tobytes())
-            for path in found
-            for key, array in load_file(path).items()
-        }
-
-    run = {"make": MODELS[name], "max_steps": 3, "save_steps": 2, "remove_unused_columns": False}
-    expected, _ = train(PLAIN, tmp_path / "plain", **run)
-    train(Trainer, tmp_path / "out", killed_after=2, **run)
-    assert train(Trainer, tmp_path / "out", resume=True, **run) == (expected, [3])
-    for step in ("checkpoint-2", "checkpoint-3"):
-        assert files(tmp_path / "out" / step) == files(tmp_path / "plain" / step) != {}
-
-
-def test_each_checkpoint_has_the_config_and_tokenizer_of_its_step(daemon, tmp_path):
-    @launched(1)
-    def _(rank):
-        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
-        trainer = trainer_for(Trainer, tmp_path, save_steps=1, max_steps=4)
-        trainer.processing_class = tokenizer
-        trainer.add_callback(At(2, lambda: tokenizer.add_tokens(["b"])))
-        trainer.add_callback(At(3, lambda: setattr(trainer.model.config, "stage", 2)))
-        trainer.train()
-
-    folders = [tmp_path / name for name in names_in(tmp_path)]
-    opened_tokenizers = map(transformers.PreTrainedTokenizerFast.from_pretrained, folders)
-    assert [*map(len, opened_tokenizers)] == [1, 1, 2, 2]
-    assert ["stage" in (one / "config.json").read_text() for one in folders] == [0, 0, 0, 1]
-
-
-def test_save_only_model_leaves_no_state(daemon, tmp_path):
-    actual, _ = train(Trainer, tmp_path, save_only_model=True, save_total_limit=1)
-    assert names_in(tmp_path) == ["checkpoint-10"] and opened(tmp_path / "checkpoint-10") == actual
-    assert len([*tmp_path.rglob("*.safetensors")]) == 1
-
-
 def test_dcpctl_saves_a_checkpoint_and_stops(daemon, tmp_path):
     @launched(1)
     def results(rank):
@@ -592,43 +430,6 @@ def test_a_moved_method_is_an_error_at_the_start(monkeypatch, name, replacement,
         monkeypatch.delattr(PLAIN, name)
     with raises(f"does not work with transformers {transformers.__version__}.*{message}"):
         Trainer()
-
-
-@pytest.mark.parametrize("make", [lambda: lora(build(), bias="all"), two_adapters])
-def test_a_peft_model_exports_as_an_adapter(daemon, tmp_path, make):
-    def changed():
-        model = make()
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad or "lora_" in name:
-                parameter.detach().normal_()
-        return model
-
-    def load(folder):
-        model = peft.PeftModel.from_pretrained(build(), folder)
-        if (folder / "other").exists():
-            model.load_adapter(folder / "other", "other")
-        return weights(model)
-
-    saved, out = tmp_path / "saved", tmp_path / "out"
-
-    @launched(2)
-    def _(rank):
-        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-        dcpd.save({"model": dist.fsdp.fully_shard(changed(), mesh=mesh)}, saved)
-        if rank:
-            return
-        dcpd.export(saved, out, key="model", adapter=make())
-        with raises("has no 'base_model"):
-            dcpd.export(saved, out, adapter=make())
-        with raises("must be a PeftModel"):
-            dcpd.export(saved, out, adapter=build())
-        with raises("learned prompt"):
-            dcpd.export(saved, out, adapter=prompted())
-        build().save_pretrained(tmp_path / "base")
-        with raises("holds a model"):
-            dcpd.export(saved, tmp_path / "base", key="model", adapter=make())
-
-    assert load(out) == weights(changed()) != weights(make())
 
 
 @LONG
