@@ -116,7 +116,7 @@ static void update_request(dcp_request *request, const Pb__FromDaemon *message,
         start_transfer(request, message->transfer, mapping, err);
         break;
     case PB__FROM_DAEMON__BODY_WINDOW:
-        transfer_set_limit(request->transfer, message->window->limit);
+        transfer_take_window(request->transfer, message->window);
         break;
     case PB__FROM_DAEMON__BODY_REQUEST_PROGRESS:
         request->written = message->request_progress->done;

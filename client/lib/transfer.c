@@ -13,10 +13,11 @@ enum {
 
 struct transfer {
     struct transfer_context context;
-    uint64_t staging_id, stream_size, ring_size;
-    uint64_t populated; /* bytes of the staging buffer that had their pages before this transfer */
+    uint64_t staging_id, stream_size, ring_size, chunk_size;
+    bool *lacks_pages; /* for each chunk of the staging buffer; NULL if this copy populates none */
     struct mapping *mapping;
-    bool failed; /* guarded by checksums.report_mutex */
+    bool failed;  /* guarded by checksums.report_mutex */
+    bool refused; /* a message of the daemon's has failed, so later ones must not be applied */
     const struct copy_kernel *kernel;
     struct regions host, device;
     struct copier *copier;
@@ -55,11 +56,11 @@ static int copy_chunk(void *context, uint64_t begin, uint64_t end, uint8_t *stag
                       struct error *err) {
     (void)err;
     const struct transfer *transfer = context;
-    /* Only a save of host shards populates the pages here. A read maps the pages around it by
-     * itself, and for GPU shards the pinning puts the pages near the GPU. */
-    if (transfer->context.is_save && begin < transfer->ring_size && end > transfer->populated &&
-        !transfer->context.gpu)
+    uint64_t position = (uint64_t)(staging - transfer->mapping->data) / transfer->chunk_size;
+    if (transfer->lacks_pages && transfer->lacks_pages[position]) {
         staging_populate(staging, end - begin);
+        transfer->lacks_pages[position] = false;
+    }
     struct chunk chunk = {transfer, begin, staging};
     regions_walk(&transfer->host, begin, end, copy_rows, &chunk);
     copy_fence();
@@ -137,6 +138,20 @@ static size_t make_backends(struct transfer *transfer, const Pb__Transfer *messa
     return count;
 }
 
+/* Only a save of host shards populates the pages as it copies. A read maps the pages around it by
+ * itself, and for GPU shards the pinning puts the pages near the GPU. Returns false if memory runs
+ * out. */
+static bool find_missing_pages(struct transfer *transfer) {
+    uint64_t populated = transfer->mapping->populated;
+    if (!transfer->context.is_save || transfer->context.gpu || populated >= transfer->ring_size)
+        return true;
+    uint64_t count = transfer->mapping->size / transfer->chunk_size + 1;
+    transfer->lacks_pages = new_array(count, sizeof *transfer->lacks_pages);
+    for (uint64_t i = populated / transfer->chunk_size; transfer->lacks_pages && i < count; i++)
+        transfer->lacks_pages[i] = true;
+    return transfer->lacks_pages;
+}
+
 int transfer_start(const struct transfer_context *context, const Pb__Transfer *message,
                    struct mapping *mapping, struct transfer **out, struct error *err) {
     static const struct copier_callbacks callbacks = {progress, finished};
@@ -149,11 +164,13 @@ int transfer_start(const struct transfer_context *context, const Pb__Transfer *m
                                   .staging_id = message->staging_id,
                                   .stream_size = message->stream_size,
                                   .ring_size = message->ring_size,
-                                  .populated = mapping->populated,
+                                  .chunk_size = message->chunk_size,
                                   .mapping = mapping_ref(mapping),
                                   .kernel = copy_kernel_best()};
     if (block_checksums_init(&transfer->checksums, message, err) < 0)
         return error_code(err);
+    if (!find_missing_pages(transfer))
+        return error_memory(err);
     struct span pieces = from_binary(message->pieces);
     int r =
         regions_build(&transfer->host, pieces, message->stream_size, locate_host, transfer, err);
@@ -172,17 +189,26 @@ int transfer_start(const struct transfer_context *context, const Pb__Transfer *m
     struct copy_backend backends[1 + MAX_GPU_QUEUES];
     r = copier_new(&transfer->copier, message, mapping->data, transfer->context.pool, backends,
                    make_backends(transfer, message, backends), &callbacks, transfer, err);
-    if (r < 0)
+    if (r == 0)
+        r = copier_add_positions(transfer->copier, message->positions, message->n_positions, err);
+    if ((transfer->refused = r < 0))
         return r;
-    if (message->to_staging)
+    if (message->to_staging && !message->n_positions)
         mapping->populated = MAX(mapping->populated, message->ring_size);
     copier_set_limit(transfer->copier, message->limit);
     return 0;
 }
 
-void transfer_set_limit(struct transfer *transfer, uint64_t limit) {
-    if (transfer && transfer->copier)
-        copier_set_limit(transfer->copier, limit);
+void transfer_take_window(struct transfer *transfer, const Pb__Window *window) {
+    if (!transfer || !transfer->copier || transfer->refused)
+        return;
+    struct error err;
+    transfer->refused =
+        copier_add_positions(transfer->copier, window->positions, window->n_positions, &err) < 0;
+    if (transfer->refused)
+        finished(transfer, &err);
+    else
+        copier_set_limit(transfer->copier, window->limit);
 }
 
 bool transfer_uses(const struct transfer *transfer, uint64_t staging_id) {
@@ -198,6 +224,7 @@ void transfer_stop(struct transfer **pointer) {
     regions_free(&transfer->host);
     regions_free(&transfer->device);
     block_checksums_free(&transfer->checksums);
+    free(transfer->lacks_pages);
     free(transfer);
     *pointer = NULL;
 }

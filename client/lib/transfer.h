@@ -26,8 +26,8 @@ struct transfer;
 int transfer_start(const struct transfer_context *context, const Pb__Transfer *message,
                    struct mapping *mapping, struct transfer **out, struct error *err);
 
-/* Lets the copy go on up to this offset of the stream. Accepts NULL. */
-void transfer_set_limit(struct transfer *transfer, uint64_t limit);
+/* Lets the copy go on up to the window's limit. Accepts NULL. */
+void transfer_take_window(struct transfer *transfer, const Pb__Window *window);
 
 /* Whether the transfer, which may be NULL, copies to or from this staging buffer. */
 bool transfer_uses(const struct transfer *transfer, uint64_t staging_id);

@@ -1,8 +1,12 @@
 #include "common/copy/copier.h"
 
+#include "common/base/vec.h"
+
 /* Progress is reported seldom, because each report wakes the daemon on cores that the copy
  * needs. */
 #define REPORT_BYTES (32 * MIB)
+/* With positions, the sooner a chunk is written, the less memory is touched. */
+#define REPORT_BYTES_WITH_POSITIONS (8 * MIB)
 
 struct backend_state {
     struct copy_backend backend;
@@ -23,11 +27,12 @@ struct copier {
     const struct copier_callbacks *callbacks;
     void *context;
     uint8_t *staging;
-    uint64_t stream_size, ring_size, chunk_size;
+    uint64_t staging_size, stream_size, ring_size, chunk_size, report_bytes;
 
     pthread_mutex_t mutex;
     pthread_cond_t idle;
     uint64_t limit, reported;
+    vec_u32 positions; /* for each chunk up to the limit; empty for a ring */
     bool stopping;
     struct error error;
     struct backend_state *backend_states;
@@ -46,7 +51,7 @@ static bool should_report(const struct copier *copier, uint64_t done) {
     if (done <= copier->reported || done == copier->stream_size)
         return false;
     return copier->reported == 0 || done == copier->limit ||
-           done - copier->reported >= MIN(REPORT_BYTES, copier->ring_size / 4);
+           done - copier->reported >= copier->report_bytes;
 }
 
 static bool has_work(const struct copier *copier, const struct backend_state *state) {
@@ -71,10 +76,11 @@ static void copy_next(struct copier *copier, struct copy_thread *thread) {
     uint64_t begin = thread->state->next, chunk = copier->chunk_size;
     uint64_t end = thread->state->next = MIN(begin + chunk, copier->stream_size);
     thread->at = MIN(thread->at, begin);
+    uint64_t offset = copier->positions.count ? copier->positions.at[begin / chunk] * chunk
+                                              : begin % copier->ring_size;
     struct error err;
     pthread_mutex_unlock(&copier->mutex);
-    int r = backend->copy(backend->context, begin, end, copier->staging + begin % copier->ring_size,
-                          &err);
+    int r = backend->copy(backend->context, begin, end, copier->staging + offset, &err);
     pthread_mutex_lock(&copier->mutex);
     if (!backend->lag)
         thread->at = UINT64_MAX;
@@ -140,6 +146,9 @@ int copier_new(struct copier **out, const Pb__Transfer *transfer, uint8_t *stagi
     copier->stream_size = transfer->stream_size;
     copier->ring_size = ring;
     copier->chunk_size = chunk;
+    copier->staging_size = transfer->staging_size;
+    copier->report_bytes =
+        transfer->n_positions ? REPORT_BYTES_WITH_POSITIONS : MIN(REPORT_BYTES, ring / 4);
     pthread_mutex_init(&copier->mutex, NULL);
     pthread_cond_init(&copier->idle, NULL);
     for (size_t i = 0; i < backend_count; i++) {
@@ -155,8 +164,27 @@ int copier_new(struct copier **out, const Pb__Transfer *transfer, uint8_t *stagi
     return 0;
 }
 
+int copier_add_positions(struct copier *copier, const uint32_t *positions, size_t count,
+                         struct error *err) {
+    uint64_t chunk = copier->chunk_size;
+    int r = 0;
+    pthread_mutex_lock(&copier->mutex);
+    for (size_t i = 0; r == 0 && i < count; i++) {
+        uint64_t begin = copier->positions.count * chunk;
+        if (begin >= copier->stream_size || positions[i] > copier->staging_size / chunk ||
+            positions[i] * chunk + MIN(chunk, copier->stream_size - begin) > copier->staging_size)
+            r = error_set(err, -EBADMSG, "dcpd put a chunk outside its staging buffer");
+        else if (!vec_push(&copier->positions, positions[i]))
+            r = error_memory(err);
+    }
+    pthread_mutex_unlock(&copier->mutex);
+    return r;
+}
+
 void copier_set_limit(struct copier *copier, uint64_t limit) {
     pthread_mutex_lock(&copier->mutex);
+    if (copier->positions.count)
+        limit = MIN(limit, copier->positions.count * copier->chunk_size);
     limit =
         limit >= copier->stream_size ? copier->stream_size : round_down(limit, copier->chunk_size);
     copier->limit = MAX(copier->limit, limit);
@@ -184,6 +212,7 @@ void copier_free(struct copier *copier) {
     pthread_mutex_unlock(&copier->mutex);
     pthread_cond_destroy(&copier->idle);
     pthread_mutex_destroy(&copier->mutex);
+    vec_free(&copier->positions);
     free(copier->backend_states);
     free(copier);
 }

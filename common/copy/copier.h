@@ -42,6 +42,11 @@ int copier_new(struct copier **out, const Pb__Transfer *transfer, uint8_t *stagi
                struct pool *pool, const struct copy_backend *backends, size_t backend_count,
                const struct copier_callbacks *callbacks, void *context, struct error *err);
 
+/* Takes the `positions` of a Transfer or Window, before its limit. After a failure the limit must
+ * not be raised. */
+int copier_add_positions(struct copier *copier, const uint32_t *positions, size_t count,
+                         struct error *err);
+
 void copier_set_limit(struct copier *copier, uint64_t limit);
 
 /* Stops the copy, waits for every callback to return, and frees the copier. `finished` may never

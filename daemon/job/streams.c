@@ -102,6 +102,31 @@ static void start_pipelines(struct round *round) {
         streams_open_files(round);
 }
 
+/* A chunk map needs a copy by the rank alone, and a buffer that is read once and by the chunk. That
+ * rules out a snapshot, a lazy save's check, the sharing of frozen files, and uploads in parts. */
+static bool can_use_chunk_map(const struct call *call) {
+    const struct round *round = call->round;
+    const struct stream_files *files = &call->stream->files;
+    bool rank_copies = call->trainer && call->trainer->pid != getpid() &&
+                       call_has_only_host_shards(call) && !call_is_lazy(call);
+    return rank_copies && files->writing && !files->in_memory && !round->streams.kept &&
+           !(round->core.root && stream_files_has_frozen(files)) && !files->store->ops->part_size;
+}
+
+/* A stream for whose map there is no memory does without. */
+static void add_chunk_maps(const struct round *round) {
+    for (size_t i = 0; i < round->calls.count; i++) {
+        const struct call *call = round->calls.at[i];
+        if (!call->stream || !can_use_chunk_map(call))
+            continue;
+        struct allocation *allocation = call->stream->allocation;
+        uint64_t size = call->stream->files.stream_size;
+        if (chunk_map_is_useful(size) && allocation->ring_size >= size &&
+            staging_touched_bytes(allocation->staging) < size)
+            chunk_map_init(&allocation->map, size, allocation->chunk_size);
+    }
+}
+
 static void on_memory(struct staging_request *request, const struct error *err) {
     struct round *round = CONTAINER_OF(request, struct round, streams.memory);
     round->streams.skipped = request->whole && err && err->code == -ENOSPC;
@@ -110,6 +135,8 @@ static void on_memory(struct staging_request *request, const struct error *err) 
             !err && request->allocations[i].ring_size == request->allocations[i].wanted;
     if (request->whole && !err)
         start_pipelines(round);
+    if (!err)
+        add_chunk_maps(round);
     on_change(round, round->streams.skipped ? NULL : err);
 }
 
@@ -273,12 +300,23 @@ static void release(struct stream *stream, bool tainted) {
         staging_release(staging, tainted);
 }
 
+/* The next save is to find all of the buffer touched. */
+static void populate_rest(const struct round *round, const struct stream *stream) {
+    Pb__StagingBuffer message = PB__STAGING_BUFFER__INIT;
+    message.preparation = PB__STAGING_BUFFER__PREPARATION__POPULATE;
+    for (size_t i = 0; i < round->calls.count; i++)
+        if (round->calls.at[i]->stream == stream && round->calls.at[i]->trainer)
+            copy_process_send_staging(&round->calls.at[i]->trainer->process,
+                                      stream->allocation->staging, message);
+}
+
 /* A rank with a single core stalls whenever checksums and writes take that core. On such a node
- * they therefore wait until the copy is over, unless the copy needs them to make room. */
+ * they therefore wait until the copy is over, unless they make room for it. */
 static bool yields_to_copy(const struct round *round, const struct stream *stream) {
     return stream->files.writing && round->job->node->cpus < 2 * round->calls.count &&
            stream->allocation->ring_size >= stream->files.stream_size &&
-           !round->calls.at[0]->body->gpu && !streams_copied(round);
+           !stream->allocation->map.positions && !round->calls.at[0]->body->gpu &&
+           !streams_copied(round);
 }
 
 /* Tells the stream's pipeline how far the ranks have copied, and the ranks how far the pipeline
@@ -293,7 +331,10 @@ static void advance(struct round *round, struct stream *stream) {
     pipeline_feed(&stream->pipeline, stream->allocation,
                   yields_to_copy(round, stream) ? 0 : copied);
 
-    uint64_t limit = pipeline_limit(&stream->pipeline, stream->allocation);
+    struct chunk_map *map = &stream->allocation->map;
+    uint64_t limit = map->positions
+                         ? chunk_map_advance(map, copied, pipeline_moved(&stream->pipeline))
+                         : pipeline_limit(&stream->pipeline, stream->allocation);
     for (size_t i = 0; may_copy && !round_has_failed(round) && i < round->calls.count; i++) {
         struct call *call = round->calls.at[i];
         if (call->stream != stream || call->copying_directly)
@@ -303,9 +344,12 @@ static void advance(struct round *round, struct stream *stream) {
         copy_session_allow(&call->host, host_limit(call, limit));
         copy_session_allow(&call->gpu, limit);
     }
-    if (copied == stream->files.stream_size && pipeline_drained(&stream->pipeline) &&
-        !round->streams.kept)
-        release(stream, false);
+    if (copied < stream->files.stream_size || !pipeline_drained(&stream->pipeline) ||
+        round->streams.kept)
+        return;
+    if (map->positions)
+        populate_rest(round, stream);
+    release(stream, false);
 }
 
 void streams_advance(struct round *round) {
@@ -395,8 +439,10 @@ struct shown streams_slowest_copy(const struct round *round) {
 }
 
 void streams_free(struct round *round) {
-    for (size_t i = 0; i < round->streams.count; i++)
+    for (size_t i = 0; i < round->streams.count; i++) {
         stream_files_free(&round->streams.at[i].files);
+        chunk_map_free(&round->streams.at[i].allocation->map);
+    }
     free(round->streams.at);
     free(round->streams.memory.allocations);
     round->streams.at = NULL;

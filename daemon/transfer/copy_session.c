@@ -40,6 +40,15 @@ void copy_process_send_staging(struct copy_process *process, const struct stagin
                  message.has_descriptor ? staging->descriptor : -1);
 }
 
+/* Gives the positions of the chunks by which a limit rises from `from` to `to`. */
+static size_t new_positions(const struct chunk_map *map, uint64_t from, uint64_t to,
+                            uint32_t **positions) {
+    if (!map)
+        return 0;
+    *positions = map->positions + from / map->chunk_size;
+    return divide_up(to - from, map->chunk_size);
+}
+
 void copy_process_open(struct copy_process *process, struct copy_session *session, uint64_t request,
                        const struct allocation *allocation, Pb__Transfer *transfer) {
     int descriptor = allocation && needs_descriptor(process, allocation->staging)
@@ -54,6 +63,8 @@ void copy_process_open(struct copy_process *process, struct copy_session *sessio
     session->stream_size = transfer->stream_size;
     session->process = process;
     session->request = request;
+    session->map = allocation && allocation->map.positions ? &allocation->map : NULL;
+    transfer->n_positions = new_positions(session->map, 0, transfer->limit, &transfer->positions);
     TAILQ_INSERT_TAIL(&process->sessions, session, link);
     channel_send(process->channel, FROM_DAEMON(request, TRANSFER, transfer, transfer), descriptor);
 }
@@ -106,6 +117,7 @@ void copy_session_allow(struct copy_session *session, uint64_t limit) {
     if (session->state != SESSION_OPEN || limit <= session->limit)
         return;
     Pb__Window window = PB__WINDOW__INIT;
+    window.n_positions = new_positions(session->map, session->limit, limit, &window.positions);
     window.limit = session->limit = limit;
     channel_send(session->process->channel, FROM_DAEMON(session->request, WINDOW, window, &window),
                  -1);

@@ -25,7 +25,8 @@ struct copy_session {
 
     struct copy_process *process;
     uint64_t request;
-    uint64_t cancelled_ms; /* when the CUDA worker was told to stop it, or 0 */
+    const struct chunk_map *map; /* or NULL */
+    uint64_t cancelled_ms;       /* when the CUDA worker was told to stop it, or 0 */
     TAILQ_ENTRY(copy_session) link;
 };
 

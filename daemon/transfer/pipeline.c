@@ -9,8 +9,7 @@ static struct pipeline_step *step_of(struct work *work) {
 static void run_step(struct work *work) {
     struct pipeline_step *step = step_of(work);
     const struct pipeline *pipeline = step->pipeline;
-    uint8_t *data =
-        pipeline->allocation->staging->data + step->begin % pipeline->allocation->ring_size;
+    uint8_t *data = allocation_address(pipeline->allocation, step->begin);
     size_t size = step->end - step->begin;
     step->result = pipeline->move ? pipeline->move(pipeline->move_context, step->segment,
                                                    step->begin, data, size, &step->error)
@@ -147,14 +146,19 @@ void pipeline_feed(struct pipeline *pipeline, const struct allocation *allocatio
     start_next_steps(pipeline);
 }
 
-uint64_t pipeline_limit(const struct pipeline *pipeline, const struct allocation *allocation) {
+uint64_t pipeline_moved(const struct pipeline *pipeline) {
     uint64_t moved = pipeline->next;
     for (size_t i = 0; i < pipeline->depth; i++) {
         const struct pipeline_step *step = &pipeline->steps[i];
         if (step->segment && (step->busy || step->result < 0))
             moved = MIN(moved, step->begin);
     }
-    uint64_t limit = moved + (pipeline->files->writing ? allocation->ring_size : 0);
+    return moved;
+}
+
+uint64_t pipeline_limit(const struct pipeline *pipeline, const struct allocation *allocation) {
+    uint64_t limit =
+        pipeline_moved(pipeline) + (pipeline->files->writing ? allocation->ring_size : 0);
     return limit >= pipeline->files->stream_size ? pipeline->files->stream_size
                                                  : round_down(limit, allocation->chunk_size);
 }

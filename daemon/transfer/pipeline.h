@@ -65,7 +65,10 @@ void pipeline_start(struct pipeline *pipeline);
  * buffer. */
 void pipeline_feed(struct pipeline *pipeline, const struct allocation *allocation, uint64_t copied);
 
-/* How far the copy sessions may copy. */
+/* How far the stream has been written or read, without a gap. */
+uint64_t pipeline_moved(const struct pipeline *pipeline);
+
+/* How far the copy sessions may copy through a ring. */
 uint64_t pipeline_limit(const struct pipeline *pipeline, const struct allocation *allocation);
 
 /* Whether the pipeline is done with the staging buffer. */

@@ -287,15 +287,19 @@ static uint64_t available_to(const struct staging_pool *pool, const struct stagi
     return MAX(unused - MIN(unused / 2, reserve_of(pool)), MIN(least, unused));
 }
 
+uint64_t staging_touched_bytes(const struct staging_buffer *staging) {
+    struct stat status;
+    return fstat(staging->descriptor, &status) == 0
+               ? MIN(staging->size, (uint64_t)status.st_blocks * 512)
+               : staging->size;
+}
+
 void staging_pool_measure(struct staging_pool *pool, const void *owner) {
     /* Pages that have yet to be touched are promised, but the system still counts them as free. */
     uint64_t untouched = 0;
     const struct staging_buffer *staging;
-    TAILQ_FOREACH(staging, &pool->all, link) {
-        struct stat status;
-        if (fstat(staging->descriptor, &status) == 0)
-            untouched += staging->size - MIN(staging->size, (uint64_t)status.st_blocks * 512);
-    }
+    TAILQ_FOREACH(staging, &pool->all, link)
+        untouched += staging->size - staging_touched_bytes(staging);
     int64_t spare = pool->calls->memory_to_spare(owner) - (int64_t)untouched;
     uint64_t possible = pool->held + (uint64_t)MAX(spare, 0);
     pool->limit = MIN(MAX(possible, pool->busy + STREAMING_MIN), pool->budget);

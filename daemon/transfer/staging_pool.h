@@ -7,6 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/vec.h"
 #include "daemon/runtime/workers.h"
+#include "daemon/transfer/chunk_map.h"
 
 /* How long a job's idle staging buffers wait for its next attempt. */
 enum {
@@ -41,7 +42,15 @@ struct allocation {
     /* Set when granted. A ring smaller than `wanted` is a multiple of the chunk. */
     struct staging_buffer *staging;
     uint64_t ring_size, chunk_size;
+    struct chunk_map map; /* the user may add one, in the place of the ring */
 };
+
+/* Where byte `at` of the stream lies in memory. */
+static inline uint8_t *allocation_address(const struct allocation *allocation, uint64_t at) {
+    return allocation->staging->data + (allocation->map.positions
+                                            ? chunk_map_offset(&allocation->map, at)
+                                            : at % allocation->ring_size);
+}
 
 /* For a staging buffer that holds all of a stream. */
 struct allocation allocation_of(struct staging_buffer *staging, uint64_t stream_size);
@@ -86,6 +95,9 @@ struct staging_pool {
 
 void staging_pool_init(struct staging_pool *pool, struct workers *workers, uint64_t budget,
                        const struct staging_calls *calls, void *context);
+
+/* How much of the buffer has its pages. */
+uint64_t staging_touched_bytes(const struct staging_buffer *staging);
 
 /* Sets the limit by what is free now, as any request does that needs a new staging buffer. */
 void staging_pool_measure(struct staging_pool *pool, const void *owner);

@@ -90,8 +90,19 @@ class Trainer:
         return {name: sum(part[name] for part in parts) for name in own}
 
 
+def await_background_work() -> None:
+    """Saves are minutes apart in a real run. Here, what one library still does after its save, such
+    as preparing memory for the next, must not slow the other's."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.2)
+        if time.process_time() - used < 0.02:
+            return
+
+
 def timed(start_save: Any) -> list[float]:
     """The slowest rank's stall and time to durable."""
+    await_background_work()
     dist.barrier()
     start = time.perf_counter()
     pending = start_save()

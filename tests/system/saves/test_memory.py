@@ -1,11 +1,13 @@
 """Staging buffers: their budget, their reuse, and streaming through less than a state needs."""
 
+import errno
 import os
 import pathlib
 import threading
 
 import dcpd
 import pytest
+import torch
 from harness import Ranks, assert_same, numbered, on_ranks, raises, sharded
 from waiting import wait_until
 
@@ -63,6 +65,39 @@ def test_a_large_state_streams_within_the_budget(start_daemon, tmp_path, mebibyt
         finished.set()
         watcher.join()
     assert mebibytes << 18 < peak <= mebibytes << 20
+
+
+@pytest.mark.parametrize("storage", ["keeps up", "hangs", "fails"])
+def test_a_first_save_reuses_written_chunks_and_never_waits_for_storage(daemon, tmp_path, storage):
+    size = 200 << 20
+
+    def state(start):
+        numbers = torch.arange(start, start + size // 4, dtype=torch.int32)
+        return {"odd": numbers[:1001], "rows": numbers[1024:].view(-1, 1024)[:, :-1]}
+
+    if storage == "hangs":
+        daemon.stall()
+    elif storage == "fails":
+        daemon.fail("pwrite", errno.ENOSPC)
+
+    @on_ranks(1)
+    def _(rank):
+        if storage == "fails":
+            with raises("No space left"):
+                dcpd.save(state(0), tmp_path / "first")
+            daemon.mend()
+        saved = state(0)
+        pending = dcpd.async_save(saved, tmp_path / "first")
+        saved["rows"].zero_()
+        if storage == "hangs":
+            daemon.await_stall()
+        daemon.mend()
+        pending.result()
+        if storage != "fails":
+            wait_until(lambda: staging_bytes(daemon) >= size)
+        dcpd.save(state(7), tmp_path / "second")
+        assert_same(dcpd.read(tmp_path / "first"), state(0))
+        assert_same(dcpd.read(tmp_path / "second"), state(7))
 
 
 def test_staging_buffers_are_reused_and_a_growing_state_leaves_no_old_ones(daemon, tmp_path):
