@@ -87,7 +87,7 @@ def _mark_frozen(job: Job, leaves: list[Leaf], state: _native.State) -> None:
 def _mark_comparisons(job: Job, leaves: list[Leaf], state: _native.State) -> None:
     if job.state_with_comparisons is not state:
         job.state_with_comparisons = state
-        for number in job.modules.find_unlike_parameters(leaves):
+        for number in job.modules.find_sparsely_updated(leaves):
             state.compare_all_bytes(number)
 
 

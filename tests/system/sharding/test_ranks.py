@@ -183,7 +183,32 @@ def test_only_tensors_of_a_parameters_shape_are_compared_by_a_sample():
         (("replay",), torch.zeros(200, 300)),
         (("step",), b""),
     ]
-    assert ModuleFinder().find_unlike_parameters(leaves) == [2]
+    assert ModuleFinder().find_sparsely_updated(leaves) == [2]
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_an_embedding_that_each_rank_trains_by_itself_is_kept(daemon, tmp_path, kind):
+    def build():
+        torch.manual_seed(0)
+        model = kind(20011, 16)
+        return {"model": model, "optim": torch.optim.Adam(model.parameters())}
+
+    @on_ranks(2)
+    def _(rank):
+        for row in (77, 9001, 15002):
+            state = build()
+            state["model"](torch.tensor([[row + rank]])).sum().backward()
+            state["optim"].step()
+            dcpd.save(state, tmp_path)
+            dcpd.load(loaded := build(), tmp_path)
+            assert_same(loaded["model"].weight.data, state["model"].weight.data)
+            assert_same(loaded["optim"].state_dict()["state"], state["optim"].state_dict()["state"])
+
+        # A sample is enough where the ranks cannot train different rows.
+        own, frozen, averaged = kind(5003, 8), kind(5009, 8).requires_grad_(False), kind(5011, 8)
+        wrapper = torch.nn.parallel.DistributedDataParallel(averaged)
+        leaves = [((n,), m.weight) for n, m in enumerate((own, frozen, wrapper.module))]
+        assert ModuleFinder().find_sparsely_updated(leaves) == [0]
 
 
 @pytest.mark.parametrize("form", ["module", "state_dict"])
