@@ -12,7 +12,7 @@
  *
  * These files of that folder hold a number:
  *   open-us, pin-us-per-mib, copy-us-per-mib   what those calls cost. Without the last, a copy is
- *                                              timed as a minute, whatever the machine's load
+ *                                              timed as a week, whatever the machine's load
  *   free-mib, pin-limit-mib, numa-node         the GPU's free memory, the largest pin, and its node
  *   together                                   large pins and copies wait until so many GPUs have
  *                                              begun one, and it is a violation if they do

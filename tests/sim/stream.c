@@ -9,8 +9,10 @@
  * finish in any order. */
 enum {
     START_DELAY_US = 300,
-    UNPRICED_COPY_US = 60000000,
 };
+
+/* A week, so that even a few bytes take longer than any handle on a busy machine. */
+#define UNPRICED_COPY_US (7 * 24 * 3600 * 1000000L)
 
 /* In memory that importers share. */
 struct event_page {

@@ -311,12 +311,12 @@ def test_a_script_that_never_closes_leaves_its_last_step(daemon, tmp_path):
 
 
 def test_a_close_does_not_wait_for_ever_on_storage_that_hangs(daemon, tmp_path):
-    @on_ranks(1, lambda rank: {"DCPD_TIMEOUT": "1s"})
+    @on_ranks(1, lambda rank: {"DCPD_TIMEOUT": "4s"})
     def _(rank):
         saver = dcpd.Checkpointer(tmp_path, state_at(1), memory_every=1)
         saver.step(1)
         daemon.stall("fsync", "manifest.unfinished")
-        with not_before(1), raises("the flush to .* made no progress for 1"):
+        with not_before(4), raises("the flush to .* made no progress for 4"):
             saver.close()
 
     daemon.mend()

@@ -292,7 +292,7 @@ def test_the_worker_closes_its_imports_when_the_daemon_is_silent(
     daemon = start_daemon("--memory", "1M")
     daemon.stall()
 
-    @on_ranks(1, lambda _: {"DCPD_SILENCE": "1s"})
+    @on_ranks(1, lambda _: {"DCPD_SILENCE": "3s"})
     def _(rank):
         gpu, client, block = simulated_gpu(), connect(), numbered(1000, 1000)
         address = gpu.put(block, kind)

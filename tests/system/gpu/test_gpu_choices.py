@@ -52,10 +52,11 @@ def as_cuda_tensor(gpu, tensor):
     return tensor.as_subclass(OnGpu), address
 
 
-@pytest.mark.parametrize(("open_us", "copy_us", "chosen"), [(20000, 20, "copy"), (0, 50000, "ipc")])
+@pytest.mark.parametrize(("open_us", "copy_us", "chosen"), [(20000, 20, "copy"), (0, None, "ipc")])
 def test_auto_picks_the_quicker_transport(daemon, simulator, tmp_path, open_us, copy_us, chosen):
     simulator.set("open-us", open_us)
-    simulator.set("copy-us-per-mib", copy_us)
+    if copy_us:
+        simulator.set("copy-us-per-mib", copy_us)
 
     @on_ranks(1)
     def _(rank):

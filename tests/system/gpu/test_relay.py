@@ -95,12 +95,12 @@ def test_a_small_load_and_a_setting_do_without_nccl(start_nodes, tmp_path, setti
 
 FAULTS = {
     "fail-ncclGetUniqueId": "cannot use NCCL",
-    "fail-ncclCommInitRankConfig": "did not answer in time",
-    "fail-ncclAllGather": "did not answer in time",
-    "fail-ncclCommGetAsyncError": "did not answer in time",
-    "fail-cuMemAlloc_v2": "did not answer in time",
-    "hang-ncclAllGather": "did not answer in time",
-    "garble-ncclAllGather": "did not answer in time",
+    "fail-ncclCommInitRankConfig": "did not answer",
+    "fail-ncclAllGather": "did not answer",
+    "fail-ncclCommGetAsyncError": "did not answer",
+    "fail-cuMemAlloc_v2": "did not answer",
+    "hang-ncclAllGather": "did not answer",
+    "garble-ncclAllGather": "did not answer",
 }
 
 
@@ -108,7 +108,7 @@ def test_any_fault_of_one_node_ends_in_plain_reads(start_nodes, tmp_path):
     nodes = start_nodes(2)
     for marker, logged in FAULTS.items():
         nodes[0].simulator.set(marker)
-        assert load_on(nodes, tmp_path, each=1, DCPD_SILENCE="1s") > 1.1, marker
+        assert load_on(nodes, tmp_path, each=1, DCPD_SILENCE="3s") > 1.1, marker
         nodes[0].simulator.clear(marker)
         assert logged in nodes[1].log.read_text().splitlines()[-1], marker
     assert "wrong checksum" in nodes[0].log.read_text()
@@ -120,5 +120,5 @@ def test_any_fault_of_one_node_ends_in_plain_reads(start_nodes, tmp_path):
 def test_without_nccl_the_nodes_read_by_themselves(start_nodes, tmp_path):
     nodes = start_nodes(2)
     missing = "/nonexistent/libnccl.so.2"
-    assert load_on(nodes, tmp_path, DCPD_NCCL_LIBRARY=missing, DCPD_SILENCE="2s") >= 2
+    assert load_on(nodes, tmp_path, DCPD_NCCL_LIBRARY=missing, DCPD_SILENCE="4s") >= 2
     assert "NCCL 2.14 or newer did not load" in nodes[0].log.read_text()

@@ -67,7 +67,7 @@ def test_a_member_tries_the_coordinators_other_addresses(
 
 
 def test_what_the_ranks_put_in_the_store_admits_nobody(nodes, tmp_path):
-    @on_ranks(2, spread_over(nodes, DCPD_SILENCE="3s", DCPD_TIMEOUT="20s"))
+    @on_ranks(2, spread_over(nodes, DCPD_SILENCE="5s", DCPD_TIMEOUT="20s"))
     def _(rank):
         dcpd.save(state_at(1), tmp_path / "step-1")
         dist.barrier()

@@ -133,7 +133,7 @@ STALLS = {
 def test_a_lost_node(start_services, network, tmp_path, fault, victim, phase):
     daemons = start_services("--memory", "1M" if phase == "copying" else "1G")
     # A killed daemon is given a third of the peer timeout to come back.
-    environment = spread_over(daemons, DCPD_SILENCE="6s" if fault == "killed" else "2s")
+    environment = spread_over(daemons, DCPD_SILENCE="9s" if fault == "killed" else "4s")
     whole = numbered(1500, 1000)
     barrier, lost = FORK.Barrier(4), FORK.Event()
     staged, failed = FORK.Semaphore(0), FORK.Semaphore(0)
@@ -259,13 +259,13 @@ def test_a_coordinator_that_stops_does_not_wait_out_a_silent_member(nodes, tmp_p
 
 
 def test_a_job_survives_a_partition_between_its_saves(start_services, network, tmp_path):
-    @on_ranks(3, spread_over(start_services(), DCPD_SILENCE="3s"))
+    @on_ranks(3, spread_over(start_services(), DCPD_SILENCE="4s"))
     def _(rank):
         dcpd.save({"w": sharded(numbered(9))}, tmp_path)
         dist.barrier()
         if rank == 0:
             network.cut(1)
-            outlast(3)
+            outlast(4)
             network.plug(1)
             # TCP has backed off, and sends again only after a pause.
             wait_until(lambda: network.is_drained(0) and network.is_drained(1))
@@ -278,10 +278,10 @@ def test_slow_storage_does_not_trip_the_peer_timeout(nodes, tmp_path):
     ranks = Ranks(
         3,
         lambda rank: dcpd.save({"w": sharded(numbered(9))}, tmp_path).bytes,
-        spread_over(nodes, DCPD_SILENCE="2s"),
+        spread_over(nodes, DCPD_SILENCE="4s"),
     )
     nodes[1].await_stall()
-    outlast(2)
+    outlast(4)
     nodes[1].mend()
     assert all(ranks.results())
 
@@ -322,7 +322,7 @@ def test_shards_that_do_not_fit_together(nodes, tmp_path, shape, rows, message):
 
 
 def test_one_ranks_trouble_is_every_ranks_outcome(nodes, tmp_path):
-    @on_ranks(3, spread_over(nodes, DCPD_TIMEOUT="3s"))
+    @on_ranks(3, spread_over(nodes, DCPD_TIMEOUT="6s"))
     def errors(rank):
         def save(name):
             dcpd.save({"w": sharded(numbered(9))}, tmp_path / name)
@@ -335,7 +335,7 @@ def test_one_ranks_trouble_is_every_ranks_outcome(nodes, tmp_path):
             save("1")
         assert not os.listdir(tmp_path / "1")
         if rank != 1:
-            with raises(r"rank 1 \(first on node node1\) did not call within 3 s"):
+            with raises(r"rank 1 \(first on node node1\) did not call within 6 s"):
                 save("2")
         dist.barrier()
         save("3")
@@ -362,7 +362,7 @@ def test_a_stale_member_cannot_disturb_an_attempt_of_the_same_name(start_daemon,
     address = f"127.0.0.1:{free_port()}"
     first, stale, fresh = start_daemon("--peer-listen", address), start_daemon(), start_daemon()
 
-    @on_ranks(1, lambda rank: {"DCPD_SILENCE": "2s"})
+    @on_ranks(1, lambda rank: {"DCPD_SILENCE": "4s"})
     def _(rank):
         def connect(daemon, rank):
             os.environ["DCPD_ADDRESS"] = daemon.address

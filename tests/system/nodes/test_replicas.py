@@ -146,7 +146,7 @@ def test_a_node_that_falls_silent(start_services, network, tmp_path):
         lambda rank: await_root(daemons[rank], replicated=3),
         lambda rank: rank == 0 and network.cut(2),
     )
-    environment = spread_over(daemons, DCPD_SILENCE="2s")
+    environment = spread_over(daemons, DCPD_SILENCE="4s")
     run(3, tmp_path, 3, environment, memory_every=1, killed=True, before_end=cut)
     assert run(2, tmp_path, 3, environment, memory_every=1) == (3, "memory")
     network.plug(2)

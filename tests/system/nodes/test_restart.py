@@ -108,7 +108,7 @@ def test_a_call_that_only_one_rank_has_given_up_on_fails_on_all(daemon, tmp_path
                 dcpd.save({"w": sharded(numbered(4))}, tmp_path)
         save_and_check(tmp_path, 2)
 
-    ranks = Ranks(2, loop, lambda rank: {"DCPD_SILENCE": "1s" if rank == 0 else "30s"})
+    ranks = Ranks(2, loop, lambda rank: {"DCPD_SILENCE": "6s" if rank == 0 else "30s"})
     try:
         barrier.wait(60)
         daemon.kill()

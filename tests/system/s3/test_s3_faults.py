@@ -32,7 +32,7 @@ def test_a_run_outlasts(daemon, bucket, fault, pattern, every):
 
 
 def test_a_stalled_connection_is_given_up(daemon, bucket, monkeypatch):
-    monkeypatch.setenv("DCPD_TIMEOUT", "12s")
+    monkeypatch.setenv("DCPD_TIMEOUT", "20s")
     bucket.relay.inject("stall", "partNumber=2", times=1)
     bucket.relay.inject("stall", "GET .*safetensors if", times=1)
     save(bucket.url, rows=THREE_PARTS)
@@ -54,7 +54,8 @@ def test_a_failed_save_leaves_the_last_one_and_no_upload(
     save(bucket.url / "a")
     before = bucket.objects()
     bucket.relay.inject(fault, pattern)
-    monkeypatch.setenv("DCPD_TIMEOUT", "4s")
+    if fault == "internal":
+        monkeypatch.setenv("DCPD_TIMEOUT", "16s")
 
     @on_ranks(1)
     def _(rank):

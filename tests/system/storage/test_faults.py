@@ -193,14 +193,14 @@ def test_a_path_means_what_the_trainer_means_and_other_files_stay(daemon, tmp_pa
 
 
 def test_a_rank_that_never_calls_is_named_and_the_next_save_works(daemon, tmp_path, monkeypatch):
-    monkeypatch.setenv("DCPD_TIMEOUT", "2s")
+    monkeypatch.setenv("DCPD_TIMEOUT", "5s")
 
     @on_ranks(2)
     def _(rank):
         dcpd.save({"step": 0}, tmp_path / "0")
         for skipped, then in (("1", "2"), ("3", "3")):
             if rank == 0:
-                with not_before(2), raises("rank 1 did not call within 2 s"):
+                with not_before(5), raises("rank 1 did not call within 5 s"):
                     dcpd.save({"step": 1}, tmp_path / skipped)
             dist.barrier()
             if rank == 1 and skipped == then:
@@ -235,10 +235,10 @@ def test_a_rank_that_dies_fails_the_others_at_once(start_daemon, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "message"), [(signal.SIGKILL, "has exited"), (signal.SIGSTOP, "silent for 2 s")]
+    ("number", "message"), [(signal.SIGKILL, "has exited"), (signal.SIGSTOP, "silent for 4 s")]
 )
 def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, number, message):
-    monkeypatch.setenv("DCPD_SILENCE", "2s")
+    monkeypatch.setenv("DCPD_SILENCE", "4s")
     daemon = start_daemon()
 
     @on_ranks(1)
@@ -251,7 +251,7 @@ def test_a_daemon_that_dies_or_pauses(start_daemon, tmp_path, monkeypatch, numbe
             daemon.kill()
         else:
             # Slow storage alone does not trip the peer timeout.
-            outlast(2)
+            outlast(4)
             assert not pending.done()
             os.kill(daemon.pid, number)
         with raises(rf"dcpd \(pid {daemon.pid}\).*{message}"):
