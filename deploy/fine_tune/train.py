@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from background_work import await_background_work
 from stagers import stagers
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -88,16 +89,6 @@ class Trainer:
         parts: list[Any] = [None] * ranks
         dist.all_gather_object(parts, own)
         return {name: sum(part[name] for part in parts) for name in own}
-
-
-def await_background_work() -> None:
-    """Saves are minutes apart in a real run. Here, what one library still does after its save, such
-    as preparing memory for the next, must not slow the other's."""
-    for _ in range(100):
-        used = time.process_time()
-        time.sleep(0.2)
-        if time.process_time() - used < 0.02:
-            return
 
 
 def timed(start_save: Any) -> list[float]:

@@ -22,6 +22,7 @@ import lightning
 import torch
 import torch.distributed as dist
 import transformers
+from background_work import await_background_work
 from dcpd.integrations.lightning import CheckpointIO
 from dcpd.integrations.torchtitan import CheckpointManager
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
@@ -65,6 +66,7 @@ def with_lightning(model, folder, setting, steps):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             times.append((stall, time.perf_counter() - start))
+            await_background_work()
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), fused=True)
@@ -112,6 +114,7 @@ def with_torchtitan(model, folder, setting, steps):
         stall += time.perf_counter() - waiting
         manager.maybe_wait_for_saving()
         times.append((stall, ends.get() - start))
+        await_background_work()
     manager.close()
     return times
 
@@ -144,7 +147,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--saves", type=int, default=2, help="how many are timed")
+    parser.add_argument("--saves", type=int, default=5, help="how many are timed")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to write to")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
