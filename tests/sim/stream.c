@@ -12,7 +12,7 @@ enum {
 };
 
 /* A week, so that even a few bytes take longer than any handle on a busy machine. */
-#define UNPRICED_COPY_US (7 * 24 * 3600 * 1000000L)
+#define UNPRICED_COPY_US (1000000L * 3600 * 24 * 7)
 
 /* In memory that importers share. */
 struct event_page {
