@@ -113,7 +113,7 @@ static bool can_use_chunk_map(const struct call *call) {
            !(round->core.root && stream_files_has_frozen(files)) && !files->store->ops->part_size;
 }
 
-/* A stream for whose map there is no memory does without. */
+/* If a map cannot be allocated, its stream is copied in order, which is only slower. */
 static void add_chunk_maps(const struct round *round) {
     for (size_t i = 0; i < round->calls.count; i++) {
         const struct call *call = round->calls.at[i];
@@ -300,7 +300,7 @@ static void release(struct stream *stream, bool tainted) {
         staging_release(staging, tainted);
 }
 
-/* The next save is to find all of the buffer touched. */
+/* Has the rank populate the rest of the buffer, so that the next save takes no page faults. */
 static void populate_rest(const struct round *round, const struct stream *stream) {
     Pb__StagingBuffer message = PB__STAGING_BUFFER__INIT;
     message.preparation = PB__STAGING_BUFFER__PREPARATION__POPULATE;

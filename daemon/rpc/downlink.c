@@ -24,7 +24,7 @@ struct downlink {
     struct message_stream stream;
     struct held_call pull, watch;
     struct peer_timeout timeout;
-    uint64_t last_orders_ms; /* since when a stop has been waiting only for that, or 0 */
+    uint64_t last_orders_ms; /* when the wait of LAST_ORDERS_MS began, or 0 */
     struct error fatal;
     bool lost;
 };

@@ -42,7 +42,7 @@ struct allocation {
     /* Set when granted. A ring smaller than `wanted` is a multiple of the chunk. */
     struct staging_buffer *staging;
     uint64_t ring_size, chunk_size;
-    struct chunk_map map; /* the user may add one, in the place of the ring */
+    struct chunk_map map; /* if it has positions, they take the place of the ring */
 };
 
 /* Where byte `at` of the stream lies in memory. */
